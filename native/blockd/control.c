@@ -1,0 +1,158 @@
+#include "control.h"
+
+#include <fcntl.h>
+#include <string.h>
+#include <sys/resource.h>
+
+#include "copy.h"
+#include "fuse.h"
+
+enum { PROTOCOL = 1, LARGEST_REQUEST = 1 << 30, BACKGROUND_NICENESS = 10 };
+
+enum { LIST = 16, PUT_VIEW, PUT_DISK, CHANGES, REMOVE, COPY };
+
+static int refuse(int fd, const char *action, const char *name) {
+    return send_error(fd, errno, "cannot %s %s: %s", action, name, strerror(errno));
+}
+
+static int on_list(int fd) {
+    scoped_payload names = {0};
+    put_device_names(&names);
+    return send_payload(fd, FRAME_OK, &names);
+}
+
+/* Makes a view, or gives one a new table for the same content. */
+static int on_put_view(int fd, struct message *request) {
+    const char *name = take_text(request);
+    uint64_t size = take_number(request);
+    enum device_kind kind = take_number(request) ? DEVICE_MEMORY : DEVICE_VIEW;
+    scoped(release_table) struct table table = {0};
+    if (take_table(request, &table) < 0)
+        return refuse(fd, "open the layers of", name);
+    scoped_device *view = find_device(name);
+    bool is_new = !view;
+    if (is_new && !(view = new_device(name, kind, size)))
+        return refuse(fd, "make", name);
+    if (view->kind != kind || view->size != size)
+        return send_error(fd, EEXIST, "%s exists with another kind or size", name);
+    pthread_rwlock_wrlock(&view->lock);
+    struct table old = view->table;
+    view->table = table;
+    table = old;
+    pthread_rwlock_unlock(&view->lock);
+    return is_new && publish_device(view) < 0 ? refuse(fd, "make", name) : send_ok(fd);
+}
+
+/* Makes a disk, or moves one onto a view that holds its old upper layer. A write since CHANGES
+   would be in neither, so the revision must match. */
+static int on_put_disk(int fd, struct message *request) {
+    const char *name = take_text(request), *base_name = take_text(request);
+    const char *path = take_text(request);
+    uint64_t revision = take_number(request);
+    scoped_device *base = find_device(base_name);
+    if (request->bad || !base || base->kind == DEVICE_DISK)
+        return send_error(fd, ENOENT, "there is no view %s", base_name);
+    scoped_device *disk = find_device(name);
+    bool is_new = !disk;
+    if (is_new && !(disk = new_device(name, DEVICE_DISK, base->size)))
+        return refuse(fd, "make", name);
+    if (disk->kind != DEVICE_DISK || disk->size != base->size)
+        return send_error(fd, EEXIST, "%s exists with another kind or size", name);
+    struct upper *upper = open_upper(path, disk->size);
+    if (!upper)
+        return refuse(fd, "open", path);
+
+    pthread_rwlock_wrlock(&disk->lock);
+    bool keep = !is_new && strcmp(upper_path(disk->upper), path) == 0;
+    bool stale = !is_new && !keep && upper_revision(disk->upper) != revision;
+    if (!stale) {
+        struct device *old = disk->base;
+        disk->base = base;
+        base = old;
+    }
+    if (!stale && !keep) {
+        struct upper *old = disk->upper;
+        disk->upper = upper;
+        upper = old;
+    }
+    pthread_rwlock_unlock(&disk->lock);
+    close_upper(upper);
+    if (stale)
+        return send_error(fd, ESTALE, "%s was written while it was being sealed", name);
+    return is_new && publish_device(disk) < 0 ? refuse(fd, "make", name) : send_ok(fd);
+}
+
+static int on_changes(int fd, struct message *request) {
+    const char *name = take_text(request);
+    scoped_device *disk = find_device(name);
+    if (!disk || disk->kind != DEVICE_DISK)
+        return send_error(fd, ENOENT, "there is no disk %s", name);
+    if (disk->failure)
+        return send_error(fd, EIO, "I/O on %s has failed: %s", name, strerror(disk->failure));
+    scoped_payload extents = {0};
+    scoped_payload answer = {0};
+    pthread_rwlock_wrlock(&disk->lock);
+    put_number(&answer, upper_revision(disk->upper));
+    put_upper_extents(disk->upper, &extents);
+    pthread_rwlock_unlock(&disk->lock);
+    put_bytes(&answer, extents.data, extents.size);
+    answer.bad |= extents.bad;
+    return send_payload(fd, FRAME_OK, &answer);
+}
+
+static int on_remove(int fd, struct message *request) {
+    scoped_device *device = find_device(take_text(request));
+    if (device) {
+        withdraw_device(device);
+        evict_from_fuse(device);
+    }
+    return send_ok(fd);
+}
+
+static int on_copy(int fd, struct message *request) {
+    const char *path = take_text(request), *baseline_name = take_text(request);
+    uint64_t position = take_number(request);
+    if (take_number(request))
+        setpriority(PRIO_PROCESS, gettid(), BACKGROUND_NICENESS);
+    scoped(release_table) struct table table = {0};
+    if (take_table(request, &table) < 0)
+        return refuse(fd, "open the sources of", path);
+    scoped_device *baseline = find_device(baseline_name);
+    if (*baseline_name && !baseline)
+        return send_error(fd, ENOENT, "there is no view %s", baseline_name);
+    scoped_fd int output = open(path, O_WRONLY | O_CLOEXEC);
+    scoped_payload extents = {0};
+    if (output < 0 ||
+        copy_table(&(struct copy){&table, baseline, output, position, fd}, &extents) < 0)
+        return refuse(fd, "write", path);
+    return send_payload(fd, FRAME_OK, &extents);
+}
+
+static int dispatch(int fd, struct message *request) {
+    if (take_number(request) != PROTOCOL)
+        return send_error(fd, EPROTONOSUPPORT, "this blockd speaks protocol %d", PROTOCOL);
+    switch (request->kind) {
+    case LIST:
+        return on_list(fd);
+    case PUT_VIEW:
+        return on_put_view(fd, request);
+    case PUT_DISK:
+        return on_put_disk(fd, request);
+    case CHANGES:
+        return on_changes(fd, request);
+    case REMOVE:
+        return on_remove(fd, request);
+    case COPY:
+        return on_copy(fd, request);
+    default:
+        return send_error(fd, ENOSYS, "unknown request %d", request->kind);
+    }
+}
+
+void *serve_control(void *connection) {
+    scoped_fd int fd = (int)(intptr_t)connection;
+    scoped_message request = {0};
+    if (receive_message(fd, &request, LARGEST_REQUEST) == 0)
+        dispatch(fd, &request);
+    return NULL;
+}

@@ -1,0 +1,151 @@
+#include "device.h"
+
+#include <stdio.h>
+#include <string.h>
+
+static struct device *devices;
+static pthread_mutex_t devices_lock = PTHREAD_MUTEX_INITIALIZER;
+
+struct device *new_device(const char *name, enum device_kind kind, uint64_t size) {
+    static atomic_uint_fast64_t serials = 2;
+    struct device *device = calloc(1, sizeof *device);
+    if (!device || !(device->name = strdup(name))) {
+        release_memory(&device);
+        return NULL;
+    }
+    device->kind = kind;
+    device->size = size;
+    device->serial = serials++;
+    device->holders = 1;
+    pthread_rwlock_init(&device->lock, NULL);
+    return device;
+}
+
+static struct device **link_to(const char *name) {
+    struct device **link = &devices;
+    while (*link && strcmp((*link)->name, name) != 0)
+        link = &(*link)->next;
+    return link;
+}
+
+struct device *find_device(const char *name) {
+    pthread_mutex_lock(&devices_lock);
+    struct device *device = *link_to(name);
+    if (device)
+        hold_device(device);
+    pthread_mutex_unlock(&devices_lock);
+    errno = ENOENT;
+    return device;
+}
+
+int publish_device(struct device *device) {
+    pthread_mutex_lock(&devices_lock);
+    bool taken = *link_to(device->name) != NULL;
+    if (!taken) {
+        hold_device(device);
+        device->next = devices;
+        devices = device;
+    }
+    pthread_mutex_unlock(&devices_lock);
+    errno = EEXIST;
+    return taken ? -1 : 0;
+}
+
+void withdraw_device(struct device *device) {
+    pthread_mutex_lock(&devices_lock);
+    struct device **link = link_to(device->name);
+    bool published = *link == device;
+    if (published)
+        *link = device->next;
+    pthread_mutex_unlock(&devices_lock);
+    if (published)
+        drop_device(device, 1);
+}
+
+void put_device_names(struct payload *payload) {
+    pthread_mutex_lock(&devices_lock);
+    for (struct device *device = devices; device; device = device->next)
+        put_text(payload, device->name);
+    pthread_mutex_unlock(&devices_lock);
+}
+
+void hold_device(struct device *device) {
+    device->holders++;
+}
+
+void drop_device(struct device *device, size_t holds) {
+    if (atomic_fetch_sub(&device->holders, holds) != holds)
+        return;
+    release_table(&device->table);
+    release_device(&device->base);
+    close_upper(device->upper);
+    free(device->name);
+    free(device);
+}
+
+void release_device(struct device **device) {
+    int cause = errno;
+    if (*device)
+        drop_device(*device, 1);
+    *device = NULL;
+    errno = cause;
+}
+
+/* Ends an operation that holds the lock. A full host disk is no failure: the VMM retries. */
+static int finish(struct device *device, int result, const char *operation) {
+    int cause = errno, none = 0;
+    pthread_rwlock_unlock(&device->lock);
+    if (result < 0 && cause != ENOSPC && cause != EDQUOT &&
+        atomic_compare_exchange_strong(&device->failure, &none, cause))
+        fprintf(stderr, "blockd: %s of %s failed: %s\n", operation, device->name, strerror(cause));
+    errno = cause == EDQUOT ? ENOSPC : cause;
+    return result;
+}
+
+static int read_disk(struct device *disk, char *buffer, uint64_t offset, size_t length) {
+    for (size_t done = 0, run; done < length; done += run) {
+        run = length - done;
+        enum holding holding = upper_run(disk->upper, offset + done, &run);
+        if (holding == HOLDS_ZEROS)
+            memset(buffer + done, 0, run);
+        else if (holding == HOLDS_DATA ? read_upper(disk->upper, buffer + done, offset + done, run)
+                                       : read_device(disk->base, buffer + done, offset + done, run))
+            return -1;
+    }
+    return 0;
+}
+
+static bool is_inside(const struct device *device, uint64_t offset, uint64_t length) {
+    errno = EINVAL;
+    return offset <= device->size && length <= device->size - offset;
+}
+
+static bool is_writable(const struct device *device, uint64_t offset, uint64_t length) {
+    if (device->kind == DEVICE_DISK)
+        return is_inside(device, offset, length) && (offset | length) % SECTOR == 0;
+    errno = EROFS;
+    return false;
+}
+
+int read_device(struct device *device, void *buffer, uint64_t offset, size_t length) {
+    if (!is_inside(device, offset, length))
+        return -1;
+    pthread_rwlock_rdlock(&device->lock);
+    int result = device->kind == DEVICE_DISK ? read_disk(device, buffer, offset, length)
+                                             : read_table(&device->table, buffer, offset, length);
+    return finish(device, result, "a read");
+}
+
+int write_device(struct device *device, const void *buffer, uint64_t offset, size_t length) {
+    if (!is_writable(device, offset, length))
+        return -1;
+    pthread_rwlock_rdlock(&device->lock);
+    return finish(device, write_upper(device->upper, buffer, offset, length), "a write");
+}
+
+int discard_device(struct device *device, uint64_t offset, uint64_t length) {
+    if (!is_writable(device, offset, length))
+        return -1;
+    pthread_rwlock_rdlock(&device->lock);
+    return finish(device, discard_upper(device->upper, offset, length), "a discard");
+}

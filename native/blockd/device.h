@@ -1,0 +1,41 @@
+/* What a transport serves: a view (a read-only table), or a disk (an upper layer over a view). */
+#pragma once
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+#include "upper.h"
+
+enum device_kind { DEVICE_VIEW, DEVICE_MEMORY, DEVICE_DISK };
+
+struct device {
+    struct device *next;
+    char *name;
+    enum device_kind kind;
+    uint64_t size, serial;
+    atomic_size_t holders;
+    /* The first I/O error that a retry cannot cure. A checkpoint fails while it is set. */
+    atomic_int failure;
+
+    /* Held shared by I/O, so that once a change returns, nothing reads the old sources. */
+    pthread_rwlock_t lock;
+    struct table table;
+    struct device *base;
+    struct upper *upper;
+};
+
+/* Both return a held device. A new one stays out of sight until it is published. */
+struct device *new_device(const char *name, enum device_kind kind, uint64_t size);
+struct device *find_device(const char *name);
+int publish_device(struct device *device);
+void withdraw_device(struct device *device);
+void put_device_names(struct payload *payload);
+
+void hold_device(struct device *device);
+void drop_device(struct device *device, size_t holds);
+void release_device(struct device **device);
+#define scoped_device scoped(release_device) struct device
+
+int read_device(struct device *device, void *buffer, uint64_t offset, size_t length);
+int write_device(struct device *device, const void *buffer, uint64_t offset, size_t length);
+int discard_device(struct device *device, uint64_t offset, uint64_t length);

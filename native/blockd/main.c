@@ -1,0 +1,55 @@
+/* blockd serves guests' disks and memory from stacks of layers.
+   Usage: blockd MOUNTPOINT, with its listening control socket as standard input. */
+#include <fcntl.h>
+#include <signal.h>
+#include <stdio.h>
+#include <sys/socket.h>
+
+#include "control.h"
+#include "fuse.h"
+
+enum { FEWEST_WORKERS = 4, MOST_WORKERS = 64 };
+
+static int start_thread(void *(*body)(void *), void *argument) {
+    pthread_t thread;
+    if ((errno = pthread_create(&thread, NULL, body, argument)))
+        return -1;
+    return pthread_detach(thread);
+}
+
+/* Every VM depends on this process. Lowering the score needs a privilege that may be absent. */
+static void shield_from_oom_killer(void) {
+    scoped_fd int fd = open("/proc/self/oom_score_adj", O_WRONLY | O_CLOEXEC);
+    if (fd >= 0)
+        write_all(fd, "-1000", 5);
+}
+
+static int fail(const char *action) {
+    perror(action);
+    return 1;
+}
+
+int main(int argc, char **argv) {
+    if (argc != 2) {
+        fputs("usage: blockd MOUNTPOINT <LISTENING-SOCKET\n", stderr);
+        return 2;
+    }
+    signal(SIGPIPE, SIG_IGN);
+    signal(SIGXFSZ, SIG_IGN);
+    shield_from_oom_killer();
+    if (mount_fuse(argv[1]) < 0)
+        return fail("blockd: cannot mount FUSE");
+    long workers = LESSER(FEWEST_WORKERS + 2 * sysconf(_SC_NPROCESSORS_ONLN), MOST_WORKERS);
+    while (workers-- > 0)
+        if (start_thread(serve_fuse, NULL) < 0)
+            return fail("blockd: cannot start a worker");
+    for (;;) {
+        int connection = accept4(STDIN_FILENO, NULL, NULL, SOCK_CLOEXEC);
+        if (connection < 0 && (errno == ENOTSOCK || errno == EINVAL || errno == EBADF))
+            return fail("blockd: standard input is no listening socket");
+        if (connection < 0)
+            usleep(10 * 1000); /* Out of descriptors or memory, for now. */
+        else if (start_thread(serve_control, (void *)(intptr_t)connection) < 0)
+            close(connection);
+    }
+}

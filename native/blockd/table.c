@@ -1,0 +1,160 @@
+#include "table.h"
+
+#include <fcntl.h>
+#include <pthread.h>
+#include <string.h>
+#include <sys/stat.h>
+
+/* A layer file or a frozen process's memory, opened once however many tables name it. */
+struct source {
+    struct source *next;
+    dev_t device;
+    ino_t inode;
+    int fd;
+    size_t users;
+};
+
+static struct source *sources;
+static pthread_mutex_t sources_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static struct source *open_source(const char *path) {
+    struct stat status;
+    scoped_fd int fd = open(path, O_RDONLY | O_CLOEXEC);
+    if (fd < 0 || fstat(fd, &status) < 0)
+        return NULL;
+    pthread_mutex_lock(&sources_lock);
+    struct source *source = sources;
+    while (source && (source->inode != status.st_ino || source->device != status.st_dev))
+        source = source->next;
+    if (!source && (source = malloc(sizeof *source))) {
+        *source = (struct source){sources, status.st_dev, status.st_ino, steal_fd(&fd), 0};
+        sources = source;
+    }
+    if (source)
+        source->users++;
+    pthread_mutex_unlock(&sources_lock);
+    return source;
+}
+
+static void close_source(struct source *source) {
+    pthread_mutex_lock(&sources_lock);
+    bool last = --source->users == 0;
+    if (last) {
+        struct source **link = &sources;
+        while (*link != source)
+            link = &(*link)->next;
+        *link = source->next;
+    }
+    pthread_mutex_unlock(&sources_lock);
+    if (last) {
+        release_fd(&source->fd);
+        free(source);
+    }
+}
+
+static bool is_well_formed(const struct table *table) {
+    int64_t end = 0;
+    for (size_t i = 0; i < table->extent_count; i++) {
+        const struct extent *extent = &table->extents[i];
+        if (extent->offset < end || extent->length <= 0 || extent->position < 0 ||
+            extent->source < SOURCE_ZERO || extent->source >= (int64_t)table->source_count ||
+            __builtin_add_overflow(extent->offset, extent->length, &end))
+            return false;
+    }
+    return true;
+}
+
+int take_table(struct message *message, struct table *table) {
+    size_t count = take_count(message), size;
+    if (!(table->sources = calloc(count + 1, sizeof *table->sources)))
+        return -1;
+    for (; table->source_count < count; table->source_count++)
+        if (!(table->sources[table->source_count] = open_source(take_text(message))))
+            return -1;
+    const void *extents = take_bytes(message, &size);
+    if (!(table->extents = malloc(size + 1)))
+        return -1;
+    memcpy(table->extents, extents, size);
+    table->extent_count = size / sizeof(struct extent);
+    errno = EINVAL;
+    return message->bad || size % sizeof(struct extent) || !is_well_formed(table) ? -1 : 0;
+}
+
+void release_table(struct table *table) {
+    for (size_t i = 0; i < table->source_count; i++)
+        close_source(table->sources[i]);
+    release_memory(&table->sources);
+    release_memory(&table->extents);
+    *table = (struct table){0};
+}
+
+int read_at(int fd, void *buffer, size_t length, uint64_t position) {
+    for (size_t done = 0; done < length;) {
+        ssize_t got = pread(fd, (char *)buffer + done, length - done, position + done);
+        if (got == 0) /* A cut file or a dead process must never pass for zeros. */
+            errno = EIO;
+        if (got > 0)
+            done += got;
+        else if (errno != EINTR)
+            return -1;
+    }
+    return 0;
+}
+
+int write_at(int fd, const void *buffer, size_t length, uint64_t position) {
+    for (size_t done = 0; done < length;) {
+        ssize_t put = pwrite(fd, (const char *)buffer + done, length - done, position + done);
+        if (put >= 0)
+            done += put;
+        else if (errno != EINTR)
+            return -1;
+    }
+    return 0;
+}
+
+static size_t first_ending_after(const struct table *table, int64_t offset) {
+    size_t low = 0, high = table->extent_count;
+    while (low < high) {
+        size_t middle = low + (high - low) / 2;
+        if (table->extents[middle].offset + table->extents[middle].length <= offset)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low;
+}
+
+int read_table(const struct table *table, void *buffer, uint64_t offset, size_t length) {
+    char *out = buffer;
+    int64_t at = offset, end = offset + length;
+    for (size_t i = first_ending_after(table, at); i < table->extent_count && at < end; i++) {
+        const struct extent *extent = &table->extents[i];
+        if (extent->offset >= end)
+            break;
+        if (extent->source == SOURCE_ZERO)
+            continue;
+        if (extent->offset > at) {
+            memset(out + (at - offset), 0, extent->offset - at);
+            at = extent->offset;
+        }
+        int64_t stop = LESSER(end, extent->offset + extent->length);
+        if (read_at(table->sources[extent->source]->fd, out + (at - offset), stop - at,
+                    extent->position + (at - extent->offset)) < 0)
+            return -1;
+        at = stop;
+    }
+    memset(out + (at - offset), 0, end - at);
+    return 0;
+}
+
+void put_extent(struct payload *extents, struct extent extent) {
+    if (extents->size > 0) {
+        struct extent *last = (struct extent *)(extents->data + extents->size) - 1;
+        if (last->offset + last->length == extent.offset && last->source == extent.source &&
+            (extent.source == SOURCE_ZERO || last->position + last->length == extent.position)) {
+            last->length += extent.length;
+            return;
+        }
+    }
+    put_raw(extents, &extent, sizeof extent);
+}

@@ -1,0 +1,29 @@
+/* A flat table of extents: where each byte of an immutable device lies. */
+#pragma once
+
+#include "wire.h"
+
+enum { SECTOR = 512, SOURCE_ZERO = -1 };
+
+/* Sizes are bytes. Whatever no extent covers reads as zeros. */
+struct extent {
+    int64_t offset, length, source, position;
+};
+
+struct table {
+    struct source **sources;
+    size_t source_count;
+    struct extent *extents;
+    size_t extent_count;
+};
+
+/* Reads a list of paths and a list of extents, and opens the paths. */
+int take_table(struct message *message, struct table *table);
+void release_table(struct table *table);
+int read_table(const struct table *table, void *buffer, uint64_t offset, size_t length);
+
+/* Appends to an array of extents, joining neighbours. */
+void put_extent(struct payload *extents, struct extent extent);
+
+int read_at(int fd, void *buffer, size_t length, uint64_t position);
+int write_at(int fd, const void *buffer, size_t length, uint64_t position);

@@ -1,0 +1,22 @@
+/* A disk's writable layer: one sparse file, and a bitmap of what it holds. */
+#pragma once
+
+#include "table.h"
+
+enum holding { HOLDS_NOTHING, HOLDS_DATA, HOLDS_ZEROS };
+
+struct upper;
+
+struct upper *open_upper(const char *path, uint64_t size);
+void close_upper(struct upper *upper);
+const char *upper_path(const struct upper *upper);
+
+/* What the layer holds at `offset`; shortens `length` to where that changes. */
+enum holding upper_run(struct upper *upper, uint64_t offset, size_t *length);
+int read_upper(struct upper *upper, void *buffer, uint64_t offset, size_t length);
+int write_upper(struct upper *upper, const void *buffer, uint64_t offset, size_t length);
+int discard_upper(struct upper *upper, uint64_t offset, uint64_t length);
+
+/* How many writes and discards there have been. */
+uint64_t upper_revision(struct upper *upper);
+void put_upper_extents(struct upper *upper, struct payload *extents);

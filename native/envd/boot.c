@@ -1,0 +1,111 @@
+#include "boot.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/mount.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+
+#include "kernel.h"
+#include "modules.h"
+#include "network.h"
+#include "wire.h"
+
+#define HOSTNAME "sandbox"
+
+enum { HARMLESS = MS_NOSUID | MS_NODEV | MS_NOEXEC, DISK_WAIT_MS = 20 * 1000 };
+
+static const struct {
+    const char *type, *target;
+    unsigned long flags;
+    const char *options;
+} file_systems[] = {
+    {"devtmpfs", "/dev", MS_NOSUID, "mode=755"},
+    {"proc", "/proc", HARMLESS, NULL},
+    {"sysfs", "/sys", HARMLESS, NULL},
+    {"cgroup2", "/sys/fs/cgroup", HARMLESS, NULL},
+    {"devpts", "/dev/pts", MS_NOSUID | MS_NOEXEC, "gid=5,mode=620,ptmxmode=666"},
+    {"tmpfs", "/dev/shm", MS_NOSUID | MS_NODEV, "mode=1777"},
+    {"mqueue", "/dev/mqueue", HARMLESS, NULL},
+};
+
+static const char *const links[][2] = {
+    {"/proc/self/fd", "/dev/fd"},
+    {"/proc/self/fd/0", "/dev/stdin"},
+    {"/proc/self/fd/1", "/dev/stdout"},
+    {"/proc/self/fd/2", "/dev/stderr"},
+};
+
+static const char *const settings[][2] = {
+    /* Run by any other process than the first, this program is modprobe. */
+    {"/proc/sys/kernel/modprobe", "/proc/1/exe"},
+    /* Clients name commands by pid, also after they end. */
+    {"/proc/sys/kernel/pid_max", "4194304"},
+    {"/proc/sys/net/ipv4/ping_group_range", "0 2147483647"},
+};
+
+static int mount_at(const char *source, const char *target, const char *type, unsigned long flags,
+                    const char *options) {
+    mkdir(target, 0755);
+    return mount(source, target, type, flags, options);
+}
+
+static void enter_root_disk(void) {
+    must(mount_at("devtmpfs", "/dev", "devtmpfs", 0, NULL), "mount /dev");
+    for (int waited = 0; access("/dev/vdb", F_OK) < 0 && waited < DISK_WAIT_MS; waited++)
+        usleep(1000);
+    /* Unwritten blocks read as zeros, so there is no inode table to clear. */
+    must(mount_at("/dev/vda", "/disk", "ext4", 0, "discard,noinit_itable"), "mount the root disk");
+    must(umount2("/dev", MNT_DETACH), "unmount the first /dev");
+    must(chdir("/disk"), "enter the root disk");
+    must(mount(".", "/", NULL, MS_MOVE, NULL), "move the root disk");
+    must(chroot("."), "change root");
+}
+
+static void mount_file_systems(void) {
+    for (size_t i = 0; i < COUNT(file_systems); i++)
+        must(mount_at(file_systems[i].type, file_systems[i].target, file_systems[i].type,
+                      file_systems[i].flags, file_systems[i].options),
+             "mount a kernel file system");
+    for (size_t i = 0; i < COUNT(links); i++)
+        must(symlink(links[i][0], links[i][1]), "link a standard stream");
+    chmod("/dev/fuse", 0666);
+    if (mkdir("/tmp", 0777) == 0)
+        chmod("/tmp", 01777);
+    mkdir("/lib", 0755);
+    mkdir("/lib/modules", 0755);
+    must(mount_at("/dev/vdb", modules_directory(), "ext4", MS_RDONLY, NULL), "mount the modules");
+}
+
+/* Leaves alone a file that the image or the user has filled. */
+static void write_default(const char *path, const char *content) {
+    struct stat status;
+    if (stat(path, &status) == 0 && status.st_size > 0)
+        return;
+    unlink(path);
+    scoped_fd int fd = open(path, O_WRONLY | O_CREAT | O_CLOEXEC, 0644);
+    if (fd >= 0)
+        write_all(fd, content, strlen(content));
+}
+
+static void name_the_machine(void) {
+    must(sethostname(HOSTNAME, strlen(HOSTNAME)), "set the hostname");
+    mkdir("/etc", 0755);
+    write_default("/etc/hostname", HOSTNAME "\n");
+    write_default("/etc/hosts", "127.0.0.1\tlocalhost\n127.0.1.1\t" HOSTNAME "\n"
+                                "::1\tlocalhost ip6-localhost ip6-loopback\n");
+    write_default("/etc/resolv.conf", "nameserver " WORKLOAD_GATEWAY "\n");
+}
+
+void boot(void) {
+    umask(022);
+    load_boot_modules();
+    enter_root_disk();
+    mount_file_systems();
+    for (size_t i = 0; i < COUNT(settings); i++)
+        write_setting(AT_FDCWD, settings[i][0], settings[i][1]);
+    setrlimit(RLIMIT_NOFILE, &(struct rlimit){65536, 1048576});
+    name_the_machine();
+    sync();
+}

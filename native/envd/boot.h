@@ -1,0 +1,4 @@
+/* From the initramfs to an ordinary Linux on the sandbox's disk. */
+#pragma once
+
+void boot(void);

@@ -1,0 +1,60 @@
+/* The commands that the host started, running or lately ended, and its requests about them. */
+#pragma once
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+#include "backlog.h"
+#include "connections.h"
+#include "spawn.h"
+
+/* A connection that follows a command's output. */
+struct follower {
+    struct follower *next;
+    struct connection *connection;
+    uint64_t frame;
+    size_t sent, receipt_size;
+    uint8_t receipt[FRAME_HEADER + sizeof(uint64_t)];
+};
+
+struct command {
+    struct command *older;
+    pid_t pid;
+    /* The label is the host's own description, kept for it unread. */
+    char *tag, *label;
+    /* An eventfd that makes the supervisor look at the shared fields. */
+    int wake;
+    /* Frames before this one have reached a client. */
+    _Atomic uint64_t received;
+
+    /* Guarded by commands_lock. */
+    int input, status;
+    bool exited, supervised;
+    int64_t exited_at;
+    struct follower *arrivals;
+
+    /* The supervisor's alone, while there is one. */
+    struct cgroup *cgroup;
+    int64_t deadline;
+    int causes;
+    int outputs[2];
+    /* After the exit: how much of what is in each pipe was written before it. */
+    int owed[2];
+    enum { RUNNING, EMPTYING, ENDED } phase;
+    struct follower *followers;
+    struct backlog backlog;
+};
+
+extern pthread_mutex_t commands_lock;
+
+int64_t monotonic_milliseconds(void);
+/* Reaps every child, commands and orphans alike. */
+void reap_children(void);
+void note_received(pid_t pid, uint64_t frames);
+
+int on_start(struct connection *connection, struct message *request);
+int on_attach(struct connection *connection, struct message *request);
+int on_list_commands(int fd);
+int on_send_input(int fd, struct message *request);
+int on_close_input(int fd, struct message *request);
+int on_send_signal(int fd, struct message *request);

@@ -1,0 +1,99 @@
+# Sourced by the other scripts, which run from anywhere. Nothing here writes to stdout, and a step
+# that has been done costs no network.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+venv=$root/.venv
+PATH=$PATH:/usr/sbin:/sbin
+
+fail() {
+    echo "error: $*" >&2
+    exit 1
+}
+
+# The words that make a command run as root, with the variables that the product reads.
+as_root=()
+if [ "$(id -u)" != 0 ]; then
+    kept=$(compgen -e | grep -iE '^(AENV_.*|API_ADDR|CI|(https?|no)_proxy)$' | paste -sd, || true)
+    as_root=(sudo ${kept:+"--preserve-env=$kept"})
+fi
+
+install_packages() {
+    command -v apt-get >/dev/null || fail "install these, under your system's names for them: $*"
+    [ ${#as_root[@]} = 0 ] || command -v sudo >/dev/null || fail "as root, run: apt-get install $*"
+    echo "Installing $*" >&2
+    # One unreachable source of some other software should not stop this.
+    "${as_root[@]}" apt-get update -qq >&2 || true
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+        apt-get install -y -qq --no-install-recommends -o DPkg::Lock::Timeout=300 "$@" >&2
+}
+
+# Each argument is a program's name or a file's path, then "=", then the package that has it.
+need() {
+    local wanted missing=()
+    for wanted in "$@"; do
+        case $wanted in
+        /*) [ -e "${wanted%=*}" ] ;;
+        *) command -v "${wanted%=*}" >/dev/null ;;
+        esac || missing+=("${wanted#*=}")
+    done
+    [ ${#missing[@]} = 0 ] || install_packages "${missing[@]}"
+}
+
+find_python() {
+    local name
+    for name in python3 python3.13 python3.12 python3.11; do
+        if "$name" -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+            echo "$name"
+            return
+        fi
+    done
+    return 1
+}
+
+make_venv() {
+    find_python >/dev/null || install_packages python3-venv
+    find_python >/dev/null || install_packages python3.11-venv
+    "$(find_python)" -m venv --clear "$venv" >&2
+}
+
+# Runs a command unless it has succeeded before with the same text on stdin.
+once() {
+    local stamp=$venv/$1.stamp digest
+    digest=$(sha256sum)
+    shift
+    [ "$(cat "$stamp" 2>/dev/null)" != "$digest" ] || return 0
+    "$@" >&2 </dev/null
+    echo "$digest" >"$stamp"
+}
+
+pip_install() {
+    "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-deps "$@"
+}
+
+install_libraries() {
+    echo "Installing Python packages"
+    pip_install --requirement "$root/requirements.lock"
+}
+
+install_agentenv() {
+    echo "Compiling envd and blockd (the first time takes about a minute)"
+    pip_install --no-build-isolation --no-index --editable "$root"
+}
+
+prepare() {
+    need qemu-system-x86_64=qemu-system-x86 mmdebstrap=mmdebstrap mke2fs=e2fsprogs depmod=kmod \
+        mount=mount /usr/share/keyrings/debian-archive-keyring.gpg=debian-archive-keyring \
+        /etc/ssl/certs/ca-certificates.crt=ca-certificates "$@"
+    (
+        flock 9
+        # A virtual environment does not survive a move of its folder.
+        if [ "$(cat "$venv/root.stamp" 2>/dev/null)" != "$root" ] || [ ! -x "$venv/bin/python" ]; then
+            make_venv
+            echo "$root" >"$venv/root.stamp"
+        fi
+        once libraries install_libraries <"$root/requirements.lock"
+        cd "$root"
+        [ -d src/agentenv/bin ] || rm -f "$venv/agentenv.stamp"
+        cat pyproject.toml hatch_build.py native/*/* | once agentenv install_agentenv
+    ) 9<"$root/scripts"
+}

@@ -1,0 +1,1 @@
+"""Self-hosted microVM sandboxes for agentic reinforcement learning."""

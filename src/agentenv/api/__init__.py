@@ -1,0 +1,1 @@
+"""E2B's control plane and sandbox protocol, over HTTP."""

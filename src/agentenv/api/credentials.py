@@ -1,0 +1,53 @@
+"""The API key, and the tokens that open single sandboxes."""
+
+import hmac
+import secrets
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from agentenv.config import Settings
+from agentenv.errors import ConfigError, Unauthorized
+from agentenv.host import durable
+
+
+def _stored_secret(path: Path, prefix: str = "") -> str:
+    if not path.exists():
+        path.parent.mkdir(0o700, exist_ok=True)
+        with durable.creating(path) as partial:
+            partial.touch(0o600)
+            partial.write_text(f"{prefix}{secrets.token_hex(24)}\n")
+    if not (secret := path.read_text(encoding="utf-8-sig").strip()):
+        raise ConfigError(f"{path} is empty; delete it to have a new one made")
+    return secret
+
+
+def _check(given: str | None, expected: str, header: str) -> None:
+    if not given:
+        raise Unauthorized(f"the {header} header is missing")
+    if not hmac.compare_digest(given.encode(), expected.encode()):
+        raise Unauthorized(f"the {header} header is wrong")
+
+
+@dataclass(frozen=True)
+class Credentials:
+    api_key: str = field(repr=False)
+    seed: str = field(repr=False)
+
+    @classmethod
+    def load(cls, settings: Settings) -> Self:
+        directory = settings.home_path / "secrets"
+        return cls(
+            # Some SDK versions refuse a key of any other form.
+            settings.api_key or _stored_secret(directory / "api-key", "e2b_"),
+            settings.sandbox.access_token_hash_seed or _stored_secret(directory / "token-seed"),
+        )
+
+    def access_token(self, sandbox_id: str) -> str:
+        return hmac.new(self.seed.encode(), sandbox_id.encode(), "sha256").hexdigest()
+
+    def check_api_key(self, given: str | None) -> None:
+        _check(given, self.api_key, "X-API-Key")
+
+    def check_access_token(self, sandbox_id: str, given: str | None) -> None:
+        _check(given, self.access_token(sandbox_id), "X-Access-Token")

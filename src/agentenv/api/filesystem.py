@@ -1,0 +1,110 @@
+"""E2B's `filesystem.Filesystem` service."""
+
+import contextlib
+import errno
+import json
+import posixpath
+import stat
+from datetime import UTC, datetime, timedelta
+from typing import Annotated, Any
+
+from pydantic import Field
+from starlette.responses import JSONResponse, Response
+from starlette.types import ASGIApp
+
+from agentenv.api.bodies import Body, Text
+from agentenv.api.call import Call, Handler
+from agentenv.errors import GuestRefusal
+from agentenv.guest import files
+
+_TYPES = {stat.S_IFREG: "FILE_TYPE_FILE", stat.S_IFDIR: "FILE_TYPE_DIRECTORY"}
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+# Through the year 9999, as far as a protobuf timestamp goes.
+_LATEST_SECONDS = 253402300799
+
+NamedPath = Annotated[Text, Field(min_length=1)]
+
+
+class PathRequest(Body):
+    path: Text = ""
+
+
+class ChangeRequest(Body):
+    """An empty path means the working directory, which nobody means to make or remove."""
+
+    path: NamedPath
+
+
+class ListRequest(PathRequest):
+    depth: Annotated[int, Field(ge=0, lt=2**32)] = 1
+
+
+class MoveRequest(Body):
+    source: NamedPath
+    destination: NamedPath
+
+
+def _describe(entry: files.Entry) -> dict[str, Any]:
+    seconds, nanoseconds = divmod(entry.modified_ns, 10**9)
+    modified = _EPOCH + timedelta(seconds=max(-(2**31), min(seconds, _LATEST_SECONDS)))
+    described = {
+        "name": posixpath.basename(entry.path) or "/",
+        "path": entry.path,
+        "size": str(entry.size),
+        "mode": entry.target_mode & 0o777,
+        "permissions": stat.filemode(entry.mode),
+        "owner": entry.owner,
+        "group": entry.group,
+        "modifiedTime": f"{modified:%Y-%m-%dT%H:%M:%S}.{nanoseconds:09}Z",
+    }
+    if kind := _TYPES.get(stat.S_IFMT(entry.target_mode)):
+        described["type"] = kind
+    if stat.S_ISLNK(entry.mode):
+        described["permissions"] = "L" + stat.filemode(entry.mode)[1:]
+        described["symlinkTarget"] = entry.link_target
+    return described
+
+
+async def stat_path(call: Call) -> ASGIApp:
+    path = (await call.message(PathRequest)).path or call.defaults.workdir
+    try:
+        return JSONResponse({"entry": _describe(await files.stat(call.link, call.user, path))})
+    except GuestRefusal as error:
+        if error.code == errno.ENOTDIR:
+            raise GuestRefusal(errno.ENOENT, str(error)) from error
+        raise
+
+
+async def make_directory(call: Call) -> ASGIApp:
+    path = (await call.message(ChangeRequest)).path
+    entry = await files.make_directory(call.link, call.user, path)
+    return JSONResponse({"entry": _describe(entry)})
+
+
+async def move(call: Call) -> ASGIApp:
+    request = await call.message(MoveRequest)
+    entry = await files.move(call.link, call.user, request.source, request.destination)
+    return JSONResponse({"entry": _describe(entry)})
+
+
+async def remove(call: Call) -> ASGIApp:
+    await files.remove(call.link, call.user, (await call.message(ChangeRequest)).path)
+    return JSONResponse({})
+
+
+async def list_directory(call: Call) -> ASGIApp:
+    request = await call.message(ListRequest)
+    path, depth = request.path or call.defaults.workdir, request.depth or 1
+    # Encoded as they come, so that a long listing does not hold up the event loop at its end.
+    async with contextlib.aclosing(files.list_directory(call.link, call.user, path, depth)) as found:
+        entries = [json.dumps(_describe(entry)) async for entry in found]
+    return Response(f'{{"entries":[{",".join(entries)}]}}', media_type="application/json")
+
+
+ROUTES: dict[tuple[str, str], Handler] = {
+    ("POST", "/filesystem.Filesystem/Stat"): stat_path,
+    ("POST", "/filesystem.Filesystem/MakeDir"): make_directory,
+    ("POST", "/filesystem.Filesystem/Move"): move,
+    ("POST", "/filesystem.Filesystem/Remove"): remove,
+    ("POST", "/filesystem.Filesystem/ListDir"): list_directory,
+}

@@ -1,0 +1,96 @@
+"""Takes upload bodies apart as they arrive."""
+
+import collections
+import zlib
+from collections.abc import AsyncGenerator, AsyncIterator
+from dataclasses import dataclass
+
+from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import MultipartParser, parse_options_header
+
+from agentenv.errors import InvalidRequest, TooLarge
+
+_PIECE = 256 * 1024
+_LARGEST_PART_HEADERS = 32 * 1024
+
+
+async def gunzip(compressed: AsyncIterator[bytes]) -> AsyncGenerator[bytes]:
+    member = zlib.decompressobj(wbits=31)
+    try:
+        async for data in compressed:
+            while data:
+                if member.eof:
+                    member = zlib.decompressobj(wbits=31)
+                yield member.decompress(data, _PIECE)
+                data = member.unused_data if member.eof else member.unconsumed_tail
+        yield member.flush()
+    except zlib.error as error:
+        raise InvalidRequest(f"the body is not valid gzip: {error}") from None
+    if not member.eof:
+        raise InvalidRequest("the body's gzip stream is cut short")
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    # Whole: a file's name here is its path.
+    filename: str
+
+
+class Multipart:
+    """Call `next_part`, then read `content` to its end, and again."""
+
+    def __init__(self, boundary: bytes, body: AsyncIterator[bytes]) -> None:
+        self._body = body
+        # A part, its content, then None.
+        self._events: collections.deque[Part | bytes | None] = collections.deque()
+        self._headers = b""
+        self._is_complete = False
+        self._parser = MultipartParser(
+            boundary,
+            {
+                "on_header_begin": lambda: self._add_to_headers(b"\n", 0, 1),
+                "on_header_field": self._add_to_headers,
+                "on_header_value": self._add_to_headers,
+                "on_headers_finished": self._on_headers_finished,
+                "on_part_data": lambda data, start, end: self._events.append(data[start:end]),
+                "on_part_end": lambda: self._events.append(None),
+                "on_end": self._on_end,
+            },
+        )
+
+    def _add_to_headers(self, data: bytes, start: int, end: int) -> None:
+        self._headers += data[start:end]
+        if len(self._headers) > _LARGEST_PART_HEADERS:
+            raise TooLarge(f"a part's headers are over the limit of {_LARGEST_PART_HEADERS} bytes")
+
+    def _on_headers_finished(self) -> None:
+        wanted, options = b"content-disposition", {}
+        for header in self._headers.split(b"\n"):
+            if header.lower().startswith(wanted):
+                _, options = parse_options_header(header[len(wanted) :])
+        self._headers = b""
+        name, filename = options.get(b"name", b""), options.get(b"filename", b"")
+        self._events.append(Part(name.decode(), filename.decode()))
+
+    def _on_end(self) -> None:
+        self._is_complete = True
+
+    async def _next_event(self) -> Part | bytes | None:
+        while not self._events and not self._is_complete:
+            data = await anext(self._body, None)
+            if data is None:
+                raise InvalidRequest("the multipart body is cut short")
+            try:
+                self._parser.write(data)
+            except (FormParserError, UnicodeError) as error:
+                raise InvalidRequest(f"the multipart body is malformed: {error}") from None
+        return self._events.popleft() if self._events else None
+
+    async def next_part(self) -> Part | None:
+        event = await self._next_event()
+        return event if isinstance(event, Part) else None
+
+    async def content(self) -> AsyncGenerator[bytes]:
+        while isinstance(event := await self._next_event(), bytes):
+            yield event

@@ -1,0 +1,1 @@
+"""The benchmark: the server beside the stock VMM, in one run."""

@@ -1,0 +1,1 @@
+"""The database that records snapshots, templates and sandboxes."""

@@ -1,0 +1,78 @@
+"""Layers, snapshots, templates and sandboxes."""
+
+from alembic import op
+from sqlalchemy import JSON, BigInteger, Column, ForeignKey, Integer, LargeBinary, Text
+
+revision = "1"
+down_revision = None
+
+
+def _key(name: str, target: str | None = None) -> Column[str]:
+    owner = [ForeignKey(target, ondelete="CASCADE")] if target else []
+    return Column(name, Text, *owner, primary_key=True)
+
+
+def _snapshot(name: str, nullable: bool = False) -> Column[str]:
+    return Column(name, Text, ForeignKey("snapshots.id"), nullable=nullable, index=True)
+
+
+def upgrade() -> None:
+    op.create_table(
+        "layers",
+        _key("id"),
+        Column("state", Text, nullable=False, index=True),
+        Column("stored_bytes", BigInteger, nullable=False),
+        Column("boot_id", Text, nullable=False),
+        Column("vm_id", Text),
+    )
+    op.create_table(
+        "snapshots",
+        _key("id"),
+        Column("manifest", Text, nullable=False),
+        Column("device_state", LargeBinary, nullable=False),
+    )
+    op.create_table(
+        "snapshot_layers",
+        _key("snapshot_id", "snapshots.id"),
+        Column("layer_id", Text, ForeignKey("layers.id"), primary_key=True, index=True),
+    )
+    op.create_table(
+        "templates", _key("id"), Column("name", Text, unique=True), Column("recipe", Text)
+    )
+    op.create_table(
+        "tags",
+        _key("template_id", "templates.id"),
+        _key("tag"),
+        _snapshot("snapshot_id"),
+        Column("sandbox_id", Text, index=True),
+        Column("created_at", BigInteger, nullable=False, index=True),
+    )
+    op.create_table(
+        "variants", _key("source_id", "snapshots.id"), _key("key"), _snapshot("snapshot_id")
+    )
+    op.create_table(
+        "sandboxes",
+        _key("id"),
+        Column("state", Text, nullable=False, index=True),
+        *(Column(name, Text, nullable=False) for name in ("template_id", "on_timeout")),
+        *(Column(name, Text) for name in ("alias", "upper", "vm_id")),
+        *(Column(name, JSON, nullable=False) for name in ("metadata", "environment", "received")),
+        *(Column(name, Integer, nullable=False) for name in ("vcpus", "memory_mib", "disk_mib")),
+        *(Column(name, BigInteger, nullable=False) for name in ("started_at", "ends_at")),
+        Column("idempotency_key", Text, unique=True),
+        _snapshot("head"),
+        _snapshot("origin", nullable=True),
+    )
+    op.create_index("ix_sandboxes_order", "sandboxes", ["started_at", "id"])
+    op.create_table(
+        "sandbox_metadata",
+        _key("sandbox_id", "sandboxes.id"),
+        _key("key"),
+        Column("value", Text, nullable=False),
+    )
+    op.create_table(
+        "endings",
+        _key("sandbox_id"),
+        Column("reason", Text, nullable=False),
+        Column("ended_at", BigInteger, nullable=False, index=True),
+    )

@@ -1,0 +1,57 @@
+"""Lists in pages. A cursor names the last row, so rows that come and go shift nothing."""
+
+import base64
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+from sqlalchemy import ColumnElement, Connection, Row, Select, tuple_
+
+from agentenv.errors import InvalidRequest
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class PageRequest:
+    limit: int
+    cursor: str | None = None
+    ascending: bool = False
+
+
+@dataclass(frozen=True)
+class Page(Generic[T]):
+    items: list[T]
+    cursor: str | None
+
+
+def _decode(cursor: str, order: Sequence[ColumnElement[Any]]) -> list[Any]:
+    try:
+        values = json.loads(base64.urlsafe_b64decode(cursor))
+        pairs = list(zip(values, order, strict=True))
+        fits = all(type(value) is column.type.python_type for value, column in pairs)
+        if fits and all(v.isascii() if isinstance(v, str) else abs(v) < 2**63 for v in values):
+            return list(values)
+    except (ValueError, TypeError):
+        pass
+    raise InvalidRequest("nextToken is not one that this list gave out")
+
+
+def fetch_page(
+    db: Connection,
+    query: Select[Any],
+    order: Sequence[ColumnElement[Any]],
+    request: PageRequest,
+    convert: Callable[[Row[Any]], T],
+) -> Page[T]:
+    if request.cursor:
+        key, last = tuple_(*order), tuple_(*_decode(request.cursor, order))
+        query = query.where(key > last if request.ascending else key < last)
+    query = query.order_by(*(column if request.ascending else column.desc() for column in order))
+    rows = db.execute(query.limit(request.limit + 1)).all()
+    cursor = None
+    if len(rows) > request.limit:
+        values = [rows[request.limit - 1]._mapping[column] for column in order]
+        cursor = base64.urlsafe_b64encode(json.dumps(values).encode()).decode()
+    return Page([convert(row) for row in rows[: request.limit]], cursor)

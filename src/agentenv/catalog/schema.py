@@ -1,0 +1,130 @@
+"""The tables as they are today. A change here needs a migration. Times are Unix microseconds."""
+
+import time
+
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Column,
+    ForeignKey,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+)
+
+metadata = MetaData()
+
+
+def now() -> int:
+    return time.time_ns() // 1000
+
+
+layers = Table(
+    "layers",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("state", Text, nullable=False, index=True),
+    Column("stored_bytes", BigInteger, nullable=False),
+    # Until it is durable, a layer lasts only as long as this boot of the host.
+    Column("boot_id", Text, nullable=False),
+    # The stopped VMM whose memory is a frozen layer's only copy.
+    Column("vm_id", Text),
+)
+
+snapshots = Table(
+    "snapshots",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("manifest", Text, nullable=False),
+    Column("device_state", LargeBinary, nullable=False),
+)
+
+snapshot_layers = Table(
+    "snapshot_layers",
+    metadata,
+    Column("snapshot_id", ForeignKey("snapshots.id", ondelete="CASCADE"), primary_key=True),
+    Column("layer_id", ForeignKey("layers.id"), primary_key=True, index=True),
+)
+
+templates = Table(
+    "templates",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("name", Text, unique=True),
+    # What it was built from. NULL for one that was taken from a sandbox.
+    Column("recipe", Text),
+)
+
+tags = Table(
+    "tags",
+    metadata,
+    Column("template_id", ForeignKey("templates.id", ondelete="CASCADE"), primary_key=True),
+    Column("tag", Text, primary_key=True),
+    Column("snapshot_id", ForeignKey("snapshots.id"), nullable=False, index=True),
+    Column("sandbox_id", Text, index=True),
+    Column("created_at", BigInteger, nullable=False, index=True),
+)
+
+# A template's disk, booted again at another size.
+variants = Table(
+    "variants",
+    metadata,
+    Column("source_id", ForeignKey("snapshots.id", ondelete="CASCADE"), primary_key=True),
+    Column("key", Text, primary_key=True),
+    Column("snapshot_id", ForeignKey("snapshots.id"), nullable=False, index=True),
+)
+
+sandboxes = Table(
+    "sandboxes",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("state", Text, nullable=False, index=True),
+    Column("template_id", Text, nullable=False),
+    Column("alias", Text),
+    Column("metadata", JSON, nullable=False),
+    Column("environment", JSON, nullable=False),
+    Column("on_timeout", Text, nullable=False),
+    Column("idempotency_key", Text, unique=True),
+    Column("vcpus", Integer, nullable=False),
+    Column("memory_mib", Integer, nullable=False),
+    Column("disk_mib", Integer, nullable=False),
+    Column("started_at", BigInteger, nullable=False),
+    Column("ends_at", BigInteger, nullable=False),
+    # Its latest checkpoint.
+    Column("head", ForeignKey("snapshots.id"), nullable=False, index=True),
+    # While it runs: the snapshot that its VMM has mapped, its writable layer, and that VMM. A
+    # running sandbox without a VMM is exactly its head, and was on its way to a fresh one.
+    Column("origin", ForeignKey("snapshots.id"), index=True),
+    Column("upper", Text),
+    Column("vm_id", Text),
+    # While it is paused: how much of each command's output has reached a client.
+    Column("received", JSON, nullable=False),
+    Index("ix_sandboxes_order", "started_at", "id"),
+)
+
+sandbox_metadata = Table(
+    "sandbox_metadata",
+    metadata,
+    Column("sandbox_id", ForeignKey("sandboxes.id", ondelete="CASCADE"), primary_key=True),
+    Column("key", Text, primary_key=True),
+    Column("value", Text, nullable=False),
+)
+
+endings = Table(
+    "endings",
+    metadata,
+    Column("sandbox_id", Text, primary_key=True),
+    Column("reason", Text, nullable=False),
+    Column("ended_at", BigInteger, nullable=False, index=True),
+)
+
+# A snapshot that none of these names, and that no operation holds, is deleted.
+snapshot_references = (
+    tags.c.snapshot_id,
+    variants.c.snapshot_id,
+    sandboxes.c.head,
+    sandboxes.c.origin,
+)

@@ -1,0 +1,70 @@
+"""The commands and their flags. Each imports what it needs, so that `--help` is quick."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from agentenv.errors import AenvError
+
+app = typer.Typer(
+    help="MicroVM sandboxes for agentic reinforcement learning, behind E2B's API.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+
+Config = Annotated[
+    Path | None, typer.Option(help="A TOML file of settings. Default: $AENV_CONFIG_PATH.")
+]
+
+
+@app.command()
+def serve(config: Config = None) -> None:
+    """Run the server, setting it up first if need be."""
+    from agentenv.cli import serving
+
+    serving.serve(config)
+
+
+@app.command()
+def setup(config: Config = None) -> None:
+    """Fetch the guest kernel and build the base template."""
+    from agentenv.cli import serving
+
+    serving.setup(config)
+
+
+@app.command()
+def doctor(config: Config = None) -> None:
+    """Say what this host has, what will be used, and how to fix what is missing."""
+    from agentenv.cli import doctor
+
+    raise typer.Exit(0 if doctor.report(config) else 1)
+
+
+@app.command()
+def bench(
+    config: Config = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
+    rounds: Annotated[int, typer.Option(min=1, help="Samples of each quick operation.")] = 20,
+    heavy_rounds: Annotated[int, typer.Option(min=1, help="Samples of each slow one.")] = 3,
+    scale: Annotated[
+        float, typer.Option(min=0.01, max=1, help="Shrinks the workloads, for a quick try.")
+    ] = 1,
+) -> None:
+    """Measure a server of its own beside the stock VMM."""
+    from agentenv.cli import benchmark
+
+    benchmark.run(config, as_json=as_json, rounds=rounds, heavy_rounds=heavy_rounds, scale=scale)
+
+
+def main() -> None:
+    from agentenv.cli.terminal import configure_logging
+
+    configure_logging()
+    try:
+        app(prog_name="aenv")
+    except AenvError as error:
+        sys.exit(f"aenv: {error}")

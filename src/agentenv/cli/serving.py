@@ -1,0 +1,57 @@
+"""`aenv setup` and `aenv serve`."""
+
+import asyncio
+import shlex
+import signal
+import socket
+from pathlib import Path
+
+import uvloop
+
+from agentenv.api import server
+from agentenv.cli.doctor import require_usable_host
+from agentenv.cli.terminal import progress, say
+from agentenv.config import Settings, load_settings
+from agentenv.images.dependencies import Dependencies
+from agentenv.node import claimed, open_node
+
+
+def _stop_on_signals() -> asyncio.Event:
+    """A second signal changes nothing: leaving early would leave sandboxes running."""
+    stop = asyncio.Event()
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # As under nohup.
+        numbers.append(signal.SIGHUP)
+    for number in numbers:
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    return stop
+
+
+def _announce(environment: dict[str, str]) -> None:
+    say("Ready. Point the E2B SDKs here with:")
+    lines = [f"export {name}={shlex.quote(value)}" for name, value in environment.items()]
+    print("\n".join(lines), flush=True)
+
+
+async def _run(settings: Settings, listener: socket.socket | None) -> None:
+    stop = _stop_on_signals()
+    async with open_node(settings, progress) as node:
+        if listener and not stop.is_set():
+            await server.serve(node, listener, stop, _announce)
+
+
+def setup(config: Path | None) -> None:
+    settings = load_settings(config)
+    require_usable_host(settings)
+    with claimed(settings):
+        Dependencies(settings).fetch(progress)
+        uvloop.run(_run(settings, None))
+    say(f"The base template is ready in {settings.home_path}.")
+
+
+def serve(config: Path | None) -> None:
+    settings = load_settings(config)
+    require_usable_host(settings)
+    with claimed(settings), server.bind(settings) as listener:
+        Dependencies(settings).fetch(progress)
+        uvloop.run(_run(settings, listener))

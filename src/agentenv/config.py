@@ -1,0 +1,190 @@
+"""Settings: defaults, then a TOML file, then environment variables."""
+
+import difflib
+import logging
+import os
+import re
+import tomllib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+from urllib.parse import urlsplit
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from agentenv.errors import ConfigError
+
+log = logging.getLogger(__name__)
+
+DEFAULT_HOME = "/var/lib/aenv"
+MOST_VCPUS = 64
+LEAST_MEMORY_MIB = 128
+
+# Keys of the original AgentENV, alone or as whole sections, that change nothing here.
+_IGNORED = re.compile(
+    r"(virtualization_mode|firecracker|tools|machine\.disk_rate_limit|envd\.version|orchestrator"
+    r"|image|snapshot\.(repository_backend|local_cache_path|image_publish)|backend|memory_snapshot"
+    r"|network|sandbox_proxy|custom_extension|cluster|node_identity|pool|ublk|p2p|observability)"
+    r"(\.|$)"
+)
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class MachineSettings(_Section):
+    vcpu_count: Annotated[int, Field(ge=1, le=MOST_VCPUS)] = 2
+    mem_size_mib: Annotated[int, Field(ge=LEAST_MEMORY_MIB)] = 512
+    disk_size_mib: Annotated[int, Field(ge=1024, le=4 * 1024 * 1024)] = 16384
+
+
+class QemuSettings(_Section):
+    binary_path: Path | None = None
+    accelerator: Literal["auto", "kvm", "tcg"] = "auto"
+
+
+class KernelSettings(_Section):
+    image_path: Path | None = None
+
+
+class DebianSettings(_Section):
+    mirror: str | None = None
+
+
+class EnvdSettings(_Section):
+    init_timeout_secs: Annotated[float, Field(gt=0)] = 60
+
+
+class SandboxSettings(_Section):
+    access_token_hash_seed: Annotated[str | None, Field(min_length=1, repr=False)] = None
+
+
+class SnapshotSettings(_Section):
+    wait_for: Literal["usable", "durable"] = "usable"
+    copy_limit_mib: Annotated[int, Field(ge=0)] = 64
+    max_depth: Annotated[int, Field(ge=2, le=100)] = 12
+
+
+class Settings(_Section):
+    home_path: Path
+    runtime_path: Path
+    deps_path: Path
+    api_addr: str = "127.0.0.1:8000"
+    api_key: Annotated[str | None, Field(pattern=r"^[!-~]+$", repr=False)] = None
+    public_url: str | None = None
+    machine: MachineSettings = MachineSettings()
+    qemu: QemuSettings = QemuSettings()
+    kernel: KernelSettings = KernelSettings()
+    debian: DebianSettings = DebianSettings()
+    envd: EnvdSettings = EnvdSettings()
+    sandbox: SandboxSettings = SandboxSettings()
+    snapshot: SnapshotSettings = SnapshotSettings()
+
+    @field_validator("api_addr")
+    @classmethod
+    def _check_address(cls, value: str) -> str:
+        host, _, port = value.rpartition(":")
+        if not host or not port.isdecimal() or int(port) > 65535:
+            raise ValueError("must be HOST:PORT, such as 127.0.0.1:8000")
+        return value
+
+    @field_validator("public_url")
+    @classmethod
+    def _check_url(cls, value: str | None) -> str | None:
+        parts = urlsplit(value or "")
+        if value is not None and (parts.scheme not in ("http", "https") or not parts.hostname):
+            raise ValueError("must be a URL, such as http://trainer-1:8000")
+        return value and value.rstrip("/")
+
+    @property
+    def listen_address(self) -> tuple[str, int]:
+        host, _, port = self.api_addr.rpartition(":")
+        return host.strip("[]"), int(port)
+
+
+def setting_names() -> list[str]:
+    names = []
+    for name, field in Settings.model_fields.items():
+        if isinstance(field.default, _Section):
+            names += [f"{name}.{key}" for key in type(field.default).model_fields]
+        else:
+            names.append(name)
+    return names
+
+
+def variable_for(name: str) -> str:
+    return "API_ADDR" if name == "api_addr" else "AENV_" + name.upper().replace(".", "_")
+
+
+def load_settings(path: Path | None = None, environ: Mapping[str, str] = os.environ) -> Settings:
+    if path is None and environ.get("AENV_CONFIG_PATH"):
+        path = Path(environ["AENV_CONFIG_PATH"])
+    if path is None:
+        usual = Path(environ.get("AENV_HOME_PATH") or DEFAULT_HOME, "config", "config.toml")
+        path = usual if os.path.exists(usual) else None
+    values = _read_file(path) if path else {}
+    origins = {name: f"{name} in {path}" for name in values}
+    for name in setting_names():
+        if value := environ.get(variable_for(name)):
+            values[name], origins[name] = value, variable_for(name)
+    _expand_paths(values)
+
+    nested: dict[str, Any] = {}
+    for name, value in values.items():
+        section, _, key = name.rpartition(".")
+        (nested.setdefault(section, {}) if section else nested)[key] = value
+    try:
+        return Settings.model_validate(nested)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        name = ".".join(map(str, problem["loc"]))
+        reason = problem["msg"].removeprefix("Value error, ")
+        raise ConfigError(f"{origins.get(name, name)}: {reason}") from None
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    try:
+        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ConfigError(f"{path} is not UTF-8 text; save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise ConfigError(f"{path} is not valid TOML: {error}") from None
+    known = setting_names()
+    values = {}
+    for name, value in _flatten(document):
+        if name in known:
+            values[name] = value
+        elif _IGNORED.match(name):
+            log.warning("%s: %s does not apply to this server and is ignored", path, name)
+        else:
+            nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)[0]
+            raise ConfigError(f"{path}: unknown key {name!r}; the nearest is {nearest!r}")
+    return values
+
+
+def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def _expand_paths(values: dict[str, Any]) -> None:
+    """Makes paths absolute, and fills in `~`, `$AENV_HOME` and `$AENV_RUNTIME`."""
+    defaults = {
+        "home_path": DEFAULT_HOME,
+        "runtime_path": "$AENV_HOME/run",
+        "deps_path": "$AENV_HOME/deps",
+    }
+    roots: dict[str, str] = {}
+    for name in setting_names():
+        value = values.get(name, defaults.get(name))
+        if name.endswith("_path") and isinstance(value, str):
+            value = re.sub(r"^\$\{?(\w+)\}?", lambda found: roots.get(found[1], found[0]), value)
+            values[name] = os.path.realpath(os.path.expanduser(value))
+            if name in ("home_path", "runtime_path"):
+                roots[f"AENV_{name.removesuffix('_path').upper()}"] = values[name]

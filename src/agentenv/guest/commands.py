@@ -1,0 +1,140 @@
+"""Commands in a guest."""
+
+import contextlib
+from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from agentenv import wire
+from agentenv.errors import GuestUnreachable
+from agentenv.guest.link import Channel, Link
+from agentenv.guest.protocol import Cause, Frame, Request
+
+_INPUT_PIECE = 1 << 20
+
+# A pid, or the tag that a command was started with.
+Selector = int | str
+
+
+@dataclass(frozen=True)
+class Launch:
+    arguments: Sequence[str]
+    environment: Mapping[str, str]
+    user: str
+    directory: str = "~"
+    # If not, a missing directory means "/".
+    directory_must_exist: bool = False
+    with_input: bool = False
+    # The command's whole session is killed after this much of the guest's running time.
+    timeout_ms: int = 0
+    tag: str = ""
+    # Kept unread, and given back by `list_commands`.
+    label: str = ""
+
+
+@dataclass(frozen=True)
+class Output:
+    is_stderr: bool
+    data: bytes
+
+
+@dataclass(frozen=True)
+class Ending:
+    wait_status: int
+    causes: Cause
+    task_limit: int
+
+
+class CommandStream:
+    """Output comes as numbered frames. envd keeps each until `acknowledge` says that a client has
+    it, and holds the command up when it keeps too many."""
+
+    def __init__(self, link: Link, channel: Channel, pid: int, position: int) -> None:
+        self.pid = pid
+        # The number of the next frame.
+        self.position = position
+        self._link = link
+        self._channel = channel
+
+    async def next(self) -> Output | Ending:
+        kind, payload = await self._channel.receive(seconds=None)
+        self.position += 1
+        if kind in (Frame.STDOUT, Frame.STDERR):
+            return Output(kind == Frame.STDERR, payload)
+        if kind != Frame.END:
+            raise GuestUnreachable(f"envd sent a frame of kind {kind} as a command's output")
+        fields = wire.Fields(payload)
+        return Ending(fields.number() & 0xFFFF, Cause(fields.number() & 7), fields.number())
+
+    def acknowledge(self, position: int) -> None:
+        self._link.note_received(self.pid, position)
+        self._channel.post(Frame.RECEIPT, wire.pack(position))
+
+    def report(self) -> None:
+        self._link.note_received(self.pid, self.position)
+
+
+def _selector_fields(selector: Selector) -> wire.Field:
+    return (0, selector) if isinstance(selector, str) else (selector, "")
+
+
+@contextlib.asynccontextmanager
+async def _follow(link: Link, request: Request, fields: wire.Field) -> AsyncIterator[CommandStream]:
+    async with link.open(request, fields) as channel:
+        opening = await channel.answer()
+        stream = CommandStream(link, channel, opening.number() & 0xFFFFFFFF, opening.number())
+        link.reporters.add(stream.report)
+        try:
+            yield stream
+        finally:
+            link.reporters.discard(stream.report)
+
+
+def start(link: Link, launch: Launch) -> contextlib.AbstractAsyncContextManager[CommandStream]:
+    """Leaving the context leaves the command running."""
+    variables = [f"{name}={value}" for name, value in launch.environment.items()]
+    fields = (
+        (launch.tag, launch.label, launch.with_input, launch.timeout_ms),
+        (launch.user, launch.directory, launch.directory_must_exist),
+        (list(launch.arguments), variables),
+    )
+    return _follow(link, Request.START, fields)
+
+
+def attach(link: Link, selector: Selector) -> contextlib.AbstractAsyncContextManager[CommandStream]:
+    return _follow(link, Request.ATTACH, _selector_fields(selector))
+
+
+async def run(link: Link, launch: Launch) -> tuple[Ending, bytes]:
+    """For the product's own short commands. Returns both streams together."""
+    output = b""
+    async with start(link, launch) as stream:
+        while isinstance(event := await stream.next(), Output):
+            output += event.data
+            stream.acknowledge(stream.position)
+        stream.acknowledge(stream.position)
+    return event, output
+
+
+async def list_commands(link: Link) -> list[tuple[int, str]]:
+    """The pid and label of each that is running, oldest first."""
+    found = []
+    async with link.open(Request.LIST_COMMANDS) as channel:
+        fields = await channel.answer()
+        while fields:
+            found.append((fields.number(), fields.text()))
+    return found[::-1]
+
+
+async def send_input(link: Link, selector: Selector, data: bytes) -> None:
+    for start in range(0, len(data) or 1, _INPUT_PIECE):
+        piece = data[start : start + _INPUT_PIECE]
+        await link.call(Request.SEND_INPUT, _selector_fields(selector), piece)
+
+
+async def close_input(link: Link, selector: Selector) -> None:
+    await link.call(Request.CLOSE_INPUT, _selector_fields(selector))
+
+
+async def send_signal(link: Link, selector: Selector, signal: int) -> None:
+    """Signals the command's whole session."""
+    await link.call(Request.SEND_SIGNAL, _selector_fields(selector), signal)

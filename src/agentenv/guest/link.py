@@ -1,0 +1,225 @@
+"""Connections to one guest's envd: one for each operation, and a greeting before any."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import socket
+import struct
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+
+from agentenv import wire
+from agentenv.errors import AenvError, GuestRefusal, GuestUnreachable, TooLarge
+from agentenv.guest.protocol import LARGEST_FRAME, PORT, PROTOCOL, Request
+from agentenv.host.tasks import cancel
+from agentenv.network.slot import CONTROL, Slot
+
+log = logging.getLogger(__name__)
+
+# How long envd may be silent in the middle of an operation that has an end.
+PATIENCE_SECONDS = 600
+
+_READ_AHEAD = 512 * 1024
+_SEED_SIZE = 64
+_CLOCK_TOLERANCE_SECONDS = 0.25
+_CLOCK_ATTEMPTS = 5
+_BOOT_POLL_SECONDS = 0.1
+_REMEMBERED_COMMANDS = 1024
+
+
+class Channel:
+    def __init__(
+        self, link: "Link", reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
+        self._link, self._reader, self._writer = link, reader, writer
+
+    def post(self, kind: int, payload: bytes = b"") -> None:
+        """Sends without waiting, and does not mind if the connection has gone."""
+        if not self._writer.is_closing():
+            self._writer.write(wire.frame(kind, payload))
+
+    async def send(self, kind: int, payload: bytes = b"") -> None:
+        with self._link.translating():
+            self.post(kind, payload)
+            async with asyncio.timeout(PATIENCE_SECONDS):
+                await self._writer.drain()
+
+    async def receive(self, seconds: float | None = PATIENCE_SECONDS) -> tuple[int, bytes]:
+        with self._link.translating():
+            async with asyncio.timeout(seconds):
+                kind, payload = await wire.read_frame(self._reader, LARGEST_FRAME)
+            await self._link.passable.wait()
+            if kind == wire.ERROR:
+                fields = wire.Fields(payload)
+                raise GuestRefusal(fields.number(), fields.text())
+        return kind, payload
+
+    async def answer(self) -> wire.Fields:
+        kind, payload = await self.receive()
+        if kind != wire.OK:
+            raise GuestUnreachable(f"envd answered with a frame of kind {kind}")
+        return wire.Fields(payload)
+
+
+class Link:
+    def __init__(self, slot: Slot, seconds: float, received: dict[int, int]) -> None:
+        """`received` is what the property of that name gave when the sandbox was paused."""
+        self._slot = slot
+        self._seconds = seconds
+        self._received = dict(received)
+        self._sockets: set[socket.socket] = set()
+        self._cut: AenvError | None = None
+        self.passable = asyncio.Event()
+        self.passable.set()
+        self._greeting: asyncio.Task[AenvError | None] | None = None
+        self._clock_setting: asyncio.Task[None] | None = None
+        self._before_greeting: Callable[[], Awaitable[None]] | None = None
+        # Each open command stream notes its position when asked.
+        self.reporters: set[Callable[[], None]] = set()
+
+    @contextlib.contextmanager
+    def translating(self) -> Iterator[None]:
+        """Once the link is cut, nothing passes: not even data that had already arrived."""
+        try:
+            self._check()
+            yield
+        except TimeoutError as error:
+            self._check()
+            raise GuestUnreachable("the guest did not answer in time") from error
+        except (OSError, EOFError, wire.Malformed) as error:
+            self._check()
+            raise GuestUnreachable(f"the connection to the guest broke: {error}") from error
+        self._check()
+
+    def _check(self) -> None:
+        if self._cut:
+            raise self._cut.with_traceback(None)
+
+    @contextlib.asynccontextmanager
+    async def _connected(self, seconds: float) -> AsyncIterator[Channel]:
+        await self.passable.wait()
+        with contextlib.ExitStack() as stack:
+            with self.translating():
+                connection = stack.enter_context(self._slot.socket())
+                self._sockets.add(connection)
+                stack.callback(self._sockets.discard, connection)
+                async with asyncio.timeout(seconds):
+                    loop = asyncio.get_running_loop()
+                    await loop.sock_connect(connection, (CONTROL.guest_address, PORT))
+                # The event loop gets a copy, so that `cut` can always use the original.
+                reader, writer = await asyncio.open_connection(
+                    sock=connection.dup(), limit=_READ_AHEAD
+                )
+                stack.callback(writer.transport.abort)
+            yield Channel(self, reader, writer)
+
+    @contextlib.asynccontextmanager
+    async def open(self, request: Request, *fields: wire.Field) -> AsyncIterator[Channel]:
+        payload = wire.pack(PROTOCOL, *fields)
+        if len(payload) > LARGEST_FRAME:
+            raise TooLarge(f"the request is over the guest's limit of {LARGEST_FRAME} bytes")
+        await self.greeted()
+        async with self._connected(self._seconds) as channel:
+            await channel.send(request, payload)
+            try:
+                yield channel
+            except wire.Malformed as error:
+                raise GuestUnreachable(f"envd's answer is malformed: {error}") from error
+
+    async def call(self, request: Request, *fields: wire.Field) -> None:
+        async with self.open(request, *fields) as channel:
+            await channel.answer()
+
+    async def wait_for_boot(self) -> None:
+        while True:
+            with contextlib.suppress(GuestUnreachable):
+                async with self._connected(_BOOT_POLL_SECONDS):
+                    return
+            await asyncio.sleep(_BOOT_POLL_SECONDS)
+
+    def greet(self, after: Callable[[], Awaitable[None]] | None = None) -> None:
+        """Begins to give the guest the time and fresh randomness. Requests wait for that, and for
+        `after`; the caller need not, so no operation depends on the guest's health."""
+        self._before_greeting = after
+        self._greeting = asyncio.create_task(self._greet(), name="greeting")
+
+    async def greeted(self) -> None:
+        self._check()
+        if self._greeting is None or (self._greeting.done() and self._greeting.result()):
+            self.greet(self._before_greeting)
+        assert self._greeting is not None
+        greeting = self._greeting
+        if not greeting.done():
+            await asyncio.wait([greeting])
+        self._check()
+        if error := greeting.result():
+            raise error.with_traceback(None)
+
+    async def _greet(self) -> AenvError | None:
+        try:
+            if self._before_greeting:
+                await self._before_greeting()
+            seed, received = os.urandom(_SEED_SIZE), list(self._received.items())
+            await self._tell_time(Request.GREET, seed, received)
+        except AenvError as error:
+            return error
+        return None
+
+    async def _tell_time(self, request: Request, *fields: wire.Field) -> None:
+        """The clock is late by however long the request took, so a slow one is followed up."""
+        for _ in range(_CLOCK_ATTEMPTS):
+            async with self._connected(self._seconds) as channel:
+                began = time.monotonic()
+                await channel.send(request, wire.pack(PROTOCOL, time.time_ns(), *fields))
+                await channel.receive(self._seconds)
+            if time.monotonic() - began < _CLOCK_TOLERANCE_SECONDS:
+                return
+            request, fields = Request.SET_CLOCK, ()
+
+    @contextlib.asynccontextmanager
+    async def held(self) -> AsyncIterator[None]:
+        """Operations wait while the VM is stopped: a lost SYN would cost a new one a second, and a
+        stream must not get ahead of `received`."""
+        self.passable.clear()
+        try:
+            yield
+        finally:
+            self.passable.set()
+
+    async def catch_up_clock(self) -> None:
+        """Begins to give back the time that the guest stood still."""
+
+        async def work() -> None:
+            try:
+                await self.greeted()
+                await self._tell_time(Request.SET_CLOCK)
+            except AenvError as error:
+                log.debug("the guest's clock was not set: %s", error)
+
+        if self._clock_setting:
+            await cancel(self._clock_setting)
+        self._clock_setting = asyncio.create_task(work(), name="clock")
+
+    def note_received(self, pid: int, frames: int) -> None:
+        self._received[pid] = max(frames, self._received.pop(pid, 0))
+        if len(self._received) > _REMEMBERED_COMMANDS:
+            del self._received[next(iter(self._received))]
+
+    @property
+    def received(self) -> dict[int, int]:
+        """How many frames of each command have gone to a client. A stopped guest may not have
+        heard, and would send them again after a resume."""
+        for report in self.reporters:
+            report()
+        return dict(self._received)
+
+    async def cut(self, error: AenvError) -> None:
+        """Every operation, now and later, raises `error`."""
+        self._cut = self._cut or error
+        self.passable.set()
+        for connection in self._sockets:
+            with contextlib.suppress(OSError):
+                connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+                connection.shutdown(socket.SHUT_RDWR)
+        await cancel(*filter(None, (self._greeting, self._clock_setting)))

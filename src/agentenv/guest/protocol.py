@@ -1,0 +1,42 @@
+"""envd's requests and replies. native/envd/protocol.h is the other half."""
+
+from enum import IntEnum, IntFlag
+
+PROTOCOL = 1
+PORT = 49983
+LARGEST_FRAME = 4 << 20
+NO_SUCH_USER = 1000
+
+
+class Request(IntEnum):
+    GREET = 16
+    SET_CLOCK = 17
+    START = 18
+    ATTACH = 19
+    LIST_COMMANDS = 20
+    SEND_INPUT = 21
+    CLOSE_INPUT = 22
+    SEND_SIGNAL = 23
+    STAT = 24
+    LIST_DIRECTORY = 25
+    MAKE_DIRECTORY = 26
+    MOVE = 27
+    REMOVE = 28
+    READ_FILE = 29
+    WRITE_FILE = 30
+
+
+class Frame(IntEnum):
+    DATA = 64
+    STDOUT = 65
+    STDERR = 66
+    END = 67
+    RECEIPT = 68
+
+
+class Cause(IntFlag):
+    """Why a command ended, where its wait status does not say."""
+
+    TIMEOUT = 1
+    MEMORY = 2
+    PROCESSES = 4

@@ -1,0 +1,1 @@
+"""The Linux host: its features, processes, namespaces and files."""

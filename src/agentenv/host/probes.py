@@ -1,0 +1,59 @@
+"""Facts about this host."""
+
+import os
+import platform
+import re
+import shutil
+from functools import cache
+from pathlib import Path
+
+_SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_CAP_NET_ADMIN, _CAP_SYS_PTRACE, _CAP_SYS_ADMIN = 12, 19, 21
+
+
+def search_path() -> str:
+    """An ordinary user's PATH lacks the sbin directories."""
+    return f"{os.environ.get('PATH', _SYSTEM_PATH)}:{_SYSTEM_PATH}"
+
+
+def find_program(name: str) -> Path | None:
+    found = shutil.which(name, path=search_path())
+    return Path(found) if found else None
+
+
+def _field(path: str, name: str) -> str:
+    found = re.search(rf"^{name}\s*:[ \t]*(.*)$", Path(path).read_text(), re.MULTILINE | re.I)
+    return found[1] if found else ""
+
+
+@cache
+def cpu_field(name: str) -> str:
+    return _field("/proc/cpuinfo", name)
+
+
+def cpu_can_virtualize() -> bool:
+    """Some cloud hosts have a /dev/kvm that boots no ordinary kernel; their CPUs lack these."""
+    return not {"vmx", "svm"}.isdisjoint(cpu_field("flags").split())
+
+
+def clock_khz() -> int:
+    """The time stamp counter's rate. Unlike "cpu MHz", BogoMIPS does not follow the load."""
+    return round(float(cpu_field("bogomips") or 0) * 500)
+
+
+def memory_mib() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20
+
+
+def kernel_version() -> tuple[int, ...]:
+    return tuple(int(part) for part in re.findall(r"\d+", platform.release())[:2])
+
+
+def is_privileged() -> bool:
+    held = int(_field("/proc/self/status", "CapEff"), 16)
+    return all(held >> bit & 1 for bit in (_CAP_NET_ADMIN, _CAP_SYS_PTRACE, _CAP_SYS_ADMIN))
+
+
+@cache
+def boot_id() -> str:
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()

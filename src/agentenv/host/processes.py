@@ -1,0 +1,142 @@
+"""Processes that outlive the server, and that its successor finds again."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Self
+
+from agentenv.errors import HostError
+from agentenv.host.namespaces import NetworkNamespace
+from agentenv.host.tasks import in_thread
+
+# Each carries its own directory in its environment. Unlike a pid file, that is there from the
+# first instruction, and can never point at a stranger.
+_MARK = "AENV_PROCESS_DIRECTORY"
+_LOG = "log"
+_LOG_TAIL = 2000
+_KILL_SECONDS = 30
+
+
+class Process:
+    """Held by pidfd, so that a reused pid is never signalled."""
+
+    def __init__(self, pid: int, directory: Path, child: subprocess.Popen[bytes] | None) -> None:
+        self.pid = pid
+        self.directory = directory
+        self.exited = asyncio.Event()
+        self._child = child
+        self._pidfd = os.pidfd_open(pid)
+        asyncio.get_running_loop().add_reader(self._pidfd, self._on_exit)
+
+    @classmethod
+    async def start(
+        cls,
+        arguments: Sequence[str],
+        directory: Path,
+        *,
+        stdin: int = subprocess.DEVNULL,
+        pass_fds: Sequence[int] = (),
+        network: NetworkNamespace | None = None,
+    ) -> Self:
+        """Runs a program in `directory`, with its output in a log there."""
+
+        def spawn() -> subprocess.Popen[bytes]:
+            with (
+                open(directory / _LOG, "ab") as log,
+                network.entered() if network else contextlib.nullcontext(),
+            ):
+                return subprocess.Popen(
+                    arguments,
+                    stdin=stdin,
+                    stdout=log,
+                    stderr=log,
+                    cwd=directory,
+                    env={_MARK: str(directory)},
+                    pass_fds=pass_fds,
+                    start_new_session=True,
+                )
+
+        def undo(child: subprocess.Popen[bytes]) -> None:
+            child.kill()
+            child.wait()
+
+        try:
+            child = await in_thread(spawn, undo=undo)
+        except OSError as error:
+            raise HostError(f"cannot start {arguments[0]}: {error.strerror}") from error
+        return cls(child.pid, directory, child)
+
+    @classmethod
+    def find_under(cls, root: Path) -> Iterator[Self]:
+        """Those that an earlier server started in a directory below `root`."""
+        prefix = f"{_MARK}=".encode()
+        for entry in filter(str.isdecimal, os.listdir("/proc")):
+            with contextlib.suppress(ProcessLookupError, FileNotFoundError, PermissionError):
+                for variable in Path("/proc", entry, "environ").read_bytes().split(b"\0"):
+                    if variable.startswith(prefix):
+                        directory = Path(os.fsdecode(variable.removeprefix(prefix)))
+                        if directory.is_relative_to(root):
+                            yield cls(int(entry), directory, None)
+
+    def _on_exit(self) -> None:
+        asyncio.get_running_loop().remove_reader(self._pidfd)
+        os.close(self._pidfd)
+        if self._child:
+            self._child.wait()
+        self.exited.set()
+
+    async def kill(self) -> None:
+        if not self.exited.is_set():
+            with contextlib.suppress(ProcessLookupError):
+                signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
+        try:
+            await asyncio.wait_for(self.exited.wait(), _KILL_SECONDS)
+        except TimeoutError:
+            raise HostError(f"process {self.pid} is stuck in the kernel and does not die") from None
+
+    def last_words(self) -> str:
+        """How it ended, and the end of its log."""
+        status = self._child.returncode if self._child else None
+        parts = []
+        if status is not None:
+            parts.append(f"signal {-status}" if status < 0 else f"exit status {status}")
+        with contextlib.suppress(OSError), open(self.directory / _LOG, "rb") as log:
+            log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_TAIL))
+            parts.append(log.read().decode(errors="replace").strip())
+        return ": ".join(filter(None, parts)) or "it left no message"
+
+
+@contextlib.contextmanager
+def _short_address(path: Path) -> Iterator[str]:
+    """A Unix socket's address holds 108 bytes, and a home's path may be longer."""
+    directory = os.open(path.parent, os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{directory}/{path.name}"
+    finally:
+        os.close(directory)
+
+
+def listen_at(path: Path) -> socket.socket:
+    """A socket to hand to a process, so that it can be dialled before the process is ready."""
+    path.unlink(missing_ok=True)
+    with contextlib.ExitStack() as undo, _short_address(path) as address:
+        listener = undo.enter_context(socket.socket(socket.AF_UNIX))
+        listener.bind(address)
+        listener.listen(socket.SOMAXCONN)
+        undo.pop_all()
+    return listener
+
+
+def connect_to(path: Path) -> socket.socket:
+    """Does not block: a Unix socket connects at once or not at all."""
+    with contextlib.ExitStack() as undo, _short_address(path) as address:
+        connection = undo.enter_context(socket.socket(socket.AF_UNIX))
+        connection.setblocking(False)
+        connection.connect(address)
+        undo.pop_all()
+    return connection

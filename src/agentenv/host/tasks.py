@@ -1,0 +1,59 @@
+"""Background work with an owner."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, TypeVar
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class Tasks:
+    """Like a TaskGroup, but one task's failure is logged and leaves the others running."""
+
+    def __init__(self) -> None:
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def start(self, work: Coroutine[Any, Any, None], name: str) -> asyncio.Task[None]:
+        task = asyncio.create_task(work, name=name)
+        self._tasks.add(task)
+        task.add_done_callback(self._on_done)
+        return task
+
+    def _on_done(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and task.exception():
+            log.error("%s failed", task.get_name(), exc_info=task.exception())
+
+    async def cancel(self) -> None:
+        await cancel(*self._tasks)
+
+
+async def cancel(*tasks: asyncio.Task[Any]) -> None:
+    """Returns once they have stopped."""
+    for task in tasks:
+        task.cancel()
+    if tasks:
+        await asyncio.wait(tasks)
+
+
+async def gather_all(*work: Awaitable[T]) -> list[T]:
+    """Like `asyncio.gather`, but nothing is still running when it raises."""
+    futures = [asyncio.ensure_future(each) for each in work]
+    await asyncio.gather(*futures, return_exceptions=True)
+    return [future.result() for future in futures]
+
+
+async def in_thread(work: Callable[[], T], *, undo: Callable[[T], None]) -> T:
+    """Acquires something in a thread. A thread cannot be cancelled, so if the caller is, this
+    waits for the result and undoes it."""
+    future = asyncio.get_running_loop().run_in_executor(None, work)
+    try:
+        return await asyncio.shield(future)
+    except asyncio.CancelledError:
+        with contextlib.suppress(Exception):
+            undo(await future)
+        raise

@@ -1,0 +1,1 @@
+"""What guests are made from: the kernel and root file systems."""

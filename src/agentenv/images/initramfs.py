@@ -1,0 +1,24 @@
+"""The initramfs: envd, and the modules that it needs to reach its disks."""
+
+import stat
+from collections.abc import Sequence
+from pathlib import Path
+
+from agentenv.programs import native_program
+
+
+def _member(number: int, name: str, mode: int, content: bytes = b"") -> bytes:
+    """One file in cpio's "newc" format."""
+    fields = (number, mode, 0, 0, 1, 0, len(content), 0, 0, 0, 0, len(name) + 1, 0)
+    header = b"070701" + b"".join(b"%08X" % field for field in fields) + name.encode() + b"\0"
+    return header + bytes(-len(header) % 4) + content + bytes(-len(content) % 4)
+
+
+def make_initramfs(modules: Sequence[Path]) -> bytes:
+    members = [
+        ("init", stat.S_IFREG | 0o755, native_program("envd").read_bytes()),
+        ("modules", stat.S_IFDIR | 0o755, b""),
+        *((f"modules/{path.name}", stat.S_IFREG | 0o644, path.read_bytes()) for path in modules),
+        ("TRAILER!!!", 0, b""),
+    ]
+    return b"".join(_member(number, *member) for number, member in enumerate(members, 1))

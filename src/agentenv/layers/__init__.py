@@ -1,0 +1,1 @@
+"""Disks and memory as stacks of overlaybd layers, served by blockd."""

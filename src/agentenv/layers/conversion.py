@@ -1,0 +1,59 @@
+"""Makes local layers out of other files."""
+
+import errno
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from agentenv.layers import lsmt, zfile
+from agentenv.layers.extents import join_neighbours, make_extents, no_extents
+
+_PAGE = 4096
+_BATCH = 4 << 20
+
+
+def _allocated_pieces(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
+    fd, end = file.fileno(), 0
+    while True:
+        try:
+            start = os.lseek(fd, end, os.SEEK_DATA)
+        except OSError as error:
+            if error.errno == errno.ENXIO:
+                return
+            raise
+        end = os.lseek(fd, start, os.SEEK_HOLE)
+        start, end = start - start % _PAGE, end + -end % _PAGE
+        for offset in range(start, end, _BATCH):
+            yield offset, os.pread(fd, min(_BATCH, end - offset), offset)
+
+
+def layer_from_raw(raw: Path, layer: Path) -> None:
+    """A bottom layer with a raw image's pages, less the zero ones. Its size is whole pages."""
+    found = [no_extents()]
+    with open(raw, "rb") as source, open(layer, "wb") as target:
+        target.write(bytes(lsmt.HEADER_SIZE))
+        for offset, data in _allocated_pieces(source):
+            pages = np.frombuffer(data, np.uint64).reshape(-1, _PAGE // 8)
+            used = np.flatnonzero(pages.any(axis=1))
+            positions = target.tell() + np.arange(len(used)) * _PAGE
+            found.append(make_extents(offset + used * _PAGE, _PAGE, 0, positions))
+            target.write(pages[used].tobytes())
+    lsmt.seal(layer, lsmt.Index(raw.stat().st_size, join_neighbours(np.concatenate(found))))
+
+
+def layer_from_blob(blob: BinaryIO, layer: Path) -> None:
+    """A checked copy of another program's overlaybd layer, plain or in a ZFile."""
+    compressed = blob.read(len(zfile.MAGIC)) == zfile.MAGIC
+    blob.seek(0)
+    blocks = zfile.read_blocks(blob) if compressed else iter(lambda: blob.read(_BATCH), b"")
+    with open(layer, "wb") as target:
+        for block in blocks:
+            if block == bytes(len(block)):
+                target.seek(len(block), os.SEEK_CUR)
+            else:
+                target.write(block)
+        target.truncate()
+    lsmt.read_index(layer)

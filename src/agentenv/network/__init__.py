@@ -1,0 +1,1 @@
+"""The network namespace that each sandbox lives in."""

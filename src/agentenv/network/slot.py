@@ -1,0 +1,132 @@
+"""A sandbox's own network namespace, with a tap for each of the guest's two cards.
+
+Every slot has the same addresses, so a snapshot restores in any. native/envd/network.c holds the
+guest's half of them.
+"""
+
+import contextlib
+import fcntl
+import socket
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from agentenv.errors import HostError
+from agentenv.host.namespaces import NetworkNamespace
+from agentenv.host.tasks import in_thread
+
+
+@dataclass(frozen=True)
+class Card:
+    tap: str
+    host_address: str
+    guest_address: str
+
+    @property
+    def host_mac(self) -> bytes:
+        return b"\x06\x00" + socket.inet_aton(self.host_address)
+
+    @property
+    def guest_mac(self) -> bytes:
+        return b"\x06\x00" + socket.inet_aton(self.guest_address)
+
+
+WORKLOAD = Card("workload", "10.254.1.1", "10.254.1.2")
+CONTROL = Card("control", "10.254.0.1", "10.254.0.2")
+# In the guest's order: eth0, eth1.
+CARDS = (WORKLOAD, CONTROL)
+_NETMASK = "255.255.255.252"
+
+_SETTINGS = {
+    "ipv6/conf/default/disable_ipv6": "1",
+    "ipv4/conf/all/forwarding": "0",
+    # A closed connection must not keep the namespace alive, nor use up its ports.
+    "ipv4/tcp_max_tw_buckets": "0",
+    "ipv4/tcp_orphan_retries": "2",
+    # Packets are lost only while the guest moves to a fresh VMM.
+    "ipv4/tcp_rto_min_us": "30000",
+    "ipv4/tcp_slow_start_after_idle": "0",
+    "ipv4/icmp_ratelimit": "0",
+}
+_CARD_SETTINGS = {
+    # With nowhere to forward to, the guest hears "unreachable" and does not wait.
+    f"ipv4/conf/{WORKLOAD.tap}/forwarding": "1",
+    # Or the workload could pose as envd.
+    f"ipv4/conf/{WORKLOAD.tap}/rp_filter": "1",
+    "ipv4/conf/all/rp_filter": "1",
+}
+
+_TUNSETIFF, _TUNSETPERSIST = 0x400454CA, 0x400454CB
+_SIOCSIFFLAGS, _SIOCSIFADDR, _SIOCSIFNETMASK = 0x8914, 0x8916, 0x891C
+_SIOCSIFHWADDR, _SIOCSARP = 0x8924, 0x8955
+_IFF_UP, _IFF_TAP, _IFF_NO_PI = 0x1, 0x2, 0x1000
+_ARPHRD_ETHER, _ATF_COMPLETE_AND_PERMANENT = 1, 0x6
+
+
+def _inet(address: str) -> bytes:
+    return struct.pack("H2x4s8x", socket.AF_INET, socket.inet_aton(address))
+
+
+def _ether(mac: bytes) -> bytes:
+    return struct.pack("H14s", _ARPHRD_ETHER, mac)
+
+
+def _apply(settings: dict[str, str]) -> None:
+    for name, value in settings.items():
+        # Older kernels lack some, and a kernel may have no IPv6.
+        with contextlib.suppress(FileNotFoundError):
+            Path("/proc/sys/net", name).write_text(value)
+
+
+def _add_tap(control: socket.socket, card: Card) -> None:
+    def request(value: bytes) -> bytes:
+        return struct.pack("16s24s", card.tap.encode(), value)
+
+    with open("/dev/net/tun", "r+b", buffering=0) as tun:
+        fcntl.ioctl(tun, _TUNSETIFF, request(struct.pack("H", _IFF_TAP | _IFF_NO_PI)))
+        fcntl.ioctl(tun, _TUNSETPERSIST, 1)
+    fcntl.ioctl(control, _SIOCSIFHWADDR, request(_ether(card.host_mac)))
+    fcntl.ioctl(control, _SIOCSIFADDR, request(_inet(card.host_address)))
+    fcntl.ioctl(control, _SIOCSIFNETMASK, request(_inet(_NETMASK)))
+    fcntl.ioctl(control, _SIOCSIFFLAGS, request(struct.pack("H", _IFF_UP)))
+    flags = struct.pack("i16x16s", _ATF_COMPLETE_AND_PERMANENT, card.tap.encode())
+    fcntl.ioctl(control, _SIOCSARP, _inet(card.guest_address) + _ether(card.guest_mac) + flags)
+
+
+def _prepare() -> NetworkNamespace:
+    namespace = NetworkNamespace.create()
+    try:
+        with namespace.entered(), socket.socket(type=socket.SOCK_DGRAM) as control:
+            _apply(_SETTINGS)
+            for card in CARDS:
+                _add_tap(control, card)
+            _apply(_CARD_SETTINGS)
+    except BaseException:
+        namespace.close()
+        raise
+    return namespace
+
+
+class Slot:
+    def __init__(self, namespace: NetworkNamespace) -> None:
+        self.namespace = namespace
+
+    @classmethod
+    async def create(cls) -> Self:
+        try:
+            return cls(await in_thread(_prepare, undo=NetworkNamespace.close))
+        except OSError as error:
+            raise HostError(f"cannot make a sandbox's network: {error}") from error
+
+    @classmethod
+    def of_process(cls, pid: int) -> Self:
+        return cls(NetworkNamespace.of_process(pid))
+
+    def socket(self) -> socket.socket:
+        """A TCP socket that reaches this slot's guest and nothing else."""
+        with self.namespace.entered():
+            return socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+
+    def close(self) -> None:
+        self.namespace.close()

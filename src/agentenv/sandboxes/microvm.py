@@ -1,0 +1,280 @@
+"""One running guest and all that it holds: a VMM, a disk, a network slot and views."""
+
+import asyncio
+import contextlib
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+from sqlalchemy import Connection
+
+from agentenv.errors import AenvError, IncompatibleSnapshot, StorageError, VmmError
+from agentenv.guest.link import Link
+from agentenv.host.tasks import gather_all
+from agentenv.layers.extents import Table, data_size
+from agentenv.layers.store import Layer, new_layer_id
+from agentenv.network.slot import Slot
+from agentenv.snapshots.holds import Hold
+from agentenv.snapshots.manifest import Manifest, Role
+from agentenv.snapshots.settling import Frozen
+from agentenv.snapshots.store import Checkpoint, SnapshotStore
+from agentenv.snapshots.views import View
+from agentenv.vmm.interface import BootFiles, Driver, Hardware, Vm
+
+
+@dataclass(frozen=True)
+class Host:
+    """What microVMs are made from."""
+
+    store: SnapshotStore
+    driver: Driver
+    boot_files: BootFiles
+    vms_directory: Path
+    guest_seconds: float
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Enough to find a microVM again. The catalog's columns of the same names explain them."""
+
+    head: str
+    origin: str | None = None
+    upper: str | None = None
+    vm_id: str | None = None
+
+
+# Runs in the transaction that adds a snapshot. It is told what the microVM will then be, and how
+# much of each command's output has been received.
+Record = Callable[[Connection, Placement, dict[int, int]], None]
+
+
+class Stranded(AenvError):
+    """The checkpoint was committed, but the guest could not go on. All of it is in its head."""
+
+
+class MicroVm:
+    def __init__(self, host: Host, name: str, manifest: Manifest) -> None:
+        self.defaults = manifest.defaults
+        self.disk_name = f"{name}.upper"
+        self._host = host
+        self._store = host.store
+        self._layers = host.store.layers
+        self._size = manifest.size
+        self._disk_size = manifest.stacks[Role.DISK].size
+        self._head = manifest.id
+        self._resources = contextlib.AsyncExitStack()
+        # Each of these two is None once a snapshot has taken it over.
+        self._vm: Vm | None = None
+        self._upper: str | None = None
+        self._views: dict[Role, View] = {}
+        self._slot: Slot
+        self.link: Link
+
+    @property
+    def vm(self) -> Vm:
+        if self._vm is None:
+            raise VmmError("the sandbox has no VMM")
+        return self._vm
+
+    @property
+    def placement(self) -> Placement:
+        origin = self._views[Role.MEMORY].snapshot_id
+        return Placement(self._head, origin, self._upper, self.vm.process.directory.name)
+
+    @classmethod
+    async def start(cls, host: Host, name: str, snapshot_id: str, received: dict[int, int]) -> Self:
+        """Restores a snapshot, or boots one that is only a disk. It runs after `vm.proceed`."""
+        manifest = await host.store.manifest(snapshot_id)
+        if manifest.platform and not host.driver.platform.can_restore(manifest.platform):
+            raise IncompatibleSnapshot(
+                f"the snapshot was taken on {manifest.platform},"
+                f" and this host has {host.driver.platform}"
+            )
+        self = cls(host, name, manifest)
+        self._upper = new_layer_id()
+        async with self._assembling():
+            await gather_all(self._make_slot(received), self._make_disk())
+            await self._launch(boot=manifest.platform is None)
+        return self
+
+    @classmethod
+    async def adopt(cls, host: Host, name: str, placement: Placement, vm: Vm) -> Self:
+        """Takes over from an earlier server, and finishes a checkpoint that it had committed."""
+        self = cls(host, name, await host.store.manifest(placement.head))
+        self._vm, self._upper = vm, placement.upper
+        async with self._assembling():
+            self._use_slot(Slot.of_process(vm.process.pid), {})
+            await self._switch(placement.origin or self._head, Role.MEMORY, Role.MODULES)
+            await self._attach_disk((await self._layers.blockd.changes(self.disk_name)).revision)
+        return self
+
+    @contextlib.asynccontextmanager
+    async def _assembling(self) -> AsyncIterator[None]:
+        self._resources.push_async_callback(self._release_storage)
+        try:
+            yield
+        except BaseException:
+            await self.close(VmmError("the sandbox did not start"))
+            raise
+
+    def _use_slot(self, slot: Slot, received: dict[int, int]) -> None:
+        self._slot = slot
+        self._resources.callback(slot.close)
+        self.link = Link(slot, self._host.guest_seconds, received)
+
+    async def _make_slot(self, received: dict[int, int]) -> None:
+        self._use_slot(await Slot.create(), received)
+
+    async def _make_disk(self) -> None:
+        assert self._upper
+        await self._layers.create(self._upper)
+        await self._attach_disk(0)
+        await self._switch(self._head, Role.MEMORY, Role.MODULES)
+
+    async def _switch(self, snapshot_id: str, *roles: Role) -> None:
+        for role in roles:
+            view = await self._store.views.open(snapshot_id, role)
+            if role in self._views:
+                self._views[role].close()
+            self._views[role] = view
+
+    async def _attach_disk(self, revision: int) -> None:
+        assert self._upper
+        await self._switch(self._head, Role.DISK)
+        view, upper = self._views[Role.DISK].name, self._layers.path(self._upper)
+        await self._layers.blockd.put_disk(self.disk_name, view, upper, revision)
+
+    async def _launch(self, *, boot: bool = False) -> None:
+        host = self._host
+        directory = host.vms_directory / secrets.token_hex(8)
+        hardware = Hardware(
+            size=self._size,
+            slot=self._slot,
+            memory=self._views[Role.MEMORY].path,
+            disk=self._layers.blockd.path(self.disk_name),
+            modules=self._views[Role.MODULES].path,
+        )
+        if boot:
+            self._vm = await host.driver.boot(directory, hardware, host.boot_files)
+        else:
+            state = await self._store.device_state(self._head)
+            self._vm = await host.driver.restore(directory, hardware, state)
+
+    async def _release_storage(self) -> None:
+        # If blockd has died, its devices have gone with it.
+        with contextlib.suppress(StorageError):
+            await self._layers.blockd.remove(self.disk_name)
+        for view in self._views.values():
+            view.close()
+        await self._layers.remove(filter(None, [self._upper]))
+
+    async def close(self, error: AenvError) -> None:
+        """Operations on the guest, under way or later, raise `error`."""
+        async with self._resources:
+            if hasattr(self, "link"):
+                await self.link.cut(error)
+            if self._vm:
+                await self._vm.kill()
+
+    async def pause(self, record: Record, error: AenvError, *, is_template: bool = False) -> Hold:
+        """A checkpoint, and the end of this microVM. If it fails, the guest runs on."""
+        async with self._checkpoint(record, None, is_template) as (snapshot, _):
+            await self.close(error)
+            return snapshot
+
+    async def snapshot(self, record: Record, moved: Callable[[Placement], Awaitable[None]]) -> Hold:
+        """A checkpoint, after which the guest goes on. If that takes a fresh VMM, `moved` is
+        awaited before it runs."""
+        old = self.vm
+        async with self._checkpoint(record, new_layer_id(), False) as (snapshot, revision):
+            try:
+                await self._attach_disk(revision)
+                if self._vm is None:
+                    await gather_all(
+                        old.release_network(), self._switch(self._head, Role.MEMORY, Role.MODULES)
+                    )
+                    await self._launch()
+                    await moved(self.placement)
+                await self.vm.proceed()
+            except AenvError as error:
+                raise Stranded(str(error)) from error
+        await self.link.catch_up_clock()
+        return snapshot
+
+    @contextlib.asynccontextmanager
+    async def _checkpoint(
+        self, record: Record, next_upper: str | None, is_template: bool
+    ) -> AsyncIterator[tuple[Hold, int]]:
+        """Yields the new snapshot and the disk's revision in it, with the guest stopped."""
+        vm, before, limit = self.vm, self.placement, self._store.settings.copy_limit_mib << 20
+        assert self._upper
+        async with self.link.held(), contextlib.AsyncExitStack() as stack:
+            async with contextlib.AsyncExitStack() as undo:
+                baseline = await self._store.views.open(self._head, Role.MEMORY)
+                undo.callback(baseline.close)
+                # A frozen VMM keeps all its memory, so a line of snapshots may have only one.
+                may_freeze = not await self._store.has_frozen_layer(self._head)
+                if next_upper:
+                    undo.push_async_callback(self._layers.remove, [next_upper])
+                    await self._layers.create(next_upper)
+
+                undo.push_async_callback(self._proceed_if_able)
+                await vm.stop()
+                state = await vm.save_state()
+                # Only now: saving devices can write to the guest's memory.
+                (disk, revision), changed = await self._seal_and_scan(vm, self._upper)
+                memory = Layer(new_layer_id(), data_size(changed.extents))
+                freeze = may_freeze and (not next_upper or memory.stored_bytes > limit)
+                if not freeze:
+                    undo.push_async_callback(self._layers.remove, [memory.id])
+                    memory = await self._layers.pack(
+                        memory.id, self._size.memory_bytes, changed, baseline=baseline.name
+                    )
+                frozen = Frozen(vm, self._size.memory_bytes, baseline)
+                checkpoint = Checkpoint(
+                    parent=self._head,
+                    platform=self._host.driver.platform,
+                    device_state=state,
+                    disk=disk,
+                    memory=memory,
+                    frozen=(frozen, changed) if freeze else None,
+                    is_template=is_template,
+                )
+
+                received = self.link.received
+
+                def record_placement(db: Connection, snapshot_id: str) -> None:
+                    after = Placement(snapshot_id)
+                    if next_upper and not freeze:
+                        after = replace(before, head=snapshot_id, upper=next_upper)
+                    record(db, after, received)
+
+                committed = self._store.committed(checkpoint, record_placement)
+                snapshot = await stack.enter_async_context(committed)
+                undo.pop_all()
+
+            if freeze:
+                self._vm = None
+            else:
+                baseline.close()
+            if disk is None:
+                stack.push_async_callback(self._layers.remove, [self._upper])
+            self._head, self._upper = snapshot.id, next_upper
+            yield snapshot, revision
+
+    async def _seal_and_scan(self, vm: Vm, upper: str) -> tuple[tuple[Layer | None, int], Table]:
+        async def seal() -> tuple[Layer | None, int]:
+            changes = await self._layers.blockd.changes(self.disk_name)
+            if not len(changes.extents):
+                return None, changes.revision
+            return await self._layers.seal_upper(upper, self._disk_size, changes), changes.revision
+
+        sealing, scanning = asyncio.create_task(seal()), asyncio.create_task(vm.changed_memory())
+        await gather_all(sealing, scanning)
+        return sealing.result(), scanning.result()
+
+    async def _proceed_if_able(self) -> None:
+        with contextlib.suppress(VmmError):
+            await self.vm.proceed()

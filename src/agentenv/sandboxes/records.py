@@ -1,0 +1,127 @@
+"""Sandboxes in the catalog. Each function is part of a transaction."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import asdict, dataclass, field, fields
+from enum import StrEnum
+from typing import Any, Literal
+
+from sqlalchemy import Connection, Row, delete, exists, insert, or_, select, update
+
+from agentenv.catalog.paging import Page, PageRequest, fetch_page
+from agentenv.catalog.schema import endings, now, sandbox_metadata, sandboxes
+from agentenv.errors import NotRunning
+from agentenv.sandboxes.microvm import Placement
+
+_ENDINGS_KEPT = 7 * 24 * 3600 * 10**6
+
+
+class State(StrEnum):
+    RUNNING = "running"
+    PAUSED = "paused"
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What a sandbox was asked to be. Its forks inherit it."""
+
+    template_id: str
+    alias: str | None
+    metadata: dict[str, str]
+    environment: dict[str, str]
+    on_timeout: Literal["kill", "pause"]
+    vcpus: int
+    memory_mib: int
+    disk_mib: int
+
+
+@dataclass(frozen=True)
+class Sandbox:
+    id: str
+    spec: Spec
+    state: State
+    started_at: int
+    ends_at: int
+    placement: Placement
+    idempotency_key: str | None = None
+    received: dict[int, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Filter:
+    states: Collection[State] = tuple(State)
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    template: str | None = None
+    started_after: int | None = None
+
+
+def _sandbox(row: Row[Any]) -> Sandbox:
+    return Sandbox(
+        id=row.id,
+        spec=Spec(*(getattr(row, each.name) for each in fields(Spec))),
+        state=State(row.state),
+        started_at=row.started_at,
+        ends_at=row.ends_at,
+        placement=Placement(row.head, row.origin, row.upper, row.vm_id),
+        idempotency_key=row.idempotency_key,
+        received=dict(row.received),
+    )
+
+
+def _changeable(sandbox: Sandbox) -> dict[str, Any]:
+    received = list(sandbox.received.items())
+    values = {"state": sandbox.state, "ends_at": sandbox.ends_at, "received": received}
+    return values | asdict(sandbox.placement)
+
+
+def add(db: Connection, sandbox: Sandbox) -> None:
+    values = {"started_at": sandbox.started_at, "idempotency_key": sandbox.idempotency_key}
+    values |= {"id": sandbox.id} | asdict(sandbox.spec) | _changeable(sandbox)
+    db.execute(insert(sandboxes), values)
+    pairs = sandbox.spec.metadata.items()
+    if rows := [{"sandbox_id": sandbox.id, "key": key, "value": value} for key, value in pairs]:
+        db.execute(insert(sandbox_metadata), rows)
+
+
+def save(db: Connection, sandbox: Sandbox) -> None:
+    db.execute(update(sandboxes).where(sandboxes.c.id == sandbox.id), _changeable(sandbox))
+
+
+def end(db: Connection, sandbox_id: str, reason: str) -> None:
+    db.execute(delete(sandboxes).where(sandboxes.c.id == sandbox_id))
+    db.execute(delete(endings).where(endings.c.ended_at < now() - _ENDINGS_KEPT))
+    db.execute(insert(endings), {"sandbox_id": sandbox_id, "reason": reason, "ended_at": now()})
+
+
+def get(db: Connection, sandbox_id: str) -> Sandbox:
+    if row := db.execute(select(sandboxes).where(sandboxes.c.id == sandbox_id)).first():
+        return _sandbox(row)
+    reason = db.scalar(select(endings.c.reason).where(endings.c.sandbox_id == sandbox_id))
+    raise NotRunning(sandbox_id, reason or "this server knows no such sandbox")
+
+
+def with_key(db: Connection, idempotency_key: str) -> Sandbox | None:
+    query = select(sandboxes).where(sandboxes.c.idempotency_key == idempotency_key)
+    row = db.execute(query).first()
+    return _sandbox(row) if row else None
+
+
+def running(db: Connection) -> list[Sandbox]:
+    query = select(sandboxes).where(sandboxes.c.state == State.RUNNING)
+    return [_sandbox(row) for row in db.execute(query)]
+
+
+def search(db: Connection, wanted: Filter, request: PageRequest) -> Page[Sandbox]:
+    columns = sandboxes.c
+    query = select(sandboxes)
+    if set(wanted.states) != set(State):
+        query = query.where(columns.state.in_(wanted.states))
+    for key, value in wanted.metadata.items():
+        pair = sandbox_metadata.c
+        query = query.where(
+            exists().where(pair.sandbox_id == columns.id, pair.key == key, pair.value == value)
+        )
+    if name := wanted.template:
+        query = query.where(or_(columns.template_id == name, columns.alias == name))
+    if wanted.started_after is not None:
+        query = query.where(columns.started_at >= wanted.started_after)
+    return fetch_page(db, query, (columns.started_at, columns.id), request, _sandbox)

@@ -1,0 +1,1 @@
+"""Snapshots: their manifests, their layers' lives, and the names users give them."""

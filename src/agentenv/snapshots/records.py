@@ -1,0 +1,125 @@
+"""Snapshots and their layers in the catalog. Each function is part of a transaction."""
+
+from collections.abc import Container, Sequence
+from enum import StrEnum
+
+from sqlalchemy import Connection, delete, exists, insert, select, update
+
+from agentenv.catalog.schema import layers, snapshot_layers, snapshot_references, snapshots
+from agentenv.errors import NotFound, SnapshotLost
+from agentenv.host import probes
+from agentenv.layers.store import Layer
+from agentenv.snapshots.manifest import Manifest, Role
+
+
+class LayerState(StrEnum):
+    # In a stopped VMM's memory.
+    FROZEN = "frozen"
+    # In its file, which is not yet synced.
+    WRITTEN = "written"
+    DURABLE = "durable"
+    LOST = "lost"
+
+
+def add_layer(db: Connection, layer: Layer, state: LayerState, vm_id: str | None = None) -> None:
+    values = {"id": layer.id, "stored_bytes": layer.stored_bytes, "boot_id": probes.boot_id()}
+    db.execute(insert(layers), {**values, "state": state, "vm_id": vm_id})
+
+
+def set_layer_state(db: Connection, layer_id: str, state: LayerState, **values: int) -> None:
+    db.execute(
+        update(layers).where(layers.c.id == layer_id).values(state=state, vm_id=None, **values)
+    )
+
+
+def unsettled_layers(db: Connection) -> dict[str, str | None]:
+    """Those that can still be made durable, with the VMM of each frozen one. Those that an earlier
+    boot of the host left unfinished are lost."""
+    unsettled = layers.c.state.in_([LayerState.FROZEN, LayerState.WRITTEN])
+    earlier = layers.c.boot_id != probes.boot_id()
+    db.execute(update(layers).where(unsettled, earlier).values(state=LayerState.LOST, vm_id=None))
+    return {row.id: row.vm_id for row in db.execute(select(layers).where(unsettled))}
+
+
+def layer_ids(db: Connection) -> set[str]:
+    return set(db.scalars(select(layers.c.id)))
+
+
+def layers_of(db: Connection, snapshot_id: str) -> dict[str, tuple[LayerState, int]]:
+    """The state and stored size of each."""
+    query = select(layers).join(snapshot_layers).where(snapshot_layers.c.snapshot_id == snapshot_id)
+    return {row.id: (LayerState(row.state), row.stored_bytes) for row in db.execute(query)}
+
+
+def _link(db: Connection, manifest: Manifest) -> None:
+    links = [{"snapshot_id": manifest.id, "layer_id": layer} for layer in manifest.layers]
+    db.execute(insert(snapshot_layers), links)
+
+
+def add_snapshot(db: Connection, manifest: Manifest, device_state: bytes) -> None:
+    values = {"id": manifest.id, "manifest": manifest.model_dump_json()}
+    db.execute(insert(snapshots), {**values, "device_state": device_state})
+    _link(db, manifest)
+
+
+def manifest_of(db: Connection, snapshot_id: str) -> Manifest:
+    text = db.scalar(select(snapshots.c.manifest).where(snapshots.c.id == snapshot_id))
+    if text is None:
+        raise NotFound(f"snapshot {snapshot_id} does not exist")
+    return Manifest.parse(text)
+
+
+def whole_manifest_of(db: Connection, snapshot_id: str) -> Manifest:
+    if any(state is LayerState.LOST for state, _ in layers_of(db, snapshot_id).values()):
+        raise SnapshotLost(
+            "the snapshot is lost: the host or the VMM that held it stopped before it was durable"
+        )
+    return manifest_of(db, snapshot_id)
+
+
+def device_state_of(db: Connection, snapshot_id: str) -> bytes:
+    query = select(snapshots.c.device_state).where(snapshots.c.id == snapshot_id)
+    return bytes(db.execute(query).scalar_one())
+
+
+def _users_of(db: Connection, layer_id: str) -> Sequence[str]:
+    query = select(snapshot_layers.c.snapshot_id).where(snapshot_layers.c.layer_id == layer_id)
+    return db.scalars(query).all()
+
+
+def memory_size_under(db: Connection, layer_id: str) -> int:
+    return manifest_of(db, _users_of(db, layer_id)[0]).size.memory_bytes
+
+
+def replace_run(db: Connection, role: Role, run: tuple[str, ...], merged: Layer) -> None:
+    """Puts a durable layer in the place of those it was merged from, wherever they stand so."""
+    add_layer(db, merged, LayerState.DURABLE)
+    for snapshot_id in _users_of(db, run[-1]):
+        manifest = manifest_of(db, snapshot_id)
+        stack = manifest.stacks[role]
+        end = stack.layers.index(run[-1]) + 1
+        start = end - len(run)
+        if start < stack.shared or stack.layers[start:end] != run:
+            continue
+        shorter = (*stack.layers[:start], merged.id, *stack.layers[end:])
+        stacks = {**manifest.stacks, role: stack.model_copy(update={"layers": shorter})}
+        manifest = manifest.model_copy(update={"stacks": stacks})
+        text = manifest.model_dump_json()
+        db.execute(update(snapshots).where(snapshots.c.id == snapshot_id).values(manifest=text))
+        db.execute(delete(snapshot_layers).where(snapshot_layers.c.snapshot_id == snapshot_id))
+        _link(db, manifest)
+
+
+def delete_unreferenced(db: Connection, held: Container[str]) -> tuple[set[str], set[str]]:
+    """Returns the snapshots and the layers that went."""
+    unnamed = select(snapshots.c.id).where(
+        *(~exists().where(column == snapshots.c.id) for column in snapshot_references)
+    )
+    gone: set[str] = set()
+    # Again, because a snapshot takes its variants' references with it.
+    while doomed := [each for each in db.scalars(unnamed).all() if each not in held]:
+        for snapshot_id in doomed:
+            db.execute(delete(snapshots).where(snapshots.c.id == snapshot_id))
+        gone.update(doomed)
+    unused = ~exists().where(snapshot_layers.c.layer_id == layers.c.id)
+    return gone, set(db.scalars(delete(layers).where(unused).returning(layers.c.id)))

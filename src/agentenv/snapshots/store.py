@@ -1,0 +1,281 @@
+"""Commits snapshots, and looks after them until nothing refers to them."""
+
+import asyncio
+import contextlib
+import logging
+import uuid
+from collections.abc import AsyncIterator, Callable, Mapping, Set
+from dataclasses import dataclass
+from typing import Literal
+
+from sqlalchemy import Connection
+
+from agentenv.catalog.database import Database
+from agentenv.config import SnapshotSettings
+from agentenv.errors import AenvError, NotFound
+from agentenv.guest.protocol import PROTOCOL
+from agentenv.host.tasks import Tasks
+from agentenv.layers.extents import Table
+from agentenv.layers.store import Layer, LayerStore
+from agentenv.snapshots import records
+from agentenv.snapshots.compaction import compact
+from agentenv.snapshots.holds import Hold, Holds
+from agentenv.snapshots.manifest import GuestDefaults, Manifest, Role, Stack
+from agentenv.snapshots.records import LayerState
+from agentenv.snapshots.settling import Frozen, Settler
+from agentenv.snapshots.views import Views
+from agentenv.vmm.interface import MachineSize, Platform, Vm
+
+log = logging.getLogger(__name__)
+
+# One collection serves a whole burst of changes.
+_COLLECTION_DELAY_SECONDS = 0.5
+
+Durability = Literal["usable", "durable", "lost"]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """What a VM adds to the snapshot that it last matched."""
+
+    parent: str
+    platform: Platform
+    device_state: bytes
+    disk: Layer | None
+    memory: Layer
+    # Set if `memory` has no file yet: its VMM, and where in there its pages are.
+    frozen: tuple[Frozen, Table] | None
+    is_template: bool
+
+
+@dataclass(frozen=True)
+class Status:
+    durability: Durability
+    # What its layers hold beyond its template's. It may share them with other snapshots.
+    stored_bytes: int
+    depth: int
+
+
+class SnapshotStore:
+    def __init__(self, database: Database, layers: LayerStore, settings: SnapshotSettings) -> None:
+        self.database = database
+        self.layers = layers
+        self.settings = settings
+        self._may_have_garbage = asyncio.Event()
+        self.holds = Holds(self._may_have_garbage.set)
+        self.views = Views(database, layers, self.holds)
+        self._settler = Settler(database, layers, self.views)
+        self._collecting = asyncio.Lock()
+        self._to_compact: asyncio.Queue[str] = asyncio.Queue()
+        self._tasks = Tasks()
+
+    async def adopt_frozen(self, vms: dict[str, Vm]) -> None:
+        """The first step after a restart. Takes from `vms` those that are layers."""
+        for layer_id, vm_id in (await self.database.run(records.unsettled_layers)).items():
+            if vm_id is None:
+                self._settler.expect(layer_id, None)
+            elif vm := vms.pop(vm_id, None):
+                self.views.frozen[layer_id] = await vm.changed_memory()
+                size = await self.database.run(records.memory_size_under, layer_id)
+                self._settler.expect(layer_id, Frozen(vm, size, None))
+            else:
+                await self.database.run(records.set_layer_state, layer_id, LayerState.LOST)
+
+    async def start(self, uppers: Set[str]) -> None:
+        """The last step. Deletes files that are neither layers nor running sandboxes' `uppers`."""
+        known = await self.database.run(records.layer_ids)
+        await self.layers.remove(self.layers.ids() - known - uppers)
+        for layer_id in self._settler.pending:
+            self._settler.begin(layer_id)
+        self._tasks.start(self._collect_forever(), "collection")
+        self._tasks.start(self._compact_forever(), "compaction")
+        self.collect_soon()
+
+    async def wind_down(self) -> None:
+        """Returns once every snapshot is durable, or raises."""
+        await self._tasks.cancel()
+        await self._collect()
+        await self._settler.wait(self._settler.pending)
+        await self._collect()
+
+    async def close(self) -> None:
+        await self._tasks.cancel()
+        await self._settler.close()
+
+    async def manifest(self, snapshot_id: str) -> Manifest:
+        return await self.database.run(records.whole_manifest_of, snapshot_id)
+
+    async def device_state(self, snapshot_id: str) -> bytes:
+        return await self.database.run(records.device_state_of, snapshot_id)
+
+    async def has_frozen_layer(self, snapshot_id: str) -> bool:
+        if not self.views.frozen:
+            return False
+        return not (await self.manifest(snapshot_id)).layers.isdisjoint(self.views.frozen)
+
+    async def add_disk(
+        self, files: Mapping[Role, Layer], size: MachineSize, defaults: GuestDefaults
+    ) -> Hold:
+        """A snapshot to be booted, made of layers that are new to the catalog."""
+        stacks = {Role.MEMORY: Stack(size=size.memory_bytes)}
+        for role, layer in files.items():
+            await self.layers.sync(layer.id)
+            stacks[role] = Stack(size=self.layers.index(layer.id).size, layers=(layer.id,))
+
+        def add(db: Connection, snapshot_id: str) -> None:
+            for layer in files.values():
+                records.add_layer(db, layer, LayerState.DURABLE)
+            manifest = Manifest(
+                id=snapshot_id,
+                parent=None,
+                size=size,
+                platform=None,
+                envd_protocol=PROTOCOL,
+                defaults=defaults,
+                stacks=stacks,
+            )
+            records.add_snapshot(db, manifest, b"")
+
+        return await self._add(add)
+
+    async def disk_of(self, source_id: str, size: MachineSize) -> Hold:
+        """A snapshot to be booted, with another's disk and none of its memory."""
+
+        def add(db: Connection, snapshot_id: str) -> None:
+            source = records.manifest_of(db, source_id)
+            changes = {
+                "id": snapshot_id,
+                "parent": source_id,
+                "size": size,
+                "platform": None,
+                "envd_protocol": PROTOCOL,
+                "stacks": {**source.stacks, Role.MEMORY: Stack(size=size.memory_bytes)},
+            }
+            records.add_snapshot(db, source.model_copy(update=changes), b"")
+
+        return await self._add(add)
+
+    async def _add(self, add: Callable[[Connection, str], None]) -> Hold:
+        hold = self.holds.take(str(uuid.uuid4()))
+        try:
+            await self.database.run(add, hold.id)
+        except BaseException:
+            hold.release()
+            raise
+        return hold
+
+    @contextlib.asynccontextmanager
+    async def committed(
+        self, checkpoint: Checkpoint, record: Callable[[Connection, str], None]
+    ) -> AsyncIterator[Hold]:
+        """Adds a snapshot, and runs `record` in the same transaction. The layers' files and a
+        frozen VMM are left alone until the body ends. The hold is the caller's to release."""
+        memory, disk = checkpoint.memory, checkpoint.disk
+        frozen = checkpoint.frozen[0] if checkpoint.frozen else None
+
+        def add(db: Connection, snapshot_id: str) -> None:
+            if frozen:
+                records.add_layer(db, memory, LayerState.FROZEN, frozen.vm.process.directory.name)
+            else:
+                records.add_layer(db, memory, LayerState.WRITTEN)
+            if disk:
+                records.add_layer(db, disk, LayerState.WRITTEN)
+            # Read here, since compaction may have rewritten it a moment ago.
+            parent = records.whole_manifest_of(db, checkpoint.parent)
+            new = {Role.MEMORY: memory.id, Role.DISK: disk.id if disk else None}
+            stacks = {
+                role: stack.with_layer(new.get(role), share=checkpoint.is_template)
+                for role, stack in parent.stacks.items()
+            }
+            changes = {"id": snapshot_id, "parent": parent.id, "platform": checkpoint.platform}
+            manifest = parent.model_copy(update={**changes, "stacks": stacks})
+            records.add_snapshot(db, manifest, checkpoint.device_state)
+            record(db, snapshot_id)
+
+        # Before the commit: from then on, others can find the snapshot by its name.
+        if checkpoint.frozen:
+            self.views.frozen[memory.id] = checkpoint.frozen[1]
+        try:
+            hold = await self._add(add)
+        except BaseException:
+            self.views.frozen.pop(memory.id, None)
+            raise
+        jobs = {memory.id: frozen} | ({disk.id: None} if disk else {})
+        for layer_id, source in jobs.items():
+            self._settler.expect(layer_id, source)
+        try:
+            yield hold
+        except BaseException:
+            hold.release()
+            raise
+        finally:
+            for layer_id in jobs:
+                self._settler.begin(layer_id)
+            self._to_compact.put_nowait(hold.id)
+
+    async def status(self, snapshot_id: str) -> Status:
+        def read(db: Connection) -> tuple[Manifest, dict[str, tuple[LayerState, int]]]:
+            return records.manifest_of(db, snapshot_id), records.layers_of(db, snapshot_id)
+
+        manifest, layers = await self.database.run(read)
+        states = {state for state, _ in layers.values()}
+        durability: Durability = "usable"
+        if LayerState.LOST in states:
+            durability = "lost"
+        elif states == {LayerState.DURABLE} and layers.keys().isdisjoint(self._settler.pending):
+            durability = "durable"
+        depth = max(len(stack.layers) for stack in manifest.stacks.values())
+        own = [layer for stack in manifest.stacks.values() for layer in stack.own_layers]
+        return Status(durability, sum(layers[layer][1] for layer in own), depth)
+
+    async def wait_until_durable(self, snapshot_id: str) -> None:
+        with self.holds.take(snapshot_id):
+            await self._settler.wait((await self.manifest(snapshot_id)).layers)
+            await self.manifest(snapshot_id)  # Raises if it was lost meanwhile.
+
+    def collect_soon(self) -> None:
+        self._may_have_garbage.set()
+
+    async def _collect(self) -> None:
+        async with self._collecting:
+            snapshots, layers = await self.database.run(records.delete_unreferenced, self.holds)
+            await self._settler.abandon(layers)
+            await self.views.trim(snapshots)
+            if layers:
+                # Or a crash could bring back a catalog that names deleted files.
+                await self.database.sync()
+                await self.layers.remove(layers)
+
+    async def _collect_forever(self) -> None:
+        while True:
+            await self._may_have_garbage.wait()
+            await asyncio.sleep(_COLLECTION_DELAY_SECONDS)
+            self._may_have_garbage.clear()
+            try:
+                # Shielded: stopping between the catalog and the files would leave a frozen VMM.
+                await asyncio.shield(self._collect())
+            except AenvError as error:
+                log.warning("cannot delete unused snapshots: %s", error)
+                self.collect_soon()
+
+    async def _compact_forever(self) -> None:
+        while True:
+            snapshot_id = await self._to_compact.get()
+            try:
+                manifest = await self.manifest(snapshot_id)
+                depth = max(len(each.own_layers) for each in manifest.stacks.values())
+                if depth > self.settings.max_depth:
+                    with self.holds.take(snapshot_id):
+                        await self.wait_until_durable(snapshot_id)
+                        await compact(
+                            self.database,
+                            self.layers,
+                            self.views,
+                            snapshot_id,
+                            self.settings.max_depth,
+                        )
+                    self.collect_soon()
+            except NotFound:
+                continue
+            except AenvError as error:
+                log.warning("cannot compact snapshot %s: %s", snapshot_id, error)

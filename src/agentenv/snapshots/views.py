@@ -1,0 +1,118 @@
+"""Snapshots' stacks as read-only devices in blockd, shared by all who use them."""
+
+import asyncio
+import contextlib
+from collections.abc import Container, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from agentenv.catalog.database import Database
+from agentenv.errors import SnapshotLost
+from agentenv.layers.extents import Table, stack
+from agentenv.layers.store import LayerStore
+from agentenv.snapshots import records
+from agentenv.snapshots.holds import Hold, Holds
+from agentenv.snapshots.manifest import Role
+
+# An unused view keeps its cached pages, so the next sandbox from a busy template starts warm.
+_IDLE_VIEWS = 48
+
+
+@dataclass
+class _Device:
+    snapshot_id: str
+    role: Role
+    layers: tuple[str, ...] = ()
+    users: set["View"] = field(default_factory=set)
+
+    @property
+    def name(self) -> str:
+        return f"{self.snapshot_id}.{self.role}"
+
+
+class View:
+    """One use of a device. It holds its snapshot."""
+
+    def __init__(self, device: _Device, path: Path, hold: Hold) -> None:
+        self.name = device.name
+        self.snapshot_id = device.snapshot_id
+        self.path = path
+        self._device = device
+        self._hold = hold
+        device.users.add(self)
+
+    def close(self) -> None:
+        self._device.users.discard(self)
+        self._hold.release()
+
+
+class Views:
+    def __init__(self, database: Database, layers: LayerStore, holds: Holds) -> None:
+        self._database = database
+        self._layers = layers
+        self._holds = holds
+        # Least recently opened first.
+        self._devices: dict[tuple[str, Role], _Device] = {}
+        # Held from reading a stack until blockd has opened its sources, so they cannot go between.
+        self._lock = asyncio.Lock()
+        # Layers that have no file yet, and are read from a stopped VMM.
+        self.frozen: dict[str, Table] = {}
+
+    @property
+    def names(self) -> set[str]:
+        return {device.name for device in self._devices.values()}
+
+    async def open(self, snapshot_id: str, role: Role) -> View:
+        with contextlib.ExitStack() as undo:
+            hold = undo.enter_context(self._holds.take(snapshot_id))
+            key = snapshot_id, role
+            if key not in self._devices:
+                async with self._lock:
+                    if key not in self._devices:
+                        await self._put(device := _Device(*key))
+                        self._devices[key] = device
+            device = self._devices[key] = self._devices.pop(key)
+            undo.pop_all()
+        return View(device, self._layers.blockd.path(device.name), hold)
+
+    def flatten(self, layers: Iterable[str]) -> Table:
+        """Blocks."""
+        return stack([self.frozen.get(layer) or self._layers.table(layer) for layer in layers])
+
+    async def _put(self, device: _Device) -> None:
+        manifest = await self._database.run(records.whole_manifest_of, device.snapshot_id)
+        wanted = manifest.stacks[device.role]
+        table = await asyncio.to_thread(self.flatten, wanted.layers)
+        is_memory = device.role is Role.MEMORY
+        await self._layers.blockd.put_view(device.name, wanted.size, table, is_memory=is_memory)
+        device.layers = wanted.layers
+
+    async def repoint(self, layer_id: str) -> None:
+        """For a layer that has been drained or merged. Afterwards no view reads its old source."""
+        async with self._lock:
+            self.frozen.pop(layer_id, None)
+            for key, device in list(self._devices.items()):
+                if layer_id not in device.layers:
+                    continue
+                if device.users:
+                    with contextlib.suppress(SnapshotLost):
+                        await self._put(device)
+                else:
+                    await self._remove(key)
+
+    async def trim(self, deleted: Container[str]) -> None:
+        """Removes the views of deleted snapshots, and the longest unused if there are too many."""
+        async with self._lock:
+            idle = [key for key, device in self._devices.items() if not device.users]
+            for number, key in enumerate(reversed(idle)):
+                if (key[0] in deleted or number >= _IDLE_VIEWS) and not self._devices[key].users:
+                    await self._remove(key)
+
+    async def _remove(self, key: tuple[str, Role]) -> None:
+        await self._layers.blockd.remove(self._devices.pop(key).name)
+
+    async def restart_blockd(self) -> None:
+        """Views that are open stay broken."""
+        async with self._lock:
+            self._devices.clear()
+            await self._layers.blockd.start()

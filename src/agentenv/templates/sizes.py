@@ -1,0 +1,88 @@
+"""Finds the snapshot to start from, at the size that was asked for."""
+
+import contextlib
+from collections.abc import AsyncIterator
+
+from sqlalchemy import Connection, insert, select
+
+from agentenv.catalog.schema import variants
+from agentenv.config import LEAST_MEMORY_MIB, MOST_VCPUS
+from agentenv.errors import InvalidRequest, NotFound
+from agentenv.host import probes
+from agentenv.sandboxes.microvm import Host
+from agentenv.sandboxes.operations import Operations
+from agentenv.snapshots import names
+from agentenv.snapshots.manifest import Manifest
+from agentenv.templates.booting import boot_and_snapshot
+from agentenv.vmm.interface import MachineSize
+
+
+def check_size(size: MachineSize) -> None:
+    if not 1 <= size.vcpus <= MOST_VCPUS:
+        raise InvalidRequest(f"cpuCount must be from 1 to {MOST_VCPUS}, not {size.vcpus}")
+    if not LEAST_MEMORY_MIB <= size.memory_mib <= probes.memory_mib():
+        raise InvalidRequest(
+            f"memoryMB must be from {LEAST_MEMORY_MIB} to this host's {probes.memory_mib()},"
+            f" not {size.memory_mib}"
+        )
+
+
+class Templates:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._store = host.store
+        self._builds = Operations()
+
+    @contextlib.asynccontextmanager
+    async def resolved(
+        self, reference: str, vcpus: int | None, memory_mib: int | None
+    ) -> AsyncIterator[tuple[names.Tagged, Manifest]]:
+        """The snapshot stays for as long as the body runs."""
+        with contextlib.ExitStack() as holds:
+            while True:
+                tagged = await self._store.database.run(names.resolve, reference)
+                holds.enter_context(self._store.holds.take(tagged.snapshot_id))
+                # If it went before the hold, the name has moved on or gone too.
+                with contextlib.suppress(NotFound):
+                    manifest = await self._store.manifest(tagged.snapshot_id)
+                    break
+            size = MachineSize(
+                vcpus=manifest.size.vcpus if vcpus is None else vcpus,
+                memory_mib=manifest.size.memory_mib if memory_mib is None else memory_mib,
+            )
+            if size != manifest.size:
+                check_size(size)
+                if tagged.recipe is None:
+                    raise InvalidRequest(
+                        f"snapshot '{reference}' is a running guest with cpuCount"
+                        f" {manifest.size.vcpus} and memoryMB {manifest.size.memory_mib},"
+                        " and cannot start at another size"
+                    )
+                manifest = await self._store.manifest(await self._variant(manifest.id, size))
+            yield tagged, manifest
+
+    async def _variant(self, source_id: str, size: MachineSize) -> str:
+        """Boots the template's disk at that size, once. The snapshot lasts as long as its source."""
+        key = f"{size.vcpus} vCPUs, {size.memory_mib} MiB"
+
+        def find(db: Connection) -> str | None:
+            wanted = variants.c.source_id == source_id, variants.c.key == key
+            return db.scalar(select(variants.c.snapshot_id).where(*wanted))
+
+        def record(db: Connection, snapshot_id: str) -> None:
+            values = {"source_id": source_id, "key": key, "snapshot_id": snapshot_id}
+            db.execute(insert(variants), values)
+
+        async def work() -> str:
+            if found := await self._store.database.run(find):
+                return found
+            with (
+                await self._store.disk_of(source_id, size) as disk,
+                await boot_and_snapshot(self._host, disk.id, record) as snapshot,
+            ):
+                return snapshot.id
+
+        return await self._builds.run(f"{source_id} {key}", work)
+
+    async def close(self) -> None:
+        await self._builds.close()

@@ -1,0 +1,131 @@
+"""What every VMM driver offers."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from pathlib import Path
+from typing import Protocol
+
+from pydantic import BaseModel, ConfigDict
+
+from agentenv.host.processes import Process
+from agentenv.layers.extents import Table
+from agentenv.network.slot import Slot
+
+# Two calibrations of one clock differ a little.
+_CLOCK_TOLERANCE = 0.01
+# How a memory file's name ends, which is how it is found among a VMM's mappings.
+MEMORY_SUFFIX = ".memory"
+
+
+class MachineSize(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    vcpus: int
+    memory_mib: int
+
+    @property
+    def memory_bytes(self) -> int:
+        return self.memory_mib << 20
+
+
+class Platform(BaseModel):
+    """What a snapshot's memory and device state need of a host."""
+
+    model_config = ConfigDict(frozen=True)
+
+    vmm: str
+    # The exact build. Its first two numbers decide whether saved state loads.
+    version: str
+    # Names the driver's recipe for the virtual hardware. A released recipe never changes.
+    hardware: int
+    architecture: str
+    accelerator: str
+    cpu: str
+    # Under emulation the guest counts time by the host's counter. 0 where the VMM scales it.
+    clock_khz: int
+
+    def __str__(self) -> str:
+        clock = f" at {self.clock_khz / 1000:.0f} MHz" if self.clock_khz else ""
+        return (
+            f"{self.vmm} {self.version} (hardware {self.hardware}, {self.architecture},"
+            f" {self.accelerator}, {self.cpu}{clock})"
+        )
+
+    def _essentials(self) -> tuple[object, ...]:
+        series = self.version.split(".")[:2]
+        return self.vmm, series, self.hardware, self.architecture, self.accelerator, self.cpu
+
+    def can_restore(self, saved: "Platform") -> bool:
+        drift = abs(self.clock_khz - saved.clock_khz)
+        return self._essentials() == saved._essentials() and (
+            drift <= _CLOCK_TOLERANCE * self.clock_khz
+        )
+
+
+@dataclass(frozen=True)
+class Hardware:
+    size: MachineSize
+    slot: Slot
+    # Mapped privately: the VMM's own pages then hold every change.
+    memory: Path
+    disk: Path
+    modules: Path
+
+
+@dataclass(frozen=True)
+class BootFiles:
+    kernel: Path
+    initramfs: Path
+
+
+class Trouble(Enum):
+    """Why a VM stopped by itself."""
+
+    VMM_EXITED = auto()
+    GUEST_SHUT_DOWN = auto()
+    GUEST_PANICKED = auto()
+    STORAGE_FAILED = auto()
+    # The write is tried again on `proceed`, and the guest never sees an error.
+    STORAGE_FULL = auto()
+
+
+class Vm(Protocol):
+    """One VMM process. It is named by its directory."""
+
+    process: Process
+
+    async def stop(self) -> None:
+        """Stops the vCPUs, and returns once no device has I/O under way."""
+
+    async def proceed(self) -> None:
+        """Runs the vCPUs. Harmless if they are running."""
+
+    async def save_state(self) -> bytes:
+        """Everything but memory and disks, of a stopped VM."""
+
+    async def changed_memory(self) -> Table:
+        """Where in the stopped process each page lies that may differ from the memory file."""
+
+    async def release_network(self) -> None:
+        """Lets another VMM take over the slot. This VM never runs again."""
+
+    async def next_trouble(self) -> Trouble: ...
+
+    async def console(self) -> str:
+        """The end of what the guest printed, for explaining a failure."""
+
+    async def kill(self) -> None:
+        """Ends the process and removes its directory."""
+
+
+class Driver(Protocol):
+    """A VM that it returns does not run until `proceed`."""
+
+    platform: Platform
+
+    async def boot(self, directory: Path, hardware: Hardware, files: BootFiles) -> Vm: ...
+
+    async def restore(self, directory: Path, hardware: Hardware, state: bytes) -> Vm: ...
+
+    async def adopt(self, process: Process) -> Vm:
+        """Takes charge of a VMM that an earlier server started, and leaves its state as it is."""
