@@ -14,7 +14,7 @@
 
 #define HOSTNAME "sandbox"
 
-enum { HARMLESS = MS_NOSUID | MS_NODEV | MS_NOEXEC, DISK_WAIT_MS = 20 * 1000 };
+enum { HARMLESS = MS_NOSUID | MS_NODEV | MS_NOEXEC, DISK_POLLS = 2000, DISK_POLL_US = 10 * 1000 };
 
 static const struct {
     const char *type, *target;
@@ -53,8 +53,8 @@ static int mount_at(const char *source, const char *target, const char *type, un
 
 static void enter_root_disk(void) {
     must(mount_at("devtmpfs", "/dev", "devtmpfs", 0, NULL), "mount /dev");
-    for (int waited = 0; access("/dev/vdb", F_OK) < 0 && waited < DISK_WAIT_MS; waited++)
-        usleep(1000);
+    for (int polls = 0; access("/dev/vdb", F_OK) < 0 && polls < DISK_POLLS; polls++)
+        usleep(DISK_POLL_US);
     /* Unwritten blocks read as zeros, so there is no inode table to clear. */
     must(mount_at("/dev/vda", "/disk", "ext4", 0, "discard,noinit_itable"), "mount the root disk");
     must(umount2("/dev", MNT_DETACH), "unmount the first /dev");

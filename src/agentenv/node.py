@@ -14,7 +14,7 @@ from agentenv.config import Settings
 from agentenv.errors import AenvError, HostError
 from agentenv.host import durable
 from agentenv.host.processes import Process
-from agentenv.host.tasks import Tasks
+from agentenv.host.tasks import Tasks, unless
 from agentenv.images.dependencies import Dependencies
 from agentenv.images.tools import Progress
 from agentenv.layers.blockd import Blockd
@@ -116,9 +116,11 @@ async def _wind_down(node: Node) -> None:
 
 
 @contextlib.asynccontextmanager
-async def open_node(settings: Settings, progress: Progress) -> AsyncIterator[Node]:
+async def open_node(
+    settings: Settings, progress: Progress, stop: asyncio.Event
+) -> AsyncIterator[Node]:
     """The caller has `claimed` the home and fetched the dependencies. On the way out, every
-    sandbox is paused durably."""
+    sandbox is paused durably. `stop` gives up a build of the base template."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     driver = QemuDriver(QemuMachine.probe(settings.qemu))
@@ -143,5 +145,5 @@ async def open_node(settings: Settings, progress: Progress) -> AsyncIterator[Nod
         tasks = Tasks()
         stack.push_async_callback(tasks.cancel)
         tasks.start(_keep_blockd_alive(store, node.sandboxes), "blockd's keeper")
-        await ensure_base(host, dependencies, settings.machine, progress)
+        await unless(stop, ensure_base(host, dependencies, settings.machine, progress))
         yield node

@@ -199,7 +199,9 @@ def control_app(node: Node, credentials: Credentials, public_url: str) -> FastAP
         body = body or bodies.ForkRequest()
         children = await sandboxes.fork(sandbox_id, body.count, body.timeout)
         results = [
-            {"error": error_body(child)} if isinstance(child, AenvError) else {"sandbox": access(child)}
+            {"error": error_body(child)}
+            if isinstance(child, AenvError)
+            else {"sandbox": access(child)}
             for child in children
         ]
         return JSONResponse(results, 201)

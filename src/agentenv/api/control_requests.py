@@ -55,7 +55,9 @@ class CreateRequest(_Request):
         return variables
 
     def refuse_unsupported(self) -> None:
-        _refuse({f"network.{key}": value is not None for key, value in (self.network or {}).items()})
+        _refuse(
+            {f"network.{key}": value is not None for key, value in (self.network or {}).items()}
+        )
         _refuse(
             {
                 "allow_internet_access: true": self.allow_internet_access,

@@ -98,7 +98,9 @@ def invalid_input(problems: Sequence[Mapping[str, Any]]) -> errors.InvalidReques
     def describe(problem: Mapping[str, Any]) -> str:
         if problem["type"] == "json_invalid":
             return f"the body is not valid JSON: {problem['ctx']['error']}"
-        place = ".".join(str(part)[:100] for part in problem["loc"] if part not in ("body", "query"))
+        place = ".".join(
+            str(part)[:100] for part in problem["loc"] if part not in ("body", "query")
+        )
         if problem["type"] == "extra_forbidden":
             return f"{place} is not supported by this server"
         return f"{place or 'the body'}: {problem['msg'].removeprefix('Value error, ')}"

@@ -84,7 +84,9 @@ async def upload(call: Call) -> ASGIApp:
                 raise InvalidRequest("with several files, give each a filename and leave out path")
             await write(named or part.filename, parts.content())
     else:
-        raise InvalidRequest(f"Content-Type must be {_BYTES}, or multipart/form-data with a boundary")
+        raise InvalidRequest(
+            f"Content-Type must be {_BYTES}, or multipart/form-data with a boundary"
+        )
     return JSONResponse(written)
 
 

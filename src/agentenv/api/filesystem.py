@@ -96,7 +96,9 @@ async def list_directory(call: Call) -> ASGIApp:
     request = await call.message(ListRequest)
     path, depth = request.path or call.defaults.workdir, request.depth or 1
     # Encoded as they come, so that a long listing does not hold up the event loop at its end.
-    async with contextlib.aclosing(files.list_directory(call.link, call.user, path, depth)) as found:
+    async with contextlib.aclosing(
+        files.list_directory(call.link, call.user, path, depth)
+    ) as found:
         entries = [json.dumps(_describe(entry)) async for entry in found]
     return Response(f'{{"entries":[{",".join(entries)}]}}', media_type="application/json")
 

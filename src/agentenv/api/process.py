@@ -20,8 +20,8 @@ _SIGNALS = {"SIGNAL_SIGKILL": signal.SIGKILL, "SIGNAL_SIGTERM": signal.SIGTERM}
 
 class Config(Body):
     cmd: Annotated[Text, Field(min_length=1)]
-    args: list[Text] = []
-    envs: Environment = {}
+    args: list[Text] = Field(default_factory=list)
+    envs: Environment = Field(default_factory=dict)
     cwd: Text | None = None
 
 

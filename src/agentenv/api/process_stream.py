@@ -114,7 +114,9 @@ class ProcessStream:
                     await self._relay(stream, _Receipts(stream, peer), receive)
             except Exception as error:
                 if not self._is_complete:
-                    await self._write(envelope({"error": connect_error(error)}, END_OF_STREAM), True)
+                    await self._write(
+                        envelope({"error": connect_error(error)}, END_OF_STREAM), True
+                    )
 
     async def _write(self, data: bytes, is_last: bool = False) -> None:
         await self._send({"type": "http.response.body", "body": data, "more_body": not is_last})

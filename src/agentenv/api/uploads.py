@@ -65,7 +65,8 @@ class Multipart:
             raise TooLarge(f"a part's headers are over the limit of {_LARGEST_PART_HEADERS} bytes")
 
     def _on_headers_finished(self) -> None:
-        wanted, options = b"content-disposition", {}
+        wanted = b"content-disposition"
+        options: dict[bytes, bytes] = {}
         for header in self._headers.split(b"\n"):
             if header.lower().startswith(wanted):
                 _, options = parse_options_header(header[len(wanted) :])

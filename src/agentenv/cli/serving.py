@@ -35,7 +35,7 @@ def _announce(environment: dict[str, str]) -> None:
 
 async def _run(settings: Settings, listener: socket.socket | None) -> None:
     stop = _stop_on_signals()
-    async with open_node(settings, progress) as node:
+    async with open_node(settings, progress, stop) as node:
         if listener and not stop.is_set():
             await server.serve(node, listener, stop, _announce)
 

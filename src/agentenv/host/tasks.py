@@ -6,6 +6,8 @@ import logging
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
+from agentenv.errors import ShuttingDown
+
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
@@ -38,6 +40,18 @@ async def cancel(*tasks: asyncio.Task[Any]) -> None:
         task.cancel()
     if tasks:
         await asyncio.wait(tasks)
+
+
+async def unless(stop: asyncio.Event, work: Coroutine[Any, Any, T]) -> T:
+    """Cancels the work, and raises, if the event is set first."""
+    working, stopping = asyncio.create_task(work), asyncio.create_task(stop.wait())
+    try:
+        await asyncio.wait([working, stopping], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        await cancel(working, stopping)
+    if working.cancelled():
+        raise ShuttingDown("stopped by a signal")
+    return working.result()
 
 
 async def gather_all(*work: Awaitable[T]) -> list[T]:

@@ -61,9 +61,10 @@ class Blockd:
             raise StorageError(f"blockd did not start: {self.process.last_words()}") from None
 
     async def adopt_or_start(self) -> None:
-        for self.process in Process.find_under(self._directory):
-            return
-        await self.start()
+        if found := next(Process.find_under(self._directory), None):
+            self.process = found
+        else:
+            await self.start()
 
     async def stop(self) -> None:
         await self.process.kill()

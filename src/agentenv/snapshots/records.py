@@ -26,7 +26,7 @@ def add_layer(db: Connection, layer: Layer, state: LayerState, vm_id: str | None
     db.execute(insert(layers), {**values, "state": state, "vm_id": vm_id})
 
 
-def set_layer_state(db: Connection, layer_id: str, state: LayerState, **values: int) -> None:
+def set_layer_state(db: Connection, /, layer_id: str, state: LayerState, **values: int) -> None:
     db.execute(
         update(layers).where(layers.c.id == layer_id).values(state=state, vm_id=None, **values)
     )

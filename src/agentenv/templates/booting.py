@@ -21,7 +21,9 @@ async def _come_up(machine: MicroVm) -> None:
     # A shell that has run once is in the snapshot's memory, shared by all its sandboxes. The sync
     # leaves them no writes to repeat.
     defaults = machine.defaults
-    warm_up = commands.Launch(["/bin/bash", "-l", "-c", "sync"], defaults.environment, defaults.user)
+    warm_up = commands.Launch(
+        ["/bin/bash", "-l", "-c", "sync"], defaults.environment, defaults.user
+    )
     await commands.run(machine.link, warm_up)
 
 

@@ -43,9 +43,11 @@ class Templates:
                 tagged = await self._store.database.run(names.resolve, reference)
                 holds.enter_context(self._store.holds.take(tagged.snapshot_id))
                 # If it went before the hold, the name has moved on or gone too.
-                with contextlib.suppress(NotFound):
+                try:
                     manifest = await self._store.manifest(tagged.snapshot_id)
-                    break
+                except NotFound:
+                    continue
+                break
             size = MachineSize(
                 vcpus=manifest.size.vcpus if vcpus is None else vcpus,
                 memory_mib=manifest.size.memory_mib if memory_mib is None else memory_mib,
@@ -62,12 +64,13 @@ class Templates:
             yield tagged, manifest
 
     async def _variant(self, source_id: str, size: MachineSize) -> str:
-        """Boots the template's disk at that size, once. The snapshot lasts as long as its source."""
+        """Boots the template's disk at that size, once. The result lasts as long as its source."""
         key = f"{size.vcpus} vCPUs, {size.memory_mib} MiB"
 
         def find(db: Connection) -> str | None:
             wanted = variants.c.source_id == source_id, variants.c.key == key
-            return db.scalar(select(variants.c.snapshot_id).where(*wanted))
+            found: str | None = db.scalar(select(variants.c.snapshot_id).where(*wanted))
+            return found
 
         def record(db: Connection, snapshot_id: str) -> None:
             values = {"source_id": source_id, "key": key, "snapshot_id": snapshot_id}

@@ -178,7 +178,7 @@ class QemuDriver:
         return await QemuVm.launch(arguments, directory, hardware.slot)
 
     async def restore(self, directory: Path, hardware: Hardware, state: bytes) -> QemuVm:
-        with open(os.memfd_create("state"), "w+b") as file:
+        with os.fdopen(os.memfd_create("state"), "w+b") as file:
             file.write(state)
             file.seek(0)
             arguments = [*self._arguments(hardware), "-incoming", "defer"]

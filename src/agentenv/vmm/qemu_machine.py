@@ -20,7 +20,7 @@ CONSOLE_SIZE = 64 * 1024
 _HARDWARE = 1
 _OLDEST = (7, 2)
 # x86-64-v2, which NumPy asks for, with AES and a timer that runs in idle states.
-_EMULATED_CPU = "Westmere"
+_EMULATED_CPU = "Westmere-v1"
 _KERNEL_ARGUMENTS = (
     "console=ttyS0 quiet panic=-1 reboot=t pci=off i8042.noaux i8042.nokbd"
     # These keep an idle guest idle.
@@ -115,8 +115,8 @@ class QemuMachine:
             tap = f"tap,id={card.tap},ifname={card.tap},script=no,downscript=no"
             arguments += ["-netdev", tap]
             devices.append(f"virtio-net-device,netdev={card.tap},mac={card.guest_mac.hex(':')}")
-        for number, device in enumerate(devices):
-            arguments += ["-device", f"{device},bus=virtio-mmio-bus.{number}"]
+        for device in devices:
+            arguments += ["-device", device]
         return arguments
 
     def boot_arguments(self, files: BootFiles) -> list[str]:

@@ -1,0 +1,94 @@
+import os
+import shutil
+import socket
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+pytest.register_assert_rewrite("harness")
+
+from harness.server import Server  # noqa: E402
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_configure():
+    if [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl"))]:
+        pytest.exit("run the tests with scripts/test, which cuts them off from the network", 2)
+    for name in list(os.environ):
+        if name.startswith("E2B_") or name.lower().endswith("_proxy"):
+            del os.environ[name]
+
+
+@pytest.fixture(scope="session")
+def scratch():
+    """Unlike pytest's own directories, it goes at the end of the run."""
+    with tempfile.TemporaryDirectory(prefix="aenv-test-") as directory:
+        yield Path(directory)
+
+
+@pytest.fixture
+def tmp_path(scratch):
+    with tempfile.TemporaryDirectory(dir=scratch) as directory:
+        yield Path(directory)
+
+
+@pytest.fixture(scope="session")
+def prepared_home(scratch):
+    """A stopped home that has the base template."""
+    server = Server(scratch / "prepared").start()
+    server.close()
+    return server.home
+
+
+def _copy_home(source, target):
+    shutil.copytree(source / "layers", target / "layers", copy_function=os.link)
+    shutil.copy(source / "catalog.db", target)
+    return target
+
+
+@pytest.fixture(scope="session")
+def shared_server(scratch, prepared_home):
+    server = Server(_copy_home(prepared_home, scratch / "shared")).start()
+    yield server
+    server.close()
+
+
+@pytest.fixture
+def server(shared_server):
+    """Each test finds it empty, and is checked to leave nothing behind."""
+    seen = len(shared_server.log.read_text())
+    yield shared_server
+    print(news := shared_server.log.read_text()[seen:])
+    shared_server.clear()
+    assert "Traceback" not in news
+
+
+@pytest.fixture
+def sandbox(server):
+    return server.create()
+
+
+@pytest.fixture
+def own_server(tmp_path, prepared_home):
+    """Starts servers that a test may configure, stop and break."""
+    servers = []
+
+    def start(home=None, **variables):
+        home = home or _copy_home(prepared_home, tmp_path / f"home-{len(servers)}")
+        servers.append(Server(home, **variables))
+        return servers[-1].start()
+
+    yield start
+    for each in servers:
+        print(each.log.read_text())
+        each.close()

@@ -1,0 +1,1 @@
+"""What the tests run on: real servers, and ways to look at the host."""

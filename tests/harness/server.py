@@ -1,0 +1,174 @@
+"""A real `aenv serve`, in a home of its own."""
+
+import contextlib
+import os
+import re
+import shlex
+import signal
+import sqlite3
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+from e2b import Sandbox
+
+from harness.fetch import DEPS
+from harness.waiting import eventually
+
+AENV = [sys.executable, "-m", "agentenv"]
+# Those that choose the VMM and the transport, so that one suite can run on each.
+_PASSED_ON = re.compile(r"AENV_(QEMU|FIRECRACKER|VMM|BLOCKD)_")
+
+
+def clean_environment(**variables):
+    kept = {
+        name: value
+        for name, value in os.environ.items()
+        if _PASSED_ON.match(name) or not re.match(r"AENV_|E2B_|API_ADDR|\w+_proxy", name, re.I)
+    }
+    return kept | {name: str(value) for name, value in variables.items()}
+
+
+def memory_of(pid, field="RssAnon"):
+    status = Path(f"/proc/{pid}/status").read_text()
+    return int(re.search(rf"{field}:\s*(\d+)", status)[1]) << 10
+
+
+class Server:
+    def __init__(self, home, **variables):
+        self.home = Path(home)
+        self.log = self.home.with_name(f"{self.home.name}.log")
+        self.variables = {
+            "AENV_HOME_PATH": home,
+            "AENV_DEPS_PATH": DEPS,
+            "API_ADDR": "127.0.0.1:0",
+            **variables,
+        }
+        self.process = None
+
+    def start(self):
+        with open(self.log, "a") as log:
+            self.process = subprocess.Popen(
+                [*AENV, "serve"],
+                env=clean_environment(**self.variables),
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+            )
+        self.exports = {}
+        with self.process.stdout as lines:
+            for line in lines:
+                keyword, assignment = shlex.split(line)
+                assert keyword == "export"
+                self.exports.update([assignment.split("=", 1)])
+                if "E2B_API_KEY" in self.exports:
+                    break
+        assert self.exports, self.log.read_text()
+        self.url, self.key = self.exports["E2B_API_URL"], self.exports["E2B_API_KEY"]
+        # So that clients' handles still work after a restart.
+        self.variables["API_ADDR"] = self.url.removeprefix("http://")
+        self.options = {"api_url": self.url, "sandbox_url": self.url, "api_key": self.key}
+        return self
+
+    def stop(self, number=signal.SIGTERM):
+        self.process.send_signal(number)
+        return self.process.wait(300)
+
+    def restart(self, number=signal.SIGTERM):
+        self.stop(number)
+        self.start()
+
+    def request(self, method, path, headers=None, **arguments):
+        headers = {"X-API-Key": self.key} if headers is None else headers
+        return httpx.request(
+            method, self.url + path, headers=headers, timeout=300, trust_env=False, **arguments
+        )
+
+    def guest_headers(self, sandbox):
+        token = self.request("GET", f"/sandboxes/{sandbox.sandbox_id}").json()["envdAccessToken"]
+        return {"E2b-Sandbox-Id": sandbox.sandbox_id, "X-Access-Token": token}
+
+    def create(self, template=None, **arguments):
+        return Sandbox.create(template, **{"timeout": 900, **self.options, **arguments})
+
+    def listed(self, path, field):
+        response = self.request("GET", path)
+        response.raise_for_status()
+        return [item[field] for item in response.json()]
+
+    def sandbox_ids(self):
+        return self.listed("/v2/sandboxes", "sandboxID")
+
+    def snapshot_ids(self):
+        return self.listed("/snapshots", "snapshotID")
+
+    def durable(self, snapshot_id):
+        response = self.request("GET", f"/snapshots/{snapshot_id}?wait=durable")
+        assert response.json().get("durability") == "durable", response.text
+        return response.json()
+
+    def query(self, sql, *values):
+        with contextlib.closing(sqlite3.connect(self.home / "catalog.db", timeout=30)) as db, db:
+            return db.execute(sql, values).fetchall()
+
+    def helpers(self):
+        """The pid of each process that this home's servers have started, by its directory."""
+        found = {}
+        for entry in filter(str.isdecimal, os.listdir("/proc")):
+            with contextlib.suppress(OSError):
+                variables = Path("/proc", entry, "environ").read_bytes()
+                if marked := re.search(rb"AENV_PROCESS_DIRECTORY=([^\0]*)", variables):
+                    directory = Path(os.fsdecode(marked[1]))
+                    if directory.is_relative_to(self.home):
+                        found[str(directory.relative_to(self.home / "run"))] = int(entry)
+        return found
+
+    def vmm_of(self, sandbox):
+        ((vm_id,),) = self.query("select vm_id from sandboxes where id = ?", sandbox.sandbox_id)
+        return self.helpers()[f"vms/{vm_id}"]
+
+    def namespaces(self):
+        """The network namespaces that the server holds open."""
+        links = set()
+        for fd in Path(f"/proc/{self.process.pid}/fd").iterdir():
+            with contextlib.suppress(OSError):
+                links.add(os.readlink(fd))
+        return {link for link in links if link.startswith("net:")}
+
+    def clear(self):
+        """Removes every sandbox and snapshot, and checks that nothing of them is left."""
+        while ids := self.sandbox_ids():
+            for sandbox_id in ids:
+                self.request("DELETE", f"/sandboxes/{sandbox_id}")
+        while ids := self.snapshot_ids():
+            for snapshot_id in ids:
+                self.request("DELETE", f"/templates/{snapshot_id}").raise_for_status()
+        eventually(self._is_bare)
+
+    def _is_bare(self):
+        assert list(self.helpers()) == ["blockd"]
+        assert not list(self.home.glob("run/vms/*"))
+        assert not self.namespaces()
+        templates = "select snapshot_id from tags union select snapshot_id from variants"
+        needed = self.query(
+            f"select layer_id from snapshot_layers where snapshot_id in ({templates})"
+        )
+        assert set(os.listdir(self.home / "layers")) == {layer for (layer,) in needed}
+        return True
+
+    def close(self):
+        try:
+            if self.process.poll() is not None:
+                self.start()
+            self.clear()
+            assert self.stop() == 0, self.log.read_text()
+            assert not self.helpers()
+            assert str(self.home) not in Path("/proc/self/mountinfo").read_text()
+            assert not [path for path in self.home.glob("run/**/*") if not path.is_dir()]
+            assert "Traceback" not in self.log.read_text(), self.log.read_text()
+        finally:
+            self.process.kill()
+            self.process.wait()
+            for pid in self.helpers().values():
+                os.kill(pid, signal.SIGKILL)
