@@ -117,12 +117,15 @@ def variable_for(name: str) -> str:
     return "API_ADDR" if name == "api_addr" else "AENV_" + name.upper().replace(".", "_")
 
 
+def config_path(named: Path | None, environ: Mapping[str, str] = os.environ) -> Path | None:
+    if path := named or environ.get("AENV_CONFIG_PATH"):
+        return Path(path)
+    usual = Path(environ.get("AENV_HOME_PATH") or DEFAULT_HOME, "config", "config.toml")
+    return usual if os.path.exists(usual) else None
+
+
 def load_settings(path: Path | None = None, environ: Mapping[str, str] = os.environ) -> Settings:
-    if path is None and environ.get("AENV_CONFIG_PATH"):
-        path = Path(environ["AENV_CONFIG_PATH"])
-    if path is None:
-        usual = Path(environ.get("AENV_HOME_PATH") or DEFAULT_HOME, "config", "config.toml")
-        path = usual if os.path.exists(usual) else None
+    path = config_path(path, environ)
     values = _read_file(path) if path else {}
     origins = {name: f"{name} in {path}" for name in values}
     for name in setting_names():

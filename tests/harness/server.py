@@ -1,6 +1,7 @@
 """A real `aenv serve`, in a home of its own."""
 
 import contextlib
+import http.client
 import os
 import re
 import shlex
@@ -84,6 +85,13 @@ class Server:
         return httpx.request(
             method, self.url + path, headers=headers, timeout=300, trust_env=False, **arguments
         )
+
+    def connection(self):
+        """One TCP connection, which is not opened again if the server closes it."""
+        connection = http.client.HTTPConnection(self.variables["API_ADDR"], timeout=300)
+        connection.connect()
+        connection.auto_open = False
+        return contextlib.closing(connection)
 
     def guest_headers(self, sandbox):
         token = self.request("GET", f"/sandboxes/{sandbox.sandbox_id}").json()["envdAccessToken"]

@@ -16,7 +16,7 @@ from agentenv.images.dependencies import Dependencies
 from agentenv.node import claimed, open_node
 
 
-def _stop_on_signals() -> asyncio.Event:
+def stop_on_signals() -> asyncio.Event:
     """A second signal changes nothing: leaving early would leave sandboxes running."""
     stop = asyncio.Event()
     numbers = [signal.SIGINT, signal.SIGTERM]
@@ -34,7 +34,7 @@ def _announce(environment: dict[str, str]) -> None:
 
 
 async def _run(settings: Settings, listener: socket.socket | None) -> None:
-    stop = _stop_on_signals()
+    stop = stop_on_signals()
     async with open_node(settings, progress, stop) as node:
         if listener and not stop.is_set():
             await server.serve(node, listener, stop, _announce)

@@ -1,4 +1,4 @@
-"""Makes local layers out of other files."""
+"""Makes local layers out of other files, and back."""
 
 import errno
 import os
@@ -9,7 +9,7 @@ from typing import BinaryIO
 import numpy as np
 
 from agentenv.layers import lsmt, zfile
-from agentenv.layers.extents import join_neighbours, make_extents, no_extents
+from agentenv.layers.extents import ZERO, join_neighbours, make_extents, no_extents
 
 _PAGE = 4096
 _BATCH = 4 << 20
@@ -42,6 +42,18 @@ def layer_from_raw(raw: Path, layer: Path) -> None:
             found.append(make_extents(offset + used * _PAGE, _PAGE, 0, positions))
             target.write(pages[used].tobytes())
     lsmt.seal(layer, lsmt.Index(raw.stat().st_size, join_neighbours(np.concatenate(found))))
+
+
+def raw_from_layer(layer: Path, raw: Path) -> None:
+    """A sparse image of a bottom layer."""
+    index = lsmt.read_index(layer)
+    with open(layer, "rb") as source, open(raw, "wb") as target:
+        target.truncate(index.size)
+        for offset, length, origin, position in index.extents.tolist():
+            source.seek(position)
+            target.seek(offset)
+            for done in range(0, 0 if origin == ZERO else length, _BATCH):
+                target.write(source.read(min(_BATCH, length - done)))
 
 
 def layer_from_blob(blob: BinaryIO, layer: Path) -> None:

@@ -15,7 +15,7 @@ from agentenv.templates.sizes import check_size
 from agentenv.vmm.interface import MachineSize
 
 NAME = "base"
-_DEFAULTS = GuestDefaults(
+DEFAULTS = GuestDefaults(
     user=debian.USER,
     environment={
         "PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
@@ -44,7 +44,7 @@ async def ensure_base(
         Role.DISK: await store.layers.add_file(dependencies.base_layer),
         Role.MODULES: await store.layers.add_file(dependencies.kernel.modules_layer),
     }
-    with await store.add_disk(files, size, _DEFAULTS) as disk:
+    with await store.add_disk(files, size, DEFAULTS) as disk:
         snapshot = await boot_and_snapshot(
             host, disk.id, lambda db, snapshot_id: names.bind(db, NAME, snapshot_id, recipe=recipe)
         )

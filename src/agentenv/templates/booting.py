@@ -12,17 +12,18 @@ from agentenv.sandboxes.microvm import Host, MicroVm
 from agentenv.snapshots.holds import Hold
 from agentenv.snapshots.names import new_id
 
-_BOOT_SECONDS = 300
+BOOT_SECONDS = 300
+# A shell that has run once is in the snapshot's memory, shared by all its sandboxes. The sync
+# leaves them no writes to repeat.
+WARM_UP = "sync"
 _CONSOLE_TAIL = 2000
 
 
 async def _come_up(machine: MicroVm) -> None:
     await machine.link.wait_for_boot()
-    # A shell that has run once is in the snapshot's memory, shared by all its sandboxes. The sync
-    # leaves them no writes to repeat.
     defaults = machine.defaults
     warm_up = commands.Launch(
-        ["/bin/bash", "-l", "-c", "sync"], defaults.environment, defaults.user
+        ["/bin/bash", "-l", "-c", WARM_UP], defaults.environment, defaults.user
     )
     await commands.run(machine.link, warm_up)
 
@@ -31,9 +32,7 @@ async def _wait_until_up(machine: MicroVm) -> None:
     up = asyncio.create_task(_come_up(machine))
     trouble = asyncio.create_task(machine.vm.next_trouble())
     try:
-        await asyncio.wait(
-            [up, trouble], timeout=_BOOT_SECONDS, return_when=asyncio.FIRST_COMPLETED
-        )
+        await asyncio.wait([up, trouble], timeout=BOOT_SECONDS, return_when=asyncio.FIRST_COMPLETED)
         if up.done():
             return up.result()
         what = trouble.result().name.lower().replace("_", " ") if trouble.done() else "no answer"

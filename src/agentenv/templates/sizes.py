@@ -39,15 +39,7 @@ class Templates:
     ) -> AsyncIterator[tuple[names.Tagged, Manifest]]:
         """The snapshot stays for as long as the body runs."""
         with contextlib.ExitStack() as holds:
-            while True:
-                tagged = await self._store.database.run(names.resolve, reference)
-                holds.enter_context(self._store.holds.take(tagged.snapshot_id))
-                # If it went before the hold, the name has moved on or gone too.
-                try:
-                    manifest = await self._store.manifest(tagged.snapshot_id)
-                except NotFound:
-                    continue
-                break
+            tagged, manifest = await self._hold(reference, holds)
             size = MachineSize(
                 vcpus=manifest.size.vcpus if vcpus is None else vcpus,
                 memory_mib=manifest.size.memory_mib if memory_mib is None else memory_mib,
@@ -62,6 +54,16 @@ class Templates:
                     )
                 manifest = await self._store.manifest(await self._variant(manifest.id, size))
             yield tagged, manifest
+
+    async def _hold(
+        self, reference: str, holds: contextlib.ExitStack
+    ) -> tuple[names.Tagged, Manifest]:
+        while True:
+            tagged = await self._store.database.run(names.resolve, reference)
+            holds.enter_context(self._store.holds.take(tagged.snapshot_id))
+            # If it went before the hold, the name has moved on or gone too.
+            with contextlib.suppress(NotFound):
+                return tagged, await self._store.manifest(tagged.snapshot_id)
 
     async def _variant(self, source_id: str, size: MachineSize) -> str:
         """Boots the template's disk at that size, once. The result lasts as long as its source."""

@@ -5,6 +5,7 @@ import base64
 import contextlib
 import os
 import shutil
+import socket
 from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -41,19 +42,18 @@ class QemuVm:
     def __init__(self, process: Process) -> None:
         self.process = process
         self._monitor = _Monitor()
+        self._socket: socket.socket
 
     @classmethod
-    async def launch(
-        cls, arguments: Sequence[str], directory: Path, slot: Slot, pass_fds: Sequence[int] = ()
-    ) -> Self:
+    async def launch(cls, arguments: Sequence[str], directory: Path, slot: Slot) -> Self:
         await asyncio.to_thread(directory.mkdir, parents=True)
         try:
             with listen_at(directory / _SOCKET) as listener:
-                socket = f"socket,id=qmp,fd={listener.fileno()},server=on,wait=off"
+                chardev = f"socket,id=qmp,fd={listener.fileno()},server=on,wait=off"
                 process = await Process.start(
-                    [*arguments, "-chardev", socket, "-mon", "chardev=qmp,mode=control"],
+                    [*arguments, "-chardev", chardev, "-mon", "chardev=qmp,mode=control"],
                     directory,
-                    pass_fds=[listener.fileno(), *pass_fds],
+                    pass_fds=[listener.fileno()],
                     network=slot.namespace,
                 )
         except BaseException:
@@ -85,7 +85,8 @@ class QemuVm:
 
     async def connect(self) -> None:
         async with self._talking("start-up"):
-            await self._monitor.connect(connect_to(self.process.directory / _SOCKET))
+            self._socket = connect_to(self.process.directory / _SOCKET)
+            await self._monitor.connect(self._socket)
 
     async def execute(self, command: str, **arguments: object) -> Any:
         async with self._talking(command):
@@ -102,10 +103,13 @@ class QemuVm:
             await cancel(event, exited)
 
     async def migrate(self, command: str, fd: int) -> None:
-        """Runs `migrate` or `migrate-incoming` on an inherited descriptor, to its end."""
+        """Runs `migrate` or `migrate-incoming` on an open file, to its end."""
         events = [{"capability": "events", "state": True}]
         await self.execute("migrate-set-capabilities", capabilities=events)
-        await self.execute(command, uri=f"fd:{fd}")
+        async with self._talking("getfd"):
+            socket.send_fds(self._socket, [b" "], [fd])
+        await self.execute("getfd", fdname=_STATE)
+        await self.execute(command, uri=f"fd:{_STATE}")
         async with self._talking(command):
             while event := await self._event(self._monitor.migration):
                 if event["data"]["status"] == "completed":
@@ -182,7 +186,7 @@ class QemuDriver:
             file.write(state)
             file.seek(0)
             arguments = [*self._arguments(hardware), "-incoming", "defer"]
-            vm = await QemuVm.launch(arguments, directory, hardware.slot, [file.fileno()])
+            vm = await QemuVm.launch(arguments, directory, hardware.slot)
             async with vm.killed_on_failure():
                 await vm.migrate("migrate-incoming", file.fileno())
         return vm

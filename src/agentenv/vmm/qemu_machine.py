@@ -124,7 +124,8 @@ class QemuMachine:
         if self._emulated:
             # The emulator has no timer to calibrate against, and none of the CPU's flaws.
             line += f" tsc_early_khz={self.platform.clock_khz} tsc=reliable no_timer_check"
-            line += " mitigations=off"
+            # A program at a fresh address is translated afresh, which triples a command's time.
+            line += " mitigations=off norandmaps"
         return ["-kernel", str(files.kernel), "-initrd", str(files.initramfs), "-append", line]
 
 

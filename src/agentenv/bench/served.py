@@ -1,0 +1,124 @@
+"""A server of the benchmark's own, driven over HTTP."""
+
+import asyncio
+import base64
+import contextlib
+import json
+import os
+import shlex
+import sys
+from collections.abc import AsyncIterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import aiohttp
+
+from agentenv.api.call import envelope
+from agentenv.errors import HostError
+
+_LIFETIME = {"timeout": 3600}
+_ANSWER_SECONDS = 3600
+
+
+class Served:
+    def __init__(self, session: aiohttp.ClientSession) -> None:
+        self.session = session
+
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def start(cls, variables: Mapping[str, str], log: Path) -> AsyncIterator[Self]:
+        with await asyncio.to_thread(log.open, "wb") as errors:
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-m", "agentenv", "serve"),
+                env={**os.environ, **variables},
+                stdout=asyncio.subprocess.PIPE,
+                stderr=errors,
+            )
+        try:
+            assert process.stdout
+            exports: dict[str, str] = {}
+            while "E2B_API_KEY" not in exports:
+                if not (line := await process.stdout.readline()):
+                    said = await asyncio.to_thread(log.read_text)
+                    raise HostError(f"the server did not start: {said}")
+                name, _, value = shlex.split(line.decode())[1].partition("=")
+                exports[name] = value
+            async with aiohttp.ClientSession(
+                f"http://{variables['API_ADDR']}",
+                headers={"X-API-Key": exports["E2B_API_KEY"]},
+                timeout=aiohttp.ClientTimeout(_ANSWER_SECONDS),
+            ) as session:
+                yield cls(session)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                process.terminate()
+            await process.wait()
+
+    async def call(self, method: str, path: str, body: object = None) -> Any:
+        async with self.session.request(method, path, json=body) as response:
+            text = await response.text()
+        if not response.ok:
+            raise HostError(f"{method} {path} failed: {text}")
+        return json.loads(text or "null")
+
+    async def create(self) -> "ServedGuest":
+        return ServedGuest(self, await self.call("POST", "/v2/sandboxes", _LIFETIME))
+
+
+class ServedGuest:
+    def __init__(self, server: Served, access: Mapping[str, str]) -> None:
+        self._server = server
+        self._path = f"/sandboxes/{access['sandboxID']}"
+        self._headers = {
+            "E2b-Sandbox-Id": access["sandboxID"],
+            "X-Access-Token": access["envdAccessToken"],
+            "Content-Type": "application/connect+json",
+        }
+        self._snapshots: list[str] = []
+
+    async def run(self, command: str) -> str:
+        start = {"process": {"cmd": "/bin/bash", "args": ["-l", "-c", command]}, "stdin": False}
+        output = b""
+        async with self._server.session.post(
+            "/process.Process/Start", data=envelope(start), headers=self._headers
+        ) as response:
+            if not response.ok:
+                raise HostError(f"a command did not start: {await response.text()}")
+            body = await response.read()
+        while body:
+            end = 5 + int.from_bytes(body[1:5])
+            message, body = json.loads(body[5:end]), body[end:]
+            event = message.get("event", {})
+            output += b"".join(map(base64.b64decode, event.get("data", {}).values()))
+            if error := message.get("error") or event.get("end", {}).get("error"):
+                raise HostError(f"a command failed: {error}: {output!r}")
+        return output.decode()
+
+    async def pause(self) -> None:
+        await self._server.call("POST", f"{self._path}/pause")
+
+    async def resume(self) -> None:
+        await self._server.call("POST", f"/v2{self._path}/connect", _LIFETIME)
+
+    async def snapshot(self) -> None:
+        taken = await self._server.call("POST", f"{self._path}/snapshots")
+        self._snapshots.append(taken["snapshotID"])
+
+    async def snapshot_bytes(self) -> int:
+        sizes = [0]
+        for snapshot in self._snapshots[-2:]:
+            status = await self._server.call("GET", f"/snapshots/{snapshot}?wait=durable")
+            sizes.append(status["storedBytes"])
+        return sizes[-1] - sizes[-2]
+
+    async def fork(self, count: int) -> list[Self]:
+        body = {"count": count, **_LIFETIME}
+        results = await self._server.call("POST", f"{self._path}/fork", body)
+        if errors := [result["error"] for result in results if "error" in result]:
+            raise HostError(f"a fork failed: {errors[0]}")
+        return [type(self)(self._server, result["sandbox"]) for result in results]
+
+    async def kill(self) -> None:
+        await self._server.call("DELETE", self._path)
+        for snapshot in self._snapshots:
+            await self._server.call("DELETE", f"/templates/{snapshot}")

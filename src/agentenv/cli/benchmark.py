@@ -1,0 +1,62 @@
+"""`aenv bench`."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import uvloop
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from agentenv.bench.report import Figures
+from agentenv.bench.run import Plan, Results, measure
+from agentenv.cli.doctor import require_usable_host
+from agentenv.cli.serving import stop_on_signals
+from agentenv.cli.terminal import progress
+from agentenv.config import config_path, load_settings
+from agentenv.host.tasks import unless
+from agentenv.images.dependencies import Dependencies
+
+
+def _table(first: str, *others: str) -> Table:
+    return Table(first, *(Column(each, justify="right") for each in others), box=box.MARKDOWN)
+
+
+def _cells(figures: Figures | None) -> list[str]:
+    return [f"{figures.p50:.1f}", f"{figures.p99:.1f}"] if figures else ["", ""]
+
+
+def _print(results: Results) -> None:
+    measures = _table("measure", "samples", "p50", "p99", "stock p50", "stock p99")
+    for each in results.measures:
+        cells = str(each.aenv.samples), *_cells(each.aenv), *_cells(each.stock)
+        measures.add_row(f"{each.name}, {each.unit}", *cells)
+    targets = _table("target", "value", "goal", "met")
+    for target in results.targets:
+        goal = f"{target.bound} {target.limit}"
+        targets.add_row(target.name, str(target.value), goal, "yes" if target.met else "NO")
+    print(f"host:  {results.host}\nVMM:   {results.platform}\nguest: {results.guest}")
+    if results.plan.scale != 1:
+        print(f"The workloads were scaled by {results.plan.scale}; the targets are set for 1.")
+    Console(width=120, markup=False).print(measures, targets)
+
+
+def run(
+    config: Path | None, *, as_json: bool, rounds: int, heavy_rounds: int, scale: float
+) -> None:
+    settings = load_settings(config)
+    require_usable_host(settings)
+    Dependencies(settings).fetch(progress)
+
+    async def work() -> Results:
+        plan = Plan(rounds, heavy_rounds, scale)
+        return await unless(
+            stop_on_signals(), measure(settings, config_path(config), plan, progress)
+        )
+
+    results = uvloop.run(work())
+    if as_json:
+        print(json.dumps(dataclasses.asdict(results), indent=2))
+    else:
+        _print(results)

@@ -1,0 +1,160 @@
+"""The layer stack, through a real blockd, against a byte array."""
+
+import errno
+import os
+import random
+
+import pytest
+from harness.blocks import discard
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
+
+from agentenv.errors import StorageError
+from agentenv.layers.extents import stack
+from agentenv.layers.store import new_layer_id
+
+SECTOR = 512
+# Past the longest entry of an index, and past one group of blockd's bitmaps.
+SIZE = 17 << 20
+NOISE = random.Random(0).randbytes(SIZE + 4096)
+
+# Mostly near a few boundaries, so that ranges overlap.
+_near = st.builds(int.__add__, st.sampled_from([70, 16376, 32768]), st.integers(-70, 70))
+_starts = _near | st.integers(0, SIZE // SECTOR - 1)
+_lengths = st.integers(1, 20) | st.integers(1, 200) | st.sampled_from([16376, 16377, 33000])
+ranges = st.builds(
+    lambda start, length: slice(start * SECTOR, min(SIZE, (start + length) * SECTOR)),
+    _starts,
+    _lengths,
+)
+
+
+class Disk:
+    """A writable device over a stack, as a sandbox has."""
+
+    def __init__(self, store, run):
+        self.store, self.run, self.blockd = store, run, store.blockd
+        self.name, self.layers, self.views = new_layer_id(), [], []
+        self.move_on(0)
+        self.fd = os.open(self.blockd.path(self.name), os.O_RDWR)
+
+    def table(self, layers):
+        return stack([self.store.table(layer) for layer in layers])
+
+    def put_view(self, name):
+        self.run(self.blockd.put_view(name, SIZE, self.table(self.layers), is_memory=False))
+
+    def move_on(self, revision):
+        self.upper = new_layer_id()
+        self.run(self.store.create(self.upper))
+        self.views.append(new_layer_id())
+        self.put_view(self.views[-1])
+        self.run(
+            self.blockd.put_disk(self.name, self.views[-1], self.store.path(self.upper), revision)
+        )
+
+    def seal(self):
+        changes = self.run(self.blockd.changes(self.name))
+        self.layers.append(self.run(self.store.seal_upper(self.upper, SIZE, changes)).id)
+        return changes.revision
+
+    def compact(self, start, end):
+        run = self.layers[start:end]
+        self.layers[start:end] = [
+            self.run(self.store.pack(new_layer_id(), SIZE, self.table(run))).id
+        ]
+        self.put_view(self.views[-1])
+        self.run(self.store.remove(run))
+
+    def close(self):
+        os.close(self.fd)
+        for name in (self.name, *self.views):
+            self.run(self.blockd.remove(name))
+        self.run(self.store.remove(self.store.ids()))
+
+
+def test_any_history_reads_as_the_byte_array_does(blocks):
+    class Model(RuleBasedStateMachine):
+        def __init__(self):
+            super().__init__()
+            self.disk, self.content, self.history = Disk(*blocks), bytearray(SIZE), {}
+
+        @rule(where=ranges, shift=st.none() | st.integers(0, 4096))
+        def write(self, where, shift):
+            length = where.stop - where.start
+            self.content[where] = data = bytes(length) if shift is None else NOISE[shift:][:length]
+            assert os.pwrite(self.disk.fd, data, where.start) == length
+
+        @rule(where=ranges)
+        def discard(self, where):
+            discard(self.disk.fd, where.start, where.stop - where.start)
+            self.content[where] = bytes(where.stop - where.start)
+
+        @rule()
+        def seal(self):
+            self.disk.move_on(self.disk.seal())
+            self.history[self.disk.views[-1]] = bytes(self.content)
+
+        @precondition(lambda self: len(self.disk.layers) > 1)
+        @rule(data=st.data())
+        def compact(self, data):
+            start = data.draw(st.integers(0, len(self.disk.layers) - 2))
+            self.disk.compact(start, data.draw(st.integers(start + 2, len(self.disk.layers))))
+
+        @rule(where=ranges)
+        def read(self, where):
+            read = os.pread(self.disk.fd, where.stop - where.start, where.start)
+            assert (read == self.content[where]) is True
+
+        def teardown(self):
+            try:
+                self.read(slice(0, SIZE))
+                for view, content in self.history.items():
+                    assert (self.disk.blockd.path(view).read_bytes() == content) is True
+            finally:
+                self.disk.close()
+
+    run_state_machine_as_test(Model, settings=settings(max_examples=60, stateful_step_count=30))
+
+
+@pytest.fixture
+def disk(blocks):
+    disk = Disk(*blocks)
+    yield disk
+    disk.close()
+
+
+def test_sealing_moves_no_data(disk):
+    os.pwrite(disk.fd, NOISE[: 8 << 20], 4 << 20)
+    before = disk.store.path(disk.upper).stat()
+    disk.seal()
+    after = disk.store.path(disk.layers[0]).stat()
+    assert after.st_ino == before.st_ino
+    assert (after.st_blocks - before.st_blocks) * SECTOR < 64 << 10
+
+
+def test_a_write_that_came_after_the_seal_is_not_dropped(disk):
+    revision = disk.seal()
+    os.pwrite(disk.fd, NOISE[:4096], 0)
+    with pytest.raises(StorageError, match="written while it was being sealed"):
+        disk.move_on(revision)
+    assert os.pread(disk.fd, 4096, 0) == NOISE[:4096]
+
+
+def test_a_layer_that_is_cut_short_fails_reads_and_checkpoints(disk):
+    os.pwrite(disk.fd, NOISE[: 1 << 20], 0)
+    disk.move_on(disk.seal())
+    os.truncate(disk.store.path(disk.layers[0]), 8192)
+    with pytest.raises(OSError, match=os.strerror(errno.EIO)):
+        os.pread(disk.fd, 4096, 65536)
+    with pytest.raises(StorageError, match="has failed"):
+        disk.seal()
+
+
+def test_a_view_cannot_be_written(disk):
+    with (
+        open(disk.blockd.path(disk.views[0]), "r+b", buffering=0) as view,
+        pytest.raises(OSError, match=os.strerror(errno.EROFS)),
+    ):
+        view.write(NOISE[:4096])

@@ -1,0 +1,62 @@
+from pathlib import Path
+
+import pytest
+from harness.fetch import ROOT
+
+from agentenv.config import load_settings, setting_names, variable_for
+from agentenv.errors import ConfigError
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(content, **environ):
+        path = tmp_path / "config.toml"
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return load_settings(path, environ)
+
+    return load
+
+
+def test_a_variable_beats_the_file_which_beats_the_default(load):
+    settings = load("[machine]\nvcpu_count = 4\nmem_size_mib = 256", AENV_MACHINE_VCPU_COUNT="8")
+    machine = settings.machine
+    assert (machine.vcpu_count, machine.mem_size_mib, machine.disk_size_mib) == (8, 256, 16384)
+    assert settings.listen_address == ("127.0.0.1", 8000)
+
+
+def test_paths_follow_the_home(load):
+    settings = load('deps_path = "$AENV_HOME/d"', AENV_HOME_PATH="/srv/a")
+    assert (settings.deps_path, settings.runtime_path) == (Path("/srv/a/d"), Path("/srv/a/run"))
+
+
+def test_a_file_saved_on_windows_is_read(load):
+    assert load(b"\xef\xbb\xbf[machine]\r\nvcpu_count = 3\r\n").machine.vcpu_count == 3
+
+
+def test_the_originals_keys_that_do_not_apply_get_a_warning(load, caplog):
+    load("[orchestrator]\nworkers = 3")
+    assert "orchestrator.workers does not apply" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("content", "environ", "cause"),
+    [
+        ("[machine]\nvcpus = 2", {}, "unknown key 'machine.vcpus'.*machine.vcpu_count"),
+        ("[machine]\nvcpu_count = 0", {}, "machine.vcpu_count in .*config.toml"),
+        ("[machine]\nvcpu_count = true", {}, "machine.vcpu_count in .*config.toml"),
+        ("[machine", {}, "not valid TOML"),
+        ("a = 1".encode("utf-16"), {}, "UTF-8"),
+        ("", {"API_ADDR": "8000"}, "API_ADDR: must be HOST:PORT"),
+        ("", {"AENV_PUBLIC_URL": "trainer:80"}, "AENV_PUBLIC_URL: must be a URL"),
+        ("", {"AENV_MACHINE_MEM_SIZE_MIB": "1G"}, "AENV_MACHINE_MEM_SIZE_MIB"),
+    ],
+)
+def test_a_mistake_is_named(load, content, environ, cause):
+    with pytest.raises(ConfigError, match=cause):
+        load(content, **environ)
+
+
+def test_the_manual_has_every_setting():
+    manual = (ROOT / "docs" / "configuration.md").read_text()
+    assert [name for name in setting_names() if f"`{name}`" not in manual] == []
+    assert variable_for("machine.vcpu_count") in manual

@@ -1,0 +1,122 @@
+"""Restarts, and failures of the node's own parts."""
+
+import os
+import signal
+import subprocess
+
+import pytest
+from e2b import SandboxException, SandboxState
+from harness.guest import Keeper, fork, output
+from harness.server import AENV, clean_environment
+from harness.waiting import eventually
+
+
+def test_a_stop_pauses_everything_and_leaves_no_process(own_server):
+    server = own_server()
+    running, paused = server.create(), server.create()
+    Keeper.start(running, 20)
+    expected = Keeper.checksum(running)
+    paused.files.write("f", "kept")
+    snapshot = paused.create_snapshot().snapshot_id
+    paused.pause()
+
+    assert server.stop() == 0
+    assert not server.helpers()
+    assert server.query("select distinct state from layers") == [("durable",)]
+    # As after a restart of the machine.
+    server.query("update layers set boot_id = 'earlier'")
+    server.start()
+    assert running.get_info().state == SandboxState.PAUSED
+    assert Keeper.checksum(running.connect()) == expected
+    assert paused.connect().files.read("f") == server.create(snapshot).files.read("f") == "kept"
+
+
+def test_sandboxes_outlive_a_killed_server(own_server):
+    server = own_server()
+    running, paused, expiring = server.create(), server.create(), server.create()
+    handle = running.commands.run("read x; echo $x", background=True, stdin=True, timeout=0)
+    running.files.write("f", "before")
+    (child,) = fork(running)
+    vmm = server.vmm_of(running)
+    Keeper.start(paused, 200)
+    expected = Keeper.checksum(paused)
+    expiring.set_timeout(3)
+    paused.pause()
+
+    server.restart(signal.SIGKILL)
+    assert (running.get_info().state, server.vmm_of(running)) == (SandboxState.RUNNING, vmm)
+    again = running.commands.connect(handle.pid)
+    running.commands.send_stdin(handle.pid, "alive\n")
+    assert again.wait().stdout == "alive\n"
+    assert fork(running)[0].files.read("f") == child.files.read("f") == "before"
+    assert Keeper.checksum(paused.connect()) == expected
+    eventually(lambda: expiring.sandbox_id not in server.sandbox_ids())
+
+
+def test_a_crash_of_the_host_loses_only_what_was_not_durable_and_says_so(own_server):
+    server = own_server(AENV_SNAPSHOT_WAIT_FOR="durable")
+    running, safe, unsynced = server.create(), server.create(), server.create()
+    safe.files.write("f", "kept")
+    safe.pause()
+    unsynced.pause()
+    assert server.query("select distinct state from layers") == [("durable",)]
+
+    server.stop(signal.SIGKILL)
+    for pid in server.helpers().values():
+        os.kill(pid, signal.SIGKILL)
+    eventually(lambda: not server.helpers())
+    server.query("update layers set boot_id = 'earlier'")
+    server.query(
+        "update layers set state = 'written' where rowid = (select max(rowid) from layers)"
+    )
+    server.start()
+    assert safe.connect().files.read("f") == "kept"
+    for lost in (running, unsynced):
+        with pytest.raises(SandboxException, match="lost"):
+            lost.connect()
+
+
+def test_a_dead_vmm_takes_only_its_own_sandbox(server, sandbox):
+    (child,) = fork(sandbox)
+    os.kill(server.vmm_of(sandbox), signal.SIGKILL)
+    eventually(lambda: server.sandbox_ids() == [child.sandbox_id])
+    with pytest.raises(SandboxException, match="lost: its VMM ended"):
+        sandbox.commands.run("true")
+    assert output(child, "echo ok") == "ok"
+
+
+def test_when_blockd_dies_running_sandboxes_are_lost_and_the_server_goes_on(own_server):
+    server = own_server()
+    running, paused = server.create(), server.create()
+    paused.files.write("f", "kept")
+    paused.pause()
+    blockd = server.helpers()["blockd"]
+    os.kill(blockd, signal.SIGKILL)
+    eventually(lambda: server.helpers().get("blockd", blockd) != blockd)
+    with pytest.raises(SandboxException, match="lost"):
+        running.commands.run("true")
+    assert paused.connect().files.read("f") == "kept"
+
+
+def test_a_snapshot_from_another_platform_is_refused_with_both_named(own_server):
+    server = own_server()
+    sandbox = server.create()
+    snapshot = sandbox.create_snapshot(name="moved").snapshot_id
+    server.query(
+        "update snapshots set manifest = json_set(manifest, '$.platform.cpu', 'Elsewhere')"
+        " where id = (select snapshot_id from tags where sandbox_id is not null)"
+    )
+    with pytest.raises(SandboxException, match=r"taken on .*Elsewhere.* this host has \w+"):
+        server.create(snapshot)
+
+
+def test_servers_share_a_machine_and_never_a_home(server, sandbox, own_server):
+    other = own_server()
+    assert output(other.create(), "echo ok") == output(sandbox, "echo ok") == "ok"
+    assert other.key != server.key
+    assert server.sandbox_ids() == [sandbox.sandbox_id]
+
+    environment = clean_environment(**{**server.variables, "API_ADDR": "127.0.0.1:0"})
+    second = subprocess.run([*AENV, "serve"], env=environment, capture_output=True, text=True)
+    assert second.returncode == 1
+    assert "another aenv is using" in second.stderr
