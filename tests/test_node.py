@@ -72,8 +72,8 @@ def test_a_crash_of_the_host_loses_only_what_was_not_durable_and_says_so(own_ser
     server.start()
     assert safe.connect().files.read("f") == "kept"
     for lost in (running, unsynced):
-        with pytest.raises(SandboxException, match="lost"):
-            lost.connect()
+        refusal = server.request("POST", f"/v2/sandboxes/{lost.sandbox_id}/connect").json()
+        assert (refusal["code"], "lost" in refusal["message"]) == (404, True)
 
 
 def test_a_dead_vmm_takes_only_its_own_sandbox(server, sandbox):

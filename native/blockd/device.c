@@ -121,10 +121,8 @@ static bool is_inside(const struct device *device, uint64_t offset, uint64_t len
 }
 
 static bool is_writable(const struct device *device, uint64_t offset, uint64_t length) {
-    if (device->kind == DEVICE_DISK)
-        return is_inside(device, offset, length) && (offset | length) % SECTOR == 0;
     errno = EROFS;
-    return false;
+    return device->kind == DEVICE_DISK && is_inside(device, offset, length);
 }
 
 int read_device(struct device *device, void *buffer, uint64_t offset, size_t length) {
@@ -136,15 +134,29 @@ int read_device(struct device *device, void *buffer, uint64_t offset, size_t len
     return finish(device, result, "a read");
 }
 
+/* FUSE cuts a long write at the pages of its buffer, which can be inside a sector. */
+static int write_unaligned(struct device *disk, const void *buffer, uint64_t offset, size_t length) {
+    size_t lead = offset % SECTOR, whole = (lead + length + SECTOR - 1) / SECTOR * SECTOR;
+    scoped_memory char *sectors = malloc(whole);
+    if (!sectors || read_disk(disk, sectors, offset - lead, whole) < 0)
+        return -1;
+    memcpy(sectors + lead, buffer, length);
+    return write_upper(disk->upper, sectors, offset - lead, whole);
+}
+
 int write_device(struct device *device, const void *buffer, uint64_t offset, size_t length) {
     if (!is_writable(device, offset, length))
         return -1;
+    if ((offset | length) % SECTOR) {
+        pthread_rwlock_wrlock(&device->lock);
+        return finish(device, write_unaligned(device, buffer, offset, length), "a write");
+    }
     pthread_rwlock_rdlock(&device->lock);
     return finish(device, write_upper(device->upper, buffer, offset, length), "a write");
 }
 
 int discard_device(struct device *device, uint64_t offset, uint64_t length) {
-    if (!is_writable(device, offset, length))
+    if (!is_writable(device, offset, length) || (offset | length) % SECTOR)
         return -1;
     pthread_rwlock_rdlock(&device->lock);
     return finish(device, discard_upper(device->upper, offset, length), "a discard");

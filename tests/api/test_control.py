@@ -26,13 +26,14 @@ def test_a_sandbox_is_an_ordinary_linux_of_the_default_size(server):
     assert output(sandbox, "nproc; lsblk -bndo SIZE /dev/vda").split() == ["2", str(16 << 30)]
     kinds = output(sandbox, "stat -fc %T /dev/shm /dev/pts /sys/fs/cgroup").split()
     assert kinds == ["tmpfs", "devpts", "cgroup2fs"]
-    assert output(sandbox, "getent ahostsv4 localhost $(hostname) | grep -c STREAM") == "2"
+    assert output(sandbox, "getent ahostsv4 localhost $(hostname) | cut -c-4 | uniq") == "127."
+    assert output(sandbox, "hostname") == "sandbox"
     programs = "bash python python3 pip git curl sudo tar gzip ps ip"
     assert output(sandbox, f"basename -a $(command -v {programs}) | xargs") == programs
 
 
 def test_a_create_restores_and_does_not_boot(server):
-    boots = {output(server.create(), "cat /proc/sys/kernel/random/boot_id") for _ in range(2)}
+    boots = {output(server.create(), "sudo dmesg | head -200") for _ in range(2)}
     assert len(boots) == 1
 
 

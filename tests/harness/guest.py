@@ -3,6 +3,9 @@
 import shlex
 import textwrap
 
+# From the disk itself, not from the guest's cache of it.
+REREAD = "sync; echo 3 | sudo tee /proc/sys/vm/drop_caches >/dev/null"
+
 
 def output(sandbox, command, **arguments):
     return sandbox.commands.run(command, **{"timeout": 300, **arguments}).stdout.strip()

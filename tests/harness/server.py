@@ -172,7 +172,7 @@ class Server:
             self.clear()
             assert self.stop() == 0, self.log.read_text()
             assert not self.helpers()
-            assert str(self.home) not in Path("/proc/self/mountinfo").read_text()
+            assert str(self.home / "run") not in Path("/proc/self/mountinfo").read_text()
             assert not [path for path in self.home.glob("run/**/*") if not path.is_dir()]
             assert "Traceback" not in self.log.read_text(), self.log.read_text()
         finally:

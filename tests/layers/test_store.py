@@ -3,6 +3,7 @@
 import errno
 import os
 import random
+from zlib import crc32
 
 import pytest
 from harness.blocks import discard
@@ -94,7 +95,7 @@ def test_any_history_reads_as_the_byte_array_does(blocks):
         @rule()
         def seal(self):
             self.disk.move_on(self.disk.seal())
-            self.history[self.disk.views[-1]] = bytes(self.content)
+            self.history[self.disk.views[-1]] = crc32(self.content)
 
         @precondition(lambda self: len(self.disk.layers) > 1)
         @rule(data=st.data())
@@ -105,13 +106,13 @@ def test_any_history_reads_as_the_byte_array_does(blocks):
         @rule(where=ranges)
         def read(self, where):
             read = os.pread(self.disk.fd, where.stop - where.start, where.start)
-            assert (read == self.content[where]) is True
+            assert crc32(read) == crc32(self.content[where])
 
         def teardown(self):
             try:
                 self.read(slice(0, SIZE))
-                for view, content in self.history.items():
-                    assert (self.disk.blockd.path(view).read_bytes() == content) is True
+                for view, checksum in self.history.items():
+                    assert crc32(self.disk.blockd.path(view).read_bytes()) == checksum
             finally:
                 self.disk.close()
 

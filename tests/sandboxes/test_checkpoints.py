@@ -5,11 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from e2b import Sandbox, SandboxException
-from harness.guest import Keeper, fork, output, script
+from harness.guest import REREAD, Keeper, fork, output, script
 from harness.waiting import eventually
-
-# From the disk itself, not from the guest's cache of it.
-REREAD = "sync; echo 3 | sudo tee /proc/sys/vm/drop_caches >/dev/null"
 
 
 def test_unsynced_files_are_whole_after_each_pause(sandbox):

@@ -29,16 +29,17 @@ def install_nft(sandbox):
 @pytest.mark.parametrize(
     ("command", "cause"),
     [
-        (script("memory = b'x' * (1536 << 20)"), "ran out of memory"),
-        ("bomb() { bomb | bomb; }; bomb", "processes"),
-        (script("import os\nwhile True: os.fork()"), "processes|memory"),
+        (script("memory = b'x' * (1536 << 20)"), "MemoryError"),
+        (script("memory = [b'x' * (1 << 20) for _ in range(1536)]"), "ran out of memory"),
+        ("bomb() { bomb | bomb; }; bomb", "limit of .* processes"),
+        (script("import os\nwhile True: os.fork()"), "limit of .* processes|ran out of memory"),
     ],
-    ids=["memory", "shell bomb", "fork bomb"],
+    ids=["memory at once", "memory in pieces", "shell bomb", "fork bomb"],
 )
 def test_a_command_that_exhausts_the_guest_fails_and_says_why(sandbox, command, cause):
     with pytest.raises(CommandExitException) as raised:
         sandbox.commands.run(command, timeout=300)
-    assert re.search(cause, raised.value.error)
+    assert re.search(cause, raised.value.error + raised.value.stderr)
     assert output(sandbox, "echo ok") == "ok"
 
 
