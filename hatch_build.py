@@ -1,5 +1,6 @@
 """Compiles envd and blockd with the `ziglang` wheel, so that no system compiler is needed."""
 
+import os
 import platform
 import subprocess
 import sys
@@ -27,7 +28,8 @@ def compile_program(root: Path, name: str, machine: str) -> None:
 class NativePrograms(BuildHookInterface):  # type: ignore[type-arg]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         machine = platform.machine()
-        for name in PROGRAMS:
-            compile_program(Path(self.root), name, machine)
+        for target in {machine, *os.environ.get("AENV_BUILD_ARCHITECTURES", "").split()}:
+            for name in PROGRAMS:
+                compile_program(Path(self.root), name, target)
         build_data["pure_python"] = False
         build_data["tag"] = f"py3-none-linux_{machine}"

@@ -6,19 +6,20 @@
 
 #include "copy.h"
 #include "fuse.h"
+#include "ublk.h"
 
 enum { PROTOCOL = 1, LARGEST_REQUEST = 1 << 30, BACKGROUND_NICENESS = 10 };
 
-enum { LIST = 16, PUT_VIEW, PUT_DISK, CHANGES, REMOVE, COPY };
+enum { LIST = 16, PUT_VIEW, PUT_DISK, CHANGES, REMOVE, COPY, EXPOSE, STALLED, FINISH };
 
 static int refuse(int fd, const char *action, const char *name) {
     return send_error(fd, errno, "cannot %s %s: %s", action, name, strerror(errno));
 }
 
-static int on_list(int fd) {
-    scoped_payload names = {0};
-    put_device_names(&names);
-    return send_payload(fd, FRAME_OK, &names);
+static int send_list(int fd, void (*put_list)(struct payload *)) {
+    scoped_payload list = {0};
+    put_list(&list);
+    return send_payload(fd, FRAME_OK, &list);
 }
 
 /* Makes a view, or gives one a new table for the same content. */
@@ -82,6 +83,21 @@ static int on_put_disk(int fd, struct message *request) {
     return is_new && publish_device(disk) < 0 ? refuse(fd, "make", name) : send_ok(fd);
 }
 
+/* Says how a disk's next user wants it. The answer is its ublk number, or -1 for FUSE. */
+static int on_expose(int fd, struct message *request) {
+    const char *name = take_text(request);
+    bool wants_ublk = take_number(request), is_patient = take_number(request);
+    scoped_device *disk = find_device(name);
+    if (!disk || disk->kind != DEVICE_DISK)
+        return send_error(fd, ENOENT, "there is no disk %s", name);
+    if (wants_ublk && !disk->ublk && attach_to_ublk(disk) < 0)
+        return send_error(fd, errno, "cannot make a ublk device: %s%s", strerror(errno),
+                          errno == EACCES ? "; raise ublk_drv's ublks_max" : "");
+    disk->is_patient = is_patient;
+    int64_t number = ublk_number(disk);
+    return send_frame(fd, FRAME_OK, &number, sizeof number);
+}
+
 static int on_changes(int fd, struct message *request) {
     const char *name = take_text(request);
     scoped_device *disk = find_device(name);
@@ -105,6 +121,7 @@ static int on_remove(int fd, struct message *request) {
     if (device) {
         withdraw_device(device);
         evict_from_fuse(device);
+        evict_from_ublk(device);
     }
     return send_ok(fd);
 }
@@ -112,7 +129,8 @@ static int on_remove(int fd, struct message *request) {
 static int on_copy(int fd, struct message *request) {
     const char *path = take_text(request), *baseline_name = take_text(request);
     uint64_t position = take_number(request);
-    if (take_number(request))
+    bool in_background = take_number(request);
+    if (in_background)
         setpriority(PRIO_PROCESS, gettid(), BACKGROUND_NICENESS);
     scoped(release_table) struct table table = {0};
     if (take_table(request, &table) < 0)
@@ -122,8 +140,8 @@ static int on_copy(int fd, struct message *request) {
         return send_error(fd, ENOENT, "there is no view %s", baseline_name);
     scoped_fd int output = open(path, O_WRONLY | O_CLOEXEC);
     scoped_payload extents = {0};
-    if (output < 0 ||
-        copy_table(&(struct copy){&table, baseline, output, position, fd}, &extents) < 0)
+    struct copy copy = {&table, baseline, output, position, fd, in_background};
+    if (output < 0 || copy_table(&copy, &extents) < 0)
         return refuse(fd, "write", path);
     return send_payload(fd, FRAME_OK, &extents);
 }
@@ -133,7 +151,7 @@ static int dispatch(int fd, struct message *request) {
         return send_error(fd, EPROTONOSUPPORT, "this blockd speaks protocol %d", PROTOCOL);
     switch (request->kind) {
     case LIST:
-        return on_list(fd);
+        return send_list(fd, put_device_names);
     case PUT_VIEW:
         return on_put_view(fd, request);
     case PUT_DISK:
@@ -144,6 +162,13 @@ static int dispatch(int fd, struct message *request) {
         return on_remove(fd, request);
     case COPY:
         return on_copy(fd, request);
+    case EXPOSE:
+        return on_expose(fd, request);
+    case STALLED:
+        return send_list(fd, put_stalled_devices);
+    case FINISH:
+        wait_for_ublk_evictions();
+        return send_ok(fd);
     default:
         return send_error(fd, ENOSYS, "unknown request %d", request->kind);
     }

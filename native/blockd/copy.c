@@ -3,11 +3,16 @@
 #include <poll.h>
 #include <string.h>
 
-enum { PAGE = 4096, BATCH = 256 * 1024 };
+enum { PAGE = 4096, BATCH = 256 * 1024, YIELD_US = 20 * 1000, YIELD_EVERY = 1024 * 1024 };
 
 struct buffers {
     char fresh[BATCH], old[BATCH], packed[BATCH];
     size_t packed_size;
+};
+
+struct pace {
+    unsigned own_reads, others;
+    int64_t copied;
 };
 
 /* musl's memcmp goes a byte at a time. These vectorize, and stop at the first line that differs. */
@@ -62,8 +67,22 @@ static int copy_batch(struct copy *copy, struct buffers *buffers, int64_t offset
     return 0;
 }
 
+/* A guest that has just resumed waits for each page that it reads from the same source, and nobody
+   waits for a drain. It slows down meanwhile, but never stands still. */
+static void yield_to_readers(const struct copy *copy, struct pace *pace, int64_t source,
+                             int64_t length) {
+    pace->own_reads++;
+    if (!copy->in_background || (pace->copied += length) < YIELD_EVERY)
+        return;
+    unsigned others = count_reads(copy->table, source) - pace->own_reads;
+    if (others != pace->others && copy->table->source_count == 1)
+        usleep(YIELD_US);
+    *pace = (struct pace){.own_reads = pace->own_reads, .others = others};
+}
+
 int copy_table(struct copy *copy, struct payload *extents) {
     scoped_memory struct buffers *buffers = calloc(1, sizeof *buffers);
+    struct pace pace = {0};
     if (!buffers)
         return -1;
     for (size_t i = 0; i < copy->table->extent_count; i++) {
@@ -72,14 +91,16 @@ int copy_table(struct copy *copy, struct payload *extents) {
             errno = EINVAL;
             return -1;
         }
-        if (extent.source == SOURCE_ZERO && !copy->baseline) {
+        if (extent.source == SOURCE_ZERO) {
             put_extent(extents, extent);
             continue;
         }
-        for (int64_t at = 0; at < extent.length; at += BATCH)
-            if (copy_batch(copy, buffers, extent.offset + at, LESSER(BATCH, extent.length - at),
-                           extents) < 0)
+        for (int64_t at = 0; at < extent.length; at += BATCH) {
+            int64_t length = LESSER(BATCH, extent.length - at);
+            if (copy_batch(copy, buffers, extent.offset + at, length, extents) < 0)
                 return -1;
+            yield_to_readers(copy, &pace, extent.source, length);
+        }
     }
     return flush(copy, buffers);
 }

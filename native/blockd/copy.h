@@ -11,6 +11,7 @@ struct copy {
     uint64_t position;
     /* The copy is abandoned when this socket's peer hangs up. */
     int requester;
+    bool in_background;
 };
 
 /* Appends the extents of what it wrote, and of the zero pages that it only noted. */

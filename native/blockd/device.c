@@ -3,6 +3,8 @@
 #include <stdio.h>
 #include <string.h>
 
+enum { RETRY_US = 200 * 1000 };
+
 static struct device *devices;
 static pthread_mutex_t devices_lock = PTHREAD_MUTEX_INITIALIZER;
 
@@ -58,6 +60,7 @@ void withdraw_device(struct device *device) {
     if (published)
         *link = device->next;
     pthread_mutex_unlock(&devices_lock);
+    device->is_patient = false;
     if (published)
         drop_device(device, 1);
 }
@@ -66,6 +69,17 @@ void put_device_names(struct payload *payload) {
     pthread_mutex_lock(&devices_lock);
     for (struct device *device = devices; device; device = device->next)
         put_text(payload, device->name);
+    pthread_mutex_unlock(&devices_lock);
+}
+
+void put_stalled_devices(struct payload *payload) {
+    pthread_mutex_lock(&devices_lock);
+    for (struct device *device = devices; device; device = device->next) {
+        if (device->is_patient && (device->failure || device->lacks_room)) {
+            put_text(payload, device->name);
+            put_number(payload, device->failure ? device->failure : ENOSPC);
+        }
+    }
     pthread_mutex_unlock(&devices_lock);
 }
 
@@ -91,7 +105,7 @@ void release_device(struct device **device) {
     errno = cause;
 }
 
-/* Ends an operation that holds the lock. A full host disk is no failure: the VMM retries. */
+/* Ends an operation that holds the lock. A full host disk is no failure: it is tried again. */
 static int finish(struct device *device, int result, const char *operation) {
     int cause = errno, none = 0;
     pthread_rwlock_unlock(&device->lock);
@@ -147,12 +161,13 @@ static int write_unaligned(struct device *disk, const void *buffer, uint64_t off
 int write_device(struct device *device, const void *buffer, uint64_t offset, size_t length) {
     if (!is_writable(device, offset, length))
         return -1;
-    if ((offset | length) % SECTOR) {
-        pthread_rwlock_wrlock(&device->lock);
-        return finish(device, write_unaligned(device, buffer, offset, length), "a write");
-    }
-    pthread_rwlock_rdlock(&device->lock);
-    return finish(device, write_upper(device->upper, buffer, offset, length), "a write");
+    bool aligned = (offset | length) % SECTOR == 0;
+    (aligned ? pthread_rwlock_rdlock : pthread_rwlock_wrlock)(&device->lock);
+    int result = aligned ? write_upper(device->upper, buffer, offset, length)
+                         : write_unaligned(device, buffer, offset, length);
+    finish(device, result, "a write");
+    device->lacks_room = result < 0 && errno == ENOSPC;
+    return result;
 }
 
 int discard_device(struct device *device, uint64_t offset, uint64_t length) {
@@ -160,4 +175,12 @@ int discard_device(struct device *device, uint64_t offset, uint64_t length) {
         return -1;
     pthread_rwlock_rdlock(&device->lock);
     return finish(device, discard_upper(device->upper, offset, length), "a discard");
+}
+
+bool withholds_error(const struct device *device) {
+    return device->is_patient && (device->failure || errno == ENOSPC);
+}
+
+void wait_before_retry(void) {
+    usleep(RETRY_US);
 }

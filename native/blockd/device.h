@@ -16,6 +16,12 @@ struct device {
     atomic_size_t holders;
     /* The first I/O error that a retry cannot cure. A checkpoint fails while it is set. */
     atomic_int failure;
+    /* Whether the latest write found the host's disk full. */
+    atomic_bool lacks_room;
+    /* For a VMM that would pass an error on to its guest: failed I/O is repeated, unanswered, until
+       it succeeds or the device is withdrawn. */
+    atomic_bool is_patient;
+    struct ublk *_Atomic ublk;
 
     /* Held shared by I/O, so that once a change returns, nothing reads the old sources. */
     pthread_rwlock_t lock;
@@ -30,6 +36,8 @@ struct device *find_device(const char *name);
 int publish_device(struct device *device);
 void withdraw_device(struct device *device);
 void put_device_names(struct payload *payload);
+/* The name and errno of each patient device that is holding I/O back. */
+void put_stalled_devices(struct payload *payload);
 
 void hold_device(struct device *device);
 void drop_device(struct device *device, size_t holds);
@@ -39,3 +47,6 @@ void release_device(struct device **device);
 int read_device(struct device *device, void *buffer, uint64_t offset, size_t length);
 int write_device(struct device *device, const void *buffer, uint64_t offset, size_t length);
 int discard_device(struct device *device, uint64_t offset, uint64_t length);
+/* Whether a transport is to repeat the operation that has just failed. Keeps errno. */
+bool withholds_error(const struct device *device);
+void wait_before_retry(void);

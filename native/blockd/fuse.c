@@ -10,6 +10,8 @@
 #include <sys/stat.h>
 #include <sys/uio.h>
 
+#include "threads.h"
+
 enum {
     PROTOCOL_MINOR = 38,
     LARGEST_IO = 1024 * 1024,
@@ -21,6 +23,7 @@ enum {
 };
 
 static int channel = -1;
+static _Thread_local bool is_replaced;
 
 int mount_fuse(const char *mountpoint) {
     char options[128];
@@ -107,18 +110,33 @@ static void on_open(const struct fuse_in_header *request, const struct device *d
     reply(request, 0, &answer, sizeof answer);
 }
 
+/* A worker that waits is replaced, so that one stalled disk holds up no other. */
+static bool try_again(const struct device *device) {
+    if (!withholds_error(device))
+        return false;
+    is_replaced = is_replaced || start_thread(serve_fuse, NULL) == 0;
+    wait_before_retry();
+    return true;
+}
+
 static void on_read(const struct fuse_in_header *request, struct device *device,
                     const struct fuse_read_in *range, void *buffer) {
     uint64_t offset = LESSER(range->offset, device->size);
     size_t length = LESSER(LESSER(range->size, device->size - offset), LARGEST_IO);
-    reply(request, read_device(device, buffer, offset, length) < 0 ? EIO : 0, buffer, length);
+    int result;
+    while ((result = read_device(device, buffer, offset, length)) < 0 && try_again(device))
+        continue;
+    reply(request, result < 0 ? EIO : 0, buffer, length);
 }
 
 static void on_write(const struct fuse_in_header *request, struct device *device,
                      const struct fuse_write_in *range) {
     struct fuse_write_out answer = {.size = range->size};
-    int error = write_device(device, range + 1, range->offset, range->size) < 0 ? errno : 0;
-    reply(request, error, &answer, sizeof answer);
+    int result;
+    while ((result = write_device(device, range + 1, range->offset, range->size)) < 0 &&
+           try_again(device))
+        continue;
+    reply(request, result < 0 ? errno : 0, &answer, sizeof answer);
 }
 
 static void on_fallocate(const struct fuse_in_header *request, struct device *device,
@@ -171,8 +189,11 @@ static void dispatch(const struct fuse_in_header *request, void *scratch) {
 
 void *serve_fuse(void *unused) {
     (void)unused;
-    void *request = malloc(BUFFER_SIZE), *scratch = malloc(LARGEST_IO);
+    scoped_memory void *request = malloc(BUFFER_SIZE);
+    scoped_memory void *scratch = malloc(LARGEST_IO);
     while (request && scratch) {
+        if (is_replaced)
+            return NULL;
         if (read(channel, request, BUFFER_SIZE) > 0)
             dispatch(request, scratch);
         else if (errno != EINTR && errno != ENOENT && errno != EAGAIN)

@@ -7,15 +7,10 @@
 
 #include "control.h"
 #include "fuse.h"
+#include "threads.h"
+#include "ublk.h"
 
 enum { FEWEST_WORKERS = 4, MOST_WORKERS = 64 };
-
-static int start_thread(void *(*body)(void *), void *argument) {
-    pthread_t thread;
-    if ((errno = pthread_create(&thread, NULL, body, argument)))
-        return -1;
-    return pthread_detach(thread);
-}
 
 /* Every VM depends on this process. Lowering the score needs a privilege that may be absent. */
 static void shield_from_oom_killer(void) {
@@ -39,6 +34,7 @@ int main(int argc, char **argv) {
     shield_from_oom_killer();
     if (mount_fuse(argv[1]) < 0)
         return fail("blockd: cannot mount FUSE");
+    prepare_ublk(argv[1]);
     long workers = LESSER(FEWEST_WORKERS + 2 * sysconf(_SC_NPROCESSORS_ONLN), MOST_WORKERS);
     while (workers-- > 0)
         if (start_thread(serve_fuse, NULL) < 0)

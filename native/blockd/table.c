@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <string.h>
 #include <sys/stat.h>
 
@@ -12,6 +13,7 @@ struct source {
     ino_t inode;
     int fd;
     size_t users;
+    atomic_uint reads;
 };
 
 static struct source *sources;
@@ -27,7 +29,7 @@ static struct source *open_source(const char *path) {
     while (source && (source->inode != status.st_ino || source->device != status.st_dev))
         source = source->next;
     if (!source && (source = malloc(sizeof *source))) {
-        *source = (struct source){sources, status.st_dev, status.st_ino, steal_fd(&fd), 0};
+        *source = (struct source){sources, status.st_dev, status.st_ino, steal_fd(&fd), 0, 0};
         sources = source;
     }
     if (source)
@@ -138,13 +140,19 @@ int read_table(const struct table *table, void *buffer, uint64_t offset, size_t 
             at = extent->offset;
         }
         int64_t stop = LESSER(end, extent->offset + extent->length);
-        if (read_at(table->sources[extent->source]->fd, out + (at - offset), stop - at,
+        struct source *source = table->sources[extent->source];
+        source->reads++;
+        if (read_at(source->fd, out + (at - offset), stop - at,
                     extent->position + (at - extent->offset)) < 0)
             return -1;
         at = stop;
     }
     memset(out + (at - offset), 0, end - at);
     return 0;
+}
+
+unsigned count_reads(const struct table *table, int64_t source) {
+    return table->sources[source]->reads;
 }
 
 void put_extent(struct payload *extents, struct extent extent) {

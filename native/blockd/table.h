@@ -20,6 +20,8 @@ struct table {
 /* Reads a list of paths and a list of extents, and opens the paths. */
 int take_table(struct message *message, struct table *table);
 void release_table(struct table *table);
+/* How often anyone has read from one of its sources. It wraps around. */
+unsigned count_reads(const struct table *table, int64_t source);
 int read_table(const struct table *table, void *buffer, uint64_t offset, size_t length);
 
 /* Appends to an array of extents, joining neighbours. */

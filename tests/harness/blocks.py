@@ -2,14 +2,12 @@
 
 import asyncio
 import contextlib
-import ctypes
-import os
 
+from agentenv.host.linux import call
 from agentenv.layers.blockd import Blockd
 from agentenv.layers.store import LayerStore
 
 _PUNCH_HOLE = 3
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 @contextlib.contextmanager
@@ -25,5 +23,4 @@ def layer_store(directory):
 
 
 def discard(fd, offset, length):
-    if _libc.fallocate(fd, _PUNCH_HOLE, ctypes.c_long(offset), ctypes.c_long(length)):
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    call("fallocate", fd, _PUNCH_HOLE, offset, length)

@@ -20,6 +20,14 @@ from agentenv.host import durable
 T = TypeVar("T")
 P = ParamSpec("P")
 
+_PRAGMAS = (
+    "journal_mode=WAL",
+    "synchronous=NORMAL",
+    "foreign_keys=ON",
+    # The commit that moves the log into the database waits for the disk, so that is made rare.
+    "wal_autocheckpoint=16384",
+)
+
 
 def _connect(path: Path) -> Connection:
     engine = create_engine(URL.create("sqlite", database=str(path)))
@@ -28,7 +36,7 @@ def _connect(path: Path) -> Connection:
     def configure(connection: sqlite3.Connection, _: object) -> None:
         # Left to itself, the sqlite3 module runs migrations outside any transaction.
         connection.isolation_level = None
-        for pragma in ("journal_mode=WAL", "synchronous=NORMAL", "foreign_keys=ON"):
+        for pragma in _PRAGMAS:
             connection.execute(f"PRAGMA {pragma}")
 
     @event.listens_for(engine, "begin")

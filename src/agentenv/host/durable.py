@@ -7,6 +7,12 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from agentenv.host.linux import call
+from agentenv.host.sparse import allocated_ranges
+
+_STEP = 4 << 20
+_WRITE_AND_WAIT = 7
+
 
 def sync(path: Path) -> None:
     """Makes a file's content, or a directory's entries, durable."""
@@ -15,6 +21,19 @@ def sync(path: Path) -> None:
         os.fsync(fd)
     finally:
         os.close(fd)
+
+
+def sync_gently(path: Path) -> None:
+    """For large files. Queued all at once, they would hold up every other use of the disk."""
+    with open(path, "rb", buffering=0) as file:
+        done = gathered = 0
+        for start, end in allocated_ranges(file.fileno()):
+            for offset in range(start, end, _STEP):
+                stop = min(offset + _STEP, end)
+                if (gathered := gathered + stop - offset) >= _STEP:
+                    call("sync_file_range", file.fileno(), done, stop - done, _WRITE_AND_WAIT)
+                    done, gathered = stop, 0
+        os.fsync(file.fileno())
 
 
 def _discard(path: Path) -> None:

@@ -1,30 +1,22 @@
 """Network namespaces that have no name and no mount: each ends when its last user does."""
 
 import contextlib
-import ctypes
 import os
 from collections.abc import Iterator
 from typing import Self
 
-_CLONE_NEWNET = 0x40000000
+from agentenv.host.linux import CLONE_NEWNET, call
+
 _CURRENT = "/proc/thread-self/ns/net"
-_libc = ctypes.CDLL(None, use_errno=True)
-
-
-def _check(result: int) -> None:
-    if result < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 @contextlib.contextmanager
 def _returning() -> Iterator[None]:
-    home = os.open(_CURRENT, os.O_RDONLY)
-    try:
-        yield
-    finally:
-        result = _libc.setns(home, _CLONE_NEWNET)
-        os.close(home)
-        _check(result)
+    with open(_CURRENT, "rb", buffering=0) as home:
+        try:
+            yield
+        finally:
+            call("setns", home.fileno(), CLONE_NEWNET)
 
 
 class NetworkNamespace:
@@ -34,7 +26,7 @@ class NetworkNamespace:
     @classmethod
     def create(cls) -> Self:
         with _returning():
-            _check(_libc.unshare(_CLONE_NEWNET))
+            call("unshare", CLONE_NEWNET)
             return cls(os.open(_CURRENT, os.O_RDONLY))
 
     @classmethod
@@ -45,8 +37,12 @@ class NetworkNamespace:
     def entered(self) -> Iterator[None]:
         """Moves the calling thread. Never await inside: other tasks would run in here too."""
         with _returning():
-            _check(_libc.setns(self._fd, _CLONE_NEWNET))
+            self.enter()
             yield
+
+    def enter(self) -> None:
+        """Moves the calling thread for good."""
+        call("setns", self._fd, CLONE_NEWNET)
 
     def close(self) -> None:
         if self._fd >= 0:

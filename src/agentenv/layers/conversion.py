@@ -1,6 +1,5 @@
 """Makes local layers out of other files, and back."""
 
-import errno
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from agentenv.host.sparse import allocated_ranges
 from agentenv.layers import lsmt, zfile
 from agentenv.layers.extents import ZERO, join_neighbours, make_extents, no_extents
 
@@ -16,15 +16,8 @@ _BATCH = 4 << 20
 
 
 def _allocated_pieces(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
-    fd, end = file.fileno(), 0
-    while True:
-        try:
-            start = os.lseek(fd, end, os.SEEK_DATA)
-        except OSError as error:
-            if error.errno == errno.ENXIO:
-                return
-            raise
-        end = os.lseek(fd, start, os.SEEK_HOLE)
+    fd = file.fileno()
+    for start, end in allocated_ranges(fd):
         start, end = start - start % _PAGE, end + -end % _PAGE
         for offset in range(start, end, _BATCH):
             yield offset, os.pread(fd, min(_BATCH, end - offset), offset)

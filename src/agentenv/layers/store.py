@@ -114,7 +114,7 @@ class LayerStore:
 
     async def sync(self, layer_id: str) -> None:
         with _translating("sync a layer"):
-            await asyncio.to_thread(durable.sync, self.path(layer_id))
+            await asyncio.to_thread(durable.sync_gently, self.path(layer_id))
             await asyncio.to_thread(durable.sync, self._directory)
 
     async def remove(self, layer_ids: Iterable[str]) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Container, Sequence
 from enum import StrEnum
 
+import cramjam
 from sqlalchemy import Connection, delete, exists, insert, select, update
 
 from agentenv.catalog.schema import layers, snapshot_layers, snapshot_references, snapshots
@@ -58,7 +59,8 @@ def _link(db: Connection, manifest: Manifest) -> None:
 
 def add_snapshot(db: Connection, manifest: Manifest, device_state: bytes) -> None:
     values = {"id": manifest.id, "manifest": manifest.model_dump_json()}
-    db.execute(insert(snapshots), {**values, "device_state": device_state})
+    packed = bytes(cramjam.zstd.compress(device_state, level=1))
+    db.execute(insert(snapshots), {**values, "device_state": packed})
     _link(db, manifest)
 
 
@@ -79,7 +81,7 @@ def whole_manifest_of(db: Connection, snapshot_id: str) -> Manifest:
 
 def device_state_of(db: Connection, snapshot_id: str) -> bytes:
     query = select(snapshots.c.device_state).where(snapshots.c.id == snapshot_id)
-    return bytes(db.execute(query).scalar_one())
+    return bytes(cramjam.zstd.decompress(db.execute(query).scalar_one()))
 
 
 def _users_of(db: Connection, layer_id: str) -> Sequence[str]:

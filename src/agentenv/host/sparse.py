@@ -1,0 +1,19 @@
+"""Files with holes."""
+
+import errno
+import os
+from collections.abc import Iterator
+
+
+def allocated_ranges(fd: int) -> Iterator[tuple[int, int]]:
+    """The start and end of each run of data."""
+    end = 0
+    while True:
+        try:
+            start = os.lseek(fd, end, os.SEEK_DATA)
+        except OSError as error:
+            if error.errno == errno.ENXIO:
+                return
+            raise
+        end = os.lseek(fd, start, os.SEEK_HOLE)
+        yield start, end
