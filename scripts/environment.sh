@@ -97,3 +97,9 @@ prepare() {
         cat pyproject.toml hatch_build.py native/*/* | once agentenv install_agentenv
     ) 9<"$root/scripts"
 }
+
+prepare_for_tests() {
+    prepare ip=iproute2 nft=nftables unshare=util-linux "$@"
+    # Up to version 7, QEMU's own package has it.
+    [ -x /usr/lib/qemu/virtiofsd ] || need /usr/libexec/virtiofsd=virtiofsd
+}

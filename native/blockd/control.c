@@ -83,7 +83,7 @@ static int on_put_disk(int fd, struct message *request) {
     return is_new && publish_device(disk) < 0 ? refuse(fd, "make", name) : send_ok(fd);
 }
 
-/* Says how a disk's next user wants it. The answer is its ublk number, or -1 for FUSE. */
+/* Both choices are for good. The answer is the disk's ublk number, or -1 for FUSE. */
 static int on_expose(int fd, struct message *request) {
     const char *name = take_text(request);
     bool wants_ublk = take_number(request), is_patient = take_number(request);
@@ -93,7 +93,8 @@ static int on_expose(int fd, struct message *request) {
     if (wants_ublk && !disk->ublk && attach_to_ublk(disk) < 0)
         return send_error(fd, errno, "cannot make a ublk device: %s%s", strerror(errno),
                           errno == EACCES ? "; raise ublk_drv's ublks_max" : "");
-    disk->is_patient = is_patient;
+    if (is_patient)
+        disk->is_patient = true;
     int64_t number = ublk_number(disk);
     return send_frame(fd, FRAME_OK, &number, sizeof number);
 }

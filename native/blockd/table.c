@@ -3,8 +3,10 @@
 #include <fcntl.h>
 #include <pthread.h>
 #include <stdatomic.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/uio.h>
 
 /* A layer file or a frozen process's memory, opened once however many tables name it. */
 struct source {
@@ -12,12 +14,19 @@ struct source {
     dev_t device;
     ino_t inode;
     int fd;
+    pid_t process;
     size_t users;
     atomic_uint reads;
 };
 
 static struct source *sources;
 static pthread_mutex_t sources_lock = PTHREAD_MUTEX_INITIALIZER;
+
+/* 0 unless the path is a process's memory. */
+static pid_t process_of(const char *path) {
+    int pid, length = 0;
+    return sscanf(path, "/proc/%d/mem%n", &pid, &length) == 1 && length && !path[length] ? pid : 0;
+}
 
 static struct source *open_source(const char *path) {
     struct stat status;
@@ -29,7 +38,8 @@ static struct source *open_source(const char *path) {
     while (source && (source->inode != status.st_ino || source->device != status.st_dev))
         source = source->next;
     if (!source && (source = malloc(sizeof *source))) {
-        *source = (struct source){sources, status.st_dev, status.st_ino, steal_fd(&fd), 0, 0};
+        *source = (struct source){sources, status.st_dev, status.st_ino, steal_fd(&fd), 0, 0, 0};
+        source->process = process_of(path);
         sources = source;
     }
     if (source)
@@ -114,6 +124,16 @@ int write_at(int fd, const void *buffer, size_t length, uint64_t position) {
     return 0;
 }
 
+/* process_vm_readv copies once where /proc/PID/mem copies twice, but it goes by pid. So the open
+   file is read afterwards: if the process is still there, the pid was not someone else's. */
+static int read_source(struct source *source, char *buffer, size_t length, uint64_t position) {
+    struct iovec here = {buffer, length}, there = {(void *)(uintptr_t)position, length};
+    source->reads++;
+    if (source->process && process_vm_readv(source->process, &here, 1, &there, 1, 0) == (long)length)
+        length = 1;
+    return read_at(source->fd, buffer, length, position);
+}
+
 static size_t first_ending_after(const struct table *table, int64_t offset) {
     size_t low = 0, high = table->extent_count;
     while (low < high) {
@@ -140,10 +160,8 @@ int read_table(const struct table *table, void *buffer, uint64_t offset, size_t 
             at = extent->offset;
         }
         int64_t stop = LESSER(end, extent->offset + extent->length);
-        struct source *source = table->sources[extent->source];
-        source->reads++;
-        if (read_at(source->fd, out + (at - offset), stop - at,
-                    extent->position + (at - extent->offset)) < 0)
+        if (read_source(table->sources[extent->source], out + (at - offset), stop - at,
+                        extent->position + (at - extent->offset)) < 0)
             return -1;
         at = stop;
     }

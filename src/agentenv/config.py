@@ -3,14 +3,23 @@
 import difflib
 import logging
 import os
+import platform
 import re
 import tomllib
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from agentenv.errors import ConfigError
 
@@ -22,10 +31,11 @@ LEAST_MEMORY_MIB = 128
 
 # Keys of the original AgentENV, alone or as whole sections, that change nothing here.
 _IGNORED = re.compile(
-    r"(virtualization_mode|firecracker|tools|machine\.disk_rate_limit|envd\.version|orchestrator"
-    r"|image|snapshot\.(repository_backend|local_cache_path|image_publish)|backend|memory_snapshot"
-    r"|network|sandbox_proxy|custom_extension|cluster|node_identity|pool|ublk|p2p|observability)"
-    r"(\.|$)"
+    r"(virtualization_mode|tools|envd\.version|orchestrator|image|backend|memory_snapshot|network"
+    r"|firecracker\.(boot_args|allowed_extra_boot_args_prefixes|work_dir|serial_dir|version|url"
+    r"|log_level|socket_\w+)|machine\.disk_rate_limit\.(bandwidth_burst_bytes|iops_burst)"
+    r"|snapshot\.(repository_backend|local_cache_path|image_publish)|sandbox_proxy"
+    r"|custom_extension|cluster|node_identity|pool|ublk|p2p|observability)(\.|$)"
 )
 
 
@@ -41,10 +51,61 @@ class _Section(BaseModel):
         return value
 
 
+class _RateLimit(_Section):
+    enabled: bool = False
+    bandwidth_bytes_per_sec: Annotated[int, Field(ge=0, le=10**12)] = 0
+
+    @model_validator(mode="after")
+    def _check_is_switched(self) -> Self:
+        if self.model_fields_set and "enabled" not in self.model_fields_set:
+            raise ValueError("set enabled too, to say whether this limit applies")
+        return self
+
+    @property
+    def bytes_per_second(self) -> int:
+        """0 for no limit."""
+        return self.bandwidth_bytes_per_sec if self.enabled else 0
+
+
+class DiskRateLimit(_RateLimit):
+    iops: Annotated[int, Field(ge=0, le=10**9)] = 0
+
+    @property
+    def operations_per_second(self) -> int:
+        return self.iops if self.enabled else 0
+
+
+class NetworkRateLimit(_RateLimit):
+    pass
+
+
 class MachineSettings(_Section):
     vcpu_count: Annotated[int, Field(ge=1, le=MOST_VCPUS)] = 2
     mem_size_mib: Annotated[int, Field(ge=LEAST_MEMORY_MIB)] = 512
     disk_size_mib: Annotated[int, Field(ge=1024, le=4 * 1024 * 1024)] = 16384
+    architecture: Annotated[str, Field(pattern="^(x86_64|aarch64)$")] = platform.machine()
+    disk_rate_limit: DiskRateLimit = DiskRateLimit()
+    network_rate_limit: NetworkRateLimit = NetworkRateLimit()
+
+
+class VmmSettings(_Section):
+    driver: Literal["auto", "firecracker", "qemu"] = "auto"
+    # systemd leaves the range from here unused.
+    first_uid: Annotated[int, Field(ge=1, le=2**31 - 2**24)] = 0x7000_0000
+
+
+class FirecrackerSettings(_Section):
+    binary_path: Path | None = None
+    releases_url: str = "https://github.com/firecracker-microvm/firecracker/releases/download"
+    snapshot_route: Literal["auto", "diff"] = "auto"
+
+
+class PoolSettings(_Section):
+    low_watermark: Annotated[int, Field(ge=0, le=1000)] = 2
+
+
+class BlockdSettings(_Section):
+    transport: Literal["fuse", "ublk"] = "fuse"
 
 
 class QemuSettings(_Section):
@@ -82,7 +143,11 @@ class Settings(_Section):
     api_key: Annotated[str | None, Field(pattern=r"^[!-~]+$", repr=False)] = None
     public_url: str | None = None
     machine: MachineSettings = MachineSettings()
+    vmm: VmmSettings = VmmSettings()
+    firecracker: FirecrackerSettings = FirecrackerSettings()
     qemu: QemuSettings = QemuSettings()
+    pool: PoolSettings = PoolSettings()
+    blockd: BlockdSettings = BlockdSettings()
     kernel: KernelSettings = KernelSettings()
     debian: DebianSettings = DebianSettings()
     envd: EnvdSettings = EnvdSettings()
@@ -111,11 +176,11 @@ class Settings(_Section):
         return host.strip("[]"), int(port)
 
 
-def setting_names() -> list[str]:
+def setting_names(section: type[_Section] = Settings) -> list[str]:
     names = []
-    for name, field in Settings.model_fields.items():
+    for name, field in section.model_fields.items():
         if isinstance(field.default, _Section):
-            names += [f"{name}.{key}" for key in type(field.default).model_fields]
+            names += [f"{name}.{key}" for key in setting_names(type(field.default))]
         else:
             names.append(name)
     return names
@@ -143,8 +208,11 @@ def load_settings(path: Path | None = None, environ: Mapping[str, str] = os.envi
 
     nested: dict[str, Any] = {}
     for name, value in values.items():
-        section, _, key = name.rpartition(".")
-        (nested.setdefault(section, {}) if section else nested)[key] = value
+        *sections, key = name.split(".")
+        table = nested
+        for section in sections:
+            table = table.setdefault(section, {})
+        table[key] = value
     try:
         return Settings.model_validate(nested)
     except ValidationError as error:

@@ -4,17 +4,17 @@ import asyncio
 import contextlib
 import logging
 import resource
-import shutil
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from agentenv.catalog.database import Database
 from agentenv.config import Settings
-from agentenv.errors import AenvError, HostError
+from agentenv.errors import AenvError, HostError, StorageFull
 from agentenv.host import durable
-from agentenv.host.processes import Process
-from agentenv.host.tasks import Tasks, unless
+from agentenv.host.cgroups import Cgroups
+from agentenv.host.jail import Jailer
+from agentenv.host.tasks import Tasks, gather_all, unless
 from agentenv.images.dependencies import Dependencies
 from agentenv.images.tools import Progress
 from agentenv.layers.blockd import Blockd
@@ -23,10 +23,10 @@ from agentenv.sandboxes.lifecycle import Sandboxes
 from agentenv.sandboxes.microvm import Host
 from agentenv.snapshots.store import SnapshotStore
 from agentenv.templates.base import ensure_base
+from agentenv.templates.self_test import choose_driver
 from agentenv.templates.sizes import Templates
+from agentenv.vmm.drivers import EMULATION, Drivers, adopt, driver_for, survey
 from agentenv.vmm.interface import Vm
-from agentenv.vmm.qemu import QemuDriver
-from agentenv.vmm.qemu_machine import QemuMachine
 
 log = logging.getLogger(__name__)
 
@@ -63,27 +63,24 @@ def claimed(settings: Settings) -> Iterator[None]:
         yield
 
 
-async def _recover(host: Host, sandboxes: Sandboxes) -> None:
+async def _recover(store: SnapshotStore, jailer: Jailer, sandboxes: Sandboxes) -> None:
     """Adopts what an earlier server left running, and removes what no record accounts for."""
-    store, blockd = host.store, host.store.layers.blockd
+    blockd = store.layers.blockd
     vms: dict[str, Vm] = {}
-    for process in Process.find_under(host.vms_directory):
+    for jail in await jailer.recover():
         try:
-            vms[process.directory.name] = await host.driver.adopt(process)
+            vms[jail.directory.name] = await adopt(jail)
         except AenvError as error:
             log.warning("a VMM was not adopted: %s", error)
-            await process.kill()
-    for directory in host.vms_directory.glob("*"):
-        if directory.name not in vms:
-            shutil.rmtree(directory)
+            await jail.destroy()
 
     await store.adopt_frozen(vms)
     machines = await sandboxes.adopt(vms)
-    for vm in vms.values():
-        await vm.kill()
     in_use = store.views.names | {machine.disk_name for machine in machines}
     for name in await blockd.names() - in_use:
         await blockd.remove(name)
+    for vm in vms.values():
+        await vm.kill()
     await store.start({machine.placement.upper or "" for machine in machines})
     sandboxes.open()
 
@@ -94,16 +91,32 @@ async def _keep_blockd_alive(store: SnapshotStore, sandboxes: Sandboxes) -> None
         await blockd.process.exited.wait()
         log.error("blockd ended: %s", blockd.process.last_words())
         try:
-            await sandboxes.lose_all()
+            await gather_all(*map(sandboxes.lose, sandboxes.on_disks()))
             await store.views.restart_blockd()
         except AenvError as error:
             log.error("cannot start blockd again: %s", error)
             await asyncio.sleep(_RETRY_SECONDS)
 
 
-async def _wind_down(node: Node) -> None:
+async def _watch_stalled_disks(blockd: Blockd, sandboxes: Sandboxes) -> None:
+    """For VMMs that cannot tell of failed I/O themselves."""
+    while True:
+        await asyncio.sleep(_RETRY_SECONDS)
+        with contextlib.suppress(AenvError):
+            stalled = await blockd.stalled()
+            for running in sandboxes.on_disks(stalled):
+                cause = stalled[running.machine.disk_name]
+                if isinstance(cause, StorageFull):
+                    log.warning("sandbox %s waits: the server's disk is full", running.sandbox.id)
+                else:
+                    log.warning("sandbox %s ended: %s", running.sandbox.id, cause)
+                    await sandboxes.lose(running)
+
+
+async def _wind_down(node: Node, drivers: Drivers, cgroups: Cgroups) -> None:
     """Leaves no process behind, unless one holds something that could not be stored."""
     await node.templates.close()
+    await drivers.close()
     try:
         await node.sandboxes.pause_all()
         await node.store.wind_down()
@@ -113,6 +126,7 @@ async def _wind_down(node: Node) -> None:
             " running; fix the cause and start the server again"
         ) from error
     await node.store.layers.blockd.stop()
+    cgroups.close()
 
 
 @contextlib.asynccontextmanager
@@ -123,27 +137,38 @@ async def open_node(
     sandbox is paused durably. `stop` gives up a build of the base template."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    driver = QemuDriver(QemuMachine.probe(settings.qemu))
+    machines = survey(settings)
+    cgroups = Cgroups.open(settings.runtime_path / "cgroups")
+    jailer = Jailer(settings.runtime_path / "vms", cgroups, settings.vmm.first_uid)
+    every = (*machines.candidates, *machines.others)
+    drivers = Drivers([driver_for(machine, jailer, settings.machine) for machine in every])
     dependencies = Dependencies(settings)
     boot_files = dependencies.write_boot_files()
 
     async with contextlib.AsyncExitStack() as stack:
         stack.callback(boot_files.initramfs.unlink)
         database = await stack.enter_async_context(Database.open(settings.home_path / "catalog.db"))
-        blockd = Blockd(settings.runtime_path / "blockd")
+        blockd = Blockd(settings.runtime_path / "blockd", settings.blockd)
         await blockd.adopt_or_start()
         layers = LayerStore(settings.home_path / "layers", blockd)
         store = SnapshotStore(database, layers, settings.snapshot)
         stack.push_async_callback(store.close)
-        vms = settings.runtime_path / "vms"
-        host = Host(store, driver, boot_files, vms, settings.envd.init_timeout_secs)
+        host = Host(store, drivers, boot_files, settings.envd.init_timeout_secs)
         node = Node(settings, store, Templates(host), Sandboxes(host))
         stack.push_async_callback(node.sandboxes.close)
 
-        await _recover(host, node.sandboxes)
-        stack.push_async_callback(_wind_down, node)
+        await _recover(store, jailer, node.sandboxes)
+        stack.push_async_callback(_wind_down, node, drivers, cgroups)
         tasks = Tasks()
         stack.push_async_callback(tasks.cancel)
         tasks.start(_keep_blockd_alive(store, node.sandboxes), "blockd's keeper")
+        tasks.start(_watch_stalled_disks(blockd, node.sandboxes), "the disks' watcher")
+        chosen = await unless(
+            stop, choose_driver(host, machines.candidates, dependencies, progress)
+        )
+        if chosen.platform.accelerator == "tcg":
+            log.warning(EMULATION)
         await unless(stop, ensure_base(host, dependencies, settings.machine, progress))
+        drivers.default.start_ahead(settings.pool.low_watermark)
+        progress(f"Sandboxes run on {chosen}")
         yield node

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 
+from agentenv.config import BlockdSettings
 from agentenv.host.linux import call
 from agentenv.layers.blockd import Blockd
 from agentenv.layers.store import LayerStore
@@ -11,10 +12,10 @@ _PUNCH_HOLE = 3
 
 
 @contextlib.contextmanager
-def layer_store(directory):
+def layer_store(directory, transport):
     """Yields the store, and a function that runs its coroutines."""
     with asyncio.Runner() as runner:
-        blockd = Blockd(directory / "blockd")
+        blockd = Blockd(directory / "blockd", BlockdSettings(transport=transport))
         runner.run(blockd.start())
         try:
             yield LayerStore(directory / "layers", blockd), runner.run

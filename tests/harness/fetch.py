@@ -8,12 +8,19 @@ from agentenv.config import load_settings
 from agentenv.images.dependencies import Dependencies
 
 ROOT = Path(__file__).parents[2]
-DEPS = ROOT / ".cache" / "deps"
+# The lab names its own.
+DEPS = Path(os.environ.get("AENV_DEPS_PATH") or ROOT / ".cache" / "deps")
 
 
-def dependencies():
-    mirror = os.environ.get("AENV_DEBIAN_MIRROR", "")
-    environ = {"AENV_HOME_PATH": str(DEPS.parent), "AENV_DEBIAN_MIRROR": mirror}
+def dependencies(architecture=""):
+    environ = {
+        "AENV_HOME_PATH": str(ROOT / ".cache"),
+        "AENV_DEPS_PATH": str(DEPS),
+        "AENV_DEBIAN_MIRROR": os.environ.get("AENV_DEBIAN_MIRROR", ""),
+        "AENV_MACHINE_ARCHITECTURE": architecture,
+        # The tests use only a Firecracker that they are given.
+        "AENV_VMM_DRIVER": "qemu",
+    }
     return Dependencies(load_settings(environ=environ))
 
 

@@ -130,7 +130,9 @@ def control_app(node: Node, credentials: Credentials, public_url: str) -> FastAP
     ) -> Response:
         body = body or bodies.CreateRequest()
         body.refuse_unsupported()
-        template = node.templates.resolved(body.template_id, body.cpu_count, body.memory_mb)
+        template = node.templates.resolved(
+            body.template_id, body.cpu_count, body.memory_mb, memory=body.memory
+        )
         async with template as (tagged, manifest):
             spec = Spec(
                 template_id=tagged.template_id,
@@ -148,8 +150,7 @@ def control_app(node: Node, credentials: Credentials, public_url: str) -> FastAP
     @app.post("/v2/sandboxes/{sandbox_id}/connect")
     async def connect(sandbox_id: str, body: bodies.ConnectRequest | None = None) -> Response:
         body = body or bodies.ConnectRequest()
-        body.refuse_unsupported()
-        sandbox, resumed = await sandboxes.connect(sandbox_id, body.timeout)
+        sandbox, resumed = await sandboxes.connect(sandbox_id, body.timeout, memory=body.memory)
         return JSONResponse(access(sandbox), 201 if resumed else 200)
 
     @app.get("/sandboxes/{sandbox_id}")

@@ -36,6 +36,8 @@ class CreateRequest(_Request):
     env_vars: Environment | None = None
     cpu_count: int | None = None
     memory_mb: Annotated[int | None, Field(alias="memoryMB")] = None
+    # Not E2B's: false boots the template's disk.
+    memory: bool = True
     auto_pause: bool = False
     auto_pause_memory: bool = True
     auto_resume: AutoResume | None = None
@@ -74,9 +76,6 @@ class CreateRequest(_Request):
 class ConnectRequest(_Request):
     timeout: Seconds = 300
     memory: bool = True
-
-    def refuse_unsupported(self) -> None:
-        _refuse({"memory: false (a reboot from the disk)": not self.memory})
 
 
 class TimeoutRequest(_Request):

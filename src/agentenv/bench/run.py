@@ -10,12 +10,15 @@ from pathlib import Path
 
 from agentenv.bench import report, scenarios
 from agentenv.bench.served import Served
-from agentenv.bench.stock import Stock
+from agentenv.bench.stock import Stock, StockVmm
+from agentenv.bench.stock_firecracker import StockFirecracker
 from agentenv.bench.stock_qemu import StockQemu
 from agentenv.config import Settings
 from agentenv.host import probes
 from agentenv.images.dependencies import Dependencies
 from agentenv.images.tools import Progress
+from agentenv.templates.self_test import Verdicts
+from agentenv.vmm.drivers import survey
 from agentenv.vmm.interface import MachineSize
 from agentenv.vmm.qemu_machine import QemuMachine
 
@@ -88,12 +91,17 @@ async def measure(
 
         progress("Booting the baseline")
         dependencies = Dependencies(settings.model_copy(update={"runtime_path": root}))
-        machine = QemuMachine.probe(settings.qemu)
-        vmm = StockQemu(machine, size, dependencies.write_boot_files())
+        machine = Verdicts(root / "home").best_of(survey(settings).candidates)
+        assert machine
+        vmm: StockVmm = (
+            StockQemu(machine, size)
+            if isinstance(machine, QemuMachine)
+            else StockFirecracker(machine, size)
+        )
         stock = await stack.enter_async_context(Stock.start(vmm, root / "stock", dependencies))
         ours, theirs = await _sample(served, stock, plan, progress)
     return Results(
-        host=f"{probes.cpu_field('model name')}, {os.cpu_count()} CPUs, Linux {os.uname().release}",
+        host=f"{probes.cpu_name()}, {os.cpu_count()} CPUs, Linux {os.uname().release}",
         platform=str(machine.platform),
         guest=f"{size.vcpus} vCPUs, {size.memory_mib} MiB",
         plan=plan,

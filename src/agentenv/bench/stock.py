@@ -11,28 +11,27 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Protocol, Self
 
+from agentenv.bench.unconfined import Unconfined
+from agentenv.config import NetworkRateLimit
 from agentenv.errors import HostError
 from agentenv.guest import commands
 from agentenv.guest.link import Link
+from agentenv.host.jail import Jail
 from agentenv.host.tasks import Tasks, gather_all
 from agentenv.images.dependencies import Dependencies
 from agentenv.layers.conversion import raw_from_layer
 from agentenv.network.slot import Slot
+from agentenv.sandboxes.booting import BOOT_SECONDS, WARM_UP
 from agentenv.templates.base import DEFAULTS
-from agentenv.templates.booting import BOOT_SECONDS, WARM_UP
-from agentenv.vmm.interface import Vm
-
-DISK = "disk"
+from agentenv.vmm.hardware import DISK, INITRAMFS, KERNEL, MODULES
+from agentenv.vmm.interface import BootFiles, Vm
 
 
 class StockVmm(Protocol):
     """A snapshot is a directory of the VMM's own files. VMs are returned stopped."""
 
-    async def boot(self, directory: Path, slot: Slot, disk: Path, modules: Path) -> Vm: ...
-
-    async def load(
-        self, directory: Path, slot: Slot, disk: Path, modules: Path, snapshot: Path
-    ) -> Vm: ...
+    async def start(self, jail: Jail, slot: Slot, snapshot: Path | None) -> Vm:
+        """The jail's directory has the disks and the boot files. With no snapshot, it boots."""
 
     async def save(self, vm: Vm, snapshot: Path) -> None: ...
 
@@ -44,9 +43,9 @@ async def _copy_disk(source: Path, target: Path) -> None:
 
 
 class Stock:
-    def __init__(self, vmm: StockVmm, root: Path) -> None:
+    def __init__(self, vmm: StockVmm, root: Path, boot: BootFiles) -> None:
         self.vmm = vmm
-        self.modules = root / "modules"
+        self.files = {MODULES: root / MODULES, KERNEL: boot.kernel, INITRAMFS: boot.initramfs}
         self.guests: set[StockGuest] = set()
         self.tasks = Tasks()
         self._root = root
@@ -58,10 +57,10 @@ class Stock:
     async def start(
         cls, vmm: StockVmm, root: Path, dependencies: Dependencies
     ) -> AsyncIterator[Self]:
-        self = cls(vmm, root)
+        self = cls(vmm, root, dependencies.write_boot_files())
         try:
             builder = StockGuest(self)
-            raw_from_layer(dependencies.kernel.modules_layer, self.modules)
+            raw_from_layer(dependencies.kernel.modules_layer, self.files[MODULES])
             raw_from_layer(dependencies.base_layer, builder.directory / DISK)
             await builder.launch(None)
             await builder.run(WARM_UP)
@@ -73,11 +72,8 @@ class Stock:
             await gather_all(*(guest.kill() for guest in list(self.guests)))
             await self.tasks.cancel()
 
-    def new_path(self) -> Path:
-        return self._root / str(next(self._numbers))
-
     def new_directory(self) -> Path:
-        (path := self.new_path()).mkdir(parents=True)
+        (path := self._root / str(next(self._numbers))).mkdir(parents=True)
         return path
 
     async def create(self) -> "StockGuest":
@@ -96,12 +92,12 @@ class StockGuest:
         stock.guests.add(self)
 
     async def launch(self, snapshot: Path | None) -> None:
-        stock, slot = self._stock, await Slot.create()
+        stock, slot = self._stock, await Slot.create(NetworkRateLimit())
         self._running.callback(slot.close)
-        arguments = stock.new_path(), slot, self.directory / DISK, stock.modules
-        self._vm = await (
-            stock.vmm.load(*arguments, snapshot) if snapshot else stock.vmm.boot(*arguments)
-        )
+        jail = Unconfined(stock.new_directory())
+        for name, path in {**stock.files, DISK: self.directory / DISK}.items():
+            (jail.directory / name).symlink_to(path)
+        self._vm = await stock.vmm.start(jail, slot, snapshot)
         self._running.push_async_callback(self._vm.kill)
         self._link = Link(slot, BOOT_SECONDS, {})
         self._running.push_async_callback(self._link.cut, HostError("the guest has stopped"))

@@ -3,38 +3,30 @@
 import asyncio
 from pathlib import Path
 
+from agentenv.config import DiskRateLimit
+from agentenv.host.jail import Jail
+from agentenv.host.tasks import undone_on_failure
 from agentenv.network.slot import Slot
-from agentenv.vmm.interface import BootFiles, MachineSize, Vm
+from agentenv.vmm.interface import MachineSize, Vm
 from agentenv.vmm.qemu import QemuVm
-from agentenv.vmm.qemu_machine import QemuMachine, drive
+from agentenv.vmm.qemu_machine import QemuMachine
 
 _STREAM = "stream"
 _UNLIMITED = 1 << 40
 
 
 class StockQemu:
-    def __init__(self, machine: QemuMachine, size: MachineSize, files: BootFiles) -> None:
-        self._machine, self._size, self._files = machine, size, files
-
-    def _arguments(self, disk: Path, modules: Path) -> list[str]:
-        never_synced = f"{drive(disk)},cache=unsafe"
-        machine = self._machine
-        arguments = machine.arguments(
-            self._size, "memory-backend-ram", never_synced, drive(modules)
-        )
+    def __init__(self, machine: QemuMachine, size: MachineSize) -> None:
+        self._arguments = machine.arguments(size, DiskRateLimit(), direct=False, maps_memory=False)
         # A migration carries the boot files too, so both of its ends need them.
-        return arguments + machine.boot_arguments(self._files)
+        self._arguments += machine.boot_arguments()
 
-    async def boot(self, directory: Path, slot: Slot, disk: Path, modules: Path) -> Vm:
-        return await QemuVm.launch(self._arguments(disk, modules), directory, slot)
-
-    async def load(
-        self, directory: Path, slot: Slot, disk: Path, modules: Path, snapshot: Path
-    ) -> Vm:
-        arguments = [*self._arguments(disk, modules), "-incoming", "defer"]
+    async def start(self, jail: Jail, slot: Slot, snapshot: Path | None) -> Vm:
+        if snapshot is None:
+            return await QemuVm.launch(self._arguments, {}, jail, slot)
         with await asyncio.to_thread((snapshot / _STREAM).open, "rb") as file:
-            vm = await QemuVm.launch(arguments, directory, slot)
-            async with vm.killed_on_failure():
+            vm = await QemuVm.launch([*self._arguments, "-incoming", "defer"], {}, jail, slot)
+            async with undone_on_failure(vm.kill):
                 await vm.migrate("migrate-incoming", file.fileno())
         return vm
 

@@ -11,7 +11,7 @@ from rich.table import Column, Table
 
 from agentenv.bench.report import Figures
 from agentenv.bench.run import Plan, Results, measure
-from agentenv.cli.doctor import require_usable_host
+from agentenv.cli.doctor import require_usable_host, require_vmm
 from agentenv.cli.serving import stop_on_signals
 from agentenv.cli.terminal import progress
 from agentenv.config import config_path, load_settings
@@ -48,6 +48,7 @@ def run(
     settings = load_settings(config)
     require_usable_host(settings)
     Dependencies(settings).fetch(progress)
+    require_vmm(settings)
 
     async def work() -> Results:
         plan = Plan(rounds, heavy_rounds, scale)

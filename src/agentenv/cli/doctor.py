@@ -11,11 +11,14 @@ from typing import Literal
 from agentenv.cli.terminal import say
 from agentenv.config import Settings, load_settings
 from agentenv.errors import HostError
-from agentenv.host import probes
+from agentenv.host import cgroups, probes, seccomp
+from agentenv.host.confinement import Access
 from agentenv.host.namespaces import NetworkNamespace
 from agentenv.images import tools
 from agentenv.images.dependencies import Dependencies
 from agentenv.programs import native_program
+from agentenv.templates.self_test import Verdicts
+from agentenv.vmm.drivers import EMULATION, survey
 from agentenv.vmm.qemu_machine import QemuMachine
 
 _OLDEST_KERNEL = (6, 8)
@@ -62,28 +65,52 @@ def _pagemap() -> Finding:
 
 
 def _vmm(settings: Settings) -> Iterator[Finding]:
+    machines, verdicts = survey(settings), Verdicts(settings.home_path)
+    best = verdicts.best_of(machines.candidates)
+    for problem in machines.problems:
+        yield Finding("warning", "VMM", problem)
+    for machine in machines.candidates:
+        if failure := verdicts.failure_of(machine):
+            text = f"{machine} failed its self-test (`aenv setup` runs it again): {failure}"
+            yield Finding("warning", "VMM", text)
+    if best is None:
+        yield Finding("missing", "VMM", "the settings allow none that works here")
+        return
+    tested = "it passed its self-test" if verdicts.has_passed(best) else "not tested yet"
+    yield Finding("ok", "VMM", f"{best}, at {best.binary}; {tested}")
+    if best.platform.accelerator == "tcg":
+        yield Finding("warning", "accelerator", EMULATION)
+    if not best.has_own_filter:
+        text = f"this build of {best} has no seccomp filter of its own, only the jail's looser one"
+        yield Finding("warning", "seccomp", f"{text}; use a release build (for Firecracker, musl)")
+    if isinstance(best, QemuMachine) and best.memory_access is Access.WRITE:
+        text = "QEMU before 8.2 opens shared memory for writing, so one that a guest has taken over"
+        yield Finding("warning", "jail", f"{text} could alter its siblings'; use a later one")
+
+
+def _jail() -> Iterator[Finding]:
     try:
-        machine = QemuMachine.probe(settings.qemu)
+        seccomp.compiled_filter(seccomp.JAIL)
     except HostError as error:
-        yield Finding("missing", "VMM", str(error))
-        return
-    yield Finding("ok", "VMM", f"{machine.binary}, QEMU {machine.platform.version}")
-    if machine.platform.accelerator == "kvm":
-        yield Finding("ok", "accelerator", "KVM")
-        return
-    if settings.qemu.accelerator == "tcg":
-        why = "qemu.accelerator is tcg"
-    elif probes.cpu_can_virtualize():
-        why = "/dev/kvm is missing or not accessible; load kvm_intel or kvm_amd"
+        yield Finding("missing", "seccomp", str(error))
+    if hierarchies := cgroups.find_hierarchies():
+        version = hierarchies["memory"].version
+        yield Finding("ok", "cgroups", f"v{version} limits each VMM's CPU, memory and processes")
     else:
-        why = "the CPU shows neither vmx nor svm; turn on (nested) virtualization for KVM"
-    text = f"emulation: guests are several times slower, and less well isolated ({why})"
-    yield Finding("warning", "accelerator", text)
+        text = "VMMs have no limits; mount cgroups writable, with cpu, memory and pids"
+        yield Finding("warning", "cgroups", text)
 
 
-def _programs() -> Finding:
+def _options(settings: Settings) -> Iterator[Finding]:
+    if settings.blockd.transport == "ublk":
+        yield _device("/dev/ublk-control", "ublk_drv", "serves disks")
+    if settings.machine.network_rate_limit.bytes_per_second and not probes.find_program("nft"):
+        yield Finding("missing", "nft", "limits networks; run: apt-get install nftables")
+
+
+def _programs(settings: Settings) -> Finding:
     try:
-        native_program("envd")
+        native_program("envd", settings.machine.architecture)
         return Finding("ok", "envd, blockd", str(native_program("blockd").parent))
     except HostError as error:
         return Finding("missing", "envd, blockd", str(error))
@@ -117,31 +144,42 @@ def _home(settings: Settings) -> Finding:
     return Finding("ok", "home", f"{home}, {free:.0f} GiB free")
 
 
-def examine(settings: Settings) -> list[Finding]:
+def _host(settings: Settings) -> list[Finding]:
     return [
         _kernel(),
         _privileges(),
         _device("/dev/fuse", "fuse", "serves disks and memory"),
         _device("/dev/net/tun", "tun", "connects guests"),
         _pagemap(),
-        *_vmm(settings),
-        _programs(),
+        *_jail(),
+        *_options(settings),
+        _programs(settings),
         *_images(settings),
         _home(settings),
     ]
 
 
 def report(config: Path | None) -> bool:
-    findings = examine(load_settings(config))
+    settings = load_settings(config)
+    findings = [*_host(settings), *_vmm(settings)]
     for finding in findings:
-        print(f"{finding.level:8} {finding.subject:14} {finding.text}")
+        print(f"{finding.level:8} {finding.subject:17} {finding.text}")
     return all(finding.level != "missing" for finding in findings)
 
 
-def require_usable_host(settings: Settings) -> None:
-    findings = examine(settings)
+def _require(findings: list[Finding]) -> None:
+    for finding in findings:
+        # The node announces emulation itself, once it knows what it runs on.
+        if finding.level == "warning" and finding.subject != "accelerator":
+            say(f"warning: {finding.subject}: {finding.text}")
     if missing := [f"{each.subject}: {each.text}" for each in findings if each.level == "missing"]:
         raise HostError("this host cannot run sandboxes yet:\n  " + "\n  ".join(missing))
-    for finding in findings:
-        if finding.level == "warning":
-            say(f"warning: {finding.subject}: {finding.text}")
+
+
+def require_usable_host(settings: Settings) -> None:
+    _require(_host(settings))
+
+
+def require_vmm(settings: Settings) -> None:
+    """After fetching, which may have brought one."""
+    _require(list(_vmm(settings)))

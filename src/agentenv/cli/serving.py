@@ -9,11 +9,12 @@ from pathlib import Path
 import uvloop
 
 from agentenv.api import server
-from agentenv.cli.doctor import require_usable_host
+from agentenv.cli.doctor import require_usable_host, require_vmm
 from agentenv.cli.terminal import progress, say
 from agentenv.config import Settings, load_settings
 from agentenv.images.dependencies import Dependencies
 from agentenv.node import claimed, open_node
+from agentenv.templates.self_test import Verdicts
 
 
 def stop_on_signals() -> asyncio.Event:
@@ -44,7 +45,9 @@ def setup(config: Path | None) -> None:
     settings = load_settings(config)
     require_usable_host(settings)
     with claimed(settings):
-        Dependencies(settings).fetch(progress)
+        Dependencies(settings).fetch(progress, again=True)
+        Verdicts(settings.home_path).forget_failures()
+        require_vmm(settings)
         uvloop.run(_run(settings, None))
     say(f"The base template is ready in {settings.home_path}.")
 
@@ -54,4 +57,5 @@ def serve(config: Path | None) -> None:
     require_usable_host(settings)
     with claimed(settings), server.bind(settings) as listener:
         Dependencies(settings).fetch(progress)
+        require_vmm(settings)
         uvloop.run(_run(settings, listener))

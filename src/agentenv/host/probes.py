@@ -4,8 +4,11 @@ import os
 import platform
 import re
 import shutil
+import subprocess
 from functools import cache
 from pathlib import Path
+
+from agentenv.errors import HostError
 
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _CAP_NET_ADMIN, _CAP_SYS_PTRACE, _CAP_SYS_ADMIN = 12, 19, 21
@@ -21,6 +24,14 @@ def find_program(name: str) -> Path | None:
     return Path(found) if found else None
 
 
+def output_of(program: Path, *arguments: str) -> str:
+    try:
+        done = subprocess.run([program, *arguments], capture_output=True, timeout=60, env={})
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise HostError(f"cannot run {program}: {error}") from error
+    return done.stdout.decode(errors="replace")
+
+
 def _field(path: str, name: str) -> str:
     found = re.search(rf"^{name}\s*:[ \t]*(.*)$", Path(path).read_text(), re.MULTILINE | re.I)
     return found[1] if found else ""
@@ -31,9 +42,18 @@ def cpu_field(name: str) -> str:
     return _field("/proc/cpuinfo", name)
 
 
+def cpu_name() -> str:
+    arm = f"{cpu_field('CPU implementer')} {cpu_field('CPU part')}"
+    return cpu_field("model name") or arm
+
+
+def cpu_features() -> list[str]:
+    return (cpu_field("flags") or cpu_field("features")).split()
+
+
 def cpu_can_virtualize() -> bool:
     """Some cloud hosts have a /dev/kvm that boots no ordinary kernel; their CPUs lack these."""
-    return not {"vmx", "svm"}.isdisjoint(cpu_field("flags").split())
+    return platform.machine() != "x86_64" or not {"vmx", "svm"}.isdisjoint(cpu_features())
 
 
 def clock_khz() -> int:

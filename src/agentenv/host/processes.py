@@ -6,12 +6,11 @@ import os
 import signal
 import socket
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Self
 
 from agentenv.errors import HostError
-from agentenv.host.namespaces import NetworkNamespace
 from agentenv.host.tasks import in_thread
 
 # Each carries its own directory in its environment. Unlike a pid file, that is there from the
@@ -20,6 +19,7 @@ _MARK = "AENV_PROCESS_DIRECTORY"
 _LOG = "log"
 _LOG_TAIL = 2000
 _KILL_SECONDS = 30
+_ENDING_SECONDS = 0.5
 
 
 class Process:
@@ -39,23 +39,24 @@ class Process:
         arguments: Sequence[str],
         directory: Path,
         *,
-        stdin: int = subprocess.DEVNULL,
+        stdin: int | None = None,
+        stdout: int | None = None,
         pass_fds: Sequence[int] = (),
-        network: NetworkNamespace | None = None,
+        prepare: Callable[[], None] | None = None,
     ) -> Self:
-        """Runs a program in `directory`, with its output in a log there."""
+        """Runs a program with a log in `directory`. It inherits whatever `prepare` does to the
+        thread that starts it, its working directory included."""
 
         def spawn() -> subprocess.Popen[bytes]:
-            with (
-                open(directory / _LOG, "ab") as log,
-                network.entered() if network else contextlib.nullcontext(),
-            ):
+            with open(directory / _LOG, "ab") as log, open(os.devnull, "rb") as nothing:
+                if prepare:
+                    prepare()
                 return subprocess.Popen(
                     arguments,
-                    stdin=stdin,
-                    stdout=log,
+                    stdin=nothing if stdin is None else stdin,
+                    stdout=log if stdout is None else stdout,
                     stderr=log,
-                    cwd=directory,
+                    cwd=None if prepare else directory,
                     env={_MARK: str(directory)},
                     pass_fds=pass_fds,
                     start_new_session=True,
@@ -66,9 +67,9 @@ class Process:
             child.wait()
 
         try:
-            child = await in_thread(spawn, undo=undo)
+            child = await in_thread(spawn, undo=undo, spoils=prepare is not None)
         except OSError as error:
-            raise HostError(f"cannot start {arguments[0]}: {error.strerror}") from error
+            raise HostError(f"cannot start {arguments[0]}: {error}") from error
         return cls(child.pid, directory, child)
 
     @classmethod
@@ -99,10 +100,20 @@ class Process:
         except TimeoutError:
             raise HostError(f"process {self.pid} is stuck in the kernel and does not die") from None
 
+    async def ends_soon(self) -> bool:
+        """For telling why a connection to it broke."""
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self.exited.wait(), _ENDING_SECONDS)
+        return self.exited.is_set()
+
+    @property
+    def status(self) -> int | None:
+        """None while it runs, and if an earlier server started it."""
+        return self._child.returncode if self._child else None
+
     def last_words(self) -> str:
         """How it ended, and the end of its log."""
-        status = self._child.returncode if self._child else None
-        parts = []
+        status, parts = self.status, []
         if status is not None:
             parts.append(f"signal {-status}" if status < 0 else f"exit status {status}")
         with contextlib.suppress(OSError), open(self.directory / _LOG, "rb") as log:

@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from agentenv.errors import ShuttingDown
@@ -61,10 +62,24 @@ async def gather_all(*work: Awaitable[T]) -> list[T]:
     return [future.result() for future in futures]
 
 
-async def in_thread(work: Callable[[], T], *, undo: Callable[[T], None]) -> T:
+@contextlib.asynccontextmanager
+async def undone_on_failure(undo: Callable[[], Awaitable[object]]) -> AsyncIterator[None]:
+    try:
+        yield
+    except BaseException:
+        await undo()
+        raise
+
+
+async def in_thread(
+    work: Callable[[], T], *, undo: Callable[[T], None] = lambda _: None, spoils: bool = False
+) -> T:
     """Acquires something in a thread. A thread cannot be cancelled, so if the caller is, this
-    waits for the result and undoes it."""
-    future = asyncio.get_running_loop().run_in_executor(None, work)
+    waits for the result and undoes it. Work that `spoils` its thread gets one that ends with it."""
+    own = ThreadPoolExecutor(1) if spoils else None
+    future = asyncio.get_running_loop().run_in_executor(own, work)
+    if own:
+        own.shutdown(wait=False)
     try:
         return await asyncio.shield(future)
     except asyncio.CancelledError:

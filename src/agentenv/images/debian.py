@@ -28,7 +28,7 @@ rm -f "$1/etc/hosts" "$1/etc/hostname" "$1/etc/resolv.conf"
 
 
 def build_base_disk(
-    target: Path, size_mib: int, mirror: str | None, progress: tools.Progress
+    target: Path, size_mib: int, source: tools.Source, progress: tools.Progress
 ) -> None:
     root = target / "root"
     target.mkdir()
@@ -39,7 +39,7 @@ def build_base_disk(
         "--dpkgopt=path-include=/usr/share/doc/*/copyright",
         f"--customize-hook={_CUSTOMIZE}",
     ]
-    tools.bootstrap(root, options, mirror, progress)
+    tools.bootstrap(root, options, source, progress)
     # It holds the options of this one run.
     (root / "etc/apt/apt.conf.d/99mmdebstrap").unlink(missing_ok=True)
     progress("  making the file system")

@@ -1,7 +1,7 @@
 """The initramfs: envd, and the modules that it needs to reach its disks."""
 
 import stat
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from agentenv.programs import native_program
@@ -14,11 +14,15 @@ def _member(number: int, name: str, mode: int, content: bytes = b"") -> bytes:
     return header + bytes(-len(header) % 4) + content + bytes(-len(content) % 4)
 
 
-def make_initramfs(modules: Sequence[Path]) -> bytes:
+def archive(programs: Mapping[str, bytes], modules: Sequence[Path]) -> bytes:
     members = [
-        ("init", stat.S_IFREG | 0o755, native_program("envd").read_bytes()),
+        *((name, stat.S_IFREG | 0o755, content) for name, content in programs.items()),
         ("modules", stat.S_IFDIR | 0o755, b""),
         *((f"modules/{path.name}", stat.S_IFREG | 0o644, path.read_bytes()) for path in modules),
         ("TRAILER!!!", 0, b""),
     ]
     return b"".join(_member(number, *member) for number, member in enumerate(members, 1))
+
+
+def make_initramfs(architecture: str, modules: Sequence[Path]) -> bytes:
+    return archive({"init": native_program("envd", architecture).read_bytes()}, modules)

@@ -12,12 +12,15 @@ import cramjam
 
 from agentenv.errors import HostError
 from agentenv.images import tools
+from agentenv.programs import ARCHITECTURES
 
-PACKAGE = "linux-image-6.12-cloud-amd64"
-
-# What it takes to reach the disks and the host.
-_BOOT_MODULES = ("virtio_mmio", "virtio_blk", "virtio_net")
+# What it takes to reach the disks and the host, and to give freed memory back.
+_BOOT_MODULES = ("virtio_mmio", "virtio_blk", "virtio_net", "virtio_balloon")
 _MODULES_DISK_MIB = 256
+
+
+def package_for(architecture: str) -> str:
+    return f"linux-image-6.12-cloud-{ARCHITECTURES[architecture].debian_name}"
 
 
 @dataclass(frozen=True)
@@ -42,10 +45,12 @@ class Kernel:
         return sorted(self.directory.glob("*.ko"))
 
 
-def unpack_bzimage(image: bytes) -> bytes:
-    """The ELF inside. Booting that spares the guest from decompressing itself."""
+def unpack_kernel(image: bytes) -> bytes:
+    """A bzImage's ELF, which spares the guest from decompressing itself. arm64's comes unpacked."""
+    if image[0x38:0x3C] == b"ARMd":
+        return image
     if image[0x202:0x206] != b"HdrS":
-        raise HostError("the kernel is not a bzImage")
+        raise HostError("the kernel is neither a bzImage nor an arm64 Image")
     offset, length = struct.unpack_from("<II", image, 0x248)
     start = ((image[0x1F1] or 4) + 1) * 512 + offset
     payload = image[start : start + length]
@@ -69,15 +74,17 @@ def _load_order(modules: Path) -> Iterator[str]:
         yield from needs.get(name, [])
 
 
-def fetch_kernel(target: Path, mirror: str | None, progress: tools.Progress) -> None:
+def fetch_kernel(target: Path, source: tools.Source, progress: tools.Progress) -> None:
     root = target / "root"
     target.mkdir()
-    tools.bootstrap(root, ["--variant=extract", f"--include={PACKAGE}"], mirror, progress)
+    options = ["--variant=extract", f"--include={package_for(source.architecture)}"]
+    tools.bootstrap(root, options, source, progress)
     progress("  unpacking the kernel and its modules")
     (packed,) = root.glob("boot/vmlinuz-*")
     release = packed.name.removeprefix("vmlinuz-")
     kernel, modules = Kernel(target), root / "lib" / "modules" / release
-    kernel.image.write_bytes(unpack_bzimage(packed.read_bytes()))
+    kernel.image.write_bytes(unpack_kernel(packed.read_bytes()))
+    kernel.image.chmod(0o644)
     (target / "release").write_text(release)
     tools.run("depmod", ["-b", root, release])
     for number, path in enumerate(dict.fromkeys(_load_order(modules))):

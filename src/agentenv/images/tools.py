@@ -4,11 +4,13 @@ import collections
 import os
 import subprocess
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from agentenv.errors import HostError
 from agentenv.host import probes
 from agentenv.layers.conversion import layer_from_raw
+from agentenv.programs import ARCHITECTURES
 
 # Told what is being done, a line at a time.
 Progress = Callable[[str], None]
@@ -17,6 +19,14 @@ Progress = Callable[[str], None]
 PACKAGES = {"mmdebstrap": "mmdebstrap", "mke2fs": "e2fsprogs", "depmod": "kmod"}
 DEBIAN_KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 SUITE = "bookworm"
+
+
+@dataclass(frozen=True)
+class Source:
+    """Which Debian to fetch."""
+
+    architecture: str
+    mirror: str | None
 
 
 def run(name: str, arguments: Sequence[str | Path], on_line: Progress | None = None) -> None:
@@ -41,7 +51,7 @@ def run(name: str, arguments: Sequence[str | Path], on_line: Progress | None = N
         raise HostError(f"{name} failed with status {process.returncode}:\n{''.join(tail)}")
 
 
-def bootstrap(root: Path, options: Sequence[str], mirror: str | None, progress: Progress) -> None:
+def bootstrap(root: Path, options: Sequence[str], source: Source, progress: Progress) -> None:
     """Puts Debian packages into `root`."""
 
     def on_line(line: str) -> None:
@@ -51,8 +61,10 @@ def bootstrap(root: Path, options: Sequence[str], mirror: str | None, progress: 
     keyring = [f"--keyring={DEBIAN_KEYRING}"] if DEBIAN_KEYRING.exists() else []
     # apt's own user cannot enter the home directory.
     general = ["--format=directory", '--aptopt=APT::Sandbox::User "root"', *keyring]
+    general.append(f"--architectures={ARCHITECTURES[source.architecture].debian_name}")
+    mirrors = [source.mirror] if source.mirror else []
     try:
-        run("mmdebstrap", [*general, *options, SUITE, root, *filter(None, [mirror])], on_line)
+        run("mmdebstrap", [*general, *options, SUITE, root, *mirrors], on_line)
     except HostError as error:
         raise HostError(f"{error}\nIf Debian is out of reach, set debian.mirror.") from error
 

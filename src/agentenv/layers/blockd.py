@@ -2,13 +2,16 @@
 
 import asyncio
 import contextlib
+import os
 import shutil
 from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
 
 from agentenv import wire
+from agentenv.config import BlockdSettings
 from agentenv.errors import StorageError
+from agentenv.host import durable
 from agentenv.host.processes import Process, connect_to, listen_at
 from agentenv.layers.extents import Extents, Table, extents_from_bytes
 from agentenv.layers.lsmt import HEADER_SIZE
@@ -27,6 +30,9 @@ class _Request(IntEnum):
     CHANGES = 19
     REMOVE = 20
     COPY = 21
+    EXPOSE = 22
+    STALLED = 23
+    FINISH = 24
 
 
 @dataclass(frozen=True)
@@ -44,7 +50,8 @@ def _table_fields(table: Table) -> wire.Field:
 class Blockd:
     process: Process
 
-    def __init__(self, directory: Path) -> None:
+    def __init__(self, directory: Path, settings: BlockdSettings) -> None:
+        self._uses_ublk = settings.transport == "ublk"
         self._directory = directory
         self._socket = directory / "control"
         self._mountpoint = directory / "devices"
@@ -67,6 +74,9 @@ class Blockd:
             await self.start()
 
     async def stop(self) -> None:
+        """For when every disk has been removed and closed."""
+        with contextlib.suppress(StorageError):
+            await self._call(_Request.FINISH)
         await self.process.kill()
         shutil.rmtree(self._directory, ignore_errors=True)
 
@@ -90,8 +100,34 @@ class Blockd:
         must hold the old one's content as of `revision`."""
         await self._call(_Request.PUT_DISK, name, view, str(upper), revision)
 
-    async def changes(self, name: str) -> Changes:
+    async def expose(self, name: str, *, patient: bool = False) -> Path:
+        """Where a VMM opens a new disk. A `patient` one gives no errors: its failed I/O is repeated
+        until it succeeds or the disk is removed."""
+        return await self._expose(name, self._uses_ublk, patient)
+
+    async def exposed_at(self, name: str) -> Path:
+        return await self._expose(name, False, False)
+
+    async def _expose(self, name: str, ublk: bool, patient: bool) -> Path:
+        number = wire.Fields(await self._call(_Request.EXPOSE, name, ublk, patient)).number()
+        return self.path(name) if number < 0 else Path(f"/dev/ublkb{number}")
+
+    async def stalled(self) -> dict[str, StorageError]:
+        """The patient disks that are holding I/O back, and why."""
+        fields, found = wire.Fields(await self._call(_Request.STALLED)), {}
+        while fields:
+            name, code = fields.text(), fields.number()
+            found[name] = StorageError.from_errno(code, f"its disk is stalled: {os.strerror(code)}")
+        return found
+
+    async def changes(self, name: str, exposed_at: Path) -> Changes:
         """Fails if any I/O on the disk has failed."""
+        if exposed_at != self.path(name):
+            try:
+                # A block device has a cache of its own.
+                await asyncio.to_thread(durable.sync, exposed_at)
+            except OSError as error:
+                raise StorageError(f"I/O on {name} has failed: {error.strerror}") from error
         fields = wire.Fields(await self._call(_Request.CHANGES, name))
         return Changes(fields.number(), extents_from_bytes(fields.data()))
 

@@ -6,15 +6,20 @@ guest's half of them.
 
 import contextlib
 import fcntl
+import os
 import socket
 import struct
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from agentenv.errors import HostError
+from agentenv.config import NetworkRateLimit
+from agentenv.errors import HostError, VmmError
+from agentenv.host.confinement import TAP_GROUP
 from agentenv.host.namespaces import NetworkNamespace
 from agentenv.host.tasks import in_thread
+from agentenv.network import rate_limit
 
 
 @dataclass(frozen=True)
@@ -57,10 +62,11 @@ _CARD_SETTINGS = {
     "ipv4/conf/all/rp_filter": "1",
 }
 
-_TUNSETIFF, _TUNSETPERSIST = 0x400454CA, 0x400454CB
+_TUNSETIFF, _TUNSETPERSIST, _TUNSETGROUP = 0x400454CA, 0x400454CB, 0x400454CE
 _SIOCSIFFLAGS, _SIOCSIFADDR, _SIOCSIFNETMASK = 0x8914, 0x8916, 0x891C
 _SIOCSIFHWADDR, _SIOCSARP = 0x8924, 0x8955
 _IFF_UP, _IFF_TAP, _IFF_NO_PI = 0x1, 0x2, 0x1000
+_RTM_DELLINK, _NLM_F_REQUEST_AND_ACK = 17, 5
 _ARPHRD_ETHER, _ATF_COMPLETE_AND_PERMANENT = 1, 0x6
 
 
@@ -85,6 +91,7 @@ def _add_tap(control: socket.socket, card: Card) -> None:
 
     with open("/dev/net/tun", "r+b", buffering=0) as tun:
         fcntl.ioctl(tun, _TUNSETIFF, request(struct.pack("H", _IFF_TAP | _IFF_NO_PI)))
+        fcntl.ioctl(tun, _TUNSETGROUP, TAP_GROUP)
         fcntl.ioctl(tun, _TUNSETPERSIST, 1)
     fcntl.ioctl(control, _SIOCSIFHWADDR, request(_ether(card.host_mac)))
     fcntl.ioctl(control, _SIOCSIFADDR, request(_inet(card.host_address)))
@@ -94,14 +101,30 @@ def _add_tap(control: socket.socket, card: Card) -> None:
     fcntl.ioctl(control, _SIOCSARP, _inet(card.guest_address) + _ether(card.guest_mac) + flags)
 
 
-def _prepare() -> NetworkNamespace:
+def _delete_tap(card: Card) -> None:
+    index = socket.if_nametoindex(card.tap)
+    request = struct.pack("IHH8x4xi8x", 32, _RTM_DELLINK, _NLM_F_REQUEST_AND_ACK, index)
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW) as netlink:
+        netlink.send(request)
+        (code,) = struct.unpack_from("16xi", netlink.recv(4096))
+    if code:
+        raise OSError(-code, os.strerror(-code))
+
+
+def _add_taps() -> None:
+    with socket.socket(type=socket.SOCK_DGRAM) as control:
+        for card in CARDS:
+            _add_tap(control, card)
+    _apply(_CARD_SETTINGS)
+
+
+def _prepare(limit: NetworkRateLimit) -> NetworkNamespace:
     namespace = NetworkNamespace.create()
     try:
-        with namespace.entered(), socket.socket(type=socket.SOCK_DGRAM) as control:
+        with namespace.entered():
             _apply(_SETTINGS)
-            for card in CARDS:
-                _add_tap(control, card)
-            _apply(_CARD_SETTINGS)
+            _add_taps()
+            rate_limit.apply(limit, WORKLOAD.tap)
     except BaseException:
         namespace.close()
         raise
@@ -113,15 +136,32 @@ class Slot:
         self.namespace = namespace
 
     @classmethod
-    async def create(cls) -> Self:
+    async def create(cls, limit: NetworkRateLimit) -> Self:
         try:
-            return cls(await in_thread(_prepare, undo=NetworkNamespace.close))
+            return cls(await in_thread(lambda: _prepare(limit), undo=NetworkNamespace.close))
         except OSError as error:
             raise HostError(f"cannot make a sandbox's network: {error}") from error
 
     @classmethod
     def of_process(cls, pid: int) -> Self:
-        return cls(NetworkNamespace.of_process(pid))
+        try:
+            return cls(NetworkNamespace.of_process(pid))
+        except OSError as error:
+            raise VmmError(f"the VMM has ended: {error.strerror}") from error
+
+    async def replace_taps(self) -> None:
+        """Takes them from whichever process has them. Connections carry on over the new ones."""
+
+        def work() -> None:
+            with self.namespace.entered():
+                for card in CARDS:
+                    _delete_tap(card)
+                _add_taps()
+
+        try:
+            await in_thread(work)
+        except OSError as error:
+            raise HostError(f"cannot renew a sandbox's network: {error}") from error
 
     def socket(self) -> socket.socket:
         """A TCP socket that reaches this slot's guest and nothing else."""
@@ -130,3 +170,13 @@ class Slot:
 
     def close(self) -> None:
         self.namespace.close()
+
+
+@contextlib.asynccontextmanager
+async def slot_or_new(slot: Slot | None, limit: NetworkRateLimit) -> AsyncIterator[Slot]:
+    """A new one lasts beyond the body only if a process has been started in it."""
+    if slot:
+        yield slot
+    else:
+        with contextlib.closing(await Slot.create(limit)) as new:
+            yield new

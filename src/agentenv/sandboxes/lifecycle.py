@@ -5,7 +5,7 @@ import contextlib
 import functools
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 
 from sqlalchemy import Connection
@@ -15,12 +15,14 @@ from agentenv.catalog.schema import now
 from agentenv.errors import AenvError, Conflict, NotRunning, ShuttingDown, SnapshotLost, VmmError
 from agentenv.host.tasks import Tasks, gather_all
 from agentenv.sandboxes import records
+from agentenv.sandboxes.booting import reboot
 from agentenv.sandboxes.microvm import Host, MicroVm, Placement, Stranded
 from agentenv.sandboxes.operations import Operations
 from agentenv.sandboxes.records import Filter, Sandbox, Spec, State
 from agentenv.snapshots import names
 from agentenv.snapshots.holds import Hold
-from agentenv.vmm.interface import Trouble, Vm
+from agentenv.snapshots.records import is_durable
+from agentenv.vmm.interface import MachineSize, Trouble, Vm
 
 log = logging.getLogger(__name__)
 
@@ -112,14 +114,20 @@ class Sandboxes:
         sandbox = replace(
             sandbox, state=State.RUNNING, placement=machine.placement, ends_at=ends_at, received={}
         )
+
+        def commit(db: Connection) -> bool:
+            write(db, sandbox)
+            return write is not records.add and is_durable(db, head)
+
         try:
-            await self._database.run(write, sandbox)
+            could_go_back = await self._database.run(commit)
         except AenvError as error:
             await machine.close(error)
             raise
         # Were this commit lost in a crash of the host, a resumed sandbox would come back paused,
-        # silently without its later work. So no request reaches the guest until it is synced.
-        return await self._run(sandbox, machine, sync_first=write is not records.add)
+        # silently without its later work. So no request reaches the guest until it is synced. A
+        # snapshot that is not durable yet becomes so in a later commit, and would be lost too.
+        return await self._run(sandbox, machine, sync_first=could_go_back)
 
     async def _run(self, sandbox: Sandbox, machine: MicroVm, *, sync_first: bool) -> Sandbox:
         running = Running(sandbox, machine)
@@ -134,20 +142,30 @@ class Sandboxes:
         self._set_alarm(running)
         return sandbox
 
-    async def connect(self, sandbox_id: str, seconds: int) -> tuple[Sandbox, bool]:
-        """Resumes it if need be, and says whether it did. Its deadline only grows."""
+    async def connect(self, sandbox_id: str, seconds: int, *, memory: bool) -> tuple[Sandbox, bool]:
+        """Resumes it if need be, without `memory` from its disk alone, and says whether it did. Its
+        deadline only grows."""
 
         async def work() -> tuple[Sandbox, bool]:
             if running := self._running.get(sandbox_id):
                 await self._set_deadline(running, max(running.sandbox.ends_at, _deadline(seconds)))
                 return running.sandbox, False
             try:
+                if not memory:
+                    await self._reboot(await self.get(sandbox_id))
                 return await self._start(await self.get(sandbox_id), seconds, records.save), True
             except SnapshotLost as error:
                 await self._forget(sandbox_id, str(error))
                 raise NotRunning(sandbox_id, str(error)) from error
 
         return await self._operations.run(sandbox_id, work)
+
+    async def _reboot(self, paused: Sandbox) -> None:
+        def record(db: Connection, snapshot_id: str) -> None:
+            records.save(db, replace(paused, placement=Placement(snapshot_id), received={}))
+
+        size = MachineSize(vcpus=paused.spec.vcpus, memory_mib=paused.spec.memory_mib)
+        (await reboot(self._host, paused.placement.head, size, record, is_template=False)).release()
 
     async def set_timeout(self, sandbox_id: str, seconds: int) -> None:
         async def work() -> None:
@@ -317,7 +335,7 @@ class Sandboxes:
                 return
             reason = _ENDINGS[trouble]
             if trouble is Trouble.VMM_EXITED:
-                reason += f" ({vm.process.last_words()})"
+                reason += f" ({vm.last_words()})"
             log.warning("sandbox %s ended: %s", sandbox_id, reason)
             await self._end(running, reason)
 
@@ -334,15 +352,16 @@ class Sandboxes:
             running.watcher.cancel()
         running.watcher = self._tasks.start(watch(), f"watcher of {sandbox_id}")
 
-    async def lose_all(self) -> None:
-        """For when blockd has died, and every writable layer's index with it."""
+    def on_disks(self, disk_names: Container[str] | None = None) -> list[Running]:
+        """Those that are running, or those of them that have these disks."""
+        everyone = self._running.values()
+        return [r for r in everyone if disk_names is None or r.machine.disk_name in disk_names]
 
-        async def lose(running: Running) -> None:
-            async with self._operations.lock(running.sandbox.id):
-                if self._is_current(running):
-                    await self._end(running, _ENDINGS[Trouble.STORAGE_FAILED])
-
-        await gather_all(*map(lose, list(self._running.values())))
+    async def lose(self, running: Running) -> None:
+        """For when its disk has failed."""
+        async with self._operations.lock(running.sandbox.id):
+            if self._is_current(running):
+                await self._end(running, _ENDINGS[Trouble.STORAGE_FAILED])
 
     async def adopt(self, vms: dict[str, Vm]) -> list[MicroVm]:
         """Picks up where an earlier server stopped. Takes from `vms` those that are sandboxes."""

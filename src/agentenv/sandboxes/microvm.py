@@ -1,8 +1,6 @@
 """One running guest and all that it holds: a VMM, a disk, a network slot and views."""
 
-import asyncio
 import contextlib
-import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,15 +11,16 @@ from sqlalchemy import Connection
 from agentenv.errors import AenvError, IncompatibleSnapshot, StorageError, VmmError
 from agentenv.guest.link import Link
 from agentenv.host.tasks import gather_all
-from agentenv.layers.extents import Table, data_size
+from agentenv.layers.extents import data_size
 from agentenv.layers.store import Layer, new_layer_id
 from agentenv.network.slot import Slot
 from agentenv.snapshots.holds import Hold
 from agentenv.snapshots.manifest import Manifest, Role
 from agentenv.snapshots.settling import Frozen
 from agentenv.snapshots.store import Checkpoint, SnapshotStore
-from agentenv.snapshots.views import View
-from agentenv.vmm.interface import BootFiles, Driver, Hardware, Vm
+from agentenv.snapshots.views import FrozenPages, View
+from agentenv.vmm.drivers import Drivers
+from agentenv.vmm.interface import BootFiles, Driver, Hardware, Platform, Vm
 
 
 @dataclass(frozen=True)
@@ -29,9 +28,8 @@ class Host:
     """What microVMs are made from."""
 
     store: SnapshotStore
-    driver: Driver
+    drivers: Drivers
     boot_files: BootFiles
-    vms_directory: Path
     guest_seconds: float
 
 
@@ -69,7 +67,11 @@ class MicroVm:
         self._vm: Vm | None = None
         self._upper: str | None = None
         self._views: dict[Role, View] = {}
-        self._slot: Slot
+        # None for an adopted VMM whose like this host can no longer start.
+        self._driver: Driver | None = None
+        self._platform: Platform
+        self._disk_path: Path
+        self._slot: Slot | None = None
         self.link: Link
 
     @property
@@ -81,33 +83,43 @@ class MicroVm:
     @property
     def placement(self) -> Placement:
         origin = self._views[Role.MEMORY].snapshot_id
-        return Placement(self._head, origin, self._upper, self.vm.process.directory.name)
+        return Placement(self._head, origin, self._upper, self.vm.jail.directory.name)
 
     @classmethod
     async def start(cls, host: Host, name: str, snapshot_id: str, received: dict[int, int]) -> Self:
         """Restores a snapshot, or boots one that is only a disk. It runs after `vm.proceed`."""
         manifest = await host.store.manifest(snapshot_id)
-        if manifest.platform and not host.driver.platform.can_restore(manifest.platform):
-            raise IncompatibleSnapshot(
-                f"the snapshot was taken on {manifest.platform},"
-                f" and this host has {host.driver.platform}"
-            )
+        saved = manifest.platform
+        driver = host.drivers.for_snapshot(saved) if saved else host.drivers.default
         self = cls(host, name, manifest)
-        self._upper = new_layer_id()
+        self._driver, self._platform, self._upper = driver, driver.platform, new_layer_id()
         async with self._assembling():
-            await gather_all(self._make_slot(received), self._make_disk())
-            await self._launch(boot=manifest.platform is None)
+            await self._layers.create(self._upper)
+            await self._attach_disk(0)
+            await self._switch(self._head, Role.MEMORY, Role.MODULES)
+            self._disk_path = await self._layers.blockd.expose(
+                self.disk_name, patient=driver.passes_on_io_errors
+            )
+            await self._launch(boot=saved is None)
+            self._join_slot(received)
         return self
 
     @classmethod
     async def adopt(cls, host: Host, name: str, placement: Placement, vm: Vm) -> Self:
         """Takes over from an earlier server, and finishes a checkpoint that it had committed."""
-        self = cls(host, name, await host.store.manifest(placement.head))
-        self._vm, self._upper = vm, placement.upper
+        manifest, blockd = await host.store.manifest(placement.head), host.store.layers.blockd
+        assert manifest.platform
+        self = cls(host, name, manifest)
+        self._vm, self._upper, self._platform = vm, placement.upper, manifest.platform
+        with contextlib.suppress(IncompatibleSnapshot):
+            self._driver = host.drivers.for_snapshot(manifest.platform)
         async with self._assembling():
-            self._use_slot(Slot.of_process(vm.process.pid), {})
+            self._join_slot({})
             await self._switch(placement.origin or self._head, Role.MEMORY, Role.MODULES)
-            await self._attach_disk((await self._layers.blockd.changes(self.disk_name)).revision)
+            self._disk_path = await blockd.exposed_at(self.disk_name)
+            await self._attach_disk(
+                (await blockd.changes(self.disk_name, self._disk_path)).revision
+            )
         return self
 
     @contextlib.asynccontextmanager
@@ -119,19 +131,10 @@ class MicroVm:
             await self.close(VmmError("the sandbox did not start"))
             raise
 
-    def _use_slot(self, slot: Slot, received: dict[int, int]) -> None:
-        self._slot = slot
-        self._resources.callback(slot.close)
-        self.link = Link(slot, self._host.guest_seconds, received)
-
-    async def _make_slot(self, received: dict[int, int]) -> None:
-        self._use_slot(await Slot.create(), received)
-
-    async def _make_disk(self) -> None:
-        assert self._upper
-        await self._layers.create(self._upper)
-        await self._attach_disk(0)
-        await self._switch(self._head, Role.MEMORY, Role.MODULES)
+    def _join_slot(self, received: dict[int, int]) -> None:
+        self._slot = Slot.of_process(self.vm.jail.process.pid)
+        self._resources.callback(self._slot.close)
+        self.link = Link(self._slot, self._host.guest_seconds, received)
 
     async def _switch(self, snapshot_id: str, *roles: Role) -> None:
         for role in roles:
@@ -147,25 +150,21 @@ class MicroVm:
         await self._layers.blockd.put_disk(self.disk_name, view, upper, revision)
 
     async def _launch(self, *, boot: bool = False) -> None:
-        host = self._host
-        directory = host.vms_directory / secrets.token_hex(8)
+        assert self._driver
         hardware = Hardware(
             size=self._size,
             slot=self._slot,
             memory=self._views[Role.MEMORY].path,
-            disk=self._layers.blockd.path(self.disk_name),
+            disk=self._disk_path,
             modules=self._views[Role.MODULES].path,
         )
         if boot:
-            self._vm = await host.driver.boot(directory, hardware, host.boot_files)
+            self._vm = await self._driver.boot(hardware, self._host.boot_files)
         else:
             state = await self._store.device_state(self._head)
-            self._vm = await host.driver.restore(directory, hardware, state)
+            self._vm = await self._driver.restore(hardware, state)
 
     async def _release_storage(self) -> None:
-        # If blockd has died, its devices have gone with it.
-        with contextlib.suppress(StorageError):
-            await self._layers.blockd.remove(self.disk_name)
         for view in self._views.values():
             view.close()
         await self._layers.remove(filter(None, [self._upper]))
@@ -175,6 +174,10 @@ class MicroVm:
         async with self._resources:
             if hasattr(self, "link"):
                 await self.link.cut(error)
+            # First, since a VMM cannot die while blockd holds its I/O back. If blockd has died, its
+            # devices have gone with it.
+            with contextlib.suppress(StorageError):
+                await self._layers.blockd.remove(self.disk_name)
             if self._vm:
                 await self._vm.kill()
 
@@ -216,7 +219,10 @@ class MicroVm:
                 undo.callback(baseline.close)
                 # A frozen VMM keeps all its memory, so a line of snapshots may have only one.
                 may_freeze = not await self._store.has_frozen_layer(self._head)
+                if stall := (await self._layers.blockd.stalled()).get(self.disk_name):
+                    raise stall
                 if next_upper:
+                    may_freeze &= self._driver is not None
                     undo.push_async_callback(self._layers.remove, [next_upper])
                     await self._layers.create(next_upper)
 
@@ -224,10 +230,11 @@ class MicroVm:
                 await vm.stop()
                 state = await vm.save_state()
                 # Only now: saving devices can write to the guest's memory.
-                (disk, revision), changed = await self._seal_and_scan(vm, self._upper)
-                memory = Layer(new_layer_id(), data_size(changed.extents))
-                freeze = may_freeze and (not next_upper or memory.stored_bytes > limit)
-                if not freeze:
+                disk, revision = await self._seal(self._upper)
+                changed = await vm.changed_memory() if next_upper or not may_freeze else None
+                memory = Layer(new_layer_id(), data_size(changed.extents) if changed else 0)
+                freeze = may_freeze and (not changed or memory.stored_bytes > limit)
+                if changed and not freeze:
                     undo.push_async_callback(self._layers.remove, [memory.id])
                     memory = await self._layers.pack(
                         memory.id, self._size.memory_bytes, changed, baseline=baseline.name
@@ -235,11 +242,11 @@ class MicroVm:
                 frozen = Frozen(vm, self._size.memory_bytes, baseline)
                 checkpoint = Checkpoint(
                     parent=self._head,
-                    platform=self._host.driver.platform,
+                    platform=self._platform,
                     device_state=state,
                     disk=disk,
                     memory=memory,
-                    frozen=(frozen, changed) if freeze else None,
+                    frozen=(frozen, FrozenPages(vm, changed)) if freeze else None,
                     is_template=is_template,
                 )
 
@@ -264,16 +271,11 @@ class MicroVm:
             self._head, self._upper = snapshot.id, next_upper
             yield snapshot, revision
 
-    async def _seal_and_scan(self, vm: Vm, upper: str) -> tuple[tuple[Layer | None, int], Table]:
-        async def seal() -> tuple[Layer | None, int]:
-            changes = await self._layers.blockd.changes(self.disk_name)
-            if not len(changes.extents):
-                return None, changes.revision
-            return await self._layers.seal_upper(upper, self._disk_size, changes), changes.revision
-
-        sealing, scanning = asyncio.create_task(seal()), asyncio.create_task(vm.changed_memory())
-        await gather_all(sealing, scanning)
-        return sealing.result(), scanning.result()
+    async def _seal(self, upper: str) -> tuple[Layer | None, int]:
+        changes = await self._layers.blockd.changes(self.disk_name, self._disk_path)
+        if not len(changes.extents):
+            return None, changes.revision
+        return await self._layers.seal_upper(upper, self._disk_size, changes), changes.revision
 
     async def _proceed_if_able(self) -> None:
         with contextlib.suppress(VmmError):

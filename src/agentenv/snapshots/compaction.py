@@ -1,6 +1,5 @@
 """Merges the upper layers of deep stacks, so that a long history costs no more than a short one."""
 
-import asyncio
 from collections.abc import Sequence
 
 from agentenv.catalog.database import Database
@@ -35,7 +34,7 @@ async def compact(
         own = stack.own_layers
         if count := run_length([known[layer][1] for layer in own], max_depth):
             run = own[-count:]
-            table = await asyncio.to_thread(views.flatten, run)
+            table = await views.flatten(run)
             merged = await layers.pack(new_layer_id(), stack.size, table, background=True)
             try:
                 await layers.sync(merged.id)

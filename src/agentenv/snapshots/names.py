@@ -15,6 +15,7 @@ from agentenv.catalog.paging import Page, PageRequest, fetch_page
 from agentenv.catalog.schema import now, tags, templates
 from agentenv.errors import InvalidRequest, NotFound
 
+BASE = "base"
 DEFAULT_TAG = "default"
 _REFERENCE = re.compile(r"((?:\w[\w.-]{0,127}/)?\w[\w.-]{0,127})(?::(\w[\w.-]{0,127}))?", re.ASCII)
 _TAGGED = select(tags, templates.c.name, templates.c.recipe).join(templates)

@@ -52,6 +52,10 @@ def layers_of(db: Connection, snapshot_id: str) -> dict[str, tuple[LayerState, i
     return {row.id: (LayerState(row.state), row.stored_bytes) for row in db.execute(query)}
 
 
+def is_durable(db: Connection, snapshot_id: str) -> bool:
+    return all(state is LayerState.DURABLE for state, _ in layers_of(db, snapshot_id).values())
+
+
 def _link(db: Connection, manifest: Manifest) -> None:
     links = [{"snapshot_id": manifest.id, "layer_id": layer} for layer in manifest.layers]
     db.execute(insert(snapshot_layers), links)

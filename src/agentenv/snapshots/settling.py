@@ -116,17 +116,18 @@ class Settler:
         await self._database.run(records.set_layer_state, layer_id, state)
 
     async def _drain(self, layer_id: str, frozen: Frozen) -> None:
-        if table := self._views.frozen.get(layer_id):
+        if pages := self._views.frozen.get(layer_id):
             baseline = frozen.baseline.name if frozen.baseline else None
             if baseline not in self._views.names:  # blockd has been restarted.
                 baseline = None
             try:
+                table = await pages.table()
                 layer = await self._layers.pack(
                     layer_id, frozen.memory_bytes, table, baseline=baseline, background=True
                 )
             except StorageError:
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(frozen.vm.process.exited.wait(), _RETRY_SECONDS)
+                    await asyncio.wait_for(frozen.vm.jail.process.exited.wait(), _RETRY_SECONDS)
                     log.error("layer %s is lost: its VMM was killed", layer_id)
                     await self._database.run(records.set_layer_state, layer_id, LayerState.LOST)
                     return

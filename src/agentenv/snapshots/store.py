@@ -15,15 +15,14 @@ from agentenv.config import SnapshotSettings
 from agentenv.errors import AenvError, NotFound
 from agentenv.guest.protocol import PROTOCOL
 from agentenv.host.tasks import Tasks
-from agentenv.layers.extents import Table
 from agentenv.layers.store import Layer, LayerStore
-from agentenv.snapshots import records
+from agentenv.snapshots import names, records
 from agentenv.snapshots.compaction import compact
 from agentenv.snapshots.holds import Hold, Holds
 from agentenv.snapshots.manifest import GuestDefaults, Manifest, Role, Stack
 from agentenv.snapshots.records import LayerState
 from agentenv.snapshots.settling import Frozen, Settler
-from agentenv.snapshots.views import Views
+from agentenv.snapshots.views import FrozenPages, Views
 from agentenv.vmm.interface import MachineSize, Platform, Vm
 
 log = logging.getLogger(__name__)
@@ -44,7 +43,7 @@ class Checkpoint:
     disk: Layer | None
     memory: Layer
     # Set if `memory` has no file yet: its VMM, and where in there its pages are.
-    frozen: tuple[Frozen, Table] | None
+    frozen: tuple[Frozen, FrozenPages] | None
     is_template: bool
 
 
@@ -75,7 +74,7 @@ class SnapshotStore:
             if vm_id is None:
                 self._settler.expect(layer_id, None)
             elif vm := vms.pop(vm_id, None):
-                self.views.frozen[layer_id] = await vm.changed_memory()
+                self.views.frozen[layer_id] = FrozenPages(vm)
                 size = await self.database.run(records.memory_size_under, layer_id)
                 self._settler.expect(layer_id, Frozen(vm, size, None))
             else:
@@ -143,13 +142,20 @@ class SnapshotStore:
 
         def add(db: Connection, snapshot_id: str) -> None:
             source = records.manifest_of(db, source_id)
+            # The kernel that will boot it is today's, and so must its modules be.
+            base = records.manifest_of(db, names.resolve(db, names.BASE).snapshot_id)
+            stacks = {
+                Role.MEMORY: Stack(size=size.memory_bytes),
+                Role.DISK: source.stacks[Role.DISK],
+                Role.MODULES: base.stacks[Role.MODULES],
+            }
             changes = {
                 "id": snapshot_id,
                 "parent": source_id,
                 "size": size,
                 "platform": None,
                 "envd_protocol": PROTOCOL,
-                "stacks": {**source.stacks, Role.MEMORY: Stack(size=size.memory_bytes)},
+                "stacks": stacks,
             }
             records.add_snapshot(db, source.model_copy(update=changes), b"")
 
@@ -175,7 +181,7 @@ class SnapshotStore:
 
         def add(db: Connection, snapshot_id: str) -> None:
             if frozen:
-                records.add_layer(db, memory, LayerState.FROZEN, frozen.vm.process.directory.name)
+                records.add_layer(db, memory, LayerState.FROZEN, frozen.vm.jail.directory.name)
             else:
                 records.add_layer(db, memory, LayerState.WRITTEN)
             if disk:

@@ -2,17 +2,18 @@
 
 import asyncio
 import contextlib
-from collections.abc import Container, Iterable
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from agentenv.catalog.database import Database
-from agentenv.errors import SnapshotLost
+from agentenv.errors import SnapshotLost, StorageError, VmmError
 from agentenv.layers.extents import Table, stack
 from agentenv.layers.store import LayerStore
 from agentenv.snapshots import records
 from agentenv.snapshots.holds import Hold, Holds
 from agentenv.snapshots.manifest import Role
+from agentenv.vmm.interface import Vm
 
 # An unused view keeps its cached pages, so the next sandbox from a busy template starts warm.
 _IDLE_VIEWS = 48
@@ -28,6 +29,23 @@ class _Device:
     @property
     def name(self) -> str:
         return f"{self.snapshot_id}.{self.role}"
+
+
+class FrozenPages:
+    """Where a stopped VMM has a layer's pages. Looking takes longer the more there are, so a pause
+    leaves it to whoever first needs them."""
+
+    def __init__(self, vm: Vm, table: Table | None = None) -> None:
+        self._vm, self._table = vm, table
+        self._lock = asyncio.Lock()
+
+    async def table(self) -> Table:
+        async with self._lock:
+            try:
+                self._table = self._table or await self._vm.changed_memory()
+            except VmmError as error:
+                raise StorageError(f"cannot read a paused guest's memory: {error}") from error
+            return self._table
 
 
 class View:
@@ -56,7 +74,7 @@ class Views:
         # Held from reading a stack until blockd has opened its sources, so they cannot go between.
         self._lock = asyncio.Lock()
         # Layers that have no file yet, and are read from a stopped VMM.
-        self.frozen: dict[str, Table] = {}
+        self.frozen: dict[str, FrozenPages] = {}
 
     @property
     def names(self) -> set[str]:
@@ -75,14 +93,17 @@ class Views:
             undo.pop_all()
         return View(device, self._layers.blockd.path(device.name), hold)
 
-    def flatten(self, layers: Iterable[str]) -> Table:
-        """Blocks."""
-        return stack([self.frozen.get(layer) or self._layers.table(layer) for layer in layers])
+    async def flatten(self, layers: Sequence[str]) -> Table:
+        pages = {layer: self.frozen[layer] for layer in layers if layer in self.frozen}
+        tables = {layer: await each.table() for layer, each in pages.items()}
+        return await asyncio.to_thread(
+            lambda: stack([tables.get(layer) or self._layers.table(layer) for layer in layers])
+        )
 
     async def _put(self, device: _Device) -> None:
         manifest = await self._database.run(records.whole_manifest_of, device.snapshot_id)
         wanted = manifest.stacks[device.role]
-        table = await asyncio.to_thread(self.flatten, wanted.layers)
+        table = await self.flatten(wanted.layers)
         is_memory = device.role is Role.MEMORY
         await self._layers.blockd.put_view(device.name, wanted.size, table, is_memory=is_memory)
         device.layers = wanted.layers

@@ -6,25 +6,13 @@ from collections.abc import AsyncIterator
 from sqlalchemy import Connection, insert, select
 
 from agentenv.catalog.schema import variants
-from agentenv.config import LEAST_MEMORY_MIB, MOST_VCPUS
 from agentenv.errors import InvalidRequest, NotFound
-from agentenv.host import probes
+from agentenv.sandboxes.booting import reboot
 from agentenv.sandboxes.microvm import Host
 from agentenv.sandboxes.operations import Operations
 from agentenv.snapshots import names
 from agentenv.snapshots.manifest import Manifest
-from agentenv.templates.booting import boot_and_snapshot
 from agentenv.vmm.interface import MachineSize
-
-
-def check_size(size: MachineSize) -> None:
-    if not 1 <= size.vcpus <= MOST_VCPUS:
-        raise InvalidRequest(f"cpuCount must be from 1 to {MOST_VCPUS}, not {size.vcpus}")
-    if not LEAST_MEMORY_MIB <= size.memory_mib <= probes.memory_mib():
-        raise InvalidRequest(
-            f"memoryMB must be from {LEAST_MEMORY_MIB} to this host's {probes.memory_mib()},"
-            f" not {size.memory_mib}"
-        )
 
 
 class Templates:
@@ -35,22 +23,21 @@ class Templates:
 
     @contextlib.asynccontextmanager
     async def resolved(
-        self, reference: str, vcpus: int | None, memory_mib: int | None
+        self, reference: str, vcpus: int | None, memory_mib: int | None, *, memory: bool
     ) -> AsyncIterator[tuple[names.Tagged, Manifest]]:
-        """The snapshot stays for as long as the body runs."""
+        """The snapshot stays for as long as the body runs. Without `memory`, its disk is booted."""
         with contextlib.ExitStack() as holds:
             tagged, manifest = await self._hold(reference, holds)
             size = MachineSize(
                 vcpus=manifest.size.vcpus if vcpus is None else vcpus,
                 memory_mib=manifest.size.memory_mib if memory_mib is None else memory_mib,
             )
-            if size != manifest.size:
-                check_size(size)
-                if tagged.recipe is None:
+            if size != manifest.size or not memory:
+                if tagged.recipe is None and memory:
                     raise InvalidRequest(
                         f"snapshot '{reference}' is a running guest with cpuCount"
                         f" {manifest.size.vcpus} and memoryMB {manifest.size.memory_mib},"
-                        " and cannot start at another size"
+                        " and cannot start at another size but with memory: false"
                     )
                 manifest = await self._store.manifest(await self._variant(manifest.id, size))
             yield tagged, manifest
@@ -67,7 +54,7 @@ class Templates:
 
     async def _variant(self, source_id: str, size: MachineSize) -> str:
         """Boots the template's disk at that size, once. The result lasts as long as its source."""
-        key = f"{size.vcpus} vCPUs, {size.memory_mib} MiB"
+        key = f"{size.vcpus} vCPUs, {size.memory_mib} MiB, {self._host.drivers.default.platform}"
 
         def find(db: Connection) -> str | None:
             wanted = variants.c.source_id == source_id, variants.c.key == key
@@ -81,10 +68,7 @@ class Templates:
         async def work() -> str:
             if found := await self._store.database.run(find):
                 return found
-            with (
-                await self._store.disk_of(source_id, size) as disk,
-                await boot_and_snapshot(self._host, disk.id, record) as snapshot,
-            ):
+            with await reboot(self._host, source_id, size, record, is_template=True) as snapshot:
                 return snapshot.id
 
         return await self._builds.run(f"{source_id} {key}", work)

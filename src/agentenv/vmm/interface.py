@@ -1,5 +1,6 @@
 """What every VMM driver offers."""
 
+import asyncio
 from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
@@ -7,14 +8,16 @@ from typing import Protocol
 
 from pydantic import BaseModel, ConfigDict
 
-from agentenv.host.processes import Process
+from agentenv.errors import VmmError
+from agentenv.host.jail import Jail
 from agentenv.layers.extents import Table
 from agentenv.network.slot import Slot
 
 # Two calibrations of one clock differ a little.
 _CLOCK_TOLERANCE = 0.01
-# How a memory file's name ends, which is how it is found among a VMM's mappings.
-MEMORY_SUFFIX = ".memory"
+_LARGEST_STATE = 64 << 20
+
+ANSWER_SECONDS = 120
 
 
 class MachineSize(BaseModel):
@@ -65,7 +68,8 @@ class Platform(BaseModel):
 @dataclass(frozen=True)
 class Hardware:
     size: MachineSize
-    slot: Slot
+    # None for a new one, which `Slot.of_process` then finds.
+    slot: Slot | None
     # Mapped privately: the VMM's own pages then hold every change.
     memory: Path
     disk: Path
@@ -90,21 +94,22 @@ class Trouble(Enum):
 
 
 class Vm(Protocol):
-    """One VMM process. It is named by its directory."""
+    """One VMM process. It is named by its jail's directory."""
 
-    process: Process
+    jail: Jail
 
     async def stop(self) -> None:
-        """Stops the vCPUs, and returns once no device has I/O under way."""
+        """Stops the vCPUs."""
 
     async def proceed(self) -> None:
         """Runs the vCPUs. Harmless if they are running."""
 
     async def save_state(self) -> bytes:
-        """Everything but memory and disks, of a stopped VM."""
+        """Everything but memory and disks, of a stopped VM. Afterwards no I/O is under way."""
 
     async def changed_memory(self) -> Table:
-        """Where in the stopped process each page lies that may differ from the memory file."""
+        """After `save_state`: every page that may differ from the memory file. The table holds
+        until the VM runs or is killed."""
 
     async def release_network(self) -> None:
         """Lets another VMM take over the slot. This VM never runs again."""
@@ -114,6 +119,9 @@ class Vm(Protocol):
     async def console(self) -> str:
         """The end of what the guest printed, for explaining a failure."""
 
+    def last_words(self) -> str:
+        """How the process ended."""
+
     async def kill(self) -> None:
         """Ends the process and removes its directory."""
 
@@ -122,10 +130,32 @@ class Driver(Protocol):
     """A VM that it returns does not run until `proceed`."""
 
     platform: Platform
+    most_vcpus: int
+    # If so, the guest would take the host's I/O errors for its own, and must not be shown them.
+    passes_on_io_errors: bool
 
-    async def boot(self, directory: Path, hardware: Hardware, files: BootFiles) -> Vm: ...
+    async def boot(self, hardware: Hardware, files: BootFiles) -> Vm: ...
 
-    async def restore(self, directory: Path, hardware: Hardware, state: bytes) -> Vm: ...
+    async def restore(self, hardware: Hardware, state: bytes) -> Vm: ...
 
-    async def adopt(self, process: Process) -> Vm:
-        """Takes charge of a VMM that an earlier server started, and leaves its state as it is."""
+    def start_ahead(self, count: int) -> None:
+        """Keeps that many processes ready, if the VMM can start before it knows its guest."""
+
+    async def close(self) -> None:
+        """Ends the processes that are only kept ready."""
+
+
+async def read_state(path: Path) -> bytes:
+    """Of a file that a VMM wrote."""
+
+    def read() -> bytes:
+        with open(path, "rb") as file:
+            return file.read(_LARGEST_STATE + 1)
+
+    try:
+        state = await asyncio.to_thread(read)
+    except OSError as error:
+        raise VmmError(f"cannot read the VMM's state: {error}") from error
+    if not 0 < len(state) <= _LARGEST_STATE:
+        raise VmmError("the VMM's state is empty, or impossibly large")
+    return state

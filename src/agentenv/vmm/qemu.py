@@ -4,26 +4,26 @@ import asyncio
 import base64
 import contextlib
 import os
-import shutil
 import socket
-from collections.abc import AsyncIterator, Sequence
-from pathlib import Path
+from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any, Self
 
 from qemu.qmp import EventListener, QMPClient, QMPError
 
+from agentenv.config import MOST_VCPUS, MachineSettings
 from agentenv.errors import VmmError
-from agentenv.host.processes import Process, connect_to, listen_at
-from agentenv.host.tasks import cancel
+from agentenv.host.confinement import Shared
+from agentenv.host.jail import Jail, Jailer, Program
+from agentenv.host.processes import connect_to, listen_at
+from agentenv.host.tasks import cancel, gather_all, undone_on_failure
 from agentenv.layers.extents import Table
-from agentenv.network.slot import CARDS, Slot
-from agentenv.vmm.interface import MEMORY_SUFFIX, BootFiles, Hardware, Trouble
-from agentenv.vmm.pagemap import private_pages
-from agentenv.vmm.qemu_machine import CONSOLE_SIZE, QemuMachine, drive, private_memory
+from agentenv.network.slot import CARDS, Slot, slot_or_new
+from agentenv.vmm import hardware as parts
+from agentenv.vmm.interface import ANSWER_SECONDS, BootFiles, Hardware, Trouble, read_state
+from agentenv.vmm.pagemap import changed_pages
+from agentenv.vmm.qemu_machine import QemuMachine
 
-_ANSWER_SECONDS = 120
 _SOCKET = "qmp"
-_STATE = "state"
 _TROUBLES = ("SHUTDOWN", "BLOCK_IO_ERROR")
 
 
@@ -39,53 +39,47 @@ class _Monitor(QMPClient):
 
 
 class QemuVm:
-    def __init__(self, process: Process) -> None:
-        self.process = process
+    def __init__(self, jail: Jail) -> None:
+        self.jail = jail
         self._monitor = _Monitor()
         self._socket: socket.socket
 
     @classmethod
-    async def launch(cls, arguments: Sequence[str], directory: Path, slot: Slot) -> Self:
-        await asyncio.to_thread(directory.mkdir, parents=True)
-        try:
-            with listen_at(directory / _SOCKET) as listener:
+    async def launch(
+        cls, arguments: Sequence[str], files: Mapping[str, Shared], jail: Jail, slot: Slot
+    ) -> Self:
+        self = cls(jail)
+        async with undone_on_failure(self.kill):
+            with listen_at(jail.directory / _SOCKET) as listener:
                 chardev = f"socket,id=qmp,fd={listener.fileno()},server=on,wait=off"
-                process = await Process.start(
-                    [*arguments, "-chardev", chardev, "-mon", "chardev=qmp,mode=control"],
-                    directory,
-                    pass_fds=[listener.fileno()],
-                    network=slot.namespace,
-                )
-        except BaseException:
-            shutil.rmtree(directory, ignore_errors=True)
-            raise
-        vm = cls(process)
-        async with vm.killed_on_failure():
-            await vm.connect()
-        return vm
+                arguments = [*arguments, "-chardev", chardev, "-mon", "chardev=qmp,mode=control"]
+                program = Program(arguments, files, [parts.STATE], [listener.fileno()])
+                await jail.start(program, slot.namespace)
+            await self._connect()
+            jail.withdraw_if_device(parts.DISK)
+        return self
 
-    @contextlib.asynccontextmanager
-    async def killed_on_failure(self) -> AsyncIterator[None]:
-        try:
-            yield
-        except BaseException:
-            await self.kill()
-            raise
+    @classmethod
+    async def adopt(cls, jail: Jail) -> Self:
+        self = cls(jail)
+        await self._connect()
+        return self
 
     @contextlib.asynccontextmanager
     async def _talking(self, about: str) -> AsyncIterator[None]:
         try:
-            async with asyncio.timeout(_ANSWER_SECONDS):
+            async with asyncio.timeout(ANSWER_SECONDS):
                 yield
         except (QMPError, OSError) as error:
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self.process.exited.wait(), 0.2)
-            cause = self.process.last_words() if self.process.exited.is_set() else repr(error)
+            cause = self.last_words() if await self.jail.process.ends_soon() else repr(error)
             raise VmmError(f"QEMU failed at {about}: {cause}") from error
 
-    async def connect(self) -> None:
+    def last_words(self) -> str:
+        return self.jail.process.last_words()
+
+    async def _connect(self) -> None:
         async with self._talking("start-up"):
-            self._socket = connect_to(self.process.directory / _SOCKET)
+            self._socket = connect_to(self.jail.directory / _SOCKET)
             await self._monitor.connect(self._socket)
 
     async def execute(self, command: str, **arguments: object) -> Any:
@@ -95,7 +89,7 @@ class QemuVm:
     async def _event(self, listener: EventListener) -> Any:
         """The next event, or None if the process ends first."""
         event = asyncio.create_task(listener.get())
-        exited = asyncio.create_task(self.process.exited.wait())
+        exited = asyncio.create_task(self.jail.process.exited.wait())
         try:
             await asyncio.wait([event, exited], return_when=asyncio.FIRST_COMPLETED)
             return event.result() if event.done() else None
@@ -108,8 +102,8 @@ class QemuVm:
         await self.execute("migrate-set-capabilities", capabilities=events)
         async with self._talking("getfd"):
             socket.send_fds(self._socket, [b" "], [fd])
-        await self.execute("getfd", fdname=_STATE)
-        await self.execute(command, uri=f"fd:{_STATE}")
+        await self.execute("getfd", fdname=parts.STATE)
+        await self.execute(command, uri=f"fd:{parts.STATE}")
         async with self._talking(command):
             while event := await self._event(self._monitor.migration):
                 if event["data"]["status"] == "completed":
@@ -126,11 +120,11 @@ class QemuVm:
 
     async def save_state(self) -> bytes:
         # Despite its name, this needs no Xen. It is the one command that saves without RAM.
-        await self.execute("xen-save-devices-state", filename=_STATE, live=False)
-        return await asyncio.to_thread((self.process.directory / _STATE).read_bytes)
+        await self.execute("xen-save-devices-state", filename=parts.STATE, live=False)
+        return await read_state(self.jail.path(parts.STATE))
 
     async def changed_memory(self) -> Table:
-        return await asyncio.to_thread(private_pages, self.process.pid, MEMORY_SUFFIX)
+        return await asyncio.to_thread(changed_pages, self.jail.process.pid, parts.MEMORY)
 
     async def release_network(self) -> None:
         for card in CARDS:
@@ -151,7 +145,7 @@ class QemuVm:
         # In pieces: the monitor's client refuses long lines.
         text = b""
         with contextlib.suppress(VmmError):
-            while len(text) < CONSOLE_SIZE and (
+            while len(text) < parts.CONSOLE_SIZE and (
                 piece := await self.execute(
                     "ringbuf-read", device="console", size=16384, format="base64"
                 )
@@ -160,38 +154,52 @@ class QemuVm:
         return text.decode(errors="replace")
 
     async def kill(self) -> None:
-        await self.process.kill()
+        await self.jail.destroy()
         # It raises whatever ended the connection, which here is the kill.
         with contextlib.suppress(QMPError, OSError, EOFError):
             await self._monitor.disconnect()
-        await asyncio.to_thread(shutil.rmtree, self.process.directory, ignore_errors=True)
 
 
 class QemuDriver:
-    def __init__(self, machine: QemuMachine) -> None:
+    most_vcpus = MOST_VCPUS
+    passes_on_io_errors = False
+
+    def __init__(self, machine: QemuMachine, jailer: Jailer, settings: MachineSettings) -> None:
+        self.machine = machine
         self.platform = machine.platform
-        self._machine = machine
+        self._jailer = jailer
+        self._settings = settings
 
-    def _arguments(self, hardware: Hardware) -> list[str]:
-        memory = private_memory(hardware.memory)
-        disks = drive(hardware.disk), drive(hardware.modules)
-        return self._machine.arguments(hardware.size, memory, *disks)
+    async def _launch(
+        self, hardware: Hardware, arguments: list[str], files: dict[str, Shared]
+    ) -> QemuVm:
+        machine, settings = self.machine, self._settings
+        is_direct = await asyncio.to_thread(hardware.disk.is_block_device)
+        arguments[:0] = machine.arguments(hardware.size, settings.disk_rate_limit, direct=is_direct)
+        files |= machine.runtime | parts.storage(hardware, machine.memory_access)
+        async with slot_or_new(hardware.slot, settings.network_rate_limit) as slot:
+            return await QemuVm.launch(arguments, files, await self._jailer.create(), slot)
 
-    async def boot(self, directory: Path, hardware: Hardware, files: BootFiles) -> QemuVm:
-        arguments = self._arguments(hardware) + self._machine.boot_arguments(files)
-        return await QemuVm.launch(arguments, directory, hardware.slot)
+    async def boot(self, hardware: Hardware, files: BootFiles) -> QemuVm:
+        vm = await self._launch(hardware, self.machine.boot_arguments(), parts.boot_files(files))
+        async with undone_on_failure(vm.kill):
+            await vm.jail.limit(parts.limits(hardware.size))
+        return vm
 
-    async def restore(self, directory: Path, hardware: Hardware, state: bytes) -> QemuVm:
+    async def restore(self, hardware: Hardware, state: bytes) -> QemuVm:
         with os.fdopen(os.memfd_create("state"), "w+b") as file:
             file.write(state)
             file.seek(0)
-            arguments = [*self._arguments(hardware), "-incoming", "defer"]
-            vm = await QemuVm.launch(arguments, directory, hardware.slot)
-            async with vm.killed_on_failure():
-                await vm.migrate("migrate-incoming", file.fileno())
+            vm = await self._launch(hardware, ["-incoming", "defer"], {})
+            async with undone_on_failure(vm.kill):
+                await gather_all(
+                    vm.jail.limit(parts.limits(hardware.size)),
+                    vm.migrate("migrate-incoming", file.fileno()),
+                )
         return vm
 
-    async def adopt(self, process: Process) -> QemuVm:
-        vm = QemuVm(process)
-        await vm.connect()
-        return vm
+    def start_ahead(self, count: int) -> None:
+        """QEMU needs its guest's size and files from the start."""
+
+    async def close(self) -> None:
+        """It keeps none."""

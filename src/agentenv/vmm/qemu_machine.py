@@ -1,137 +1,136 @@
 """Which QEMU to run, and the virtual hardware to ask it for."""
 
-import hashlib
-import os
-import platform
 import re
-import subprocess
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
-from agentenv.config import QemuSettings
+from agentenv.config import DiskRateLimit, Settings
 from agentenv.errors import HostError
 from agentenv.host import probes
+from agentenv.host.confinement import Access, Shared
+from agentenv.host.jail import runtime_of
 from agentenv.network.slot import CARDS
-from agentenv.vmm.interface import BootFiles, MachineSize, Platform
-
-CONSOLE_SIZE = 64 * 1024
+from agentenv.programs import ARCHITECTURES
+from agentenv.vmm import hardware
+from agentenv.vmm.interface import MachineSize, Platform
 
 _HARDWARE = 1
 _OLDEST = (7, 2)
-# x86-64-v2, which NumPy asks for, with AES and a timer that runs in idle states.
-_EMULATED_CPU = "Westmere-v1"
-_KERNEL_ARGUMENTS = (
-    "console=ttyS0 quiet panic=-1 reboot=t pci=off i8042.noaux i8042.nokbd"
-    # These keep an idle guest idle.
-    " nowatchdog psi=0 sysctl.vm.compaction_proactiveness=0 sysctl.vm.stat_interval=60"
-    # These keep it from touching pages that it does not need, each of which a snapshot would store.
-    " init_on_alloc=0 transparent_hugepage=madvise"
-)
+# The first that can map a file privately without opening it for writing.
+_MAPS_READ_ONLY = (8, 2)
+_SANDBOX = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"
 
 
-def _escaped(path: Path) -> str:
-    return str(path).replace(",", ",,")
+@dataclass(frozen=True)
+class _Board:
+    machine: str
+    emulated_cpu: str
+    kernel_arguments: str
 
 
-def _accelerator(settings: QemuSettings) -> str:
-    usable = os.access("/dev/kvm", os.R_OK | os.W_OK)
-    if settings.accelerator == "kvm" and not usable:
-        raise HostError("qemu.accelerator is kvm, but /dev/kvm is missing or not accessible")
-    if settings.accelerator == "auto":
-        return "kvm" if usable and probes.cpu_can_virtualize() else "tcg"
-    return settings.accelerator
-
-
-def _version(binary: Path) -> str:
-    try:
-        banner = subprocess.run([binary, "--version"], capture_output=True, text=True, timeout=60)
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise HostError(f"cannot run {binary}: {error}") from error
-    found = re.search(r"version ((\d+)\.(\d+).*)", banner.stdout)
-    if not found or (int(found[2]), int(found[3])) < _OLDEST:
-        has = f"is QEMU {found[1]}" if found else "is not QEMU"
-        raise HostError(f"{binary} {has}; install QEMU 7.2 or later, or set qemu.binary_path")
-    return found[1]
-
-
-def _host_cpu() -> str:
-    features = " ".join(sorted(probes.cpu_field("flags").split()))
-    return f"{probes.cpu_field('model name')} {hashlib.sha256(features.encode()).hexdigest()[:8]}"
+_BOARDS = {
+    # x86-64-v2, which NumPy asks for, with AES and a timer that runs in idle states.
+    "x86_64": _Board("microvm,rtc=on,pit=off,pic=off", "Westmere-v1", "console=ttyS0 reboot=t"),
+    "aarch64": _Board("virt,gic-version=max,its=off,acpi=off", "cortex-a72", "console=ttyAMA0"),
+}
 
 
 @dataclass(frozen=True)
 class QemuMachine:
     binary: Path
     platform: Platform
+    runtime: dict[str, Shared]
+    has_own_filter: bool
+    memory_access: Access
 
     @classmethod
-    def probe(cls, settings: QemuSettings) -> Self:
-        if platform.machine() != "x86_64":
-            raise HostError(f"only x86-64 hosts are supported, and this is {platform.machine()}")
-        binary = settings.binary_path or probes.find_program("qemu-system-x86_64")
+    def probe(cls, settings: Settings, accelerator: Literal["kvm", "tcg"]) -> Self:
+        architecture = settings.machine.architecture
+        binary = settings.qemu.binary_path or probes.find_program(f"qemu-system-{architecture}")
         if binary is None:
-            raise HostError("QEMU is missing; run: apt-get install qemu-system-x86")
-        accelerator = _accelerator(settings)
+            package = ARCHITECTURES[architecture].qemu_package
+            raise HostError(f"QEMU is missing; run: apt-get install {package}")
+        binary = binary.resolve()
+        usage = probes.output_of(binary, "-help")
+        found = re.search(r"QEMU.* version ((\d+)\.(\d+).*)", usage)
+        if not found or (series := (int(found[2]), int(found[3]))) < _OLDEST:
+            has = f"is QEMU {found[1]}" if found else "is not QEMU"
+            raise HostError(f"{binary} {has}; install QEMU 7.2 or later, or set qemu.binary_path")
         emulated = accelerator == "tcg"
+        firmware = map(Path, probes.output_of(binary, "-L", "help").splitlines())
+        directories = {path.resolve() for path in firmware if path.is_dir()}
         return cls(
             binary,
             Platform(
                 vmm="qemu",
-                version=_version(binary),
+                version=found[1],
                 hardware=_HARDWARE,
-                architecture=platform.machine(),
+                architecture=architecture,
                 accelerator=accelerator,
-                cpu=_EMULATED_CPU if emulated else _host_cpu(),
-                clock_khz=probes.clock_khz() if emulated else 0,
+                cpu=_BOARDS[architecture].emulated_cpu if emulated else hardware.host_cpu(),
+                clock_khz=probes.clock_khz() if emulated and architecture == "x86_64" else 0,
             ),
+            runtime_of(binary)
+            | {str(path): Shared(path) for path in directories}
+            | hardware.devices(kvm=not emulated),
+            has_own_filter="\n-sandbox" in usage,
+            memory_access=Access.READ if series >= _MAPS_READ_ONLY else Access.WRITE,
         )
+
+    def __str__(self) -> str:
+        return f"QEMU {self.platform.version} {'under emulation' if self._emulated else 'on KVM'}"
 
     @property
     def _emulated(self) -> bool:
         return self.platform.accelerator == "tcg"
 
-    def arguments(self, size: MachineSize, memory: str, disk: str, modules: str) -> list[str]:
-        """`memory` is a backend and the disks are drives, each with its options but no ID."""
-        machine = "microvm,rtc=on,pit=off,pic=off,memory-backend=ram,suppress-vmdesc=on"
+    def arguments(
+        self, size: MachineSize, limit: DiskRateLimit, *, direct: bool, maps_memory: bool = True
+    ) -> list[str]:
+        """A `direct` disk bypasses the host's page cache."""
+        board = _BOARDS[self.platform.architecture]
+        memory = "memory-backend-ram"
+        if maps_memory:
+            memory = f"memory-backend-file,mem-path={hardware.MEMORY},share=off"
+            memory += ",readonly=on,rom=off" if self.memory_access is Access.READ else ""
+        console = f"ringbuf,id=console,size={hardware.CONSOLE_SIZE}"
         arguments = [
             *(str(self.binary), "-nodefaults", "-no-user-config", "-display", "none", "-S"),
-            *("-machine", machine, "-global", "migration.send-configuration=off"),
+            *(("-sandbox", _SANDBOX) if self.has_own_filter else ()),
+            *("-machine", f"{board.machine},memory-backend=ram,suppress-vmdesc=on"),
+            *("-global", "migration.send-configuration=off"),
             *("-accel", "tcg,tb-size=128" if self._emulated else "kvm"),
-            *("-cpu", _EMULATED_CPU if self._emulated else "host"),
+            *("-cpu", board.emulated_cpu if self._emulated else "host"),
             *("-smp", str(size.vcpus), "-m", f"{size.memory_mib}M"),
             *("-object", f"{memory},id=ram,size={size.memory_mib}M"),
             # The process stays when the guest ends, so that its console can be read.
             *("-action", "reboot=shutdown,shutdown=pause"),
-            *("-chardev", f"ringbuf,id=console,size={CONSOLE_SIZE}", "-serial", "chardev:console"),
+            *("-chardev", console, "-serial", "chardev:console"),
             *("-global", "virtio-mmio.force-legacy=false"),
         ]
         # The host's I/O errors stop the VM: the guest must not take them for its own.
         drive = "format=raw,if=none,file.locking=off,rerror=stop"
-        arguments += ["-drive", f"{disk},{drive},id=disk,werror=stop,discard=unmap"]
-        arguments += ["-drive", f"{modules},{drive},id=modules,readonly=on"]
-        devices = ["virtio-blk-device,drive=disk", "virtio-blk-device,drive=modules"]
+        disk = f"file={hardware.DISK},{drive},id=disk,werror=stop,discard=unmap,cache.no-flush=on"
+        disk += f",cache.direct={'on' if direct else 'off'}"
+        disk += f",throttling.bps-total={limit.bytes_per_second}"
+        disk += f",throttling.iops-total={limit.operations_per_second}"
+        arguments += ["-drive", disk, "-device", "virtio-blk-device,drive=disk"]
+        arguments += ["-drive", f"file={hardware.MODULES},{drive},id=modules,readonly=on"]
+        arguments += ["-device", "virtio-blk-device,drive=modules"]
         for card in CARDS:
             tap = f"tap,id={card.tap},ifname={card.tap},script=no,downscript=no"
-            arguments += ["-netdev", tap]
-            devices.append(f"virtio-net-device,netdev={card.tap},mac={card.guest_mac.hex(':')}")
-        for device in devices:
-            arguments += ["-device", device]
+            device = f"virtio-net-device,netdev={card.tap},mac={card.guest_mac.hex(':')}"
+            arguments += ["-netdev", tap, "-device", device]
         return arguments
 
-    def boot_arguments(self, files: BootFiles) -> list[str]:
-        line = _KERNEL_ARGUMENTS
-        if self._emulated:
-            # The emulator has no timer to calibrate against, and none of the CPU's flaws.
+    def boot_arguments(self) -> list[str]:
+        line = f"{_BOARDS[self.platform.architecture].kernel_arguments} {hardware.KERNEL_ARGUMENTS}"
+        if self.platform.clock_khz:
+            # The emulator has no timer to calibrate against.
             line += f" tsc_early_khz={self.platform.clock_khz} tsc=reliable no_timer_check"
-            # A program at a fresh address is translated afresh, which triples a command's time.
+        if self._emulated:
+            # It has none of a CPU's flaws. It translates a program at a fresh address afresh,
+            # which triples a command's time.
             line += " mitigations=off norandmaps"
-        return ["-kernel", str(files.kernel), "-initrd", str(files.initramfs), "-append", line]
-
-
-def private_memory(path: Path) -> str:
-    return f"memory-backend-file,mem-path={_escaped(path)},share=off"
-
-
-def drive(path: Path) -> str:
-    return f"file={_escaped(path)}"
+        return ["-kernel", hardware.KERNEL, "-initrd", hardware.INITRAMFS, "-append", line]

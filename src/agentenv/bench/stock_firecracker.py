@@ -1,0 +1,37 @@
+"""Firecracker by its manual: a full snapshot to a file, and a load that maps that file."""
+
+from pathlib import Path
+
+from agentenv.host.jail import Jail
+from agentenv.host.tasks import undone_on_failure
+from agentenv.network.slot import Slot
+from agentenv.vmm.firecracker import FirecrackerVm
+from agentenv.vmm.firecracker_machine import (
+    FirecrackerMachine,
+    Request,
+    boot_requests,
+    load_request,
+)
+from agentenv.vmm.hardware import MEMORY, STATE
+from agentenv.vmm.interface import MachineSize, Vm
+
+
+class StockFirecracker:
+    def __init__(self, machine: FirecrackerMachine, size: MachineSize) -> None:
+        self._machine, self._size = machine, size
+
+    async def start(self, jail: Jail, slot: Slot, snapshot: Path | None) -> Vm:
+        for name in (MEMORY, STATE) if snapshot else ():
+            (jail.directory / name).symlink_to(f"{snapshot}/{name}")
+        vm = await FirecrackerVm.launch(self._machine, jail, slot)
+        async with undone_on_failure(vm.kill):
+            if snapshot:
+                await vm.send(load_request(track_dirty_pages=False))
+            else:
+                await vm.boot(boot_requests(self._size, track_dirty_pages=False), [])
+        return vm
+
+    async def save(self, vm: Vm, snapshot: Path) -> None:
+        assert isinstance(vm, FirecrackerVm)
+        paths = {"snapshot_path": str(snapshot / STATE), "mem_file_path": str(snapshot / MEMORY)}
+        await vm.send(Request("PUT", "/snapshot/create", paths))

@@ -1,0 +1,151 @@
+"""A cgroup for each VMM, inside one for the node: v2, or v1 where that has the controllers."""
+
+import contextlib
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from agentenv.errors import HostError
+
+CONTROLLERS = ("cpu", "memory", "pids")
+
+_PERIOD_US = 100_000
+_ENABLE = " ".join(f"+{name}" for name in CONTROLLERS)
+# In v2, a cgroup whose children have limits cannot hold processes. They move here.
+_LEAF = "aenv-server"
+
+
+@dataclass(frozen=True)
+class Limits:
+    cpus: int
+    memory_bytes: int
+    tasks: int
+
+
+@dataclass(frozen=True)
+class Hierarchy:
+    version: int
+    top: Path
+    # This process's cgroup.
+    own: Path
+
+
+def _hierarchies() -> Iterator[tuple[list[str], Hierarchy]]:
+    places: dict[str, Path] = {}
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, names, path = line.split(":", 2)
+        places |= dict.fromkeys(names.split(","), Path(path))
+    for line in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines():
+        mount, _, source = line.partition(" - ")
+        (root, top), (kind, *_, options) = map(Path, mount.split()[3:5]), source.split()
+        if kind not in ("cgroup", "cgroup2") or not os.access(top, os.W_OK):
+            continue
+        is_v2 = kind == "cgroup2"
+        names = (top / "cgroup.controllers").read_text() if is_v2 else options.replace(",", " ")
+        offered = [name for name in names.split() if name in CONTROLLERS]
+        if offered and (place := places["" if is_v2 else offered[0]]).is_relative_to(root):
+            yield offered, Hierarchy(1 + is_v2, top, top / place.relative_to(root))
+
+
+def find_hierarchies() -> dict[str, Hierarchy]:
+    """By controller. Empty unless this process may use all three."""
+    found = {name: hierarchy for names, hierarchy in _hierarchies() for name in names}
+    is_whole = len(found) == len(CONTROLLERS) and len({h.version for h in found.values()}) == 1
+    return found if is_whole else {}
+
+
+def _vacate(cgroup: Path, top: Path) -> None:
+    """Only a cgroup that is ours: one that we are alone in, or a container's whole hierarchy."""
+    members = (cgroup / "cgroup.procs").read_text().split()
+    # The host's own root has no type, and may hold processes.
+    if (cgroup / "cgroup.type").exists() and (cgroup == top or members == [str(os.getpid())]):
+        (cgroup / _LEAF).mkdir(exist_ok=True)
+        for member in members:
+            with contextlib.suppress(ProcessLookupError):
+                (cgroup / _LEAF / "cgroup.procs").write_text(member)
+
+
+def _parent_in(hierarchy: Hierarchy) -> Path:
+    """As near to the server's own cgroup as can be, so that the operator's limits still hold."""
+    own = hierarchy.own
+    if hierarchy.version == 1:
+        return own
+    for cgroup in (own, *own.parents)[own.name == _LEAF :]:
+        if cgroup.is_relative_to(hierarchy.top):
+            with contextlib.suppress(OSError):
+                if cgroup == own:
+                    _vacate(cgroup, hierarchy.top)
+                (cgroup / "cgroup.subtree_control").write_text(_ENABLE)
+                return cgroup
+    raise HostError(f"no cgroup from {own} up can have limits; under systemd, set Delegate=yes")
+
+
+class Cgroups:
+    """Its methods block. Where the host offers no cgroups, they do nothing."""
+
+    def __init__(self, version: int, groups: dict[str, Path], record: Path) -> None:
+        self._version = version
+        self._groups = groups
+        self._record = record
+
+    @classmethod
+    def open(cls, record: Path) -> Self:
+        """`record` lets a later server find them, whichever cgroup it is started in."""
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            version, paths = json.loads(record.read_text())
+            if paths and all(map(os.path.isdir, paths.values())):
+                return cls(version, {name: Path(path) for name, path in paths.items()}, record)
+        name = f"aenv-{hashlib.sha256(bytes(record)).hexdigest()[:12]}"
+        hierarchies = find_hierarchies()
+        parents = {each: _parent_in(each) for each in set(hierarchies.values())}
+        groups = {controller: parents[each] / name for controller, each in hierarchies.items()}
+        version = max((each.version for each in parents), default=0)
+        record.write_text(json.dumps([version, groups], default=str))
+        try:
+            for group in set(groups.values()):
+                group.mkdir(exist_ok=True)
+                if version == 2:
+                    (group / "cgroup.subtree_control").write_text(_ENABLE)
+        except OSError as error:
+            raise HostError(f"cannot make a cgroup: {error}") from error
+        return cls(version, groups, record)
+
+    def add(self, name: str, pid: int) -> None:
+        for group in set(self._groups.values()):
+            (group / name).mkdir()
+            # One that has already ended is reported by whoever talks to it.
+            with contextlib.suppress(ProcessLookupError):
+                (group / name / "cgroup.procs").write_text(str(pid))
+
+    def limit(self, name: str, limits: Limits) -> None:
+        quota = limits.cpus * _PERIOD_US
+        files: dict[str, object] = {"pids.max": limits.tasks}
+        if self._version == 2:
+            files |= {"cpu.max": f"{quota} {_PERIOD_US}", "memory.max": limits.memory_bytes}
+        else:
+            files |= {"cpu.cfs_quota_us": quota, "memory.limit_in_bytes": limits.memory_bytes}
+        for file, value in files.items() if self._groups else ():
+            try:
+                (self._groups[file.partition(".")[0]] / name / file).write_text(str(value))
+            except OSError:
+                # v1 refuses a quota above the parent's, which then is the limit.
+                if file != "cpu.cfs_quota_us":
+                    raise
+
+    def names(self) -> set[str]:
+        return {path.name for group in self._groups.values() for path in group.glob("*/")}
+
+    def remove(self, name: str) -> None:
+        for group in set(self._groups.values()):
+            with contextlib.suppress(OSError):
+                (group / name).rmdir()
+
+    def close(self) -> None:
+        """For when no VMM is left."""
+        for name in (*self.names(), ""):
+            self.remove(name)
+        self._record.unlink(missing_ok=True)

@@ -1,0 +1,143 @@
+"""One confined process: its own uid, namespaces, files and cgroup."""
+
+import asyncio
+import contextlib
+import os
+import re
+import secrets
+import shutil
+import subprocess
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from agentenv.errors import HostError
+from agentenv.host import confinement, seccomp
+from agentenv.host.cgroups import Cgroups, Limits
+from agentenv.host.confinement import Shared
+from agentenv.host.namespaces import NetworkNamespace
+from agentenv.host.processes import Process
+from agentenv.host.tasks import in_thread
+
+
+def runtime_of(binary: Path) -> dict[str, Shared]:
+    """A program and the directories of its libraries, under the names that it will look for."""
+    listing = subprocess.run(["ldd", binary], capture_output=True, text=True, env={}).stdout
+    paths = {binary}
+    for library in map(Path, re.findall(r"(/\S+) \(0x", listing)):
+        paths |= {library.parent, library.parent.resolve(), library.resolve().parent}
+    if len(paths) > 1:
+        paths.add(Path("/etc/ld.so.cache"))
+    return {os.path.normpath(path): Shared(path) for path in paths if path.exists()}
+
+
+@dataclass(frozen=True)
+class Program:
+    """It runs in its jail's root, so its arguments name files as `files` and `outputs` do."""
+
+    arguments: Sequence[str]
+    files: Mapping[str, Shared]
+    # Empty files that it can write but not replace.
+    outputs: Sequence[str] = ()
+    pass_fds: Sequence[int] = ()
+    stdout: int | None = None
+
+
+@contextlib.contextmanager
+def _translating(action: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise HostError(f"cannot {action}: {error}") from error
+
+
+class Jail:
+    """`directory` is on the host, out of the program's sight."""
+
+    process: Process
+
+    def __init__(self, directory: Path, cgroups: Cgroups, first_uid: int) -> None:
+        self.directory = directory
+        self._cgroups = cgroups
+        self._first_uid = first_uid
+
+    async def spawn(self, program: Program, prepare: Callable[[], None]) -> None:
+        self.process = await Process.start(
+            program.arguments,
+            self.directory,
+            stdout=program.stdout,
+            pass_fds=program.pass_fds,
+            prepare=prepare,
+        )
+
+    async def start(self, program: Program, network: NetworkNamespace) -> None:
+        def confine() -> None:
+            network.enter()
+            uid = confinement.enter_new_root(
+                self.directory, program.files, program.outputs, self._first_uid
+            )
+            confinement.drop_privileges(uid)
+
+        seccomp.compiled_filter(seccomp.JAIL)  # While its library can still be found.
+        await self.spawn(program, confine)
+        with _translating("put a VMM in its cgroup"):
+            await asyncio.to_thread(self._cgroups.add, self.directory.name, self.process.pid)
+
+    async def share(self, files: Mapping[str, Shared]) -> None:
+        with _translating("give a VMM its files"):
+            await in_thread(lambda: confinement.add_to_root(self.process.pid, files), spoils=True)
+
+    async def limit(self, limits: Limits) -> None:
+        with _translating("limit a VMM"):
+            await asyncio.to_thread(self._cgroups.limit, self.directory.name, limits)
+
+    def path(self, name: str) -> Path:
+        """Where the server reaches one of the program's files."""
+        return Path(f"/proc/{self.process.pid}/root/{name}")
+
+    async def write(self, name: str, content: bytes) -> None:
+        with _translating("give a VMM a file"):
+            await asyncio.to_thread(self.path(name).write_bytes, content)
+
+    def withdraw_if_device(self, name: str) -> None:
+        """Once the program has opened it. A device's number can later be another sandbox's."""
+        if self.path(name).is_block_device():
+            self.path(name).unlink()
+
+    async def destroy(self) -> None:
+        def remove() -> None:
+            self._cgroups.remove(self.directory.name)
+            shutil.rmtree(self.directory, ignore_errors=True)
+
+        if hasattr(self, "process"):
+            await self.process.kill()
+        await asyncio.to_thread(remove)
+
+
+class Jailer:
+    def __init__(self, directory: Path, cgroups: Cgroups, first_uid: int) -> None:
+        self._directory = directory
+        self._cgroups = cgroups
+        self._first_uid = first_uid
+
+    def _jail(self, directory: Path) -> Jail:
+        return Jail(directory, self._cgroups, self._first_uid)
+
+    async def create(self) -> Jail:
+        jail = self._jail(self._directory / secrets.token_hex(8))
+        with _translating("make a VMM's directory"):
+            await in_thread(
+                lambda: jail.directory.mkdir(parents=True), undo=lambda _: jail.directory.rmdir()
+            )
+        return jail
+
+    async def recover(self) -> list[Jail]:
+        """Those whose programs an earlier server left running. The others are removed."""
+        jails = {}
+        for process in Process.find_under(self._directory):
+            jail = jails[process.directory.name] = self._jail(process.directory)
+            jail.process = process
+        known = {path.name for path in self._directory.glob("*")} | self._cgroups.names()
+        for name in known - jails.keys():
+            await self._jail(self._directory / name).destroy()
+        return list(jails.values())

@@ -1,0 +1,112 @@
+"""Proves a checkpoint and a restore on each VMM build, once, and picks the best that passes."""
+
+import contextlib
+import hashlib
+import logging
+import os
+import secrets
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from agentenv.errors import AenvError, GuestRefusal, GuestUnreachable, HostError, VmmError
+from agentenv.host import durable
+from agentenv.images.dependencies import Dependencies
+from agentenv.images.tools import Progress
+from agentenv.sandboxes.booting import boot_and_snapshot, run_script
+from agentenv.sandboxes.microvm import Host, MicroVm
+from agentenv.snapshots.names import new_id
+from agentenv.templates.base import base_disk
+from agentenv.vmm.drivers import Drivers, Machine
+from agentenv.vmm.interface import MachineSize
+
+log = logging.getLogger(__name__)
+
+_SIZE = MachineSize(vcpus=1, memory_mib=256)
+_PASSED = "passed"
+
+
+class Verdicts:
+    """A file for each build on this host, which holds "passed" or the failure."""
+
+    def __init__(self, home: Path) -> None:
+        self._directory = home / "self-tests"
+
+    def _path(self, machine: Machine) -> Path:
+        binary = machine.binary.stat()
+        # Not the clock's rate, which is measured anew at each boot of the host.
+        platform = machine.platform.model_copy(update={"clock_khz": 0})
+        facts = f"{machine} {platform} {binary.st_size} {binary.st_mtime_ns} {os.uname().release}"
+        return self._directory / hashlib.sha256(facts.encode()).hexdigest()[:16]
+
+    def has_passed(self, machine: Machine) -> bool:
+        return self._read(self._path(machine)) == _PASSED
+
+    def failure_of(self, machine: Machine) -> str | None:
+        verdict = self._read(self._path(machine))
+        return None if verdict == _PASSED else verdict
+
+    def best_of(self, machines: Sequence[Machine]) -> Machine | None:
+        return next((machine for machine in machines if not self.failure_of(machine)), None)
+
+    def record(self, machine: Machine, failure: str | None) -> None:
+        self._directory.mkdir(exist_ok=True)
+        with durable.creating(self._path(machine)) as partial:
+            partial.write_text(failure or _PASSED)
+
+    def forget_failures(self) -> None:
+        for path in self._directory.glob("*"):
+            if self._read(path) != _PASSED:
+                path.unlink()
+
+    @staticmethod
+    def _read(path: Path) -> str | None:
+        return path.read_text() if os.path.exists(path) else None
+
+
+@contextlib.asynccontextmanager
+async def _restored(host: Host, snapshot_id: str) -> AsyncIterator[MicroVm]:
+    machine = await MicroVm.start(host, f"test-{new_id()}", snapshot_id, {})
+    try:
+        await machine.vm.proceed()
+        yield machine
+    finally:
+        await machine.close(AenvError("the self-test is over"))
+
+
+async def _round_trip(host: Host, dependencies: Dependencies) -> None:
+    word = secrets.token_hex(16)
+    with (
+        await base_disk(host.store, dependencies, _SIZE) as disk,
+        await boot_and_snapshot(host, disk.id, lambda *_: None, is_template=True) as booted,
+    ):
+        async with _restored(host, booted.id) as machine:
+            await run_script(machine, f"echo {word} | tee /dev/shm/word >word; sync")
+            snapshot = await machine.pause(lambda *_: None, AenvError("it is paused"))
+        with snapshot:
+            async with _restored(host, snapshot.id) as machine:
+                found = await run_script(machine, "cat /dev/shm/word; dd if=word iflag=direct")
+    if found.count(word.encode()) != 2:
+        raise VmmError(f"the guest's memory or disk changed across a checkpoint: {found[:200]!r}")
+
+
+async def choose_driver(
+    host: Host, candidates: Sequence[Machine], dependencies: Dependencies, progress: Progress
+) -> Machine:
+    """`candidates` are the first of the host's drivers, which loses those that fail."""
+    verdicts = Verdicts(dependencies.settings.home_path)
+    for machine in candidates:
+        if not verdicts.has_passed(machine) and not verdicts.failure_of(machine):
+            progress(f"Testing {machine}")
+            try:
+                alone = replace(host, drivers=Drivers([host.drivers.default]))
+                await _round_trip(alone, dependencies)
+            except (VmmError, GuestUnreachable, GuestRefusal) as error:
+                verdicts.record(machine, str(error))
+            else:
+                verdicts.record(machine, None)
+        if verdicts.has_passed(machine):
+            return machine
+        log.warning("%s failed its self-test: %s", machine, verdicts.failure_of(machine))
+        host.drivers.drop_default()
+    raise HostError("no VMM passed its self-test; fix the cause, and run `aenv setup` to try again")

@@ -1,0 +1,110 @@
+"""The VMMs that this host has, from the best to the last resort."""
+
+import platform
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from agentenv.config import MachineSettings, Settings
+from agentenv.errors import HostError, IncompatibleSnapshot
+from agentenv.host import probes
+from agentenv.host.jail import Jail, Jailer
+from agentenv.vmm import firecracker, hardware
+from agentenv.vmm.firecracker_machine import FirecrackerMachine
+from agentenv.vmm.interface import Driver, Platform, Vm
+from agentenv.vmm.qemu import QemuDriver, QemuVm
+from agentenv.vmm.qemu_machine import QemuMachine
+
+Machine: TypeAlias = FirecrackerMachine | QemuMachine
+
+EMULATION = (
+    "guests are emulated, without KVM: they run about ten times slower, and QEMU does not count its"
+    " emulator as a security boundary, so only the VMM's jail contains a hostile guest"
+)
+
+
+@dataclass(frozen=True)
+class Survey:
+    # Those that the settings allow for new templates.
+    candidates: list[Machine]
+    # These only restore snapshots that they took.
+    others: list[Machine]
+    # Why better ones than those are missing.
+    problems: list[str]
+
+
+def why_not_kvm(settings: Settings) -> str | None:
+    insists = settings.vmm.driver == "firecracker" or settings.qemu.accelerator == "kvm"
+    if settings.machine.architecture != platform.machine():
+        return f"the guests are {settings.machine.architecture}, and the host is not"
+    if not insists and not probes.cpu_can_virtualize():
+        return "the CPU shows neither vmx nor svm; turn on (nested) virtualization for KVM"
+    if not hardware.kvm_is_accessible():
+        return "/dev/kvm is missing or not accessible; load the kvm module for this CPU"
+    return None
+
+
+def survey(settings: Settings) -> Survey:
+    """Blocks. It runs no guest, and never opens /dev/kvm."""
+    found = Survey([], [], [])
+
+    def consider(is_allowed: bool, probe: Callable[[], Machine]) -> None:
+        try:
+            (found.candidates if is_allowed else found.others).append(probe())
+        except HostError as error:
+            if is_allowed and str(error) not in found.problems:
+                found.problems.append(str(error))
+
+    wants_firecracker = settings.vmm.driver != "qemu"
+    wants_qemu = settings.vmm.driver != "firecracker"
+    accelerator = settings.qemu.accelerator
+    if problem := why_not_kvm(settings):
+        found.problems.append(problem)
+    else:
+        is_fast = wants_firecracker and settings.firecracker.snapshot_route == "auto"
+        if is_fast:
+            consider(True, lambda: FirecrackerMachine.probe(settings, "pagemap"))
+        consider(wants_firecracker, lambda: FirecrackerMachine.probe(settings, "diff"))
+        consider(wants_qemu and accelerator != "tcg", lambda: QemuMachine.probe(settings, "kvm"))
+    consider(wants_qemu and accelerator != "kvm", lambda: QemuMachine.probe(settings, "tcg"))
+    return found
+
+
+def driver_for(machine: Machine, jailer: Jailer, settings: MachineSettings) -> Driver:
+    if isinstance(machine, FirecrackerMachine):
+        return firecracker.FirecrackerDriver(machine, jailer, settings)
+    return QemuDriver(machine, jailer, settings)
+
+
+async def adopt(jail: Jail) -> Vm:
+    """Takes charge of a VMM that an earlier server started, and leaves its state as it is."""
+    if (jail.directory / firecracker.CONSOLE).exists():
+        return await firecracker.FirecrackerVm.adopt(jail)
+    return await QemuVm.adopt(jail)
+
+
+class Drivers:
+    """The first boots guests. A snapshot is restored by the first that can."""
+
+    def __init__(self, drivers: Sequence[Driver]) -> None:
+        self._drivers = list(drivers)
+
+    @property
+    def default(self) -> Driver:
+        return self._drivers[0]
+
+    def drop_default(self) -> None:
+        del self._drivers[0]
+
+    def for_snapshot(self, saved: Platform) -> Driver:
+        for driver in self._drivers:
+            if driver.platform.can_restore(saved):
+                return driver
+        raise IncompatibleSnapshot(
+            f"the snapshot was taken on {saved}, and this host has {self.default.platform}."
+            " Its disk can still be booted: ask for memory: false"
+        )
+
+    async def close(self) -> None:
+        for driver in self._drivers:
+            await driver.close()

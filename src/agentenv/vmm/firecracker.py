@@ -1,0 +1,232 @@
+"""The Firecracker driver, for stock builds."""
+
+import asyncio
+import contextlib
+import json
+from typing import Self
+
+import aiohttp
+
+from agentenv.config import MachineSettings
+from agentenv.errors import VmmError
+from agentenv.host.confinement import SCRATCH
+from agentenv.host.jail import Jail, Jailer, Program
+from agentenv.host.sparse import allocated_ranges
+from agentenv.host.tasks import gather_all, undone_on_failure
+from agentenv.layers.extents import Table, make_extents
+from agentenv.network.slot import Slot, slot_or_new
+from agentenv.vmm import firecracker_machine as requests
+from agentenv.vmm import hardware as parts
+from agentenv.vmm.console import Console
+from agentenv.vmm.firecracker_machine import FirecrackerMachine, Request
+from agentenv.vmm.interface import ANSWER_SECONDS, BootFiles, Hardware, Trouble, read_state
+from agentenv.vmm.pagemap import Region, changed_pages, mapped_regions
+from agentenv.vmm.spares import Spares
+
+CONSOLE = "console"
+
+_SOCKET = f"{SCRATCH}/api"
+_DIFF = "diff"
+# Where its memory was mapped at first. Empty if it takes diff snapshots.
+_REGIONS = "regions"
+_POLL_SECONDS = 0.002
+_LARGEST_ANSWER = 16 * 1024
+_LAST_WORDS = 1000
+
+
+class FirecrackerVm:
+    def __init__(self, jail: Jail) -> None:
+        self.jail = jail
+        self._console = Console(jail.directory / CONSOLE)
+        self._session: aiohttp.ClientSession | None = None
+        self._regions: list[Region] = []
+        self._to_proceed = [requests.RESUME]
+
+    @classmethod
+    async def launch(cls, machine: FirecrackerMachine, jail: Jail, slot: Slot) -> Self:
+        """A process that has no guest yet."""
+        self = cls(jail)
+        arguments = [str(machine.binary), "--api-sock", _SOCKET, "--level", "Warn"]
+        program = Program(arguments, machine.runtime, (parts.STATE, _DIFF), (), self._console.fd)
+        async with undone_on_failure(self.kill):
+            await jail.start(program, slot.namespace)
+            await self._wait_for_api()
+        return self
+
+    @classmethod
+    async def adopt(cls, jail: Jail) -> Self:
+        self = cls(jail)
+        # One that had no guest yet has no such file, and no record names it.
+        with contextlib.suppress(FileNotFoundError, ValueError):
+            saved = await asyncio.to_thread((jail.directory / _REGIONS).read_text)
+            self._regions = [Region(*each) for each in json.loads(saved)]
+        return self
+
+    async def _wait_for_api(self) -> None:
+        deadline = asyncio.get_running_loop().time() + ANSWER_SECONDS
+        while not self.jail.process.exited.is_set():
+            with contextlib.suppress(OSError):
+                _, writer = await asyncio.open_unix_connection(self.jail.path(_SOCKET))
+                return writer.close()
+            if asyncio.get_running_loop().time() > deadline:
+                break
+            await asyncio.sleep(_POLL_SECONDS)
+        raise VmmError(f"Firecracker did not start: {self.last_words()}")
+
+    def last_words(self) -> str:
+        return f"{self.jail.process.last_words()} {self._console.text()[-_LAST_WORDS:]!r}"
+
+    async def _refusal_of(self, request: Request) -> str | None:
+        self._session = self._session or aiohttp.ClientSession(
+            "http://firecracker",
+            connector=aiohttp.UnixConnector(str(self.jail.path(_SOCKET))),
+            timeout=aiohttp.ClientTimeout(ANSWER_SECONDS),
+        )
+        try:
+            async with self._session.request(
+                request.method, request.path, json=request.body, allow_redirects=False
+            ) as response:
+                if response.status == 204:
+                    return None
+                return (await response.content.read(_LARGEST_ANSWER)).decode(errors="replace")
+        except (aiohttp.ClientError, OSError) as error:
+            ended = await self.jail.process.ends_soon()
+            cause = self.last_words() if ended else repr(error)
+            raise VmmError(f"Firecracker failed at {request.path}: {cause}") from error
+
+    async def send(self, *each: Request) -> None:
+        for request in each:
+            if (refusal := await self._refusal_of(request)) is not None:
+                raise VmmError(f"Firecracker refused {request.path}: {refusal}")
+
+    async def boot(self, configuration: list[Request], once_started: list[Request]) -> None:
+        await self.send(*configuration)
+        await self._remember([])
+        self._to_proceed = [requests.START, *once_started]
+
+    async def load(self, *, takes_diffs: bool) -> None:
+        await self.send(requests.load_request(track_dirty_pages=takes_diffs))
+        regions = []
+        if not takes_diffs:
+            # Before it runs: its balloon cuts holes in the mapping.
+            regions = await asyncio.to_thread(mapped_regions, self.jail.process.pid, parts.MEMORY)
+            if not regions:
+                raise VmmError("Firecracker has not mapped the memory file")
+        await self._remember(regions)
+
+    async def _remember(self, regions: list[Region]) -> None:
+        self._regions = regions
+        try:
+            await asyncio.to_thread(
+                (self.jail.directory / _REGIONS).write_text, json.dumps(regions)
+            )
+        except OSError as error:
+            raise VmmError(f"cannot note where Firecracker's memory is: {error}") from error
+
+    async def stop(self) -> None:
+        await self.send(requests.PAUSE)
+
+    async def proceed(self) -> None:
+        sent, self._to_proceed = self._to_proceed, [requests.RESUME]
+        await self.send(*sent)
+        self.jail.withdraw_if_device(parts.DISK)
+
+    async def save_state(self) -> bytes:
+        if not self._regions:
+            # Each diff goes into the same file, which thus has every change since the start.
+            await self.send(requests.save_request("Diff", _DIFF))
+            return await read_state(self.jail.path(parts.STATE))
+        # Firecracker has no way to save without memory. But it completes the state file before it
+        # opens the memory file, and here that is a directory. The self-test proves the order.
+        refusal = await self._refusal_of(requests.save_request("Full", SCRATCH))
+        if not refusal or "memory backing file" not in refusal or "os error 21" not in refusal:
+            raise VmmError(f"Firecracker did not save its state alone: {refusal}")
+        return await read_state(self.jail.path(parts.STATE))
+
+    def _diff(self) -> Table:
+        try:
+            with open(self.jail.path(_DIFF), "rb", buffering=0) as diff:
+                ranges = list(allocated_ranges(diff.fileno()))
+        except OSError as error:
+            raise VmmError(f"cannot read Firecracker's diff: {error}") from error
+        starts, lengths = [start for start, _ in ranges], [end - start for start, end in ranges]
+        return Table((str(self.jail.path(_DIFF)),), make_extents(starts, lengths, 0, starts))
+
+    async def changed_memory(self) -> Table:
+        if not self._regions:
+            return await asyncio.to_thread(self._diff)
+        pid = self.jail.process.pid
+        return await asyncio.to_thread(changed_pages, pid, parts.MEMORY, self._regions)
+
+    async def release_network(self) -> None:
+        # It cannot let go of a tap.
+        with contextlib.closing(Slot.of_process(self.jail.process.pid)) as slot:
+            await slot.replace_taps()
+
+    async def next_trouble(self) -> Trouble:
+        await self.jail.process.exited.wait()
+        console = self._console.text()
+        if "Kernel panic" in console:
+            return Trouble.GUEST_PANICKED
+        return Trouble.GUEST_SHUT_DOWN if self.jail.process.status == 0 else Trouble.VMM_EXITED
+
+    async def console(self) -> str:
+        return self._console.text()
+
+    async def kill(self) -> None:
+        self._console.close()
+        await self.jail.destroy()
+        if self._session:
+            await self._session.close()
+
+
+class FirecrackerDriver:
+    most_vcpus = requests.MOST_VCPUS
+    passes_on_io_errors = True
+
+    def __init__(
+        self, machine: FirecrackerMachine, jailer: Jailer, settings: MachineSettings
+    ) -> None:
+        self.machine = machine
+        self.platform = machine.platform
+        self._jailer = jailer
+        self._settings = settings
+        self._limit = requests.limit_request(settings.disk_rate_limit)
+        self._spares = Spares(lambda: self._launch(None))
+
+    async def _launch(self, slot: Slot | None) -> FirecrackerVm:
+        async with slot_or_new(slot, self._settings.network_rate_limit) as used:
+            return await FirecrackerVm.launch(self.machine, await self._jailer.create(), used)
+
+    async def _empty_vm(self, hardware: Hardware) -> FirecrackerVm:
+        spare = None if hardware.slot else self._spares.take()
+        return spare or await self._launch(hardware.slot)
+
+    async def boot(self, hardware: Hardware, files: BootFiles) -> FirecrackerVm:
+        vm = await self._empty_vm(hardware)
+        async with undone_on_failure(vm.kill):
+            await vm.jail.limit(parts.limits(hardware.size))
+            await vm.jail.share(parts.storage(hardware) | parts.boot_files(files))
+            # Its memory is anonymous, so only a diff can find what it holds.
+            await vm.boot(
+                requests.boot_requests(hardware.size, track_dirty_pages=True), [self._limit]
+            )
+        return vm
+
+    async def restore(self, hardware: Hardware, state: bytes) -> FirecrackerVm:
+        vm = await self._empty_vm(hardware)
+        async with undone_on_failure(vm.kill):
+            await gather_all(
+                vm.jail.limit(parts.limits(hardware.size)),
+                vm.jail.share(parts.storage(hardware)),
+                vm.jail.write(parts.STATE, state),
+            )
+            await vm.load(takes_diffs=self.machine.route == "diff")
+            await vm.send(self._limit)
+        return vm
+
+    def start_ahead(self, count: int) -> None:
+        self._spares.keep(count)
+
+    async def close(self) -> None:
+        await self._spares.close()

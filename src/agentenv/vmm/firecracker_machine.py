@@ -1,0 +1,133 @@
+"""Which Firecracker to run, and the requests that make its virtual hardware."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Self
+
+from agentenv.config import DiskRateLimit, Settings
+from agentenv.errors import HostError
+from agentenv.host import probes
+from agentenv.host.confinement import Shared
+from agentenv.host.jail import runtime_of
+from agentenv.network.slot import CARDS
+from agentenv.vmm import hardware
+from agentenv.vmm.interface import MachineSize, Platform
+
+RELEASE = "v1.16.1"
+MOST_VCPUS = 32
+
+_HARDWARE = 1
+_OLDEST = (1, 16)
+_REFILLS_PER_SECOND = 10
+
+# How a checkpoint finds changed memory. docs/architecture.md compares them.
+Route = Literal["pagemap", "diff"]
+
+
+class Request(NamedTuple):
+    method: str
+    path: str
+    body: dict[str, Any]
+
+
+START = Request("PUT", "/actions", {"action_type": "InstanceStart"})
+PAUSE = Request("PATCH", "/vm", {"state": "Paused"})
+RESUME = Request("PATCH", "/vm", {"state": "Resumed"})
+
+
+def downloaded_binary(settings: Settings) -> Path:
+    return settings.deps_path / f"firecracker-{RELEASE}-{settings.machine.architecture}"
+
+
+@dataclass(frozen=True)
+class FirecrackerMachine:
+    binary: Path
+    platform: Platform
+    runtime: dict[str, Shared]
+    route: Route
+
+    @classmethod
+    def probe(cls, settings: Settings, route: Route) -> Self:
+        binary = settings.firecracker.binary_path or downloaded_binary(settings)
+        if not binary.exists():
+            raise HostError(
+                f"{binary} is missing; run `aenv setup`, or set firecracker.binary_path"
+            )
+        found = re.search(r"Firecracker v((\d+)\.(\d+)\S*)", probes.output_of(binary, "--version"))
+        if not found or (int(found[2]), int(found[3])) < _OLDEST:
+            has = f"is Firecracker {found[1]}" if found else "is not Firecracker"
+            raise HostError(f"{binary} {has}; set firecracker.binary_path to 1.16 or later")
+        platform = Platform(
+            vmm="firecracker",
+            version=found[1],
+            hardware=_HARDWARE,
+            architecture=settings.machine.architecture,
+            accelerator="kvm",
+            cpu=hardware.host_cpu(),
+            clock_khz=0,
+        )
+        runtime = runtime_of(binary) | hardware.devices(kvm=True)
+        if platform.architecture == "aarch64":
+            # It describes the host's caches and CPU to the guest.
+            runtime["/sys/devices/system/cpu"] = Shared(Path("/sys/devices/system/cpu"))
+        return cls(binary, platform, runtime, route)
+
+    def __str__(self) -> str:
+        slower = ", with diff snapshots" if self.route == "diff" else ""
+        return f"Firecracker {self.platform.version}{slower}"
+
+    @property
+    def has_own_filter(self) -> bool:
+        """Only builds for musl have one, and only they need no library."""
+        return not any(shared.path.name == "ld.so.cache" for shared in self.runtime.values())
+
+
+def boot_requests(size: MachineSize, *, track_dirty_pages: bool) -> list[Request]:
+    machine = {"vcpu_count": size.vcpus, "mem_size_mib": size.memory_mib}
+    source = {
+        "kernel_image_path": hardware.KERNEL,
+        "initrd_path": hardware.INITRAMFS,
+        "boot_args": f"console=ttyS0 reboot=k {hardware.KERNEL_ARGUMENTS}",
+    }
+    balloon = {"amount_mib": 0, "deflate_on_oom": True, "free_page_reporting": True}
+    requests = [
+        Request("PUT", "/machine-config", machine | {"track_dirty_pages": track_dirty_pages}),
+        Request("PUT", "/boot-source", source),
+        Request("PUT", "/balloon", balloon),
+    ]
+    for name in (hardware.DISK, hardware.MODULES):
+        drive = {"drive_id": name, "path_on_host": name, "io_engine": "Async"}
+        flags = {"is_root_device": False, "is_read_only": name == hardware.MODULES}
+        requests.append(Request("PUT", f"/drives/{name}", drive | flags))
+    for card in CARDS:
+        names = {"iface_id": card.tap, "host_dev_name": card.tap}
+        mac = {"guest_mac": card.guest_mac.hex(":")}
+        requests.append(Request("PUT", f"/network-interfaces/{card.tap}", names | mac))
+    return requests
+
+
+def load_request(*, track_dirty_pages: bool) -> Request:
+    memory = {"backend_type": "File", "backend_path": hardware.MEMORY}
+    body = {"snapshot_path": hardware.STATE, "mem_backend": memory, "resume_vm": False}
+    return Request("PUT", "/snapshot/load", body | {"track_dirty_pages": track_dirty_pages})
+
+
+def save_request(kind: Literal["Full", "Diff"], memory: str) -> Request:
+    body = {"snapshot_type": kind, "snapshot_path": hardware.STATE, "mem_file_path": memory}
+    return Request("PUT", "/snapshot/create", body)
+
+
+def limit_request(limit: DiskRateLimit) -> Request:
+    """A bucket of size 0 is no limit, and takes away the one that a snapshot was saved with."""
+
+    def bucket(rate: int) -> dict[str, int]:
+        size = -(-rate // _REFILLS_PER_SECOND)
+        return {"size": size, "refill_time": 1000 * size // rate if rate else 0}
+
+    limiter = {
+        "bandwidth": bucket(limit.bytes_per_second),
+        "ops": bucket(limit.operations_per_second),
+    }
+    body = {"drive_id": hardware.DISK, "rate_limiter": limiter}
+    return Request("PATCH", f"/drives/{hardware.DISK}", body)

@@ -1,0 +1,57 @@
+"""What both drivers give a guest, and give its VMM."""
+
+import hashlib
+import os
+from pathlib import Path
+
+from agentenv.host import probes
+from agentenv.host.cgroups import Limits
+from agentenv.host.confinement import Access, Shared
+from agentenv.vmm.interface import BootFiles, Hardware, MachineSize
+
+# The VMM's names for its files. Firecracker's snapshots record them.
+MEMORY, DISK, MODULES, STATE = "memory", "disk", "modules", "state"
+KERNEL, INITRAMFS = "kernel", "initramfs"
+
+CONSOLE_SIZE = 64 * 1024
+KERNEL_ARGUMENTS = (
+    "quiet panic=-1 pci=off i8042.noaux i8042.nokbd"
+    # These keep an idle guest idle.
+    " nowatchdog psi=0 sysctl.vm.compaction_proactiveness=0 sysctl.vm.stat_interval=60"
+    # These keep it from touching pages that it does not need, each of which a snapshot would store.
+    " init_on_alloc=0 transparent_hugepage=madvise"
+)
+
+_VMM_BYTES = 384 << 20
+_VMM_TASKS = 256
+
+
+def devices(*, kvm: bool) -> dict[str, Shared]:
+    paths = ("/dev/null", "/dev/urandom", "/dev/net/tun", *(["/dev/kvm"] if kvm else []))
+    return {path: Shared(Path(path)) for path in paths}
+
+
+def storage(hardware: Hardware, memory: Access = Access.READ) -> dict[str, Shared]:
+    return {
+        MEMORY: Shared(hardware.memory, memory),
+        DISK: Shared(hardware.disk, Access.WRITE),
+        MODULES: Shared(hardware.modules),
+    }
+
+
+def boot_files(files: BootFiles) -> dict[str, Shared]:
+    return {KERNEL: Shared(files.kernel), INITRAMFS: Shared(files.initramfs)}
+
+
+def limits(size: MachineSize) -> Limits:
+    """What a sound VMM never reaches. Memory counts twice: its own pages, and the cached file."""
+    return Limits(size.vcpus + 1, 2 * size.memory_bytes + _VMM_BYTES, _VMM_TASKS + 2 * size.vcpus)
+
+
+def kvm_is_accessible() -> bool:
+    return os.access("/dev/kvm", os.R_OK | os.W_OK)
+
+
+def host_cpu() -> str:
+    features = " ".join(sorted(probes.cpu_features()))
+    return f"{probes.cpu_name()} {hashlib.sha256(features.encode()).hexdigest()[:8]}"
