@@ -82,7 +82,8 @@ install_agentenv() {
 
 prepare() {
     need qemu-system-x86_64=qemu-system-x86 mmdebstrap=mmdebstrap mke2fs=e2fsprogs depmod=kmod \
-        mount=mount /usr/share/keyrings/debian-archive-keyring.gpg=debian-archive-keyring \
+        mount=mount "/usr/lib/$(uname -m)-linux-gnu/libseccomp.so.2=libseccomp2" \
+        /usr/share/keyrings/debian-archive-keyring.gpg=debian-archive-keyring \
         /etc/ssl/certs/ca-certificates.crt=ca-certificates "$@"
     (
         flock 9
@@ -94,7 +95,8 @@ prepare() {
         once libraries install_libraries <"$root/requirements.lock"
         cd "$root"
         [ -d src/agentenv/bin ] || rm -f "$venv/agentenv.stamp"
-        cat pyproject.toml hatch_build.py native/*/* | once agentenv install_agentenv
+        cat pyproject.toml hatch_build.py native/*/* - <<<"${AENV_BUILD_ARCHITECTURES:-}" |
+            once agentenv install_agentenv
     ) 9<"$root/scripts"
 }
 

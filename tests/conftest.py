@@ -52,6 +52,7 @@ def prepared_home(scratch):
 
 def _copy_home(source, target):
     shutil.copytree(source / "layers", target / "layers", copy_function=os.link)
+    shutil.copytree(source / "self-tests", target / "self-tests")
     shutil.copy(source / "catalog.db", target)
     return target
 
@@ -79,12 +80,14 @@ def sandbox(server):
 
 
 @pytest.fixture
-def own_server(tmp_path, prepared_home):
+def own_server(tmp_path, request):
     """Starts servers that a test may configure, stop and break."""
     servers = []
 
     def start(home=None, **variables):
-        home = home or _copy_home(prepared_home, tmp_path / f"home-{len(servers)}")
+        if home is None:
+            prepared = request.getfixturevalue("prepared_home")
+            home = _copy_home(prepared, tmp_path / f"home-{len(servers)}")
         servers.append(Server(home, **variables))
         return servers[-1].start()
 

@@ -5,7 +5,7 @@ import signal
 import subprocess
 
 import pytest
-from e2b import SandboxException, SandboxState
+from e2b import Sandbox, SandboxException, SandboxState
 from harness.guest import Keeper, fork, output
 from harness.server import AENV, clean_environment
 from harness.waiting import eventually
@@ -76,15 +76,6 @@ def test_a_crash_of_the_host_loses_only_what_was_not_durable_and_says_so(own_ser
         assert (refusal["code"], "lost" in refusal["message"]) == (404, True)
 
 
-def test_a_dead_vmm_takes_only_its_own_sandbox(server, sandbox):
-    (child,) = fork(sandbox)
-    os.kill(server.vmm_of(sandbox), signal.SIGKILL)
-    eventually(lambda: server.sandbox_ids() == [child.sandbox_id])
-    with pytest.raises(SandboxException, match="lost: its VMM ended"):
-        sandbox.commands.run("true")
-    assert output(child, "echo ok") == "ok"
-
-
 def test_when_blockd_dies_running_sandboxes_are_lost_and_the_server_goes_on(own_server):
     server = own_server()
     running, paused = server.create(), server.create()
@@ -98,9 +89,10 @@ def test_when_blockd_dies_running_sandboxes_are_lost_and_the_server_goes_on(own_
     assert paused.connect().files.read("f") == "kept"
 
 
-def test_a_snapshot_from_another_platform_is_refused_with_both_named(own_server):
+def test_a_snapshot_from_another_platform_is_refused_but_its_disk_boots(own_server):
     server = own_server()
     sandbox = server.create()
+    output(sandbox, "echo disk >f; echo memory >/dev/shm/f; sync")
     snapshot = sandbox.create_snapshot(name="moved").snapshot_id
     server.query(
         "update snapshots set manifest = json_set(manifest, '$.platform.cpu', 'Elsewhere')"
@@ -108,6 +100,11 @@ def test_a_snapshot_from_another_platform_is_refused_with_both_named(own_server)
     )
     with pytest.raises(SandboxException, match=r"taken on .*Elsewhere.* this host has \w+"):
         server.create(snapshot)
+    body = {"templateID": snapshot, "memory": False}
+    booted = server.request("POST", "/v2/sandboxes", json=body).json()["sandboxID"]
+    sandbox.pause()
+    for each in (Sandbox.connect(booted, **server.options), sandbox.connect(on_resume="reboot")):
+        assert output(each, "cat f /dev/shm/f 2>/dev/null; true") == "disk"
 
 
 def test_servers_share_a_machine_and_never_a_home(server, sandbox, own_server):

@@ -2,6 +2,7 @@
 
 import contextlib
 import http.client
+import json
 import os
 import re
 import shlex
@@ -70,6 +71,8 @@ class Server:
         # So that clients' handles still work after a restart.
         self.variables["API_ADDR"] = self.url.removeprefix("http://")
         self.options = {"api_url": self.url, "sandbox_url": self.url, "api_key": self.key}
+        runtime = Path(self.variables.get("AENV_RUNTIME_PATH", self.home / "run"))
+        self.cgroups = set(map(Path, json.loads((runtime / "cgroups").read_text())[1].values()))
         return self
 
     def stop(self, number=signal.SIGTERM):
@@ -155,8 +158,16 @@ class Server:
         eventually(self._is_bare)
 
     def _is_bare(self):
-        assert list(self.helpers()) == ["blockd"]
-        assert not list(self.home.glob("run/vms/*"))
+        # Firecrackers that were started ahead, and have no guest.
+        spares = {
+            f"vms/{path.parent.name}"
+            for path in self.home.glob("run/vms/*/console")
+            if not path.with_name("regions").exists()
+        }
+        assert len(spares) <= 2
+        assert self.helpers().keys() == {"blockd", *spares}
+        assert {f"vms/{path.name}" for path in self.home.glob("run/vms/*")} == spares
+        assert {f"vms/{path.name}" for top in self.cgroups for path in top.glob("*/")} <= spares
         assert not self.namespaces()
         templates = "select snapshot_id from tags union select snapshot_id from variants"
         needed = self.query(
@@ -172,6 +183,7 @@ class Server:
             self.clear()
             assert self.stop() == 0, self.log.read_text()
             assert not self.helpers()
+            assert not any(path.exists() for path in self.cgroups)
             assert str(self.home / "run") not in Path("/proc/self/mountinfo").read_text()
             assert not [path for path in self.home.glob("run/**/*") if not path.is_dir()]
             assert "Traceback" not in self.log.read_text(), self.log.read_text()

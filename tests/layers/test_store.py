@@ -1,6 +1,7 @@
 """The layer stack, through a real blockd, against a byte array."""
 
 import errno
+import mmap
 import os
 import random
 from zlib import crc32
@@ -38,7 +39,19 @@ class Disk:
         self.store, self.run, self.blockd = store, run, store.blockd
         self.name, self.layers, self.views = new_layer_id(), [], []
         self.move_on(0)
-        self.fd = os.open(self.blockd.path(self.name), os.O_RDWR)
+        self.path = run(self.blockd.expose(self.name))
+        # A block device has a cache, which would answer in blockd's place.
+        self.fd = os.open(self.path, os.O_RDWR | os.O_DIRECT * self.path.is_block_device())
+
+    def read(self, offset, length):
+        with mmap.mmap(-1, length) as aligned:
+            assert os.preadv(self.fd, [aligned], offset) == length
+            return aligned.read()
+
+    def write(self, offset, data):
+        with mmap.mmap(-1, len(data)) as aligned:
+            aligned.write(data)
+            assert os.pwritev(self.fd, [aligned], offset) == len(data)
 
     def table(self, layers):
         return stack([self.store.table(layer) for layer in layers])
@@ -56,7 +69,7 @@ class Disk:
         )
 
     def seal(self):
-        changes = self.run(self.blockd.changes(self.name))
+        changes = self.run(self.blockd.changes(self.name, self.path))
         self.layers.append(self.run(self.store.seal_upper(self.upper, SIZE, changes)).id)
         return changes.revision
 
@@ -85,12 +98,16 @@ def test_any_history_reads_as_the_byte_array_does(blocks):
         def write(self, where, shift):
             length = where.stop - where.start
             self.content[where] = data = bytes(length) if shift is None else NOISE[shift:][:length]
-            assert os.pwrite(self.disk.fd, data, where.start) == length
+            self.disk.write(where.start, data)
 
         @rule(where=ranges)
         def discard(self, where):
             discard(self.disk.fd, where.start, where.stop - where.start)
             self.content[where] = bytes(where.stop - where.start)
+
+        @rule()
+        def flush(self):
+            os.fsync(self.disk.fd)
 
         @rule()
         def seal(self):
@@ -105,7 +122,7 @@ def test_any_history_reads_as_the_byte_array_does(blocks):
 
         @rule(where=ranges)
         def read(self, where):
-            read = os.pread(self.disk.fd, where.stop - where.start, where.start)
+            read = self.disk.read(where.start, where.stop - where.start)
             assert crc32(read) == crc32(self.content[where])
 
         def teardown(self):
@@ -127,7 +144,7 @@ def disk(blocks):
 
 
 def test_sealing_moves_no_data(disk):
-    os.pwrite(disk.fd, NOISE[: 8 << 20], 4 << 20)
+    disk.write(4 << 20, NOISE[: 8 << 20])
     before = disk.store.path(disk.upper).stat()
     disk.seal()
     after = disk.store.path(disk.layers[0]).stat()
@@ -137,18 +154,18 @@ def test_sealing_moves_no_data(disk):
 
 def test_a_write_that_came_after_the_seal_is_not_dropped(disk):
     revision = disk.seal()
-    os.pwrite(disk.fd, NOISE[:4096], 0)
+    disk.write(0, NOISE[:4096])
     with pytest.raises(StorageError, match="written while it was being sealed"):
         disk.move_on(revision)
-    assert os.pread(disk.fd, 4096, 0) == NOISE[:4096]
+    assert disk.read(0, 4096) == NOISE[:4096]
 
 
 def test_a_layer_that_is_cut_short_fails_reads_and_checkpoints(disk):
-    os.pwrite(disk.fd, NOISE[: 1 << 20], 0)
+    disk.write(0, NOISE[: 1 << 20])
     disk.move_on(disk.seal())
     os.truncate(disk.store.path(disk.layers[0]), 8192)
     with pytest.raises(OSError, match=os.strerror(errno.EIO)):
-        os.pread(disk.fd, 4096, 65536)
+        disk.read(65536, 4096)
     with pytest.raises(StorageError, match="has failed"):
         disk.seal()
 
@@ -159,3 +176,11 @@ def test_a_view_cannot_be_written(disk):
         pytest.raises(OSError, match=os.strerror(errno.EROFS)),
     ):
         view.write(NOISE[:4096])
+
+
+def test_a_discard_gives_the_room_back(disk):
+    disk.write(0, NOISE[: 8 << 20])
+    discard(disk.fd, 4096, (8 << 20) - 4096)
+    os.fsync(disk.fd)
+    assert disk.read(0, 8192) == NOISE[:4096] + bytes(4096)
+    assert disk.store.path(disk.upper).stat().st_blocks * SECTOR < 1 << 20

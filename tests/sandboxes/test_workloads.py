@@ -8,9 +8,8 @@ import subprocess
 import tarfile
 
 import pytest
-from e2b import CommandExitException, NotEnoughSpaceException, SandboxException
+from e2b import CommandExitException, NotEnoughSpaceException
 from harness.guest import output, script
-from harness.waiting import eventually
 
 
 def install_nft(sandbox):
@@ -79,10 +78,3 @@ def test_the_next_command_works_after(sandbox, command):
     assert output(sandbox, "echo ok") == "ok"
     sandbox.pause()
     assert output(sandbox.connect(), "echo ok") == "ok"
-
-
-@pytest.mark.parametrize(("key", "reason"), [("c", "panicked"), ("b", "shut down or rebooted")])
-def test_a_guest_that_ends_itself_is_reported(server, sandbox, key, reason):
-    with pytest.raises(SandboxException, match=reason):
-        sandbox.commands.run(f"echo {key} >/proc/sysrq-trigger", user="root")
-    eventually(lambda: not server.sandbox_ids())

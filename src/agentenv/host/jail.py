@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from agentenv.errors import HostError
+from agentenv.errors import HostError, VmmError
 from agentenv.host import confinement, seccomp
 from agentenv.host.cgroups import Cgroups, Limits
 from agentenv.host.confinement import Shared
@@ -79,7 +79,10 @@ class Jail:
             confinement.drop_privileges(uid)
 
         seccomp.compiled_filter(seccomp.JAIL)  # While its library can still be found.
-        await self.spawn(program, confine)
+        try:
+            await self.spawn(program, confine)
+        except HostError as error:
+            raise VmmError(f"{error} (in its jail, which has no shell for a script)") from error
         with _translating("put a VMM in its cgroup"):
             await asyncio.to_thread(self._cgroups.add, self.directory.name, self.process.pid)
 

@@ -1,0 +1,163 @@
+"""The conformance suite: what every VMM must do, through a real server and the SDK."""
+
+import os
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from e2b import SandboxException
+from harness.guest import REREAD, Keeper, fork, output, script
+from harness.inside import look_from_inside
+from harness.server import Server, memory_of
+from harness.vmms import VMMS
+from harness.waiting import eventually
+
+# A sandbox that has changed more than this moves to a fresh VMM when it is snapshotted.
+COPY_LIMIT_MIB = 48
+
+
+@pytest.fixture(scope="module", params=VMMS)
+def shared_server(request, scratch):
+    home = scratch / f"vmm-{request.param_index}"
+    server = Server(home, AENV_SNAPSHOT_COPY_LIMIT_MIB=COPY_LIMIT_MIB, **request.param).start()
+    yield server
+    server.close()
+
+
+def test_guests_run_on_the_vmm_that_was_asked_for(server, sandbox):
+    wanted = server.variables
+    is_emulated = wanted.get("AENV_QEMU_ACCELERATOR") == "tcg"
+    assert wanted["AENV_VMM_DRIVER"] in os.readlink(f"/proc/{server.vmm_of(sandbox)}/exe")
+    assert ("Hypervisor detected: KVM" in output(sandbox, "sudo dmesg")) != is_emulated
+    log = server.log.read_text()
+    assert ("ten times slower" in log) == is_emulated
+    assert "failed its self-test" not in log
+
+
+def test_memory_and_disk_hold_across_pauses_and_forks(sandbox):
+    Keeper.start(sandbox, 16)
+    for generation in range(2):
+        expected = Keeper.checksum(sandbox, after_changing_every=4099 * (generation + 1))
+        output(sandbox, f"head -c 1M /dev/urandom >f{generation}; md5sum f{generation} >>sums")
+        sandbox.pause()
+        parent, (sandbox,) = sandbox, fork(sandbox.connect())
+        assert Keeper.checksum(parent, after_changing_every=8191) != expected
+        output(parent, "rm f*; sync")
+        parent.kill()
+        assert Keeper.checksum(sandbox) == expected
+        assert output(sandbox, f"{REREAD}; md5sum -c sums").count("OK") == generation + 1
+
+
+def test_a_stream_goes_on_through_a_copy_and_a_hand_over(server, sandbox):
+    counter = 'n=0; until [ -e stop ]; do echo $((n += 1)); sleep 0.05; done; echo "$n"'
+    handle = sandbox.commands.run(counter, background=True, timeout=0)
+    with ThreadPoolExecutor(1) as pool:
+        result, first = pool.submit(handle.wait), server.vmm_of(sandbox)
+        try:
+            server.durable(sandbox.create_snapshot().snapshot_id)
+            assert server.vmm_of(sandbox) == first
+            output(sandbox, f"yes | head -c {COPY_LIMIT_MIB}M >/dev/shm/big")
+            sandbox.create_snapshot()
+            assert server.vmm_of(sandbox) != first
+        finally:
+            sandbox.files.write("stop", "")
+        *lines, last = map(int, result.result().stdout.split())
+    assert lines == list(range(1, last + 1))
+    assert output(sandbox, f"yes | head -c {COPY_LIMIT_MIB}M | cmp - /dev/shm/big") == ""
+
+
+def test_forks_have_the_time_and_their_own_randomness(sandbox):
+    sandbox.pause()
+    time.sleep(3)
+    seen = set()
+    for each in (sandbox.connect(), *fork(sandbox, 2)):
+        before = time.time()
+        now, noise = output(each, "date +%s.%N; head -c 16 /dev/urandom | base64").split()
+        assert before - 2 < float(now) < time.time() + 1
+        seen.add(noise)
+    assert len(seen) == 3
+
+
+def test_the_next_server_adopts_running_and_paused_guests(server, sandbox):
+    paused = server.create()
+    for each in (sandbox, paused):
+        each.files.write("/dev/shm/f", each.sandbox_id)
+    vmm = server.vmm_of(sandbox)
+    paused.pause()
+    server.restart(signal.SIGKILL)
+    assert server.vmm_of(sandbox) == vmm
+    assert fork(sandbox)[0].files.read("/dev/shm/f") == sandbox.sandbox_id
+    assert paused.connect().files.read("/dev/shm/f") == paused.sandbox_id
+
+
+@pytest.mark.parametrize(("key", "reason"), [("c", "panicked"), ("b", "shut down or rebooted")])
+def test_a_guest_that_ends_itself_is_reported(server, sandbox, key, reason):
+    with pytest.raises(SandboxException, match=reason):
+        sandbox.commands.run(f"echo {key} >/proc/sysrq-trigger", user="root")
+    eventually(lambda: not server.sandbox_ids())
+
+
+def test_a_dead_vmm_takes_only_its_own_sandbox(server, sandbox):
+    (child,) = fork(sandbox)
+    os.kill(server.vmm_of(sandbox), signal.SIGKILL)
+    eventually(lambda: server.sandbox_ids() == [child.sandbox_id])
+    with pytest.raises(SandboxException, match="lost: its VMM ended"):
+        sandbox.commands.run("true")
+    assert output(child, "echo ok") == "ok"
+
+
+def test_a_vmm_is_confined(server, sandbox):
+    sibling = server.create()
+    mine, theirs = (look_from_inside(server.vmm_of(each)) for each in (sandbox, sibling))
+    assert len({mine.uid, theirs.uid, 0}) == 3
+    for kind in ("mnt", "pid", "net"):
+        ours = os.readlink(f"/proc/self/ns/{kind}")
+        assert len({mine.namespaces[kind], theirs.namespaces[kind], ours}) == 3
+    assert {int(mine.status[name], 16) for name in ("CapEff", "CapPrm", "CapBnd")} == {0}
+    assert (mine.status["NoNewPrivs"], mine.status["Seccomp"]) == ("1", "2")
+    assert mine.limits.keys() == {"cpu", "memory", "pids"}
+    assert all(limit > 0 for limit in mine.limits.values())
+
+    assert server.key.encode() not in mine.environment
+    homes = {(each.st_dev, each.st_ino) for each in map(os.stat, server.home.rglob("*"))}
+    assert homes.isdisjoint(mine.files.values())
+    # The template's memory and modules are the two that they are meant to share.
+    private = {name for name in mine.files if name.count("/") == 1} - {"/memory", "/modules"}
+    assert "/state" in private
+    assert {theirs.files[name] for name in private}.isdisjoint(mine.files.values())
+    assert not mine.can_signal_others
+
+
+def test_reading_keeps_memory_shared(server, sandbox):
+    """KVM can make a page private on a mere read, if it has to wait for it."""
+    output(sandbox, "yes | head -c 128M >/dev/shm/big")
+    snapshot = sandbox.create_snapshot().snapshot_id
+    server.durable(snapshot)
+    sandbox.kill()
+    child = server.create(snapshot)
+    output(child, "cksum /etc/passwd")
+    before = memory_of(server.vmm_of(child))
+    output(child, "cksum /dev/shm/big")
+    grown = memory_of(server.vmm_of(child)) - before
+    print(f"reading 128 MiB made {grown >> 12} pages private")
+    assert grown < 16 << 20
+
+
+def test_freed_memory_goes_back_to_the_host_and_harms_nobody(server, sandbox):
+    if server.variables["AENV_VMM_DRIVER"] == "qemu":
+        pytest.skip("QEMU's guests have no balloon")
+    Keeper.start(sandbox, 16)
+    expected = Keeper.checksum(sandbox)
+    output(sandbox, "yes | head -c 128M >/dev/shm/big")
+    freeing, keeping = fork(sandbox, 2)
+    vmm = server.vmm_of(freeing)
+    output(freeing, "yes no | head -c 96M >/dev/shm/own")
+    full = memory_of(vmm)
+    output(freeing, "rm /dev/shm/big /dev/shm/own")
+    eventually(lambda: memory_of(vmm) < full - (48 << 20), 120)
+
+    zeros = script("import mmap; assert mmap.mmap(-1, 64 << 20).find(b'y') < 0")
+    for each in (*fork(freeing), freeing):
+        assert (Keeper.checksum(each), output(each, zeros)) == (expected, "")
+    assert output(keeping, "yes | head -c 128M | cmp - /dev/shm/big") == ""
