@@ -95,7 +95,13 @@ prepare() {
         once libraries install_libraries <"$root/requirements.lock"
         cd "$root"
         [ -d src/agentenv/bin ] || rm -f "$venv/agentenv.stamp"
-        cat pyproject.toml hatch_build.py native/*/* - <<<"${AENV_BUILD_ARCHITECTURES:-}" |
+        # An architecture that has been asked for once stays up to date.
+        for name in ${AENV_BUILD_ARCHITECTURES:-} "$(uname -m)"; do
+            grep -qsx "$name" "$venv/architectures" || echo "$name" >>"$venv/architectures"
+        done
+        AENV_BUILD_ARCHITECTURES=$(<"$venv/architectures")
+        export AENV_BUILD_ARCHITECTURES
+        cat pyproject.toml hatch_build.py native/*/* "$venv/architectures" |
             once agentenv install_agentenv
     ) 9<"$root/scripts"
 }

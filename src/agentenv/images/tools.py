@@ -2,6 +2,7 @@
 
 import collections
 import os
+import platform
 import subprocess
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -63,10 +64,15 @@ def bootstrap(root: Path, options: Sequence[str], source: Source, progress: Prog
     general = ["--format=directory", '--aptopt=APT::Sandbox::User "root"', *keyring]
     general.append(f"--architectures={ARCHITECTURES[source.architecture].debian_name}")
     mirrors = [source.mirror] if source.mirror else []
+    hint = "If Debian is out of reach, set debian.mirror."
+    if source.architecture != platform.machine():
+        # Its own check knows only one of the ways to register an emulator.
+        general.append("--skip=check/qemu")
+        hint += f" To run {source.architecture} programs: apt-get install qemu-user-static"
     try:
         run("mmdebstrap", [*general, *options, SUITE, root, *mirrors], on_line)
     except HostError as error:
-        raise HostError(f"{error}\nIf Debian is out of reach, set debian.mirror.") from error
+        raise HostError(f"{error}\n{hint}") from error
 
 
 def layer_from_directory(root: Path, layer: Path, size_mib: int, options: Sequence[str]) -> None:

@@ -1,0 +1,74 @@
+"""Fetches what only the slow matrix needs. None of it is installed on the host."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from agentenv.cli.terminal import progress
+from agentenv.host import durable, linux
+from agentenv.images import tools
+from harness.fetch import ROOT, dependencies
+
+QEMU_10 = ROOT / ".cache" / "qemu-10"
+_CLONE_NEWUSER = 0x10000000
+_BINFMT = "/proc/sys/fs/binfmt_misc"
+
+
+def extract(target, packages, *options):
+    source = tools.Source("x86_64", None)
+    tools.bootstrap(target, ["--variant=extract", f"--include={packages}", *options], source, print)
+
+
+def fetch_qemu_10():
+    # The mirror that mmdebstrap chose has the backports too.
+    backports = (
+        f"sed -n '1s/ {tools.SUITE} / {tools.SUITE}-backports /p' \"$1/etc/apt/sources.list\""
+        ' >"$1/etc/apt/sources.list.d/backports.list"'
+    )
+    parts = ("qemu-system-x86", "qemu-system-common", "qemu-system-data", "seabios")
+    packages = ",".join(f"{name}/{tools.SUITE}-backports" for name in parts)
+    with tempfile.TemporaryDirectory(dir=QEMU_10.parent) as root:
+        extract(Path(root), packages, f"--setup-hook={backports}")
+        with durable.creating(QEMU_10) as target:
+            Path(root, "usr/bin/qemu-system-x86_64").rename(target)
+
+
+def _fetch_arm64_inside(root):
+    linux.call("mount", b"none", _BINFMT.encode(), b"binfmt_misc", 0, None)
+    rule = (root / "usr/lib/binfmt.d/qemu-aarch64.conf").read_text().strip()
+    Path(_BINFMT, "register").write_text(rule.replace(":/usr/", f":{root}/usr/"))
+    dependencies("aarch64").fetch(progress)
+
+
+def fetch_arm64():
+    """Building its base runs arm64 programs. The rule for that is registered in a user namespace,
+    so that the host's own rules stay as they are."""
+
+    def enter():
+        parent = os.getpid()
+        entered, tell = os.pipe()
+        if (helper := os.fork()) == 0:
+            os.read(entered, 1)
+            for kind in ("uid", "gid"):
+                Path(f"/proc/{parent}/{kind}_map").write_text("0 0 65536")
+            os._exit(0)
+        linux.call("unshare", _CLONE_NEWUSER)
+        os.write(tell, b"!")
+        os.waitpid(helper, 0)
+
+    with tempfile.TemporaryDirectory(dir=QEMU_10.parent) as root:
+        extract(Path(root), "qemu-user-static")
+        inside = ["unshare", "--mount", "--pid", "--fork", "--mount-proc", sys.executable, "-B"]
+        subprocess.run([*inside, "-m", "harness.matrix", root], preexec_fn=enter, check=True)
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        _fetch_arm64_inside(Path(sys.argv[1]))
+    else:
+        if not QEMU_10.exists():
+            fetch_qemu_10()
+        if not dependencies("aarch64").are_present:
+            fetch_arm64()
