@@ -107,7 +107,8 @@ prepare() {
 }
 
 prepare_for_tests() {
-    prepare ip=iproute2 nft=nftables unshare=util-linux "$@"
+    prepare ip=iproute2 nft=nftables unshare=util-linux umoci=umoci skopeo=skopeo \
+        htpasswd=apache2-utils "$@"
     # Up to version 7, QEMU's own package has it.
     [ -x /usr/lib/qemu/virtiofsd ] || need /usr/libexec/virtiofsd=virtiofsd
 }

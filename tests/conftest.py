@@ -9,6 +9,8 @@ from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("harness")
 
+from harness.images import Layout, busybox_layer, make_odd_layers  # noqa: E402
+from harness.registries import Front, Registry  # noqa: E402
 from harness.server import Server  # noqa: E402
 
 settings.register_profile(
@@ -95,3 +97,26 @@ def own_server(tmp_path, request):
     for each in servers:
         print(each.log.read_text())
         each.close()
+
+
+@pytest.fixture(scope="session")
+def registry(scratch):
+    with Registry.running(scratch / "registry") as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def busybox(scratch, registry):
+    """An image's name. It has neither bash nor any account."""
+    return registry.push(Layout(scratch / "busybox").add(busybox_layer()), "busybox:1")
+
+
+@pytest.fixture
+def front(registry):
+    with Front.running(registry) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def odd_layers(scratch):
+    return make_odd_layers(scratch / "odd")

@@ -3,6 +3,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "presence.h"
+
 enum { RETRY_US = 200 * 1000 };
 
 static struct device *devices;
@@ -61,6 +63,7 @@ void withdraw_device(struct device *device) {
         *link = device->next;
     pthread_mutex_unlock(&devices_lock);
     device->is_patient = false;
+    device->is_withdrawn = true;
     if (published)
         drop_device(device, 1);
 }
@@ -105,11 +108,12 @@ void release_device(struct device **device) {
     errno = cause;
 }
 
-/* Ends an operation that holds the lock. A full host disk is no failure: it is tried again. */
+/* Ends an operation that holds the lock. A full host disk is no failure, and nor is data that has
+   yet to be fetched: both are tried again. */
 static int finish(struct device *device, int result, const char *operation) {
     int cause = errno, none = 0;
     pthread_rwlock_unlock(&device->lock);
-    if (result < 0 && cause != ENOSPC && cause != EDQUOT &&
+    if (result < 0 && cause != ENOSPC && cause != EDQUOT && cause != EAGAIN &&
         atomic_compare_exchange_strong(&device->failure, &none, cause))
         fprintf(stderr, "blockd: %s of %s failed: %s\n", operation, device->name, strerror(cause));
     errno = cause == EDQUOT ? ENOSPC : cause;
@@ -178,9 +182,12 @@ int discard_device(struct device *device, uint64_t offset, uint64_t length) {
 }
 
 bool withholds_error(const struct device *device) {
+    if (errno == EAGAIN)
+        return !device->is_withdrawn;
     return device->is_patient && (device->failure || errno == ENOSPC);
 }
 
 void wait_before_retry(void) {
-    usleep(RETRY_US);
+    if (!wait_for_missing())
+        usleep(RETRY_US);
 }

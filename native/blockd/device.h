@@ -21,6 +21,7 @@ struct device {
     /* For a VMM that would pass an error on to its guest: failed I/O is repeated, unanswered, until
        it succeeds or the device is withdrawn. */
     atomic_bool is_patient;
+    atomic_bool is_withdrawn;
     struct ublk *_Atomic ublk;
 
     /* Held shared by I/O, so that once a change returns, nothing reads the old sources. */

@@ -8,6 +8,8 @@
 #include <sys/stat.h>
 #include <sys/uio.h>
 
+#include "presence.h"
+
 /* A layer file or a frozen process's memory, opened once however many tables name it. */
 struct source {
     struct source *next;
@@ -17,6 +19,8 @@ struct source {
     pid_t process;
     size_t users;
     atomic_uint reads;
+    /* NULL if all of it is here. */
+    struct presence *presence;
 };
 
 static struct source *sources;
@@ -37,10 +41,14 @@ static struct source *open_source(const char *path) {
     struct source *source = sources;
     while (source && (source->inode != status.st_ino || source->device != status.st_dev))
         source = source->next;
-    if (!source && (source = malloc(sizeof *source))) {
-        *source = (struct source){sources, status.st_dev, status.st_ino, steal_fd(&fd), 0, 0, 0};
-        source->process = process_of(path);
-        sources = source;
+    if (!source && (source = calloc(1, sizeof *source))) {
+        if (open_presence(path, &source->presence) < 0) {
+            release_memory(&source);
+        } else {
+            *source = (struct source){sources, status.st_dev, status.st_ino, steal_fd(&fd),
+                                      process_of(path), .presence = source->presence};
+            sources = source;
+        }
     }
     if (source)
         source->users++;
@@ -60,6 +68,7 @@ static void close_source(struct source *source) {
     pthread_mutex_unlock(&sources_lock);
     if (last) {
         release_fd(&source->fd);
+        close_presence(source->presence);
         free(source);
     }
 }
@@ -128,6 +137,8 @@ int write_at(int fd, const void *buffer, size_t length, uint64_t position) {
    file is read afterwards: if the process is still there, the pid was not someone else's. */
 static int read_source(struct source *source, char *buffer, size_t length, uint64_t position) {
     struct iovec here = {buffer, length}, there = {(void *)(uintptr_t)position, length};
+    if (source->presence && require_present(source->presence, position, length) < 0)
+        return -1;
     source->reads++;
     if (source->process && process_vm_readv(source->process, &here, 1, &there, 1, 0) == (long)length)
         length = 1;

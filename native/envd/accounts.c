@@ -1,25 +1,52 @@
 #include "accounts.h"
 
+#include <ctype.h>
+#include <grp.h>
 #include <pwd.h>
 #include <stdio.h>
 #include <string.h>
 
-int take_account(int fd, struct message *request, struct account *account) {
-    const char *name = take_text(request);
+static bool parse_id(const char *text, unsigned *id) {
+    char *end;
+    unsigned long value = strtoul(text, &end, 10);
+    *id = value;
+    return isdigit(*text) && !*end && value < UINT_MAX;
+}
+
+/* As in Docker: a number needs no entry, and root needs no /etc/passwd. */
+static bool find_user(const char *name, struct account *account) {
     struct passwd entry, *found = NULL;
     char storage[8192];
+    unsigned id = 0;
     getpwnam_r(name, &entry, storage, sizeof storage, &found);
-    if (!found && strcmp(name, "root") == 0) {
-        /* An image need not have /etc/passwd. */
-        entry = (struct passwd){.pw_name = "root", .pw_dir = "/root"};
-        found = &entry;
-    }
-    if (request->bad || !found)
-        return send_error(fd, NO_SUCH_USER, "invalid username: '%s'", name);
+    if (!found && strcmp(name, "root") != 0 && !parse_id(name, &id))
+        return false;
+    if (!found)
+        getpwuid_r(id, &entry, storage, sizeof storage, &found);
+    if (!found)
+        entry = (struct passwd){.pw_name = (char *)name, .pw_uid = id, .pw_dir = id ? "" : "/root"};
     snprintf(account->name, sizeof account->name, "%s", entry.pw_name);
     snprintf(account->home, sizeof account->home, "%s", *entry.pw_dir ? entry.pw_dir : "/");
     account->uid = entry.pw_uid;
     account->gid = entry.pw_gid;
+    return true;
+}
+
+static bool find_group(const char *name, gid_t *gid) {
+    struct group entry, *found = NULL;
+    char storage[8192];
+    getgrnam_r(name, &entry, storage, sizeof storage, &found);
+    *gid = found ? entry.gr_gid : 0;
+    return found || strcmp(name, "root") == 0 || parse_id(name, gid);
+}
+
+int take_account(int fd, struct message *request, struct account *account) {
+    const char *given = take_text(request), *colon = strchrnul(given, ':');
+    char name[LOGIN_NAME_MAX];
+    snprintf(name, sizeof name, "%.*s", (int)(colon - given), given);
+    if (request->bad || !find_user(name, account) ||
+        (*colon && !find_group(colon + 1, &account->gid)))
+        return send_error(fd, NO_SUCH_USER, "invalid username: '%s'", given);
     return 0;
 }
 

@@ -14,6 +14,7 @@ struct account {
 
 /* Each of these answers the request with an error when it fails. */
 
+/* Takes "user" or "user:group", each a name or a number. */
 int take_account(int fd, struct message *request, struct account *account);
 /* Takes a path and makes it absolute: "~" and relative paths start from the account's home. */
 int take_path(int fd, struct message *request, const struct account *account, char *path);

@@ -1,11 +1,13 @@
 #include "boot.h"
 
 #include <fcntl.h>
+#include <signal.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/mount.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/xattr.h>
 
 #include "kernel.h"
 #include "modules.h"
@@ -13,6 +15,7 @@
 #include "wire.h"
 
 #define HOSTNAME "sandbox"
+#define PROFILE "/etc/profile.d/00-aenv.sh"
 
 enum { HARMLESS = MS_NOSUID | MS_NODEV | MS_NOEXEC, DISK_POLLS = 2000, DISK_POLL_US = 10 * 1000 };
 
@@ -75,27 +78,33 @@ static void mount_file_systems(void) {
         chmod("/tmp", 01777);
     mkdir("/lib", 0755);
     mkdir("/lib/modules", 0755);
-    must(mount_at("/dev/vdb", modules_directory(), "ext4", MS_RDONLY, NULL), "mount the modules");
+    /* An image whose /lib is no directory runs without modules. */
+    mount_at("/dev/vdb", modules_directory(), "ext4", MS_RDONLY, NULL);
 }
 
-/* Leaves alone a file that the image or the user has filled. */
-static void write_default(const char *path, const char *content) {
-    struct stat status;
-    if (stat(path, &status) == 0 && status.st_size > 0)
-        return;
+static void replace_file(const char *path, const char *content) {
     unlink(path);
     scoped_fd int fd = open(path, O_WRONLY | O_CREAT | O_CLOEXEC, 0644);
     if (fd >= 0)
         write_all(fd, content, strlen(content));
 }
 
+/* An image's own files describe the machine that built it. What users write later stays. */
 static void name_the_machine(void) {
     must(sethostname(HOSTNAME, strlen(HOSTNAME)), "set the hostname");
     mkdir("/etc", 0755);
-    write_default("/etc/hostname", HOSTNAME "\n");
-    write_default("/etc/hosts", "127.0.0.1\tlocalhost\n127.0.1.1\t" HOSTNAME "\n"
-                                "::1\tlocalhost ip6-localhost ip6-loopback\n");
-    write_default("/etc/resolv.conf", "nameserver " WORKLOAD_GATEWAY "\n");
+    if (setxattr("/etc", "trusted.aenv.booted", "", 0, XATTR_CREATE) < 0 && errno == EEXIST)
+        return;
+    replace_file("/etc/hostname", HOSTNAME "\n");
+    replace_file("/etc/hosts", "127.0.0.1\tlocalhost\n127.0.1.1\t" HOSTNAME "\n"
+                               "::1\tlocalhost ip6-localhost ip6-loopback\n");
+    replace_file("/etc/resolv.conf", "nameserver " WORKLOAD_GATEWAY "\n");
+}
+
+/* Commands run in login shells, where /etc/profile may replace the PATH that they were given. */
+static void keep_path_in_login_shells(void) {
+    if (access(PROFILE, F_OK) < 0)
+        replace_file(PROFILE, "PATH=${AENV_PATH:-$PATH}\nunset AENV_PATH\n");
 }
 
 void boot(void) {
@@ -107,5 +116,22 @@ void boot(void) {
         write_setting(AT_FDCWD, settings[i][0], settings[i][1]);
     setrlimit(RLIMIT_NOFILE, &(struct rlimit){65536, 1048576});
     name_the_machine();
+    keep_path_in_login_shells();
     sync();
+}
+
+void hand_over_to_init(void) {
+    char *init = getenv("AENV_INIT"), self[32];
+    if (!init)
+        return;
+    must(access(init, X_OK), "find the init that AENV_INIT names");
+    if (must(fork(), "fork") > 0) {
+        sigset_t none;
+        sigemptyset(&none);
+        sigprocmask(SIG_SETMASK, &none, NULL);
+        must(execl(init, init, NULL), "start the image's init");
+    }
+    snprintf(self, sizeof self, "/proc/%d/exe", getpid());
+    write_setting(AT_FDCWD, "/proc/sys/kernel/modprobe", self);
+    write_setting(AT_FDCWD, "/proc/self/oom_score_adj", "-1000");
 }

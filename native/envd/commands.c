@@ -5,6 +5,7 @@
 #include <signal.h>
 #include <string.h>
 #include <sys/eventfd.h>
+#include <sys/ioctl.h>
 #include <sys/wait.h>
 #include <time.h>
 
@@ -135,6 +136,24 @@ static int open_streams(struct command *command, struct launch *launch, bool wit
     return result;
 }
 
+static struct winsize take_size(struct message *request) {
+    unsigned short columns = take_number(request), rows = take_number(request);
+    return (struct winsize){.ws_col = columns, .ws_row = rows};
+}
+
+static int open_terminal(struct command *command, struct launch *launch, struct winsize size) {
+    int *streams = launch->streams;
+    int ours = command->outputs[0] = open("/dev/ptmx", O_RDWR | O_NOCTTY | O_NONBLOCK | O_CLOEXEC);
+    if (ours < 0 || unlockpt(ours) < 0 || ioctl(ours, TIOCSWINSZ, &size) < 0 ||
+        (command->input = fcntl(ours, F_DUPFD_CLOEXEC, 0)) < 0)
+        return -1;
+    for (int stream = 0; stream < 3; stream++)
+        if ((streams[stream] = ioctl(ours, TIOCGPTPEER, O_RDWR | O_NOCTTY | O_CLOEXEC)) < 0)
+            return -1;
+    command->has_terminal = launch->has_terminal = true;
+    return fchown(streams[0], launch->account.uid, -1);
+}
+
 static int add_arrival(struct command *command, struct connection *connection) {
     struct follower *follower = malloc(sizeof *follower);
     if (!follower)
@@ -171,13 +190,16 @@ static struct command *start(struct connection *connection, struct message *requ
     scoped(release_launch) struct launch launch = {.streams = {-1, -1, -1}};
     if (take_launch(connection->fd, request, &launch) < 0)
         return NULL;
+    bool with_terminal = take_number(request);
     struct command *command = calloc(1, sizeof *command);
     if (command) {
         command->input = command->outputs[0] = command->outputs[1] = -1;
         command->wake = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
         command->deadline = timeout ? monotonic_milliseconds() + timeout : 0;
         if (command->wake >= 0 && (command->tag = strdup(tag)) &&
-            (command->label = strdup(label)) && open_streams(command, &launch, with_input) == 0 &&
+            (command->label = strdup(label)) &&
+            (with_terminal ? open_terminal(command, &launch, take_size(request))
+                           : open_streams(command, &launch, with_input)) == 0 &&
             launch_command(command, &launch, connection) == 0)
             return command;
         destroy(command);
@@ -239,12 +261,15 @@ int on_send_input(int fd, struct message *request) {
     struct selector selector = take_selector(request);
     size_t size;
     const char *data = take_bytes(request, &size);
+    bool is_for_terminal = take_number(request);
     scoped_fd int input = -1;
     {
         LOCK_COMMANDS();
         struct command *command = find(selector, true);
         if (!command)
             return send_not_found(fd, selector);
+        if (command->has_terminal != is_for_terminal)
+            return send_error(fd, EPIPE, "the command has %s terminal", is_for_terminal ? "no" : "a");
         input = fcntl(command->input, F_DUPFD_CLOEXEC, 0);
     }
     if (input < 0)
@@ -260,7 +285,21 @@ int on_close_input(int fd, struct message *request) {
     struct command *command = find(selector, true);
     if (!command)
         return send_not_found(fd, selector);
+    if (command->has_terminal)
+        return send_error(fd, EPIPE, "a terminal's input cannot be closed; send it Ctrl-D");
     release_fd(&command->input);
+    return send_ok(fd);
+}
+
+int on_resize(int fd, struct message *request) {
+    struct selector selector = take_selector(request);
+    struct winsize size = take_size(request);
+    LOCK_COMMANDS();
+    struct command *command = find(selector, true);
+    if (!command)
+        return send_not_found(fd, selector);
+    if (ioctl(command->input, TIOCSWINSZ, &size) < 0)
+        return send_error(fd, EINVAL, "the command has no terminal");
     return send_ok(fd);
 }
 

@@ -22,6 +22,8 @@ struct command {
     pid_t pid;
     /* The label is the host's own description, kept for it unread. */
     char *tag, *label;
+    /* If so, its input and its first output are that terminal's other end. */
+    bool has_terminal;
     /* An eventfd that makes the supervisor look at the shared fields. */
     int wake;
     /* Frames before this one have reached a client. */
@@ -58,3 +60,4 @@ int on_list_commands(int fd);
 int on_send_input(int fd, struct message *request);
 int on_close_input(int fd, struct message *request);
 int on_send_signal(int fd, struct message *request);
+int on_resize(int fd, struct message *request);

@@ -10,6 +10,9 @@ struct connection {
     int holders;
 };
 
+/* What a handler returns if it has released its connection itself. */
+enum { CONNECTION_TAKEN = 1 };
+
 struct connection *add_connection(int fd);
 void hold_connection(struct connection *connection);
 void release_connection(struct connection *connection);

@@ -1,11 +1,12 @@
 #include "entries.h"
 
-#include <dirent.h>
 #include <grp.h>
 #include <pwd.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
+
+#include "metadata.h"
 
 enum { LISTING_BATCH = 32 * 1024 };
 
@@ -48,8 +49,7 @@ static void look_up_owner(struct owner *owner, const struct stat *status) {
     set_name(owner->group, found_group ? group.gr_name : NULL, owner->gid);
 }
 
-/* Returns the file's own mode, or -1. */
-static int put_entry(struct payload *payload, const char *path, struct owner *owner) {
+static int describe(struct payload *payload, const char *path, struct owner *owner) {
     struct stat own, target;
     if (lstat(path, &own) < 0)
         return -1;
@@ -68,12 +68,17 @@ static int put_entry(struct payload *payload, const char *path, struct owner *ow
     put_text(payload, owner->user);
     put_text(payload, owner->group);
     put_text(payload, resolved ? resolved : S_ISLNK(own.st_mode) ? path : "");
+    put_metadata(payload, path);
     return own.st_mode;
+}
+
+int put_entry(struct payload *payload, const char *path) {
+    return describe(payload, path, &(struct owner){0});
 }
 
 int send_entry(int fd, const char *path) {
     scoped_payload entry = {0};
-    if (put_entry(&entry, path, &(struct owner){0}) < 0)
+    if (put_entry(&entry, path) < 0)
         return send_file_error(fd, path);
     return send_payload(fd, FRAME_OK, &entry);
 }
@@ -86,7 +91,7 @@ int on_stat(int fd, struct message *request) {
     return send_entry(fd, path);
 }
 
-static int is_child(const struct dirent *entry) {
+int is_child(const struct dirent *entry) {
     return strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0;
 }
 
@@ -105,7 +110,7 @@ static int list_child(struct listing *listing, const char *name, uint64_t depth)
         errno = ENAMETOOLONG;
         return -1;
     }
-    int mode = put_entry(&listing->entries, listing->path, &listing->owner);
+    int mode = describe(&listing->entries, listing->path, &listing->owner);
     if (listing->entries.size > LISTING_BATCH && flush(listing) < 0)
         return -1;
     if ((mode < 0 || (S_ISDIR(mode) && depth > 1 && list(listing, depth - 1) < 0)) &&

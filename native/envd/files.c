@@ -8,6 +8,7 @@
 #include <sys/stat.h>
 
 #include "entries.h"
+#include "metadata.h"
 
 enum { READ_SIZE = 256 * 1024 };
 
@@ -26,7 +27,7 @@ static int make_directory(const char *path, const struct account *account) {
     return mkdir(path, 0755) < 0 ? -1 : chown(path, account->uid, account->gid);
 }
 
-static int make_parents(char *path, const struct account *account) {
+int make_parents(char *path, const struct account *account) {
     for (char *slash = path; (slash = strchr(slash + 1, '/'));) {
         *slash = '\0';
         bool failed = make_directory(path, account) < 0 && errno != EEXIST;
@@ -116,15 +117,18 @@ int on_read_file(int fd, struct message *request) {
     if (file < 0)
         return -1;
     scoped_memory char *buffer = malloc(READ_SIZE);
+    uint64_t offset = take_number(request), left = take_number(request);
     ssize_t got = -1;
-    while (buffer && (got = read(file, buffer, READ_SIZE)) > 0)
+    if (offset && lseek(file, offset, SEEK_SET) < 0)
+        return send_file_error(fd, target.path);
+    for (; buffer && (got = read(file, buffer, LESSER(left, READ_SIZE))) > 0; left -= got)
         if (send_frame(fd, FRAME_DATA, buffer, got) < 0)
             return -1;
     return got < 0 ? send_file_error(fd, target.path) : send_ok(fd);
 }
 
 /* Closing with unread data would reset the connection, and the error could be lost with it. */
-static int abandon_upload(int fd, const char *path) {
+int abandon_upload(int fd, const char *path) {
     char sink[16 * 1024];
     send_file_error(fd, path);
     while (recv(fd, sink, sizeof sink, 0) > 0)
@@ -144,6 +148,9 @@ int on_write_file(int fd, struct message *request) {
     /* Files under /proc and /sys take content but no owner. */
     if (fchown(file, target.account.uid, target.account.gid) < 0 && errno != EPERM)
         return send_file_error(fd, target.path);
+    if (set_metadata(target.path, request) < 0)
+        return send_error(fd, EINVAL, "cannot set the metadata of '%s': %s", target.path,
+                          strerror(errno));
     send_ok(fd);
     scoped_message piece = {0};
     for (;;) {

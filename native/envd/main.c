@@ -7,13 +7,18 @@
 #include <sys/socket.h>
 
 #include "boot.h"
+#include "disks.h"
 #include "entries.h"
 #include "files.h"
 #include "greeting.h"
 #include "kernel.h"
 #include "modules.h"
 #include "network.h"
+#include "ports.h"
 #include "supervisor.h"
+#include "unpack.h"
+#include "usage.h"
+#include "watchers.h"
 
 enum { STACK_SIZE = 1024 * 1024, NICENESS = -10, RETRY_US = 10 * 1000 };
 
@@ -52,6 +57,24 @@ static int dispatch(struct connection *connection, struct message *request) {
         return on_read_file(fd, request);
     case WRITE_FILE:
         return on_write_file(fd, request);
+    case UNPACK:
+        return on_unpack(fd, request);
+    case FLUSH:
+        return on_flush(fd, request);
+    case GROW:
+        return on_grow(fd, request);
+    case MOUNT:
+        return on_mount(fd, request);
+    case DIAL:
+        return on_dial(fd, request);
+    case WATCH:
+        return on_watch(connection, request);
+    case FETCH_EVENTS:
+        return on_fetch_events(fd, request);
+    case RESIZE:
+        return on_resize(fd, request);
+    case MEASURE:
+        return on_measure(fd);
     default:
         return send_error(fd, ENOSYS, "this sandbox's envd is too old for request %d",
                           request->kind);
@@ -103,6 +126,7 @@ int main(int argc, char **argv) {
     int limits = prepare_cgroups();
     configure_workload_network();
     int listener = listen_on_control_link();
+    hand_over_to_init();
     setpriority(PRIO_PROCESS, 0, NICENESS);
 
     pthread_attr_t attributes;

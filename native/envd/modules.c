@@ -72,9 +72,7 @@ static int load_named(const char *name) {
     return -1;
 }
 
-int load_requested_module(const char *request) {
-    if (chdir(modules_directory()) < 0)
-        return -1;
+static int load_by_name_or_alias(const char *request) {
     if (load_named(request) == 0)
         return 0;
     scoped(release_file) FILE *aliases = fopen("modules.alias", "re");
@@ -85,4 +83,9 @@ int load_requested_module(const char *request) {
             fnmatch(pattern, request, 0) == 0 && load_named(name) == 0)
             result = 0;
     return result;
+}
+
+int load_requested_module(const char *request) {
+    int result = chdir(modules_directory()) < 0 ? -1 : load_by_name_or_alias(request);
+    return chdir("/") < 0 ? -1 : result;
 }

@@ -22,6 +22,15 @@ enum {
     REMOVE,
     READ_FILE,
     WRITE_FILE,
+    UNPACK,
+    FLUSH,
+    GROW,
+    MOUNT,
+    DIAL,
+    WATCH,
+    FETCH_EVENTS,
+    RESIZE,
+    MEASURE,
 
     /* What follows it. */
     FRAME_DATA = 64,
@@ -29,6 +38,8 @@ enum {
     FRAME_STDERR,
     FRAME_END,
     FRAME_RECEIPT,
+    FRAME_TERMINAL,
+    FRAME_MEMBER,
 };
 
 /* Error codes beyond errno's. */

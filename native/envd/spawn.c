@@ -1,15 +1,19 @@
 #include "spawn.h"
 
 #include <dirent.h>
+#include <fcntl.h>
 #include <grp.h>
 #include <linux/sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
+
+#include "kernel.h"
 
 enum { NOT_EXECUTABLE = 126, NOT_FOUND = 127, KILL_PASSES = 50 };
 
@@ -89,6 +93,10 @@ static _Noreturn void become(const struct launch *launch) {
     setpriority(PRIO_PROCESS, 0, 0);
     for (int stream = 0; stream < 3; stream++)
         dup2(launch->streams[stream], stream);
+    if (launch->has_terminal)
+        ioctl(STDIN_FILENO, TIOCSCTTY, 0);
+    if (getppid() != 1) /* Then envd has had to shield itself. */
+        write_setting(AT_FDCWD, "/proc/self/oom_score_adj", "0");
     if (syscall(SYS_setgroups, launch->group_count, launch->groups) < 0 ||
         syscall(SYS_setgid, account->gid) < 0 || syscall(SYS_setuid, account->uid) < 0)
         give_up(account->name, NOT_EXECUTABLE);
@@ -97,6 +105,13 @@ static _Noreturn void become(const struct launch *launch) {
     sigprocmask(SIG_SETMASK, &none, NULL);
     environ = (char **)launch->environment;
     execvp(launch->arguments[0], (char *const *)launch->arguments);
+    /* The SDKs ask for this path whatever the image has. */
+    if (errno == ENOENT && strcmp(launch->arguments[0], "/bin/bash") == 0) {
+        const char *shells[] = {"bash", "/bin/sh", "sh"};
+        for (size_t i = 0; i < COUNT(shells); i++)
+            execvp(launch->arguments[0] = shells[i], (char *const *)launch->arguments);
+        give_up("the image has no shell", NOT_FOUND);
+    }
     give_up(launch->arguments[0], errno == ENOENT ? NOT_FOUND : NOT_EXECUTABLE);
 }
 

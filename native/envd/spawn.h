@@ -16,6 +16,7 @@ struct launch {
     char defaults[3][PATH_MAX + 16];
     /* The child's standard streams. */
     int streams[3];
+    bool has_terminal;
 };
 
 /* Reads a user, a directory, arguments and variables. Answers with an error when it fails. */

@@ -7,7 +7,7 @@
 #include <sys/ioctl.h>
 #include <sys/socket.h>
 
-enum { MOST_FOLLOWERS = 64, RETRY_US = 10 * 1000 };
+enum { MOST_FOLLOWERS = 64, RETRY_US = 10 * 1000, TERMINAL_BUFFERS = 128 * 1024 };
 
 void raise_received(struct command *command, uint64_t frames) {
     uint64_t known = command->received;
@@ -117,7 +117,7 @@ static void read_output(struct command *command, int stream) {
         limit = LESSER(limit, (size_t)command->owed[stream]);
     ssize_t got = read(command->outputs[stream], data, limit);
     if (got > 0 && command->phase != ENDED)
-        record(command, FRAME_STDOUT + stream, data, got);
+        record(command, command->has_terminal ? FRAME_TERMINAL : FRAME_STDOUT + stream, data, got);
     if (command->phase == EMPTYING)
         command->owed[stream] = got > 0 ? command->owed[stream] - got : 0;
     if (got == 0 || (got < 0 && errno != EAGAIN))
@@ -131,9 +131,14 @@ static void begin_emptying(struct command *command) {
     for (int stream = 0; stream < 2; stream++)
         if (ioctl(command->outputs[stream], FIONREAD, &command->owed[stream]) < 0)
             command->owed[stream] = 0;
+    /* A terminal does not count all that it holds, so it is read until it is empty. */
+    if (command->has_terminal && command->outputs[0] >= 0)
+        command->owed[0] = TERMINAL_BUFFERS;
 }
 
 static void end_if_empty(struct command *command) {
+    while (command->has_terminal && command->phase == EMPTYING && wants_output(command, 0))
+        read_output(command, 0);
     if (command->phase != EMPTYING || command->owed[0] > 0 || command->owed[1] > 0)
         return;
     uint64_t end[] = {command->status, command->causes, task_limit()};

@@ -7,5 +7,3 @@
    after the connection which began it has gone, so it takes over the caller's reference. */
 int supervise(struct command *command, struct connection *connection);
 void raise_received(struct command *command, uint64_t frames);
-
-enum { CONNECTION_TAKEN = 1 };

@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     ValidationError,
@@ -28,15 +29,27 @@ log = logging.getLogger(__name__)
 DEFAULT_HOME = "/var/lib/aenv"
 MOST_VCPUS = 64
 LEAST_MEMORY_MIB = 128
+LARGEST_DISK_MIB = 4 * 1024 * 1024
 
 # Keys of the original AgentENV, alone or as whole sections, that change nothing here.
 _IGNORED = re.compile(
-    r"(virtualization_mode|tools|envd\.version|orchestrator|image|backend|memory_snapshot|network"
-    r"|firecracker\.(boot_args|allowed_extra_boot_args_prefixes|work_dir|serial_dir|version|url"
+    r"(virtualization_mode|tools|envd\.version|orchestrator|backend|memory_snapshot|network"
+    r"|image\.(cache|resolver\.(default_image|convert_standard_oci|try_referrers_\w+))"
+    r"|firecracker\.(boot_args|work_dir|serial_dir|version|url"
     r"|log_level|socket_\w+)|machine\.disk_rate_limit\.(bandwidth_burst_bytes|iops_burst)"
     r"|snapshot\.(repository_backend|local_cache_path|image_publish)|sandbox_proxy"
     r"|custom_extension|cluster|node_identity|pool|ublk|p2p|observability)(\.|$)"
 )
+
+
+def _split_commas(value: object) -> object:
+    if isinstance(value, str):
+        return [word for word in map(str.strip, value.split(",")) if word]
+    return value
+
+
+# A list in the file; in a variable, words with commas between them.
+Words = Annotated[tuple[str, ...], BeforeValidator(_split_commas)]
 
 
 class _Section(BaseModel):
@@ -82,7 +95,7 @@ class NetworkRateLimit(_RateLimit):
 class MachineSettings(_Section):
     vcpu_count: Annotated[int, Field(ge=1, le=MOST_VCPUS)] = 2
     mem_size_mib: Annotated[int, Field(ge=LEAST_MEMORY_MIB)] = 512
-    disk_size_mib: Annotated[int, Field(ge=1024, le=4 * 1024 * 1024)] = 16384
+    disk_size_mib: Annotated[int, Field(ge=1024, le=LARGEST_DISK_MIB)] = 16384
     architecture: Annotated[str, Field(pattern="^(x86_64|aarch64)$")] = platform.machine()
     disk_rate_limit: DiskRateLimit = DiskRateLimit()
     network_rate_limit: NetworkRateLimit = NetworkRateLimit()
@@ -98,6 +111,36 @@ class FirecrackerSettings(_Section):
     binary_path: Path | None = None
     releases_url: str = "https://github.com/firecracker-microvm/firecracker/releases/download"
     snapshot_route: Literal["auto", "diff"] = "auto"
+    allowed_extra_boot_args_prefixes: Words = ()
+
+
+class ResolverSettings(_Section):
+    search_registries: Annotated[Words, Field(min_length=1)] = ("docker.io",)
+    allowed_registries: Words | None = None
+    insecure_registries: Words = ()
+    mirrors: Words = ()
+    e2b_base_image: str | None = None
+
+    @field_validator("mirrors")
+    @classmethod
+    def _check_mirrors(cls, mirrors: tuple[str, ...]) -> tuple[str, ...]:
+        if not all(re.fullmatch(r"[^=/]+=https?://[\w.:\[\]-]+(/\S*)?", each) for each in mirrors):
+            raise ValueError("each must be REGISTRY=URL, such as docker.io=https://mirror.example")
+        return mirrors
+
+
+class ImageSettings(_Section):
+    resolver: ResolverSettings = ResolverSettings()
+    docker_config_path: Path | None = None
+    overlaybd: Literal["on_demand", "whole"] = "on_demand"
+    fetch_patience_secs: Annotated[float, Field(ge=0)] = 300
+
+
+class TemplateSettings(_Section):
+    max_builds: Annotated[int, Field(ge=1)] = max(2, (os.cpu_count() or 1) // 2)
+    step_timeout_secs: Annotated[float, Field(gt=0)] = 3600
+    ready_timeout_secs: Annotated[float, Field(gt=0)] = 600
+    cache_days: Annotated[float, Field(ge=0, le=36500)] = 7
 
 
 class PoolSettings(_Section):
@@ -153,6 +196,8 @@ class Settings(_Section):
     envd: EnvdSettings = EnvdSettings()
     sandbox: SandboxSettings = SandboxSettings()
     snapshot: SnapshotSettings = SnapshotSettings()
+    image: ImageSettings = ImageSettings()
+    template: TemplateSettings = TemplateSettings()
 
     @field_validator("api_addr")
     @classmethod
@@ -169,6 +214,10 @@ class Settings(_Section):
         if value is not None and (parts.scheme not in ("http", "https") or not parts.hostname):
             raise ValueError("must be a URL, such as http://trainer-1:8000")
         return value and value.rstrip("/")
+
+    @property
+    def largest_upload(self) -> int:
+        return self.machine.disk_size_mib << 20
 
     @property
     def listen_address(self) -> tuple[str, int]:

@@ -1,6 +1,8 @@
 """Every error that the product raises on purpose. `api.errors` maps them to E2B's statuses."""
 
+import contextlib
 import errno
+from collections.abc import Iterator
 
 
 class AenvError(Exception):
@@ -30,12 +32,28 @@ class TooLarge(InvalidRequest):
     """A request or a reply is past a limit."""
 
 
+class ImageError(InvalidRequest):
+    """An image is damaged, forbidden, or of a kind that cannot run here."""
+
+
+class BuildError(InvalidRequest):
+    """A step of a build failed, or a template's start command did."""
+
+
 class Unauthorized(AenvError):
     """A key or a token is missing or wrong."""
 
 
 class NotFound(AenvError):
     """There is no such sandbox, template or snapshot."""
+
+
+class ImageNotFound(NotFound):
+    """A registry has no such image, or does not admit to having it."""
+
+
+class RegistryUnreachable(AenvError):
+    """A registry does not answer, or keeps failing."""
 
 
 class NotRunning(NotFound):
@@ -93,3 +111,15 @@ class GuestRefusal(AenvError):
     def __init__(self, code: int, message: str) -> None:
         super().__init__(message)
         self.code = code
+
+
+@contextlib.contextmanager
+def naming(subject: str) -> Iterator[None]:
+    """Begins the text of an error with what it happened to."""
+    try:
+        yield
+    except AenvError as error:
+        # Several callers may be given the same one.
+        if not str(error).startswith(f"{subject}: "):
+            error.args = (f"{subject}: {error}",)
+        raise

@@ -16,6 +16,9 @@ from agentenv.host.cgroups import Cgroups
 from agentenv.host.jail import Jailer
 from agentenv.host.tasks import Tasks, gather_all, unless
 from agentenv.images.dependencies import Dependencies
+from agentenv.images.fetcher import Fetcher
+from agentenv.images.registry import Registries
+from agentenv.images.staging import Staging
 from agentenv.images.tools import Progress
 from agentenv.layers.blockd import Blockd
 from agentenv.layers.store import LayerStore
@@ -23,6 +26,9 @@ from agentenv.sandboxes.lifecycle import Sandboxes
 from agentenv.sandboxes.microvm import Host
 from agentenv.snapshots.store import SnapshotStore
 from agentenv.templates.base import ensure_base
+from agentenv.templates.builds import Builds
+from agentenv.templates.copying import Uploads
+from agentenv.templates.images import Images
 from agentenv.templates.self_test import choose_driver
 from agentenv.templates.sizes import Templates
 from agentenv.vmm.drivers import EMULATION, Drivers, adopt, driver_for, survey
@@ -36,8 +42,11 @@ _RETRY_SECONDS = 2
 @dataclass(frozen=True)
 class Node:
     settings: Settings
+    host: Host
     store: SnapshotStore
+    images: Images
     templates: Templates
+    builds: Builds
     sandboxes: Sandboxes
 
 
@@ -61,6 +70,16 @@ def claimed(settings: Settings) -> Iterator[None]:
         if settings.runtime_path != settings.home_path:
             _claim(stack, settings.runtime_path, "AENV_RUNTIME_PATH")
         yield
+
+
+def _assemble(host: Host, registries: Registries) -> Node:
+    settings = host.settings
+    staging = Staging(settings.home_path / "staging")
+    images = Images(host, registries, staging)
+    templates = Templates(host, images)
+    uploads = Uploads(settings.home_path / "uploads", staging, settings.largest_upload)
+    builds = Builds(host, images, templates, uploads)
+    return Node(settings, host, host.store, images, templates, builds, Sandboxes(host))
 
 
 async def _recover(store: SnapshotStore, jailer: Jailer, sandboxes: Sandboxes) -> None:
@@ -115,7 +134,7 @@ async def _watch_stalled_disks(blockd: Blockd, sandboxes: Sandboxes) -> None:
 
 async def _wind_down(node: Node, drivers: Drivers, cgroups: Cgroups) -> None:
     """Leaves no process behind, unless one holds something that could not be stored."""
-    await node.templates.close()
+    await gather_all(node.builds.close(), node.templates.close(), node.images.close())
     await drivers.close()
     try:
         await node.sandboxes.pause_all()
@@ -153,8 +172,13 @@ async def open_node(
         layers = LayerStore(settings.home_path / "layers", blockd)
         store = SnapshotStore(database, layers, settings.snapshot)
         stack.push_async_callback(store.close)
-        host = Host(store, drivers, boot_files, settings.envd.init_timeout_secs)
-        node = Node(settings, store, Templates(host), Sandboxes(host))
+        registries = Registries(settings.image)
+        stack.push_async_callback(registries.close)
+        fetcher = Fetcher(store, registries)
+        await fetcher.start()
+        stack.push_async_callback(fetcher.close)
+        node = _assemble(Host(store, drivers, boot_files, settings), registries)
+        host = node.host
         stack.push_async_callback(node.sandboxes.close)
 
         await _recover(store, jailer, node.sandboxes)
@@ -169,6 +193,7 @@ async def open_node(
         if chosen.platform.accelerator == "tcg":
             log.warning(EMULATION)
         await unless(stop, ensure_base(host, dependencies, settings.machine, progress))
+        await node.builds.open()
         drivers.default.start_ahead(settings.pool.low_watermark)
         progress(f"Sandboxes run on {chosen}")
         yield node

@@ -1,15 +1,26 @@
 """Fetches what the tests need, before they are cut off from the network."""
 
 import os
+import platform
+import shutil
+import subprocess
+import tempfile
 from pathlib import Path
 
 from agentenv.cli.terminal import progress
 from agentenv.config import load_settings
+from agentenv.host import durable
+from agentenv.images import tools
 from agentenv.images.dependencies import Dependencies
 
 ROOT = Path(__file__).parents[2]
 # The lab names its own.
 DEPS = Path(os.environ.get("AENV_DEPS_PATH") or ROOT / ".cache" / "deps")
+CACHE = ROOT / ".cache"
+DEBIAN_TAR = CACHE / "debian.tar"
+# Unpacked and not installed, since the registry's package would start a service.
+PROGRAMS = CACHE / "programs"
+_SOURCE = tools.Source(platform.machine(), os.environ.get("AENV_DEBIAN_MIRROR"))
 
 
 def dependencies(architecture=""):
@@ -24,5 +35,29 @@ def dependencies(architecture=""):
     return Dependencies(load_settings(environ=environ))
 
 
+def extract(target, packages, *options):
+    options = ["--variant=extract", f"--include={packages}", *options]
+    tools.bootstrap(target, options, _SOURCE, progress)
+
+
+def bootstrap_tar(path, packages):
+    if not path.exists():
+        with tempfile.TemporaryDirectory(dir=CACHE) as root, durable.creating(path) as target:
+            options = ["--variant=minbase", f"--include={packages}"]
+            tools.bootstrap(Path(root), options, _SOURCE, progress)
+            subprocess.run(["tar", "--xattrs", "-C", root, "-cf", target, "."], check=True)
+
+
+def fetch_programs():
+    with tempfile.TemporaryDirectory(dir=CACHE) as root, durable.creating(PROGRAMS) as target:
+        extract(Path(root), "docker-registry,busybox-static")
+        target.mkdir()
+        for path in ("usr/bin/docker-registry", "bin/busybox"):
+            shutil.copy(Path(root, path), target)
+
+
 if __name__ == "__main__":
     dependencies().fetch(progress)
+    bootstrap_tar(DEBIAN_TAR, "sudo")
+    if not PROGRAMS.exists():
+        fetch_programs()

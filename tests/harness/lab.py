@@ -22,6 +22,7 @@ from agentenv.config import DiskRateLimit, NetworkRateLimit
 from agentenv.errors import AenvError, VmmError
 from agentenv.guest import commands
 from agentenv.guest.link import Link
+from agentenv.guest.protocol import Frame
 from agentenv.host import linux
 from agentenv.host.processes import listen_at
 from agentenv.host.tasks import cancel, unless
@@ -57,7 +58,18 @@ mkdir /merged/lab /merged/old
 mount /dev/vdc /merged/lab
 pivot_root /merged /merged/old
 cd "$LAB_DIRECTORY"
+PATH=$LAB_PATH python -Sc "$LAB_KEEPER"
 PATH=$LAB_PATH exec "$@"
+"""
+# A kernel patches its own code as its first VM comes and its last one goes. QEMU before 8.1 can
+# miss a patch that one CPU makes under another, and the lab would panic. So one VM always exists.
+KEEPER = """
+import fcntl, os, time
+create_vm, create_irqchip, create_vcpu = 0xAE01, 0xAE60, 0xAE41
+vm = fcntl.ioctl(os.open("/dev/kvm", os.O_RDWR), create_vm)
+fcntl.ioctl(vm, create_irqchip), fcntl.ioctl(vm, create_vcpu)
+if not os.fork():
+    time.sleep(1e9)
 """
 
 
@@ -127,13 +139,14 @@ async def relay(link, command):
         "TMPDIR": "/lab/tmp",
         "AENV_HOME_PATH": "/lab/home",
         "AENV_DEPS_PATH": "/lab/home/deps",
+        "LAB_KEEPER": KEEPER,
         "LAB_DIRECTORY": os.getcwd(),
         "LAB_PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
     }
     arguments = ["unshare", "--mount", "sh", "-c", ENTER, "lab", *command]
     async with commands.start(link, commands.Launch(arguments, environment, "root")) as stream:
         while isinstance(event := await stream.next(), commands.Output):
-            target = sys.stderr if event.is_stderr else sys.stdout
+            target = sys.stderr if event.stream is Frame.STDERR else sys.stdout
             target.buffer.write(event.data)
             target.flush()
             stream.acknowledge(stream.position)

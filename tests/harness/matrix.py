@@ -9,16 +9,13 @@ from pathlib import Path
 from agentenv.cli.terminal import progress
 from agentenv.host import durable, linux
 from agentenv.images import tools
-from harness.fetch import ROOT, dependencies
+from harness.fetch import CACHE, bootstrap_tar, dependencies, extract
 
-QEMU_10 = ROOT / ".cache" / "qemu-10"
+QEMU_10 = CACHE / "qemu-10"
+# Debian with systemd and Docker.
+DOCKER_TAR = CACHE / "docker.tar"
 _CLONE_NEWUSER = 0x10000000
 _BINFMT = "/proc/sys/fs/binfmt_misc"
-
-
-def extract(target, packages, *options):
-    source = tools.Source("x86_64", None)
-    tools.bootstrap(target, ["--variant=extract", f"--include={packages}", *options], source, print)
 
 
 def fetch_qemu_10():
@@ -29,7 +26,7 @@ def fetch_qemu_10():
     )
     parts = ("qemu-system-x86", "qemu-system-common", "qemu-system-data", "seabios")
     packages = ",".join(f"{name}/{tools.SUITE}-backports" for name in parts)
-    with tempfile.TemporaryDirectory(dir=QEMU_10.parent) as root:
+    with tempfile.TemporaryDirectory(dir=CACHE) as root:
         extract(Path(root), packages, f"--setup-hook={backports}")
         with durable.creating(QEMU_10) as target:
             Path(root, "usr/bin/qemu-system-x86_64").rename(target)
@@ -58,7 +55,7 @@ def fetch_arm64():
         os.write(tell, b"!")
         os.waitpid(helper, 0)
 
-    with tempfile.TemporaryDirectory(dir=QEMU_10.parent) as root:
+    with tempfile.TemporaryDirectory(dir=CACHE) as root:
         extract(Path(root), "qemu-user-static")
         inside = ["unshare", "--mount", "--pid", "--fork", "--mount-proc", sys.executable, "-B"]
         subprocess.run([*inside, "-m", "harness.matrix", root], preexec_fn=enter, check=True)
@@ -72,3 +69,4 @@ if __name__ == "__main__":
             fetch_qemu_10()
         if not dependencies("aarch64").are_present:
             fetch_arm64()
+        bootstrap_tar(DOCKER_TAR, "systemd,dbus,docker.io")

@@ -13,7 +13,7 @@ import sys
 from pathlib import Path
 
 import httpx
-from e2b import Sandbox
+from e2b import Sandbox, Template
 
 from harness.fetch import DEPS
 from harness.waiting import eventually
@@ -111,6 +111,19 @@ class Server:
     def sandbox_ids(self):
         return self.listed("/v2/sandboxes", "sandboxID")
 
+    def template_names(self):
+        return [name for names in self.listed("/v2/templates", "names") for name in names]
+
+    def build(self, template, name, **arguments):
+        """Returns what the build has logged."""
+        lines = []
+        options = {"api_url": self.url, "api_key": self.key, **arguments}
+        Template.build(template, name, on_build_logs=lambda e: lines.append(e.message), **options)
+        return lines
+
+    def stored_bytes(self):
+        return sum(path.stat().st_blocks * 512 for path in self.home.glob("layers/*"))
+
     def snapshot_ids(self):
         return self.listed("/snapshots", "snapshotID")
 
@@ -148,16 +161,17 @@ class Server:
         return {link for link in links if link.startswith("net:")}
 
     def clear(self):
-        """Removes every sandbox and snapshot, and checks that nothing of them is left."""
+        """Removes every sandbox, snapshot and template, and checks that nothing of them is left."""
         while ids := self.sandbox_ids():
             for sandbox_id in ids:
                 self.request("DELETE", f"/sandboxes/{sandbox_id}")
-        while ids := self.snapshot_ids():
-            for snapshot_id in ids:
-                self.request("DELETE", f"/templates/{snapshot_id}").raise_for_status()
+        for (template_id,) in self.query("select id from templates where name is not 'base'"):
+            self.request("DELETE", f"/templates/{template_id}").raise_for_status()
         eventually(self._is_bare)
 
     def _is_bare(self):
+        self.request("DELETE", "/cache").raise_for_status()
+        assert not [*self.home.glob("staging/*"), *self.home.glob("uploads/*")]
         # Firecrackers that were started ahead, and have no guest.
         spares = {
             f"vms/{path.parent.name}"

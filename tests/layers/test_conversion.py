@@ -1,7 +1,6 @@
 """Layers that other programs made, and damaged ones."""
 
 import hashlib
-import io
 import random
 import struct
 import subprocess
@@ -13,9 +12,17 @@ from harness.fetch import ROOT
 from agentenv.errors import FormatError
 from agentenv.host.probes import find_program
 from agentenv.layers import lsmt
-from agentenv.layers.conversion import layer_from_blob, layer_from_raw, raw_from_layer
+from agentenv.layers.blobs import Blob, Copy
+from agentenv.layers.conversion import layer_from_raw, raw_from_layer
 
 SAMPLE = ROOT.parent / "shared" / "samples" / "ext4_64.tar.gz"
+
+
+async def layer_from_blob(blob, path):
+    async def read(offset, length):
+        return blob[offset : offset + length]
+
+    await (await Copy.create(path, await Blob.open(read, len(blob)))).complete()
 
 
 @pytest.fixture
@@ -40,7 +47,7 @@ def layer(tmp_path):
 
 def test_overlaybds_sample_is_a_file_system_that_e2fsck_accepts(sample, blocks, tmp_path):
     store, run = blocks
-    layer_from_blob(io.BytesIO(sample), tmp_path / "sample")
+    run(layer_from_blob(sample, tmp_path / "sample"))
     with open(tmp_path / "sample", "rb") as file:
         assert hashlib.file_digest(file, "sha256").hexdigest().startswith("799dbd74cbcfbd7f")
     layer_id = run(store.add_file(tmp_path / "sample")).id
@@ -49,11 +56,11 @@ def test_overlaybds_sample_is_a_file_system_that_e2fsck_accepts(sample, blocks, 
     subprocess.run([find_program("e2fsck"), "-fn", store.blockd.path("sample")], check=True)
 
 
-def test_a_damaged_zfile_is_refused(sample, tmp_path):
+async def test_a_damaged_zfile_is_refused(sample, tmp_path):
     flipped = sample[:600] + bytes([sample[600] ^ 1]) + sample[601:]
     for blob, cause in ((flipped, "checksum is wrong"), (sample[:-100], "cut short")):
         with pytest.raises(FormatError, match=cause):
-            layer_from_blob(io.BytesIO(blob), tmp_path / "layer")
+            await layer_from_blob(blob, tmp_path / cause)
 
 
 def test_a_raw_image_becomes_a_layer_without_its_zeros_and_comes_back(layer, tmp_path):

@@ -15,7 +15,9 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 def test_qemu_10_passes_the_conformance_suite():
     assert "version 10." in subprocess.check_output([QEMU_10, "--version"], text=True)
     suite = [sys.executable, "-m", "pytest", "-k", "emulated", "tests/vmm/test_drivers.py"]
-    subprocess.run(suite, cwd=ROOT, env=clean_environment(AENV_QEMU_BINARY_PATH=QEMU_10), check=True)
+    subprocess.run(
+        suite, cwd=ROOT, env=clean_environment(AENV_QEMU_BINARY_PATH=QEMU_10), check=True
+    )
 
 
 def test_an_arm64_guest_is_created_runs_and_forks(own_server, tmp_path):

@@ -62,15 +62,22 @@ class App:
         try:
             if "signature" in request.query_params:
                 raise Unsupported("a signed URL")
-            self._credentials.check_api_key(request.headers.get("x-api-key"))
+            path = request.scope["path"] if request.method == "PUT" else ""
+            # Its URL has a token.
+            if not path.startswith("/uploads/"):
+                self._credentials.check_api_key(request.headers.get("x-api-key"))
+            if path.startswith(("/uploads/", "/images/")):
+                return self._control
             body = await read_body(request, LARGEST_CONTROL_BODY)
         except AenvError as error:
             return error_response(error)
 
-        async def replay() -> Message:
-            return {"type": "http.request", "body": body}
+        async def forward(scope: Scope, receive: Receive, send: Send) -> None:
+            waiting: list[Message] = [{"type": "http.request", "body": body}]
 
-        async def forward(scope: Scope, _: Receive, send: Send) -> None:
+            async def replay() -> Message:
+                return waiting.pop() if waiting else await receive()
+
             # Every body here is JSON, whatever curl calls it.
             MutableHeaders(scope=scope)["content-type"] = "application/json"
             await self._control(scope, replay, send)

@@ -17,6 +17,12 @@ class Body(BaseModel):
     model_config = ConfigDict(alias_generator=to_camel, str_max_length=64 << 20)
 
 
+class StrictBody(Body):
+    """The control plane's: a field that would not be honoured is refused by name."""
+
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+
 def _without_nul(text: str) -> str:
     if "\0" in text:
         raise ValueError("cannot hold a NUL character")

@@ -1,6 +1,5 @@
 """E2B's control plane: sandboxes and snapshots."""
 
-from datetime import UTC, datetime, timedelta
 from typing import Annotated, Any, Literal
 from urllib.parse import parse_qsl, unquote, urlsplit
 
@@ -8,31 +7,32 @@ from fastapi import FastAPI, Header, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from pydantic import AwareDatetime
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 
 from agentenv.api import control_requests as bodies
 from agentenv.api.credentials import Credentials
 from agentenv.api.errors import error_body, error_response, invalid_input, plain_response
-from agentenv.catalog.paging import Page, PageRequest
+from agentenv.api.images import image_routes
+from agentenv.api.templates import build_routes, catalog_routes
+from agentenv.api.wording import (
+    ENVD_VERSION,
+    Cursor,
+    Limit,
+    microseconds_of,
+    paged,
+    rfc3339,
+    words_of,
+)
+from agentenv.catalog.paging import PageRequest
 from agentenv.errors import AenvError, InvalidRequest
 from agentenv.node import Node
 from agentenv.sandboxes.records import Filter, Sandbox, Spec, State
 from agentenv.snapshots import names
-from agentenv.snapshots.manifest import Role
+from agentenv.templates.sizes import Shape
 
-# The version of E2B's envd whose protocol is spoken, which is what the SDKs test for features.
-ENVD_VERSION = "0.6.4"
-
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_MICROSECOND = timedelta(microseconds=1)
-
-Limit = Annotated[int, Query(ge=1, le=100)]
-Cursor = Annotated[str | None, Query(alias="nextToken")]
 Wait = Literal["durable"] | None
-
-
-def _time(microseconds: int) -> str:
-    return (_EPOCH + microseconds * _MICROSECOND).isoformat(timespec="microseconds")
+Key = Annotated[str | None, Header(max_length=256)]
 
 
 def _identity(sandbox: Sandbox) -> dict[str, Any]:
@@ -45,8 +45,8 @@ def _listed(sandbox: Sandbox) -> dict[str, Any]:
     return {
         **_identity(sandbox),
         "state": sandbox.state,
-        "startedAt": _time(sandbox.started_at),
-        "endAt": _time(sandbox.ends_at),
+        "startedAt": rfc3339(sandbox.started_at),
+        "endAt": rfc3339(sandbox.ends_at),
         "cpuCount": sandbox.spec.vcpus,
         "memoryMB": sandbox.spec.memory_mib,
         "diskSizeMB": sandbox.spec.disk_mib,
@@ -60,14 +60,9 @@ def _snapshot(tagged: names.Tagged) -> dict[str, Any]:
     return {"snapshotID": tagged.reference, "names": [tagged.reference] if tagged.name else []}
 
 
-def _page(page: Page[Any], items: list[dict[str, Any]]) -> Response:
-    return JSONResponse(items, headers={"X-Next-Token": page.cursor} if page.cursor else None)
-
-
 def _parse_states(values: list[str] | None) -> list[State]:
-    wanted = [state for value in values or () for state in value.split(",") if state]
     try:
-        return [State(state) for state in wanted] or list(State)
+        return [State(state) for state in words_of(values)] or list(State)
     except ValueError:
         raise InvalidRequest("state must be running, paused, or both with a comma") from None
 
@@ -86,6 +81,10 @@ def _new_app() -> FastAPI:
     @app.exception_handler(AenvError)
     async def on_error(_: Request, error: AenvError) -> Response:
         return error_response(error)
+
+    @app.exception_handler(ClientDisconnect)
+    async def on_disconnect(_: Request, error: ClientDisconnect) -> Response:
+        return plain_response(400, "the request's body is cut short")
 
     @app.exception_handler(Exception)
     async def on_bug(_: Request, error: Exception) -> Response:
@@ -125,14 +124,22 @@ def control_app(node: Node, credentials: Credentials, public_url: str) -> FastAP
 
     @app.post("/v2/sandboxes")
     async def create(
-        body: bodies.CreateRequest | None = None,
-        idempotency_key: Annotated[str | None, Header(max_length=256)] = None,
+        body: bodies.CreateRequest | None = None, idempotency_key: Key = None
     ) -> Response:
         body = body or bodies.CreateRequest()
+        return await create_from(body.template_id, body.shape, body, idempotency_key)
+
+    @app.post("/sandboxes-cold")
+    async def create_cold(body: bodies.ColdRequest, idempotency_key: Key = None) -> Response:
+        shape = body.cold_shape(node.settings.firecracker.allowed_extra_boot_args_prefixes)
+        return await create_from(body.image, shape, body, idempotency_key)
+
+    async def create_from(
+        reference: str, shape: Shape, body: bodies.CreateRequest, idempotency_key: str | None
+    ) -> Response:
         body.refuse_unsupported()
-        template = node.templates.resolved(
-            body.template_id, body.cpu_count, body.memory_mb, memory=body.memory
-        )
+        is_image = isinstance(body, bodies.ColdRequest)
+        template = node.templates.resolved(reference, shape, memory=body.memory, is_image=is_image)
         async with template as (tagged, manifest):
             spec = Spec(
                 template_id=tagged.template_id,
@@ -142,10 +149,10 @@ def control_app(node: Node, credentials: Credentials, public_url: str) -> FastAP
                 on_timeout="pause" if body.auto_pause else "kill",
                 vcpus=manifest.size.vcpus,
                 memory_mib=manifest.size.memory_mib,
-                disk_mib=manifest.stacks[Role.DISK].size >> 20,
+                disk_mib=manifest.root_size >> 20,
             )
             sandbox = await sandboxes.create(manifest.id, spec, body.timeout, idempotency_key)
-        return JSONResponse(access(sandbox), 201)
+        return JSONResponse(access(sandbox), 201, {"x-agentenv-sandbox-id": sandbox.id})
 
     @app.post("/v2/sandboxes/{sandbox_id}/connect")
     async def connect(sandbox_id: str, body: bodies.ConnectRequest | None = None) -> Response:
@@ -174,10 +181,10 @@ def control_app(node: Node, credentials: Credentials, public_url: str) -> FastAP
         limit: Limit = 100,
         cursor: Cursor = None,
     ) -> Response:
-        since = (started_after - _EPOCH) // _MICROSECOND if started_after else None
+        since = microseconds_of(started_after) if started_after else None
         wanted = Filter(_parse_states(state), _parse_metadata(metadata), template, since)
         page = await sandboxes.search(wanted, PageRequest(limit, cursor, order == "asc"))
-        return _page(page, [_listed(sandbox) for sandbox in page.items])
+        return paged(page, [_listed(sandbox) for sandbox in page.items])
 
     @app.delete("/sandboxes/{sandbox_id}")
     async def kill(sandbox_id: str) -> Response:
@@ -222,18 +229,16 @@ def control_app(node: Node, credentials: Credentials, public_url: str) -> FastAP
     ) -> Response:
         request = PageRequest(limit, cursor)
         page = await store.database.run(names.list_taken, sandbox_id, name, request)
-        return _page(page, [_snapshot(tagged) for tagged in page.items])
+        return paged(page, [_snapshot(tagged) for tagged in page.items])
 
     @app.get("/snapshots/{reference:path}")
     async def describe_snapshot(reference: str, wait: Wait = None) -> Response:
         tagged = await store.database.run(names.resolve, reference)
         status = await durability(tagged.snapshot_id, wait)
-        return JSONResponse({**_snapshot(tagged), "createdAt": _time(tagged.created_at), **status})
+        return JSONResponse(
+            {**_snapshot(tagged), "createdAt": rfc3339(tagged.created_at), **status}
+        )
 
-    @app.delete("/templates/{reference:path}")
-    async def delete_template(reference: str) -> Response:
-        await store.database.run(names.remove, reference)
-        store.collect_soon()
-        return Response(status_code=204)
-
+    for router in (build_routes(node, credentials), catalog_routes(node), image_routes(node)):
+        app.include_router(router)
     return app

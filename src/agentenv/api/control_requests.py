@@ -1,22 +1,23 @@
 """What the control plane accepts. A field that would not be honoured is refused by name."""
 
+from dataclasses import replace
 from typing import Annotated, Any
 
-from pydantic import ConfigDict, Field, field_validator
+from pydantic import Field, field_validator
 
-from agentenv.api.bodies import Body, Environment, Text
-from agentenv.errors import Unsupported
+from agentenv.api.bodies import Environment, StrictBody, Text
+from agentenv.config import LARGEST_DISK_MIB
+from agentenv.errors import InvalidRequest, Unsupported
+from agentenv.templates.sizes import Attachment, Shape
 
 MOST_FORKS = 100
+MOST_DRIVES = 16
 LONGEST_TIMEOUT = 365 * 24 * 3600
 # What execve takes for one variable, its name included.
 _LARGEST_VARIABLE = 128 * 1024 - 2
 
 Seconds = Annotated[int, Field(ge=0, le=LONGEST_TIMEOUT)]
-
-
-class _Request(Body):
-    model_config = ConfigDict(extra="forbid", strict=True)
+DiskSize = Annotated[int | None, Field(alias="diskSizeMB", ge=1024, le=LARGEST_DISK_MIB)]
 
 
 def _refuse(features: dict[str, object]) -> None:
@@ -25,18 +26,19 @@ def _refuse(features: dict[str, object]) -> None:
             raise Unsupported(name)
 
 
-class AutoResume(_Request):
+class AutoResume(StrictBody):
     enabled: bool = False
 
 
-class CreateRequest(_Request):
+class CreateRequest(StrictBody):
     template_id: Annotated[Text, Field(alias="templateID")] = "base"
     timeout: Seconds = 300
     metadata: dict[Text, Text] | None = None
     env_vars: Environment | None = None
     cpu_count: int | None = None
     memory_mb: Annotated[int | None, Field(alias="memoryMB")] = None
-    # Not E2B's: false boots the template's disk.
+    # These two are not E2B's. Without memory, the template's disk is booted.
+    disk_size_mb: DiskSize = None
     memory: bool = True
     auto_pause: bool = False
     auto_pause_memory: bool = True
@@ -56,6 +58,10 @@ class CreateRequest(_Request):
                 raise ValueError(f"{name[:100]} is over Linux's limit of 128 KiB")
         return variables
 
+    @property
+    def shape(self) -> Shape:
+        return Shape(self.cpu_count, self.memory_mb, self.disk_size_mb)
+
     def refuse_unsupported(self) -> None:
         _refuse(
             {f"network.{key}": value is not None for key, value in (self.network or {}).items()}
@@ -73,16 +79,59 @@ class CreateRequest(_Request):
         )
 
 
-class ConnectRequest(_Request):
+class DriveSource(StrictBody):
+    image: Text
+
+
+class AttachedDrive(StrictBody):
+    drive_id: Annotated[str, Field(alias="driveID", pattern=r"^[\w-]{1,64}$")]
+    source: DriveSource
+    read_only: bool = True
+    mount_path: Annotated[Text | None, Field(pattern="^/.*[^/]", max_length=1000)] = None
+    sub_path: Annotated[Text, Field(max_length=1000)] = ""
+    disk_size_mb: DiskSize = None
+
+    def attachment(self) -> Attachment:
+        mount_path = self.mount_path or f"/mnt/{self.drive_id}"
+        if ".." in f"{mount_path}/{self.sub_path}".split("/"):
+            raise InvalidRequest(f"a path of drive {self.drive_id} has '..' in it")
+        image, size = self.source.image, self.disk_size_mb
+        return Attachment(image, self.read_only, self.sub_path, mount_path, size)
+
+
+class ColdRequest(CreateRequest):
+    """AgentENV's create from an image."""
+
+    image: Text
+    timeout: Seconds = 15
+    auto_pause: bool = True
+    allow_internet_access: bool | None = None
+    extra_boot_args: Annotated[str, Field(pattern=r"^[ !#-~]*$", max_length=1000)] = ""
+    attached_drives: Annotated[list[AttachedDrive], Field(max_length=MOST_DRIVES)] = Field(
+        default_factory=list
+    )
+
+    def cold_shape(self, allowed_arguments: tuple[str, ...]) -> Shape:
+        for word in self.extra_boot_args.split():
+            if not word.startswith(allowed_arguments):
+                setting = "firecracker.allowed_extra_boot_args_prefixes"
+                raise InvalidRequest(f"extraBootArgs: {word!r} is not allowed by {setting}")
+        attachments = [drive.attachment() for drive in self.attached_drives]
+        if len({each.mount_path for each in attachments}) < len(attachments):
+            raise InvalidRequest("two attachedDrives have the same mountPath")
+        return replace(self.shape, kernel_arguments=self.extra_boot_args, attachments=attachments)
+
+
+class ConnectRequest(StrictBody):
     timeout: Seconds = 300
     memory: bool = True
 
 
-class TimeoutRequest(_Request):
+class TimeoutRequest(StrictBody):
     timeout: Seconds
 
 
-class PauseRequest(_Request):
+class PauseRequest(StrictBody):
     memory: bool = True
     require_healthy_guest: bool = False
 
@@ -95,12 +144,12 @@ class PauseRequest(_Request):
         )
 
 
-class ForkRequest(_Request):
+class ForkRequest(StrictBody):
     count: Annotated[int, Field(ge=1, le=MOST_FORKS)] = 1
     timeout: Seconds = 15
 
 
-class SnapshotRequest(_Request):
+class SnapshotRequest(StrictBody):
     name: Text | None = None
     memory: bool = True
 

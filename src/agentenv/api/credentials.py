@@ -1,7 +1,9 @@
 """The API key, and the tokens that open single sandboxes."""
 
 import hmac
+import re
 import secrets
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -9,6 +11,8 @@ from typing import Self
 from agentenv.config import Settings
 from agentenv.errors import ConfigError, Unauthorized
 from agentenv.host import durable
+
+_UPLOAD_SECONDS = 2 * 3600
 
 
 def _stored_secret(path: Path, prefix: str = "") -> str:
@@ -45,6 +49,17 @@ class Credentials:
 
     def access_token(self, sandbox_id: str) -> str:
         return hmac.new(self.seed.encode(), sandbox_id.encode(), "sha256").hexdigest()
+
+    def upload_token(self, key: str, expiry: int | None = None) -> str:
+        expiry = int(time.time()) + _UPLOAD_SECONDS if expiry is None else expiry
+        return f"{expiry}-{self.access_token(f'upload {key} {expiry}')}"
+
+    def check_upload_token(self, key: str, given: str) -> None:
+        expiry = int(found[0]) if (found := re.match("[0-9]{1,12}", given)) else 0
+        if not hmac.compare_digest(given.encode(), self.upload_token(key, expiry).encode()):
+            raise Unauthorized("the upload's token is wrong")
+        if expiry < time.time():
+            raise Unauthorized("the upload's URL has expired")
 
     def check_api_key(self, given: str | None) -> None:
         _check(given, self.api_key, "X-API-Key")

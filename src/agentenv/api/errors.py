@@ -27,6 +27,7 @@ _BY_TYPE: tuple[tuple[type[Exception], int, str], ...] = (
     (errors.NotFound, 404, "not_found"),
     (errors.Conflict, 409, "already_exists"),
     (errors.GuestUnreachable, 502, "unavailable"),
+    (errors.RegistryUnreachable, 502, "unavailable"),
     (errors.ShuttingDown, 503, "unavailable"),
     (DeadlineExceeded, 504, "deadline_exceeded"),
     (errors.StorageFull, 507, "internal"),

@@ -122,6 +122,7 @@ async def list_processes(call: Call) -> ASGIApp:
         processes = [
             {"pid": pid, **Label.model_validate_json(label).model_dump(exclude_none=True)}
             for pid, label in await commands.list_commands(call.link)
+            if label
         ]
     except ValidationError as error:
         raise GuestUnreachable("envd's list of commands is malformed") from error
@@ -138,7 +139,7 @@ async def send_input(call: Call) -> ASGIApp:
         data = base64.b64decode(text + "=" * (-len(text) % 4), altchars="-_", validate=True)
     except ValueError:
         raise InvalidRequest("input.stdin is not base64") from None
-    await commands.send_input(call.link, request.selector, data)
+    await commands.send_input(call.link, request.selector, data, terminal=False)
     return JSONResponse({})
 
 

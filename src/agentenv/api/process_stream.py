@@ -5,7 +5,6 @@ import base64
 import collections
 import contextlib
 import os
-import signal
 import time
 from typing import Any
 
@@ -15,34 +14,21 @@ from agentenv.api.call import END_OF_STREAM, envelope
 from agentenv.api.errors import DeadlineExceeded, connect_error
 from agentenv.api.peer import Peer, disconnection, transport_of
 from agentenv.guest.commands import CommandStream, Ending, Output
-from agentenv.guest.protocol import Cause
+from agentenv.guest.protocol import Cause, Frame
 from agentenv.host.tasks import cancel
 
 _QUICKEST_POLL_SECONDS = 0.005
 _SLOWEST_POLL_SECONDS = 0.25
 _LINGER_SECONDS = 5
+_STREAMS = {Frame.STDOUT: b"stdout", Frame.STDERR: b"stderr", Frame.TERMINAL: b"pty"}
 _HEADERS = [(b"content-type", b"application/connect+json")]
 
 
 def end_event(ending: Ending) -> dict[str, Any]:
-    code = os.WEXITSTATUS(ending.wait_status)
-    status = f"exit status {code}"
-    if exited := os.WIFEXITED(ending.wait_status):
-        event: dict[str, Any] = {"exitCode": code, "exited": True}
-    else:
-        number = os.WTERMSIG(ending.wait_status)
-        name = signal.strsignal(number) if number in signal.valid_signals() else None
-        status = f"signal: {(name or str(number)).lower()}"
-        event = {"exitCode": -1, "exited": False}
-    causes = {
-        Cause.TIMEOUT: "it reached its timeout",
-        Cause.MEMORY: "the sandbox ran out of memory",
-        Cause.PROCESSES: f"it reached the limit of {ending.task_limit} processes and threads",
-    }
-    if code or not exited:
-        named = "; ".join(text for cause, text in causes.items() if cause in ending.causes)
-        event["error"] = f"{status} ({named})" if named else status
-    return {**event, "status": status}
+    exited = os.WIFEXITED(ending.wait_status)
+    code = os.WEXITSTATUS(ending.wait_status) if exited else -1
+    event = {"exitCode": code, "exited": exited, "status": ending.status}
+    return event | ({"error": str(ending)} if code else {})
 
 
 class _Receipts:
@@ -142,7 +128,7 @@ class ProcessStream:
 
     async def _pump(self, stream: CommandStream, receipts: _Receipts) -> None:
         while isinstance(event := await stream.next(), Output):
-            name = b"stderr" if event.is_stderr else b"stdout"
+            name = _STREAMS[event.stream]
             data = b'{"event":{"data":{"%s":"%s"}}}' % (name, base64.b64encode(event.data))
             await self._write(envelope(data))
             receipts.note_sent()

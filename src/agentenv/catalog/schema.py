@@ -54,8 +54,11 @@ templates = Table(
     metadata,
     Column("id", Text, primary_key=True),
     Column("name", Text, unique=True),
-    # What it was built from. NULL for one that was taken from a sandbox.
+    # "build", "image", "upload", or what `base` was made from. NULL if taken from a sandbox.
     Column("recipe", Text),
+    Column("created_at", BigInteger, nullable=False, index=True),
+    Column("spawn_count", BigInteger, nullable=False),
+    Column("spawned_at", BigInteger),
 )
 
 tags = Table(
@@ -64,8 +67,49 @@ tags = Table(
     Column("template_id", ForeignKey("templates.id", ondelete="CASCADE"), primary_key=True),
     Column("tag", Text, primary_key=True),
     Column("snapshot_id", ForeignKey("snapshots.id"), nullable=False, index=True),
+    # The snapshot's ID, if no build made it.
+    Column("build_id", Text, nullable=False),
     Column("sandbox_id", Text, index=True),
     Column("created_at", BigInteger, nullable=False, index=True),
+)
+
+builds = Table(
+    "builds",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column(
+        "template_id", ForeignKey("templates.id", ondelete="CASCADE"), nullable=False, index=True
+    ),
+    Column("status", Text, nullable=False),
+    # The tags and sizes that were asked for.
+    Column("wanted", JSON, nullable=False),
+    Column("created_at", BigInteger, nullable=False),
+    Column("updated_at", BigInteger, nullable=False),
+    Column("snapshot_id", ForeignKey("snapshots.id"), index=True),
+    # Once it has ended: its lines of time, level and text, and why it failed.
+    Column("log", JSON, nullable=False),
+    Column("reason", JSON),
+)
+
+cached = Table(
+    "cached",
+    metadata,
+    Column("key", Text, primary_key=True),
+    Column("snapshot_id", ForeignKey("snapshots.id"), nullable=False, index=True),
+    # The top of its disk.
+    Column("layer_id", Text, nullable=False),
+    Column("used_at", BigInteger, nullable=False),
+)
+
+# Where the rest of a layer that is fetched on demand is.
+remote_layers = Table(
+    "remote_layers",
+    metadata,
+    Column("layer_id", ForeignKey("layers.id", ondelete="CASCADE"), primary_key=True),
+    Column("reference", JSON, nullable=False),
+    Column("digest", Text, nullable=False),
+    Column("size", BigInteger, nullable=False),
+    Column("login", JSON),
 )
 
 # A template's disk, booted again at another size.
@@ -124,6 +168,8 @@ endings = Table(
 # A snapshot that none of these names, and that no operation holds, is deleted.
 snapshot_references = (
     tags.c.snapshot_id,
+    builds.c.snapshot_id,
+    cached.c.snapshot_id,
     variants.c.snapshot_id,
     sandboxes.c.head,
     sandboxes.c.origin,

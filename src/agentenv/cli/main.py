@@ -60,6 +60,30 @@ def bench(
     benchmark.run(config, as_json=as_json, rounds=rounds, heavy_rounds=heavy_rounds, scale=scale)
 
 
+@app.command("import")
+def import_image(
+    source: Annotated[Path, typer.Argument(help="An OCI layout, or a `docker save` archive.")],
+    name: Annotated[str, typer.Argument(help="What to call it, such as task:v1.")],
+    ref: Annotated[str | None, typer.Option(help="Which image, if it holds several.")] = None,
+) -> None:
+    """Upload a local image to the server at $E2B_API_URL, and make it a template."""
+    from agentenv.cli import images
+
+    images.upload(source, name, ref)
+
+
+@app.command()
+def export(
+    snapshot: Annotated[str, typer.Argument(help="A snapshot or a template.")],
+    to: Annotated[str | None, typer.Option(help="An image's name in a registry.")] = None,
+    output: Annotated[Path | None, typer.Option(help="An archive to write.")] = None,
+) -> None:
+    """Turn a snapshot's disk into an ordinary OCI image."""
+    from agentenv.cli import images
+
+    images.export(snapshot, to, output)
+
+
 def main() -> None:
     from agentenv.cli.terminal import configure_logging
 

@@ -1,6 +1,8 @@
 """Commands in a guest."""
 
 import contextlib
+import os
+import signal
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -29,11 +31,14 @@ class Launch:
     tag: str = ""
     # Kept unread, and given back by `list_commands`.
     label: str = ""
+    # Its columns and rows.
+    terminal: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True)
 class Output:
-    is_stderr: bool
+    # STDOUT, STDERR or TERMINAL.
+    stream: Frame
     data: bytes
 
 
@@ -42,6 +47,23 @@ class Ending:
     wait_status: int
     causes: Cause
     task_limit: int
+
+    @property
+    def status(self) -> str:
+        if os.WIFEXITED(self.wait_status):
+            return f"exit status {os.WEXITSTATUS(self.wait_status)}"
+        number = os.WTERMSIG(self.wait_status)
+        name = signal.strsignal(number) if number in signal.valid_signals() else None
+        return f"signal: {(name or str(number)).lower()}"
+
+    def __str__(self) -> str:
+        causes = {
+            Cause.TIMEOUT: "it reached its timeout",
+            Cause.MEMORY: "the sandbox ran out of memory",
+            Cause.PROCESSES: f"it reached the limit of {self.task_limit} processes and threads",
+        }
+        named = "; ".join(text for cause, text in causes.items() if cause in self.causes)
+        return f"{self.status} ({named})" if named else self.status
 
 
 class CommandStream:
@@ -58,8 +80,8 @@ class CommandStream:
     async def next(self) -> Output | Ending:
         kind, payload = await self._channel.receive(seconds=None)
         self.position += 1
-        if kind in (Frame.STDOUT, Frame.STDERR):
-            return Output(kind == Frame.STDERR, payload)
+        if kind in (Frame.STDOUT, Frame.STDERR, Frame.TERMINAL):
+            return Output(Frame(kind), payload)
         if kind != Frame.END:
             raise GuestUnreachable(f"envd sent a frame of kind {kind} as a command's output")
         fields = wire.Fields(payload)
@@ -92,10 +114,14 @@ async def _follow(link: Link, request: Request, fields: wire.Field) -> AsyncIter
 def start(link: Link, launch: Launch) -> contextlib.AbstractAsyncContextManager[CommandStream]:
     """Leaving the context leaves the command running."""
     variables = [f"{name}={value}" for name, value in launch.environment.items()]
+    if "-l" in launch.arguments[1:3] and "PATH" in launch.environment:
+        # For the file that envd puts in /etc/profile.d.
+        variables.append(f"AENV_PATH={launch.environment['PATH']}")
     fields = (
         (launch.tag, launch.label, launch.with_input, launch.timeout_ms),
         (launch.user, launch.directory, launch.directory_must_exist),
         (list(launch.arguments), variables),
+        (launch.terminal is not None, launch.terminal or ()),
     )
     return _follow(link, Request.START, fields)
 
@@ -125,16 +151,20 @@ async def list_commands(link: Link) -> list[tuple[int, str]]:
     return found[::-1]
 
 
-async def send_input(link: Link, selector: Selector, data: bytes) -> None:
+async def send_input(link: Link, selector: Selector, data: bytes, *, terminal: bool) -> None:
     for start in range(0, len(data) or 1, _INPUT_PIECE):
         piece = data[start : start + _INPUT_PIECE]
-        await link.call(Request.SEND_INPUT, _selector_fields(selector), piece)
+        await link.call(Request.SEND_INPUT, _selector_fields(selector), piece, terminal)
+
+
+async def resize(link: Link, selector: Selector, size: tuple[int, int]) -> None:
+    await link.call(Request.RESIZE, _selector_fields(selector), size)
 
 
 async def close_input(link: Link, selector: Selector) -> None:
     await link.call(Request.CLOSE_INPUT, _selector_fields(selector))
 
 
-async def send_signal(link: Link, selector: Selector, signal: int) -> None:
+async def send_signal(link: Link, selector: Selector, number: int) -> None:
     """Signals the command's whole session."""
-    await link.call(Request.SEND_SIGNAL, _selector_fields(selector), signal)
+    await link.call(Request.SEND_SIGNAL, _selector_fields(selector), number)

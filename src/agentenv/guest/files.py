@@ -2,16 +2,19 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterable
+import errno
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from agentenv import wire
-from agentenv.errors import AenvError, GuestUnreachable, TooLarge
+from agentenv.errors import AenvError, GuestRefusal, GuestUnreachable, TooLarge
 from agentenv.guest.link import PATIENCE_SECONDS, Channel, Link
 from agentenv.guest.protocol import Frame, Request
 from agentenv.host.tasks import cancel
 
 LARGEST_LISTING = 32 << 20
+_SMALL = 16 << 20
 _UPLOAD_PIECE = 256 * 1024
 
 
@@ -26,9 +29,25 @@ class Entry:
     owner: str
     group: str
     link_target: str
+    metadata: dict[str, str]
 
 
-def _entry(fields: wire.Fields) -> Entry:
+class Member(NamedTuple):
+    path: str
+    mode: int
+    modified: int
+    # Of a symbolic link, or with a regular file's mode, of a hard one.
+    target: str = ""
+
+
+def _pairs(fields: wire.Fields) -> dict[str, str]:
+    pairs = {}
+    while fields:
+        key, pairs[key] = fields.text(), fields.text()
+    return pairs
+
+
+def take_entry(fields: wire.Fields) -> Entry:
     return Entry(
         path=fields.text(),
         mode=fields.number() & 0xFFFF,
@@ -38,12 +57,13 @@ def _entry(fields: wire.Fields) -> Entry:
         owner=fields.text(),
         group=fields.text(),
         link_target=fields.text(),
+        metadata=_pairs(wire.Fields(fields.data())),
     )
 
 
 async def _call_for_entry(link: Link, request: Request, *fields: wire.Field) -> Entry:
     async with link.open(request, *fields) as channel:
-        return _entry(await channel.answer())
+        return take_entry(await channel.answer())
 
 
 async def _pieces(channel: Channel) -> AsyncGenerator[bytes]:
@@ -80,31 +100,73 @@ async def list_directory(link: Link, user: str, path: str, depth: int) -> AsyncG
                 raise TooLarge(f"the listing is over {LARGEST_LISTING} bytes; lower the depth")
             fields = wire.Fields(piece)
             while fields:
-                yield _entry(fields)
+                yield take_entry(fields)
 
 
-async def read(link: Link, user: str, path: str) -> AsyncGenerator[bytes]:
-    async with link.open(Request.READ_FILE, user, path) as channel:
+async def read(
+    link: Link, user: str, path: str, offset: int = 0, length: int = 2**63 - 1
+) -> AsyncGenerator[bytes]:
+    async with link.open(Request.READ_FILE, user, path, offset, length) as channel:
         async for piece in _pieces(channel):
             yield piece
 
 
-async def write(link: Link, user: str, path: str, content: AsyncIterable[bytes]) -> Entry:
-    async with link.open(Request.WRITE_FILE, user, path) as channel:
-        await channel.answer()
-        # Heard early if the guest's disk fills, so that the rest is not sent.
-        verdict = asyncio.create_task(channel.receive(seconds=None))
-        try:
-            async for data in content:
-                for start in range(0, len(data), _UPLOAD_PIECE):
-                    await channel.send(Frame.DATA, data[start : start + _UPLOAD_PIECE])
-                if verdict.done():
-                    break
-            await channel.send(wire.OK)
-            with link.translating():
-                _, payload = await asyncio.wait_for(verdict, PATIENCE_SECONDS)
-            return _entry(wire.Fields(payload))
-        finally:
-            await cancel(verdict)
-            with contextlib.suppress(asyncio.CancelledError, AenvError):
-                verdict.result()
+async def read_small(link: Link, path: str) -> bytes | None:
+    """None if there is no such file."""
+    content = b""
+    try:
+        async with contextlib.aclosing(read(link, "root", path, 0, _SMALL + 1)) as pieces:
+            async for piece in pieces:
+                if len(content := content + piece) > _SMALL:
+                    raise TooLarge(f"{path} is over {_SMALL} bytes")
+    except GuestRefusal as error:
+        if error.code != errno.ENOENT:
+            raise
+        return None
+    return content
+
+
+async def home_of(link: Link, user: str) -> str:
+    """It is made if it is missing."""
+    with contextlib.suppress(GuestRefusal):
+        return (await make_directory(link, user, "~")).path
+    return (await stat(link, user, "~")).path
+
+
+async def _upload(link: Link, channel: Channel, content: AsyncIterable[bytes | Member]) -> bytes:
+    await channel.answer()
+    # Heard early if the guest's disk fills, so that the rest is not sent.
+    verdict = asyncio.create_task(channel.receive(seconds=None))
+    try:
+        async for data in content:
+            if isinstance(data, Member):
+                await channel.send(Frame.MEMBER, wire.pack(*data))
+                continue
+            for start in range(0, len(data), _UPLOAD_PIECE):
+                await channel.send(Frame.DATA, data[start : start + _UPLOAD_PIECE])
+            if verdict.done():
+                break
+        await channel.send(wire.OK)
+        with link.translating():
+            return (await asyncio.wait_for(verdict, PATIENCE_SECONDS))[1]
+    finally:
+        await cancel(verdict)
+        with contextlib.suppress(asyncio.CancelledError, AenvError):
+            verdict.result()
+
+
+async def write(
+    link: Link,
+    user: str,
+    path: str,
+    content: AsyncIterable[bytes],
+    metadata: Iterable[tuple[str, str]] = (),
+) -> Entry:
+    async with link.open(Request.WRITE_FILE, user, path, list(metadata)) as channel:
+        return take_entry(wire.Fields(await _upload(link, channel, content)))
+
+
+async def unpack(link: Link, owner: str, content: AsyncIterable[bytes | Member]) -> None:
+    """Each file's content follows it. A directory that exists is left as it is."""
+    async with link.open(Request.UNPACK, owner) as channel:
+        await _upload(link, channel, content)

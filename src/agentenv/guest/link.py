@@ -34,6 +34,11 @@ class Channel:
     ) -> None:
         self._link, self._reader, self._writer = link, reader, writer
 
+    @property
+    def streams(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        """For a connection that carries no more frames."""
+        return self._reader, self._writer
+
     def post(self, kind: int, payload: bytes = b"") -> None:
         """Sends without waiting, and does not mind if the connection has gone."""
         if not self._writer.is_closing():

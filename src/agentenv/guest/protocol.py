@@ -24,6 +24,15 @@ class Request(IntEnum):
     REMOVE = 28
     READ_FILE = 29
     WRITE_FILE = 30
+    UNPACK = 31
+    FLUSH = 32
+    GROW = 33
+    MOUNT = 34
+    DIAL = 35
+    WATCH = 36
+    FETCH_EVENTS = 37
+    RESIZE = 38
+    MEASURE = 39
 
 
 class Frame(IntEnum):
@@ -32,6 +41,15 @@ class Frame(IntEnum):
     STDERR = 66
     END = 67
     RECEIPT = 68
+    TERMINAL = 69
+    MEMBER = 70
+
+
+class Flush(IntEnum):
+    SYNC = 0
+    # Ends every process, and leaves the root file system clean and still.
+    KILL_AND_FREEZE = 1
+    THAW = 2
 
 
 class Cause(IntFlag):

@@ -15,13 +15,11 @@ _PACKAGES = (
 )
 _LEFT_OUT = ("/usr/share/man/*", "/usr/share/locale/*", "/usr/share/doc/*")
 # envd writes the three files that name the machine; mmdebstrap would leave the host's.
-# Commands run in login shells, where Debian's profile would replace the PATH they were given.
 _CUSTOMIZE = f"""
 set -e
 chroot "$1" useradd --create-home --shell /bin/bash --groups sudo {USER}
 echo '{USER} ALL=(ALL:ALL) NOPASSWD: ALL' > "$1/etc/sudoers.d/{USER}"
 chmod 440 "$1/etc/sudoers.d/{USER}"
-sed -i '/^if .*id -u/,/^export PATH/d' "$1/etc/profile"
 rm -f "$1"/usr/lib/python3*/EXTERNALLY-MANAGED
 rm -f "$1/etc/hosts" "$1/etc/hostname" "$1/etc/resolv.conf"
 """

@@ -20,6 +20,8 @@ Progress = Callable[[str], None]
 PACKAGES = {"mmdebstrap": "mmdebstrap", "mke2fs": "e2fsprogs", "depmod": "kmod"}
 DEBIAN_KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 SUITE = "bookworm"
+# A new file reads as zeros, so neither the inode tables nor the journal need clearing.
+LAZY = "lazy_itable_init=1,lazy_journal_init=1,nodiscard"
 
 
 @dataclass(frozen=True)
@@ -75,14 +77,15 @@ def bootstrap(root: Path, options: Sequence[str], source: Source, progress: Prog
         raise HostError(f"{error}\n{hint}") from error
 
 
+def make_file_system(raw: Path, size_mib: int, options: Sequence[str]) -> None:
+    with open(raw, "wb") as file:
+        file.truncate(size_mib << 20)
+    run("mke2fs", ["-q", "-F", "-t", "ext4", "-b", "4096", "-I", "256", "-m", "0", *options, raw])
+
+
 def layer_from_directory(root: Path, layer: Path, size_mib: int, options: Sequence[str]) -> None:
     """An ext4 file system with the tree under `root`, as a bottom layer."""
     raw = layer.with_suffix(".raw")
-    with open(raw, "wb") as file:
-        file.truncate(size_mib << 20)
-    # A new file reads as zeros, so neither the inode tables nor the journal need clearing.
-    lazy = "lazy_itable_init=1,lazy_journal_init=1,nodiscard"
-    general = ["-q", "-F", "-t", "ext4", "-b", "4096", "-I", "256", "-m", "0", "-E", lazy]
-    run("mke2fs", [*general, *options, "-d", str(root), str(raw)])
+    make_file_system(raw, size_mib, [*options, "-E", LAZY, "-d", str(root)])
     layer_from_raw(raw, layer)
     raw.unlink()

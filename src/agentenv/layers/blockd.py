@@ -54,6 +54,7 @@ class Blockd:
         self._uses_ublk = settings.transport == "ublk"
         self._directory = directory
         self._socket = directory / "control"
+        self.fetcher_socket = directory / "fetcher"
         self._mountpoint = directory / "devices"
 
     async def start(self) -> None:

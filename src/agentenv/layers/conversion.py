@@ -8,7 +8,7 @@ from typing import BinaryIO
 import numpy as np
 
 from agentenv.host.sparse import allocated_ranges
-from agentenv.layers import lsmt, zfile
+from agentenv.layers import lsmt
 from agentenv.layers.extents import ZERO, join_neighbours, make_extents, no_extents
 
 _PAGE = 4096
@@ -47,18 +47,3 @@ def raw_from_layer(layer: Path, raw: Path) -> None:
             target.seek(offset)
             for done in range(0, 0 if origin == ZERO else length, _BATCH):
                 target.write(source.read(min(_BATCH, length - done)))
-
-
-def layer_from_blob(blob: BinaryIO, layer: Path) -> None:
-    """A checked copy of another program's overlaybd layer, plain or in a ZFile."""
-    compressed = blob.read(len(zfile.MAGIC)) == zfile.MAGIC
-    blob.seek(0)
-    blocks = zfile.read_blocks(blob) if compressed else iter(lambda: blob.read(_BATCH), b"")
-    with open(layer, "wb") as target:
-        for block in blocks:
-            if block == bytes(len(block)):
-                target.seek(len(block), os.SEEK_CUR)
-            else:
-                target.write(block)
-        target.truncate()
-    lsmt.read_index(layer)

@@ -77,6 +77,9 @@ class Table:
     sources: tuple[str, ...]
     extents: Extents
 
+    def moved(self, offset: int) -> "Table":
+        return Table(self.sources, self.extents + np.array([offset, 0, 0, 0])) if offset else self
+
 
 def stack(layers: Sequence[Table]) -> Table:
     """Flattens layers, given from the bottom up. The topmost that maps a byte wins."""

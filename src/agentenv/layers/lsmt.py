@@ -2,6 +2,7 @@
 
 import os
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,6 +30,7 @@ _VERSION = 1
 _NO_UUID = b"00000000-0000-0000-0000-000000000000"
 _ENTRY_SIZE = 16
 _ENTRIES_PER_BLOCK = 256
+_MOST_ENTRIES = 1 << 26
 _PADDING = (1 << 50) - 1
 # The longest entry that keeps its successor aligned to 4 KiB.
 _LONGEST_ENTRY = 16376 * SECTOR
@@ -79,13 +81,17 @@ def seal(path: Path, index: Index, data_end: int | None = None) -> None:
         file.truncate()
 
 
-def read_index(path: Path) -> Index:
-    """Checks all that blockd relies on: entries are sorted, disjoint and inside the file."""
-
+def _checker(path: Path) -> Callable[[object, str], None]:
     def check(condition: object, problem: str) -> None:
         if not condition:
             raise FormatError(f"{path} is not a usable overlaybd layer: {problem}")
 
+    return check
+
+
+def _read_trailer(path: Path) -> tuple[int, int, int]:
+    """The index's offset and length, and the device's size."""
+    check = _checker(path)
     with open(path, "rb") as file:
         check(file.read(len(MAGIC)) == MAGIC, "it has no LSMT header")
         trailer_offset = file.seek(0, os.SEEK_END) - HEADER_SIZE
@@ -94,14 +100,26 @@ def read_index(path: Path) -> Index:
         magic, _, flags, index_offset, count, size, _, _, version, _, _ = _FIELDS.unpack(
             file.read(_FIELDS.size)
         )
-        sealed = flags & (_IS_HEADER | _IS_DATA | _IS_SEALED) == _IS_DATA | _IS_SEALED
-        check(magic == MAGIC and sealed, "it has no trailer, so it is cut short or not sealed")
-        check(version <= _VERSION, f"its format is version {version}, and this reads {_VERSION}")
-        check(size <= _PADDING * SECTOR, "its size is impossible")
-        index_end = index_offset + count * _ENTRY_SIZE
-        check(HEADER_SIZE <= index_offset <= index_end <= trailer_offset, "its index is misplaced")
+    sealed = flags & (_IS_HEADER | _IS_DATA | _IS_SEALED) == _IS_DATA | _IS_SEALED
+    check(magic == MAGIC and sealed, "it has no trailer, so it is cut short or not sealed")
+    check(version <= _VERSION, f"its format is version {version}, and this reads {_VERSION}")
+    check(size <= _PADDING * SECTOR, "its size is impossible")
+    index_end = index_offset + count * _ENTRY_SIZE
+    check(HEADER_SIZE <= index_offset <= index_end <= trailer_offset, "its index is misplaced")
+    check(count <= _MOST_ENTRIES, f"its index has {count} entries")
+    return index_offset, count * _ENTRY_SIZE, size
+
+
+def index_range(path: Path) -> tuple[int, int]:
+    return _read_trailer(path)[:2]
+
+
+def read_index(path: Path) -> Index:
+    """Checks all that blockd relies on: entries are sorted, disjoint and inside the file."""
+    check, (index_offset, length, size) = _checker(path), _read_trailer(path)
+    with open(path, "rb") as file:
         file.seek(index_offset)
-        words = np.frombuffer(file.read(count * _ENTRY_SIZE), "<u8").reshape(-1, 2)
+        words = np.frombuffer(file.read(length), "<u8").reshape(-1, 2)
 
     words = words[(words[:, 0] & _PADDING != _PADDING) & (words[:, 0] >> 50 != 0)]
     offsets = (words[:, 0] & _PADDING).astype(np.int64) * SECTOR

@@ -13,6 +13,7 @@ from pathlib import Path
 from agentenv.errors import StorageError
 from agentenv.host import durable
 from agentenv.layers import lsmt
+from agentenv.layers.blobs import MAP
 from agentenv.layers.blockd import Blockd, Changes
 from agentenv.layers.extents import Table, data_size
 
@@ -30,7 +31,7 @@ def new_layer_id() -> str:
 
 
 @contextlib.contextmanager
-def _translating(action: str) -> Iterator[None]:
+def translating(action: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -48,11 +49,11 @@ class LayerStore:
         return self._directory / layer_id
 
     def ids(self) -> set[str]:
-        return set(os.listdir(self._directory))
+        return {name.removesuffix(MAP) for name in os.listdir(self._directory)}
 
     def index(self, layer_id: str) -> lsmt.Index:
         """Blocks on first use."""
-        with _translating("read a layer"):
+        with translating("read a layer"):
             return self._index(self.path(layer_id))
 
     def table(self, layer_id: str) -> Table:
@@ -66,14 +67,14 @@ class LayerStore:
             self.path(layer_id).unlink(missing_ok=True)
             self.path(layer_id).touch(0o600)
 
-        with _translating("create a layer"):
+        with translating("create a layer"):
             await asyncio.to_thread(work)
 
     async def seal_upper(self, layer_id: str, size: int, changes: Changes) -> Layer:
         """Adds an index past the end of the disk's data. Until the disk moves to a new upper layer
         this does it no harm, and can be repeated."""
         index = lsmt.Index(size, changes.extents)
-        with _translating("seal a layer"):
+        with translating("seal a layer"):
             await asyncio.to_thread(lsmt.seal, self.path(layer_id), index, lsmt.HEADER_SIZE + size)
         return Layer(layer_id, data_size(changes.extents))
 
@@ -91,7 +92,7 @@ class LayerStore:
         path = self.path(layer_id)
         try:
             extents = await self.blockd.copy(table, path, baseline=baseline, background=background)
-            with _translating("seal a layer"):
+            with translating("seal a layer"):
                 await asyncio.to_thread(lsmt.seal, path, lsmt.Index(size, extents))
         except BaseException:
             await self.remove([layer_id])
@@ -109,14 +110,21 @@ class LayerStore:
                 shutil.copyfile(source, self.path(layer_id))
             return Layer(layer_id, data_size(self.index(layer_id).extents))
 
-        with _translating("add a layer"):
+        with translating("add a layer"):
             return await asyncio.to_thread(work)
 
     async def sync(self, layer_id: str) -> None:
-        with _translating("sync a layer"):
+        with translating("sync a layer"):
+            with contextlib.suppress(FileNotFoundError):
+                await asyncio.to_thread(durable.sync, self.path(layer_id + MAP))
             await asyncio.to_thread(durable.sync_gently, self.path(layer_id))
             await asyncio.to_thread(durable.sync, self._directory)
 
     async def remove(self, layer_ids: Iterable[str]) -> None:
+        def work(layer_id: str) -> None:
+            # In this order, since a file without its map would pass for whole.
+            self.path(layer_id).unlink(missing_ok=True)
+            self.path(layer_id + MAP).unlink(missing_ok=True)
+
         for layer_id in layer_ids:
-            await asyncio.to_thread(self.path(layer_id).unlink, missing_ok=True)
+            await asyncio.to_thread(work, layer_id)

@@ -180,3 +180,8 @@ async def slot_or_new(slot: Slot | None, limit: NetworkRateLimit) -> AsyncIterat
     else:
         with contextlib.closing(await Slot.create(limit)) as new:
             yield new
+
+
+async def replace_taps_of(pid: int) -> None:
+    with contextlib.closing(Slot.of_process(pid)) as slot:
+        await slot.replace_taps()

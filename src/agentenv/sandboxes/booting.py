@@ -1,75 +1,125 @@
 """Turns a disk into a running guest's snapshot, by booting it once."""
 
 import asyncio
-from collections.abc import Callable
-
-from sqlalchemy import Connection
+import contextlib
+import errno
+import logging
+from collections.abc import AsyncIterator, Callable, Coroutine
+from typing import Any, TypeVar
 
 from agentenv.config import LEAST_MEMORY_MIB
 from agentenv.errors import (
     AenvError,
-    GuestUnreachable,
+    BuildError,
+    GuestRefusal,
     IncompatibleSnapshot,
     InvalidRequest,
     VmmError,
 )
-from agentenv.guest import commands
+from agentenv.guest import files
+from agentenv.guest.protocol import Flush, Request
 from agentenv.host import probes
 from agentenv.host.tasks import cancel
 from agentenv.sandboxes.microvm import Host, MicroVm
+from agentenv.sandboxes.scripts import run_script
+from agentenv.sandboxes.starting import start_up
 from agentenv.snapshots.holds import Hold
+from agentenv.snapshots.manifest import Manifest
 from agentenv.snapshots.names import new_id
+from agentenv.snapshots.store import Change, Record
 from agentenv.vmm.interface import MachineSize
 
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
 BOOT_SECONDS = 300
-# A shell that has run once is in the snapshot's memory, shared by all its sandboxes. The sync
-# leaves them no writes to repeat.
+# A shell that has run once is in the snapshot's memory, shared by all its sandboxes.
 WARM_UP = "sync"
+_WAIT_FOR_SYSTEMD = (
+    "until [ -S /run/systemd/private ]; do sleep 0.2; done; systemctl is-system-running --wait"
+)
 _CONSOLE_TAIL = 2000
 
 
-async def run_script(machine: MicroVm, script: str) -> bytes:
-    """Both of its streams, whatever its status."""
-    defaults = machine.defaults
-    launch = commands.Launch(["/bin/bash", "-l", "-c", script], defaults.environment, defaults.user)
-    try:
-        async with asyncio.timeout(BOOT_SECONDS):
-            return (await commands.run(machine.link, launch))[1]
-    except TimeoutError:
-        raise GuestUnreachable("the guest did not finish a short command") from None
-
-
-async def _come_up(machine: MicroVm) -> None:
-    await machine.link.wait_for_boot()
-    await run_script(machine, WARM_UP)
-
-
-async def _wait_until_up(machine: MicroVm) -> None:
-    up = asyncio.create_task(_come_up(machine))
+async def watched(machine: MicroVm, work: Coroutine[Any, Any, T], seconds: float | None) -> T:
+    """For a guest that is no sandbox, whose troubles nobody else attends to."""
+    working = asyncio.create_task(work)
     trouble = asyncio.create_task(machine.vm.next_trouble())
     try:
-        await asyncio.wait([up, trouble], timeout=BOOT_SECONDS, return_when=asyncio.FIRST_COMPLETED)
-        if up.done():
-            return up.result()
+        await asyncio.wait([working, trouble], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        if working.done():
+            return working.result()
         what = trouble.result().name.lower().replace("_", " ") if trouble.done() else "no answer"
         console = (await machine.vm.console())[-_CONSOLE_TAIL:] or machine.vm.last_words()
-        raise VmmError(f"the guest did not boot ({what}): {console!r}")
+        raise VmmError(f"the guest did not get there ({what}): {console!r}")
     finally:
-        await cancel(up, trouble)
+        await cancel(working, trouble)
+
+
+async def make_workdir(machine: MicroVm) -> None:
+    try:
+        await files.make_directory(machine.link, machine.defaults.user, machine.defaults.workdir)
+    except GuestRefusal as error:
+        if error.code != errno.EEXIST:
+            raise
+
+
+async def _come_up(machine: MicroVm, manifest: Manifest) -> None:
+    await machine.link.wait_for_boot()
+    if manifest.boot.root_size:
+        await machine.link.call(Request.GROW, manifest.boot.root_size)
+    for drive in manifest.boot.drives:
+        place = drive.offset, drive.size, drive.read_only
+        await machine.link.call(Request.MOUNT, place, drive.sub_path, drive.mount_path)
+
+
+@contextlib.asynccontextmanager
+async def running(host: Host, snapshot_id: str) -> AsyncIterator[MicroVm]:
+    """Restored, or booted if it is only a disk."""
+    manifest = await host.store.manifest(snapshot_id)
+    machine = await MicroVm.start(host, f"build-{new_id()}", snapshot_id, {})
+    try:
+        await machine.vm.proceed()
+        if manifest.platform is None:
+            await watched(machine, _come_up(machine, manifest), BOOT_SECONDS)
+        yield machine
+    finally:
+        await machine.close(AenvError("its work is over"))
+
+
+async def _get_ready(
+    host: Host, machine: MicroVm, manifest: Manifest, say: Callable[[str], None]
+) -> None:
+    if manifest.defaults.workdir != "~":
+        await make_workdir(machine)
+    await run_script(machine, _WAIT_FOR_SYSTEMD if manifest.runs_systemd else WARM_UP)
+    if manifest.boot.start_command or manifest.boot.ready_command:
+        await start_up(machine, manifest.boot, host.settings.template.ready_timeout_secs, say)
 
 
 async def boot_and_snapshot(
-    host: Host, disk_id: str, record: Callable[[Connection, str], object], *, is_template: bool
+    host: Host,
+    disk_id: str,
+    record: Record,
+    *,
+    is_template: bool,
+    say: Callable[[str], None] = log.debug,
 ) -> Hold:
     """`record` is told of the snapshot only once it is durable, so a name never outlives it."""
-    over = AenvError("the boot is over")
-    machine = await MicroVm.start(host, f"build-{new_id()}", disk_id, {})
-    try:
-        await machine.vm.proceed()
-        await _wait_until_up(machine)
+    manifest = await host.store.manifest(disk_id)
+    async with running(host, disk_id) as machine:
+        try:
+            await watched(machine, _get_ready(host, machine, manifest, say), None)
+        except BuildError as error:
+            # A sandbox whose user has broken its server must still come back.
+            if is_template:
+                raise
+            log.warning("a sandbox was booted again, and %s", error)
+        # It leaves the snapshot's sandboxes no writes to repeat.
+        await watched(machine, machine.link.call(Request.FLUSH, Flush.SYNC), None)
+        over = AenvError("the boot is over")
         snapshot = await machine.pause(lambda *_: None, over, is_template=is_template)
-    finally:
-        await machine.close(over)
     try:
         await host.store.wait_until_durable(snapshot.id)
         await host.store.database.run(record, snapshot.id)
@@ -94,9 +144,11 @@ async def reboot(
     host: Host,
     source_id: str,
     size: MachineSize,
-    record: Callable[[Connection, str], object],
+    record: Record,
     *,
     is_template: bool,
+    change: Change = lambda manifest: manifest,
+    say: Callable[[str], None] = log.debug,
 ) -> Hold:
     """Boots a snapshot's disk, as after a power cut, on this host's best VMM."""
     check_size(host, size)
@@ -106,5 +158,7 @@ async def reboot(
             f"the disk's programs are for {saved.architecture}, and guests here are"
             f" {here.architecture}"
         )
-    with await host.store.disk_of(source_id, size) as disk:
-        return await boot_and_snapshot(host, disk.id, record, is_template=is_template)
+    with await host.store.disk_of(
+        source_id, size, lambda manifest: change(manifest).with_boot(is_plain=False)
+    ) as disk:
+        return await boot_and_snapshot(host, disk.id, record, is_template=is_template, say=say)

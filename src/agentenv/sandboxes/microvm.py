@@ -8,6 +8,7 @@ from typing import Self
 
 from sqlalchemy import Connection
 
+from agentenv.config import Settings
 from agentenv.errors import AenvError, IncompatibleSnapshot, StorageError, VmmError
 from agentenv.guest.link import Link
 from agentenv.host.tasks import gather_all
@@ -30,7 +31,7 @@ class Host:
     store: SnapshotStore
     drivers: Drivers
     boot_files: BootFiles
-    guest_seconds: float
+    settings: Settings
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,7 @@ class MicroVm:
             self._disk_path = await self._layers.blockd.expose(
                 self.disk_name, patient=driver.passes_on_io_errors
             )
-            await self._launch(boot=saved is None)
+            await self._launch(None if saved else manifest.kernel_arguments)
             self._join_slot(received)
         return self
 
@@ -134,7 +135,7 @@ class MicroVm:
     def _join_slot(self, received: dict[int, int]) -> None:
         self._slot = Slot.of_process(self.vm.jail.process.pid)
         self._resources.callback(self._slot.close)
-        self.link = Link(self._slot, self._host.guest_seconds, received)
+        self.link = Link(self._slot, self._host.settings.envd.init_timeout_secs, received)
 
     async def _switch(self, snapshot_id: str, *roles: Role) -> None:
         for role in roles:
@@ -149,7 +150,8 @@ class MicroVm:
         view, upper = self._views[Role.DISK].name, self._layers.path(self._upper)
         await self._layers.blockd.put_disk(self.disk_name, view, upper, revision)
 
-    async def _launch(self, *, boot: bool = False) -> None:
+    async def _launch(self, kernel_arguments: str | None = None) -> None:
+        """It boots if it is given those."""
         assert self._driver
         hardware = Hardware(
             size=self._size,
@@ -158,8 +160,9 @@ class MicroVm:
             disk=self._disk_path,
             modules=self._views[Role.MODULES].path,
         )
-        if boot:
-            self._vm = await self._driver.boot(hardware, self._host.boot_files)
+        if kernel_arguments is not None:
+            files = replace(self._host.boot_files, arguments=kernel_arguments)
+            self._vm = await self._driver.boot(hardware, files)
         else:
             state = await self._store.device_state(self._head)
             self._vm = await self._driver.restore(hardware, state)
@@ -204,6 +207,20 @@ class MicroVm:
             except AenvError as error:
                 raise Stranded(str(error)) from error
         await self.link.catch_up_clock()
+        return snapshot
+
+    async def seal_disk(self) -> Hold:
+        """A snapshot of the disk alone, which the guest has frozen. It goes on, but its memory can
+        never be checkpointed again."""
+        assert self._upper
+        old, new = self._upper, new_layer_id()
+        disk, revision = await self._seal(old)
+        checkpoint = Checkpoint(self._head, None, b"", disk, None, None, is_template=True)
+        async with self._store.committed(checkpoint, lambda *_: None) as snapshot:
+            self._head, self._upper = snapshot.id, new
+            await self._layers.create(new)
+            await self._attach_disk(revision)
+            await self._layers.remove([] if disk else [old])
         return snapshot
 
     @contextlib.asynccontextmanager

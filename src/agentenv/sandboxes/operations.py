@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from agentenv.errors import ShuttingDown
+from agentenv.host.tasks import cancel
 
 T = TypeVar("T")
 
@@ -18,6 +19,7 @@ class Operations:
             self.is_open.set()
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
         self._under_way: set[asyncio.Task[Any]] = set()
+        self._shared: dict[str, asyncio.Task[Any]] = {}
         self._closed = False
 
     def lock(self, subject: str) -> asyncio.Lock:
@@ -26,6 +28,20 @@ class Operations:
     async def run(self, subject: str, work: Callable[[], Awaitable[T]]) -> T:
         """Cancelling the caller does not stop the work: half of an operation is worse than all."""
         await self.is_open.wait()
+        return await asyncio.shield(self._begin(subject, work))
+
+    async def share(self, subject: str, work: Callable[[], Awaitable[T]]) -> T:
+        """Like `run`, but those who ask meanwhile get the same outcome, even a failure."""
+        if subject not in self._shared:
+            self._shared[subject] = self._begin(subject, work)
+            self._shared[subject].add_done_callback(lambda _: self._shared.pop(subject))
+        task: asyncio.Task[T] = self._shared[subject]
+        await asyncio.wait([task])
+        if task.cancelled():
+            raise ShuttingDown("the server is shutting down")
+        return task.result()
+
+    def _begin(self, subject: str, work: Callable[[], Awaitable[T]]) -> asyncio.Task[T]:
         if self._closed:
             raise ShuttingDown("the server is shutting down")
 
@@ -36,7 +52,14 @@ class Operations:
         task = asyncio.create_task(in_turn(), name=f"operation on {subject}")
         self._under_way.add(task)
         task.add_done_callback(self._under_way.discard)
-        return await asyncio.shield(task)
+        # Its caller may have gone.
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())
+        return task
+
+    async def abandon(self) -> None:
+        """Like `close`, for work that may be long and leaves nothing if it is stopped."""
+        self._closed = True
+        await cancel(*self._under_way)
 
     async def close(self) -> None:
         """Refuses new operations, and waits for the others."""

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from sqlalchemy import Connection, Row, delete, exists, insert, or_, select, update
 
 from agentenv.catalog.paging import Page, PageRequest, fetch_page
-from agentenv.catalog.schema import endings, now, sandbox_metadata, sandboxes
+from agentenv.catalog.schema import endings, now, sandbox_metadata, sandboxes, templates
 from agentenv.errors import NotRunning
 from agentenv.sandboxes.microvm import Placement
 
@@ -77,6 +77,8 @@ def add(db: Connection, sandbox: Sandbox) -> None:
     values = {"started_at": sandbox.started_at, "idempotency_key": sandbox.idempotency_key}
     values |= {"id": sandbox.id} | asdict(sandbox.spec) | _changeable(sandbox)
     db.execute(insert(sandboxes), values)
+    spawns = {"spawn_count": templates.c.spawn_count + 1, "spawned_at": sandbox.started_at}
+    db.execute(update(templates).where(templates.c.id == sandbox.spec.template_id).values(spawns))
     pairs = sandbox.spec.metadata.items()
     if rows := [{"sandbox_id": sandbox.id, "key": key, "value": value} for key, value in pairs]:
         db.execute(insert(sandbox_metadata), rows)

@@ -17,9 +17,9 @@ class Holds:
     def take(self, snapshot_id: str) -> "Hold":
         """The snapshot may already be gone. If it is found after this call, it stays."""
         self._counts[snapshot_id] += 1
-        return Hold(snapshot_id, lambda: self._release(snapshot_id))
+        return Hold(snapshot_id, self)
 
-    def _release(self, snapshot_id: str) -> None:
+    def release(self, snapshot_id: str) -> None:
         self._counts[snapshot_id] -= 1
         if not self._counts[snapshot_id]:
             del self._counts[snapshot_id]
@@ -27,14 +27,19 @@ class Holds:
 
 
 class Hold:
-    def __init__(self, snapshot_id: str, release: Callable[[], None]) -> None:
+    def __init__(self, snapshot_id: str, holds: Holds) -> None:
         self.id = snapshot_id
-        self._release: Callable[[], None] | None = release
+        self._holds = holds
+        self._is_held = True
+
+    def again(self) -> "Hold":
+        """Another, which outlasts this one."""
+        return self._holds.take(self.id)
 
     def release(self) -> None:
-        if self._release:
-            self._release()
-            self._release = None
+        if self._is_held:
+            self._holds.release(self.id)
+            self._is_held = False
 
     def __enter__(self) -> Self:
         return self

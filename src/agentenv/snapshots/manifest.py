@@ -1,6 +1,7 @@
 """What a snapshot consists of. docs/formats.md describes the stored form."""
 
 import json
+from collections.abc import Mapping
 from enum import StrEnum
 from typing import Self
 
@@ -10,6 +11,9 @@ from agentenv.errors import FormatError
 from agentenv.vmm.interface import MachineSize, Platform
 
 VERSION = 1
+# The variable by which a template asks for systemd.
+INIT = "AENV_INIT"
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
 class Role(StrEnum):
@@ -28,6 +32,8 @@ class Stack(_Frozen):
     layers: tuple[str, ...] = ()
     # How many of them are the template's. Compaction leaves those, so that they stay shared.
     shared: int = 0
+    # Where in the device each of the lowest layers begins. The others begin at 0.
+    offsets: tuple[int, ...] = ()
 
     @property
     def own_layers(self) -> tuple[str, ...]:
@@ -35,7 +41,8 @@ class Stack(_Frozen):
 
     def with_layer(self, layer_id: str | None, *, share: bool) -> "Stack":
         layers = (*self.layers, layer_id) if layer_id else self.layers
-        return Stack(size=self.size, layers=layers, shared=len(layers) if share else self.shared)
+        shared = len(layers) if share else self.shared
+        return self.model_copy(update={"layers": layers, "shared": shared})
 
 
 class GuestDefaults(_Frozen):
@@ -44,6 +51,31 @@ class GuestDefaults(_Frozen):
     user: str
     workdir: str = "~"
     environment: dict[str, str]
+
+
+class Drive(_Frozen):
+    """Another file system, in a range of the disk past the root's."""
+
+    offset: int
+    size: int
+    read_only: bool
+    sub_path: str
+    mount_path: str
+
+
+class Boot(_Frozen):
+    """What is done each time that the disk is booted."""
+
+    kernel_arguments: str = ""
+    # The root file system is grown to this size, unless it is 0.
+    root_size: int = 0
+    drives: tuple[Drive, ...] = ()
+    start_command: str | None = None
+    ready_command: str | None = None
+    # For working on the disk: neither systemd nor the start command runs.
+    is_plain: bool = False
+    # How many layers the disk had when it was last booted.
+    layers: int = 0
 
 
 class Manifest(_Frozen):
@@ -57,6 +89,46 @@ class Manifest(_Frozen):
     envd_protocol: int
     defaults: GuestDefaults
     stacks: dict[Role, Stack]
+    boot: Boot = Boot()
+
+    @property
+    def disk_size(self) -> int:
+        return self.stacks[Role.DISK].size
+
+    @property
+    def root_size(self) -> int:
+        return self.boot.drives[0].offset if self.boot.drives else self.disk_size
+
+    @property
+    def runs_systemd(self) -> bool:
+        return self.defaults.environment.get(INIT) == "systemd" and not self.boot.is_plain
+
+    @property
+    def kernel_arguments(self) -> str:
+        init = f" {INIT}=/lib/systemd/systemd" if self.runs_systemd else ""
+        return self.boot.kernel_arguments + init
+
+    def changed(self, **fields: object) -> Self:
+        return self.model_copy(update=fields)
+
+    def with_disk(self, **fields: object) -> Self:
+        disk = self.stacks[Role.DISK].model_copy(update=fields)
+        return self.changed(stacks={**self.stacks, Role.DISK: disk})
+
+    def with_user(self, instead: Mapping[str, str]) -> Self:
+        user = instead.get(self.defaults.user, self.defaults.user)
+        return self.changed(defaults=self.defaults.model_copy(update={"user": user}))
+
+    def with_boot(self, **fields: object) -> Self:
+        return self.changed(boot=self.boot.model_copy(update=fields))
+
+    def without_memory(self) -> Self:
+        memory = Stack(size=self.size.memory_bytes)
+        return self.changed(platform=None, stacks={**self.stacks, Role.MEMORY: memory})
+
+    def as_before_boot(self) -> Self:
+        layers = self.stacks[Role.DISK].layers[: self.boot.layers]
+        return self.with_disk(layers=layers, shared=len(layers))
 
     @property
     def layers(self) -> set[str]:

@@ -6,18 +6,27 @@ from a sandbox is a template too.
 
 import re
 import secrets
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Row, delete, insert, or_, select, update
 
 from agentenv.catalog.paging import Page, PageRequest, fetch_page
-from agentenv.catalog.schema import now, tags, templates
+from agentenv.catalog.schema import builds, now, tags, templates
 from agentenv.errors import InvalidRequest, NotFound
 
 BASE = "base"
 DEFAULT_TAG = "default"
-_REFERENCE = re.compile(r"((?:\w[\w.-]{0,127}/)?\w[\w.-]{0,127})(?::(\w[\w.-]{0,127}))?", re.ASCII)
+# Recipes.
+BUILD, IMAGE, UPLOAD = "build", "image", "upload"
+
+_WORD = r"\w[\w.-]{0,127}"
+_OWN_NAME = re.compile(rf"(?:{_WORD}/)?{_WORD}(?::{_WORD})?", re.ASCII)
+# An image's full name is a template's too, with its digest as a tag.
+_REFERENCE = re.compile(
+    rf"((?:[\w.:\[\]-]+/)?(?:\w[\w.-]*/)*\w[\w.-]*)(?::({_WORD})|@(sha256:\w+))?", re.ASCII
+)
 _TAGGED = select(tags, templates.c.name, templates.c.recipe).join(templates)
 
 
@@ -27,52 +36,111 @@ class Tagged:
     name: str | None
     tag: str
     snapshot_id: str
+    build_id: str
     # None if it was taken from a sandbox.
     recipe: str | None
     created_at: int
 
     @property
     def reference(self) -> str:
-        return f"{self.name or self.template_id}:{self.tag}"
+        return f"{self.name or self.template_id}{'@' if ':' in self.tag else ':'}{self.tag}"
 
 
 def _tagged(row: Row[Any]) -> Tagged:
-    return Tagged(row.template_id, row.name, row.tag, row.snapshot_id, row.recipe, row.created_at)
+    ids = row.snapshot_id, row.build_id
+    return Tagged(row.template_id, row.name, row.tag, *ids, row.recipe, row.created_at)
 
 
 def new_id() -> str:
     return secrets.token_hex(10)
 
 
-def _split(reference: str) -> tuple[str, str | None]:
-    if not (found := _REFERENCE.fullmatch(reference)):
-        raise InvalidRequest(
-            f"{reference[:200]!r} is not a valid name: use [namespace/]name[:tag], with letters,"
-            " digits, '_', '-' and '.', and at most 128 in each part"
-        )
-    return found[1], found[2]
+def _invalid(reference: str) -> InvalidRequest:
+    return InvalidRequest(
+        f"{reference[:200]!r} is not a valid name: use [namespace/]name[:tag], with letters,"
+        " digits, '_', '-' and '.', and at most 128 in each part"
+    )
+
+
+def split(reference: str) -> tuple[str, str | None]:
+    if len(reference) > 600 or not (found := _REFERENCE.fullmatch(reference)):
+        raise _invalid(reference)
+    return found[1], found[2] or found[3]
+
+
+def check_tags(wanted: Iterable[str]) -> None:
+    for tag in wanted:
+        if not re.fullmatch(_WORD, tag, re.ASCII):
+            raise InvalidRequest(f"{tag[:200]!r} is not a valid tag")
 
 
 def _is(name: str) -> ColumnElement[bool]:
     return or_(templates.c.id == name, templates.c.name == name)
 
 
+def template(db: Connection, reference: str) -> Row[Any]:
+    """Also one that has only builds that are unfinished or have failed."""
+    if row := db.execute(select(templates).where(_is(split(reference)[0]))).first():
+        return row
+    raise NotFound(f"template '{reference}' not found")
+
+
+def tags_of(db: Connection, template_id: str) -> list[Tagged]:
+    """Newest first."""
+    query = _TAGGED.where(templates.c.id == template_id).order_by(tags.c.created_at.desc())
+    return list(map(_tagged, db.execute(query)))
+
+
 def resolve(db: Connection, reference: str) -> Tagged:
-    name, tag = _split(reference)
+    name, tag = split(reference)
     tag = tag or DEFAULT_TAG
-    row = db.execute(
-        _TAGGED.where(_is(name), or_(tags.c.tag == tag, tags.c.snapshot_id == tag))
-    ).first()
-    if row is None:
-        raise NotFound(f"template '{reference}' not found")
-    return _tagged(row)
+    wanted = _TAGGED.where(_is(name), or_(tags.c.tag == tag, tags.c.build_id == tag))
+    if row := db.execute(wanted).first():
+        return _tagged(row)
+    owner = template(db, reference)
+    build = db.execute(select(builds).filter_by(template_id=owner.id, id=tag)).first()
+    if build and build.snapshot_id:
+        ids = build.snapshot_id, build.id
+        return Tagged(owner.id, owner.name, tag, *ids, owner.recipe, build.updated_at)
+    if build and build.reason:
+        raise NotFound(f"template '{reference}' not found: its build failed")
+    # Harbor waits for a build for as long as it reads "does not exist".
+    raise NotFound(f"template '{reference}' not found: that tag does not exist, or not yet")
 
 
-def check_usable(db: Connection, reference: str) -> None:
-    """Whether a snapshot of a sandbox may be given this name."""
-    name, _ = _split(reference)
-    if db.scalar(select(templates.c.recipe).where(_is(name))) is not None:
-        raise InvalidRequest(f"'{name}' is a built template; give the snapshot another name")
+def check_usable(db: Connection, reference: str, recipe: str | None = None) -> None:
+    """Whether a build, or with no recipe a snapshot of a sandbox, may be given this name."""
+    if not _OWN_NAME.fullmatch(reference):
+        raise _invalid(reference)
+    name, _ = split(reference)
+    row = db.execute(select(templates).where(_is(name))).first()
+    if row and row.recipe != recipe:
+        kind = "a snapshot" if row.recipe is None else "built in" if row.name == BASE else None
+        raise InvalidRequest(f"'{name}' is {kind or 'a built template'}; choose another name")
+
+
+def ensure_template(db: Connection, name: str | None, recipe: str | None) -> str:
+    template_id: str | None = db.scalar(select(templates.c.id).where(_is(name))) if name else None
+    if template_id:
+        db.execute(update(templates).where(templates.c.id == template_id).values(recipe=recipe))
+        return template_id
+    values = {"id": new_id(), "name": name, "recipe": recipe}
+    db.execute(insert(templates), {**values, "created_at": now(), "spawn_count": 0})
+    return str(values["id"])
+
+
+def set_tag(
+    db: Connection,
+    template_id: str,
+    tag: str,
+    snapshot_id: str,
+    build_id: str,
+    sandbox_id: str | None = None,
+) -> None:
+    """What the tag meant before loses it."""
+    db.execute(delete(tags).filter_by(template_id=template_id, tag=tag))
+    ids = {"snapshot_id": snapshot_id, "build_id": build_id, "sandbox_id": sandbox_id}
+    db.execute(insert(tags), {"template_id": template_id, "tag": tag, "created_at": now(), **ids})
 
 
 def bind(
@@ -83,34 +151,37 @@ def bind(
     sandbox_id: str | None = None,
     recipe: str | None = None,
 ) -> Tagged:
-    """Points a name, or a new ID, at a snapshot. What the name meant before loses it."""
-    name, tag = _split(reference) if reference else (None, None)
-    tag = tag or DEFAULT_TAG
-    template_id = db.scalar(select(templates.c.id).where(_is(name))) if name else None
-    if template_id:
-        db.execute(update(templates).where(templates.c.id == template_id).values(recipe=recipe))
-        db.execute(delete(tags).where(tags.c.template_id == template_id, tags.c.tag == tag))
-    else:
-        template_id = new_id()
-        db.execute(insert(templates), {"id": template_id, "name": name, "recipe": recipe})
-    values = {"snapshot_id": snapshot_id, "sandbox_id": sandbox_id, "created_at": now()}
-    db.execute(insert(tags), {"template_id": template_id, "tag": tag, **values})
-    return resolve(db, f"{template_id}:{tag}")
+    """Points a name, or a new ID, at a snapshot."""
+    name, tag = split(reference) if reference else (None, None)
+    template_id, tag = ensure_template(db, name, recipe), tag or DEFAULT_TAG
+    set_tag(db, template_id, tag, snapshot_id, snapshot_id, sandbox_id)
+    return _tagged(
+        db.execute(_TAGGED.where(templates.c.id == template_id, tags.c.tag == tag)).one()
+    )
+
+
+def changeable(db: Connection, reference: str) -> str:
+    """The template's ID."""
+    row = template(db, reference)
+    if row.name == BASE:
+        raise InvalidRequest(f"'{BASE}' is built in and cannot be deleted or tagged")
+    return str(row.id)
+
+
+def remove_tags(db: Connection, template_id: str, doomed: Iterable[str]) -> None:
+    db.execute(delete(tags).filter_by(template_id=template_id).where(tags.c.tag.in_(doomed)))
+    has_builds = db.execute(select(builds.c.id).filter_by(template_id=template_id)).first()
+    if not has_builds and not tags_of(db, template_id):
+        db.execute(delete(templates).filter_by(id=template_id))
 
 
 def remove(db: Connection, reference: str) -> None:
-    """With a tag, removes that one; without, all of the template's."""
-    name, tag = _split(reference)
-    row = db.execute(select(templates).where(_is(name))).first()
-    if row is None:
-        raise NotFound(f"template '{reference}' not found")
-    if row.recipe is not None:
-        raise InvalidRequest(f"'{name}' is built in and cannot be deleted")
-    own = tags.c.template_id == row.id
-    if tag:
-        db.execute(delete(tags).where(own, tags.c.tag == resolve(db, reference).tag))
-    if not tag or db.execute(select(tags).where(own)).first() is None:
-        db.execute(delete(templates).where(templates.c.id == row.id))
+    """With a tag, removes that one; without, the whole template."""
+    template_id = changeable(db, reference)
+    if split(reference)[1]:
+        remove_tags(db, template_id, [resolve(db, reference).tag])
+    else:
+        db.execute(delete(templates).filter_by(id=template_id))
 
 
 def list_taken(
@@ -121,6 +192,6 @@ def list_taken(
     if sandbox_id:
         query = query.where(tags.c.sandbox_id == sandbox_id)
     if reference:
-        name, tag = _split(reference)
+        name, tag = split(reference)
         query = query.where(_is(name), *([tags.c.tag == tag] if tag else []))
     return fetch_page(db, query, (tags.c.created_at, tags.c.snapshot_id), request, _tagged)

@@ -15,11 +15,12 @@ from agentenv.config import SnapshotSettings
 from agentenv.errors import AenvError, NotFound
 from agentenv.guest.protocol import PROTOCOL
 from agentenv.host.tasks import Tasks
+from agentenv.layers.extents import data_size
 from agentenv.layers.store import Layer, LayerStore
 from agentenv.snapshots import names, records
 from agentenv.snapshots.compaction import compact
 from agentenv.snapshots.holds import Hold, Holds
-from agentenv.snapshots.manifest import GuestDefaults, Manifest, Role, Stack
+from agentenv.snapshots.manifest import Boot, GuestDefaults, Manifest, Role, Stack
 from agentenv.snapshots.records import LayerState
 from agentenv.snapshots.settling import Frozen, Settler
 from agentenv.snapshots.views import FrozenPages, Views
@@ -30,6 +31,9 @@ log = logging.getLogger(__name__)
 # One collection serves a whole burst of changes.
 _COLLECTION_DELAY_SECONDS = 0.5
 
+Change = Callable[[Manifest], Manifest]
+# Runs in the transaction that adds a snapshot, and is told its ID.
+Record = Callable[[Connection, str], object]
 Durability = Literal["usable", "durable", "lost"]
 
 
@@ -38,10 +42,11 @@ class Checkpoint:
     """What a VM adds to the snapshot that it last matched."""
 
     parent: str
-    platform: Platform
+    # This and `memory` are None if only the disk is kept.
+    platform: Platform | None
     device_state: bytes
     disk: Layer | None
-    memory: Layer
+    memory: Layer | None
     # Set if `memory` has no file yet: its VMM, and where in there its pages are.
     frozen: tuple[Frozen, FrozenPages] | None
     is_template: bool
@@ -132,34 +137,58 @@ class SnapshotStore:
                 envd_protocol=PROTOCOL,
                 defaults=defaults,
                 stacks=stacks,
+                boot=Boot(layers=1),
             )
             records.add_snapshot(db, manifest, b"")
 
         return await self._add(add)
 
-    async def disk_of(self, source_id: str, size: MachineSize) -> Hold:
-        """A snapshot to be booted, with another's disk and none of its memory."""
+    async def derive(self, source_id: str, change: Change, record: Record | None = None) -> Hold:
+        """A snapshot to be booted, with none of its source's memory."""
 
         def add(db: Connection, snapshot_id: str) -> None:
-            source = records.manifest_of(db, source_id)
-            # The kernel that will boot it is today's, and so must its modules be.
-            base = records.manifest_of(db, names.resolve(db, names.BASE).snapshot_id)
-            stacks = {
-                Role.MEMORY: Stack(size=size.memory_bytes),
-                Role.DISK: source.stacks[Role.DISK],
-                Role.MODULES: base.stacks[Role.MODULES],
-            }
-            changes = {
-                "id": snapshot_id,
-                "parent": source_id,
-                "size": size,
-                "platform": None,
-                "envd_protocol": PROTOCOL,
-                "stacks": stacks,
-            }
-            records.add_snapshot(db, source.model_copy(update=changes), b"")
+            source = records.whole_manifest_of(db, source_id)
+            manifest = change(source).changed(id=snapshot_id, parent=source_id).without_memory()
+            records.add_snapshot(db, manifest, b"")
+            if record:
+                record(db, snapshot_id)
 
         return await self._add(add)
+
+    async def disk_of(self, source_id: str, size: MachineSize, change: Change) -> Hold:
+        """One that is about to be booted, by today's kernel, and so has today's modules."""
+        modules = (await self.base_manifest()).stacks[Role.MODULES]
+
+        def prepare(source: Manifest) -> Manifest:
+            disk = change(source)
+            stacks = {**disk.stacks, Role.MODULES: modules}
+            disk = disk.changed(size=size, envd_protocol=PROTOCOL, stacks=stacks)
+            return disk.with_boot(layers=len(stacks[Role.DISK].layers))
+
+        return await self.derive(source_id, prepare)
+
+    async def base_manifest(self) -> Manifest:
+        return await self.database.run(
+            lambda db: records.manifest_of(db, names.resolve(db, names.BASE).snapshot_id)
+        )
+
+    async def add_disk_layer(self, source_id: str | None, layer_id: str, record: Record) -> Hold:
+        """Puts a finished file on top of a disk, or begins a disk with it."""
+        index = await asyncio.to_thread(self.layers.index, layer_id)
+        source = await (self.manifest(source_id) if source_id else self.base_manifest())
+        lower = source.stacks[Role.DISK] if source_id else Stack(size=0)
+        disk = lower.with_layer(layer_id, share=True).model_copy(update={"size": index.size})
+
+        def add(db: Connection, snapshot_id: str) -> None:
+            records.add_layer(db, Layer(layer_id, data_size(index.extents)), LayerState.WRITTEN)
+            manifest = source.changed(id=snapshot_id, parent=source_id, stacks={Role.DISK: disk})
+            records.add_snapshot(db, manifest.without_memory(), b"")
+            record(db, snapshot_id)
+
+        hold = await self._add(add)
+        self._settler.expect(layer_id, None)
+        self._settler.begin(layer_id)
+        return hold
 
     async def _add(self, add: Callable[[Connection, str], None]) -> Hold:
         hold = self.holds.take(str(uuid.uuid4()))
@@ -180,33 +209,34 @@ class SnapshotStore:
         frozen = checkpoint.frozen[0] if checkpoint.frozen else None
 
         def add(db: Connection, snapshot_id: str) -> None:
-            if frozen:
+            if memory and frozen:
                 records.add_layer(db, memory, LayerState.FROZEN, frozen.vm.jail.directory.name)
-            else:
+            elif memory:
                 records.add_layer(db, memory, LayerState.WRITTEN)
             if disk:
                 records.add_layer(db, disk, LayerState.WRITTEN)
             # Read here, since compaction may have rewritten it a moment ago.
             parent = records.whole_manifest_of(db, checkpoint.parent)
-            new = {Role.MEMORY: memory.id, Role.DISK: disk.id if disk else None}
+            new = {Role.MEMORY: memory.id if memory else None, Role.DISK: disk.id if disk else None}
             stacks = {
                 role: stack.with_layer(new.get(role), share=checkpoint.is_template)
                 for role, stack in parent.stacks.items()
             }
             changes = {"id": snapshot_id, "parent": parent.id, "platform": checkpoint.platform}
             manifest = parent.model_copy(update={**changes, "stacks": stacks})
+            manifest = manifest if memory else manifest.without_memory()
             records.add_snapshot(db, manifest, checkpoint.device_state)
             record(db, snapshot_id)
 
         # Before the commit: from then on, others can find the snapshot by its name.
-        if checkpoint.frozen:
+        if memory and checkpoint.frozen:
             self.views.frozen[memory.id] = checkpoint.frozen[1]
         try:
             hold = await self._add(add)
         except BaseException:
-            self.views.frozen.pop(memory.id, None)
+            self.views.frozen.pop(memory.id if memory else "", None)
             raise
-        jobs = {memory.id: frozen} | ({disk.id: None} if disk else {})
+        jobs = ({memory.id: frozen} if memory else {}) | ({disk.id: None} if disk else {})
         for layer_id, source in jobs.items():
             self._settler.expect(layer_id, source)
         try:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -93,17 +94,22 @@ class Views:
             undo.pop_all()
         return View(device, self._layers.blockd.path(device.name), hold)
 
-    async def flatten(self, layers: Sequence[str]) -> Table:
+    async def flatten(self, layers: Sequence[str], offsets: Sequence[int] = ()) -> Table:
         pages = {layer: self.frozen[layer] for layer in layers if layer in self.frozen}
         tables = {layer: await each.table() for layer, each in pages.items()}
-        return await asyncio.to_thread(
-            lambda: stack([tables.get(layer) or self._layers.table(layer) for layer in layers])
-        )
+        placed = zip(layers, itertools.chain(offsets, itertools.repeat(0)), strict=False)
+
+        def work() -> Table:
+            return stack(
+                [(tables.get(name) or self._layers.table(name)).moved(at) for name, at in placed]
+            )
+
+        return await asyncio.to_thread(work)
 
     async def _put(self, device: _Device) -> None:
         manifest = await self._database.run(records.whole_manifest_of, device.snapshot_id)
         wanted = manifest.stacks[device.role]
-        table = await self.flatten(wanted.layers)
+        table = await self.flatten(wanted.layers, wanted.offsets)
         is_memory = device.role is Role.MEMORY
         await self._layers.blockd.put_view(device.name, wanted.size, table, is_memory=is_memory)
         device.layers = wanted.layers

@@ -13,14 +13,14 @@ from agentenv.sandboxes.booting import boot_and_snapshot, check_size
 from agentenv.sandboxes.microvm import Host
 from agentenv.snapshots import names
 from agentenv.snapshots.holds import Hold
-from agentenv.snapshots.manifest import GuestDefaults, Role
+from agentenv.snapshots.manifest import DEFAULT_PATH, GuestDefaults, Role
 from agentenv.snapshots.store import SnapshotStore
 from agentenv.vmm.interface import MachineSize
 
 DEFAULTS = GuestDefaults(
     user=debian.USER,
     environment={
-        "PATH": "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin",
+        "PATH": DEFAULT_PATH,
         "LANG": "C.UTF-8",
     },
 )

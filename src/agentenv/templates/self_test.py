@@ -1,11 +1,10 @@
 """Proves a checkpoint and a restore on each VMM build, once, and picks the best that passes."""
 
-import contextlib
 import hashlib
 import logging
 import os
 import secrets
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,9 +12,9 @@ from agentenv.errors import AenvError, GuestRefusal, GuestUnreachable, HostError
 from agentenv.host import durable
 from agentenv.images.dependencies import Dependencies
 from agentenv.images.tools import Progress
-from agentenv.sandboxes.booting import boot_and_snapshot, run_script
-from agentenv.sandboxes.microvm import Host, MicroVm
-from agentenv.snapshots.names import new_id
+from agentenv.sandboxes.booting import boot_and_snapshot, running
+from agentenv.sandboxes.microvm import Host
+from agentenv.sandboxes.scripts import run_script
 from agentenv.templates.base import base_disk
 from agentenv.vmm.drivers import Drivers, Machine
 from agentenv.vmm.interface import MachineSize
@@ -64,27 +63,17 @@ class Verdicts:
         return path.read_text() if os.path.exists(path) else None
 
 
-@contextlib.asynccontextmanager
-async def _restored(host: Host, snapshot_id: str) -> AsyncIterator[MicroVm]:
-    machine = await MicroVm.start(host, f"test-{new_id()}", snapshot_id, {})
-    try:
-        await machine.vm.proceed()
-        yield machine
-    finally:
-        await machine.close(AenvError("the self-test is over"))
-
-
 async def _round_trip(host: Host, dependencies: Dependencies) -> None:
     word = secrets.token_hex(16)
     with (
         await base_disk(host.store, dependencies, _SIZE) as disk,
         await boot_and_snapshot(host, disk.id, lambda *_: None, is_template=True) as booted,
     ):
-        async with _restored(host, booted.id) as machine:
+        async with running(host, booted.id) as machine:
             await run_script(machine, f"echo {word} | tee /dev/shm/word >word; sync")
             snapshot = await machine.pause(lambda *_: None, AenvError("it is paused"))
         with snapshot:
-            async with _restored(host, snapshot.id) as machine:
+            async with running(host, snapshot.id) as machine:
                 found = await run_script(machine, "cat /dev/shm/word; dd if=word iflag=direct")
     if found.count(word.encode()) != 2:
         raise VmmError(f"the guest's memory or disk changed across a checkpoint: {found[:200]!r}")

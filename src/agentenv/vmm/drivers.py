@@ -96,6 +96,9 @@ class Drivers:
     def drop_default(self) -> None:
         del self._drivers[0]
 
+    def can_restore(self, saved: Platform | None) -> bool:
+        return bool(saved and any(driver.platform.can_restore(saved) for driver in self._drivers))
+
     def for_snapshot(self, saved: Platform) -> Driver:
         for driver in self._drivers:
             if driver.platform.can_restore(saved):

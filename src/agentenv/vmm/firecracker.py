@@ -14,7 +14,7 @@ from agentenv.host.jail import Jail, Jailer, Program
 from agentenv.host.sparse import allocated_ranges
 from agentenv.host.tasks import gather_all, undone_on_failure
 from agentenv.layers.extents import Table, make_extents
-from agentenv.network.slot import Slot, slot_or_new
+from agentenv.network.slot import Slot, replace_taps_of, slot_or_new
 from agentenv.vmm import firecracker_machine as requests
 from agentenv.vmm import hardware as parts
 from agentenv.vmm.console import Console
@@ -160,8 +160,7 @@ class FirecrackerVm:
 
     async def release_network(self) -> None:
         # It cannot let go of a tap.
-        with contextlib.closing(Slot.of_process(self.jail.process.pid)) as slot:
-            await slot.replace_taps()
+        await replace_taps_of(self.jail.process.pid)
 
     async def next_trouble(self) -> Trouble:
         await self.jail.process.exited.wait()
@@ -208,9 +207,8 @@ class FirecrackerDriver:
             await vm.jail.limit(parts.limits(hardware.size))
             await vm.jail.share(parts.storage(hardware) | parts.boot_files(files))
             # Its memory is anonymous, so only a diff can find what it holds.
-            await vm.boot(
-                requests.boot_requests(hardware.size, track_dirty_pages=True), [self._limit]
-            )
+            asked = requests.boot_requests(hardware.size, files.arguments, track_dirty_pages=True)
+            await vm.boot(asked, [self._limit])
         return vm
 
     async def restore(self, hardware: Hardware, state: bytes) -> FirecrackerVm:

@@ -83,12 +83,12 @@ class FirecrackerMachine:
         return not any(shared.path.name == "ld.so.cache" for shared in self.runtime.values())
 
 
-def boot_requests(size: MachineSize, *, track_dirty_pages: bool) -> list[Request]:
+def boot_requests(size: MachineSize, extra: str = "", *, track_dirty_pages: bool) -> list[Request]:
     machine = {"vcpu_count": size.vcpus, "mem_size_mib": size.memory_mib}
     source = {
         "kernel_image_path": hardware.KERNEL,
         "initrd_path": hardware.INITRAMFS,
-        "boot_args": f"console=ttyS0 reboot=k {hardware.KERNEL_ARGUMENTS}",
+        "boot_args": f"console=ttyS0 reboot=k {hardware.KERNEL_ARGUMENTS} {extra}",
     }
     balloon = {"amount_mib": 0, "deflate_on_oom": True, "free_page_reporting": True}
     requests = [

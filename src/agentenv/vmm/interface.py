@@ -80,6 +80,8 @@ class Hardware:
 class BootFiles:
     kernel: Path
     initramfs: Path
+    # For the kernel, after the driver's own.
+    arguments: str = ""
 
 
 class Trouble(Enum):

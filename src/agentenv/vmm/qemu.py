@@ -17,13 +17,14 @@ from agentenv.host.jail import Jail, Jailer, Program
 from agentenv.host.processes import connect_to, listen_at
 from agentenv.host.tasks import cancel, gather_all, undone_on_failure
 from agentenv.layers.extents import Table
-from agentenv.network.slot import CARDS, Slot, slot_or_new
+from agentenv.network.slot import CARDS, Slot, replace_taps_of, slot_or_new
 from agentenv.vmm import hardware as parts
 from agentenv.vmm.interface import ANSWER_SECONDS, BootFiles, Hardware, Trouble, read_state
 from agentenv.vmm.pagemap import changed_pages
 from agentenv.vmm.qemu_machine import QemuMachine
 
 _SOCKET = "qmp"
+_CONSOLE_PIECE = 16384
 _TROUBLES = ("SHUTDOWN", "BLOCK_IO_ERROR")
 
 
@@ -42,6 +43,7 @@ class QemuVm:
     def __init__(self, jail: Jail) -> None:
         self.jail = jail
         self._monitor = _Monitor()
+        self._console = b""
         self._socket: socket.socket
 
     @classmethod
@@ -129,6 +131,8 @@ class QemuVm:
     async def release_network(self) -> None:
         for card in CARDS:
             await self.execute("netdev_del", id=card.tap)
+        # Later versions go on holding them.
+        await replace_taps_of(self.jail.process.pid)
 
     async def next_trouble(self) -> Trouble:
         event = await self._event(self._monitor.troubles)
@@ -142,16 +146,14 @@ class QemuVm:
         return Trouble.GUEST_PANICKED if panicked else Trouble.GUEST_SHUT_DOWN
 
     async def console(self) -> str:
-        # In pieces: the monitor's client refuses long lines.
-        text = b""
+        # In pieces: the monitor's client refuses long lines. Each can be read only once.
         with contextlib.suppress(VmmError):
-            while len(text) < parts.CONSOLE_SIZE and (
-                piece := await self.execute(
-                    "ringbuf-read", device="console", size=16384, format="base64"
+            for _ in range(parts.CONSOLE_SIZE // _CONSOLE_PIECE):
+                piece = await self.execute(
+                    "ringbuf-read", device="console", size=_CONSOLE_PIECE, format="base64"
                 )
-            ):
-                text += base64.b64decode(piece)
-        return text.decode(errors="replace")
+                self._console = (self._console + base64.b64decode(piece))[-parts.CONSOLE_SIZE :]
+        return self._console.decode(errors="replace")
 
     async def kill(self) -> None:
         await self.jail.destroy()
@@ -181,7 +183,8 @@ class QemuDriver:
             return await QemuVm.launch(arguments, files, await self._jailer.create(), slot)
 
     async def boot(self, hardware: Hardware, files: BootFiles) -> QemuVm:
-        vm = await self._launch(hardware, self.machine.boot_arguments(), parts.boot_files(files))
+        arguments = self.machine.boot_arguments(files.arguments)
+        vm = await self._launch(hardware, arguments, parts.boot_files(files))
         async with undone_on_failure(vm.kill):
             await vm.jail.limit(parts.limits(hardware.size))
         return vm

@@ -27,12 +27,16 @@ class _Board:
     machine: str
     emulated_cpu: str
     kernel_arguments: str
+    # Whether the guest finds its devices from the last to the first.
+    numbers_backwards: bool = False
 
 
 _BOARDS = {
     # x86-64-v2, which NumPy asks for, with AES and a timer that runs in idle states.
     "x86_64": _Board("microvm,rtc=on,pit=off,pic=off", "Westmere-v1", "console=ttyS0 reboot=t"),
-    "aarch64": _Board("virt,gic-version=max,its=off,acpi=off", "cortex-a72", "console=ttyAMA0"),
+    "aarch64": _Board(
+        "virt,gic-version=max,its=off,acpi=off", "cortex-a72", "console=ttyAMA0", True
+    ),
 }
 
 
@@ -115,16 +119,17 @@ class QemuMachine:
         disk += f",cache.direct={'on' if direct else 'off'}"
         disk += f",throttling.bps-total={limit.bytes_per_second}"
         disk += f",throttling.iops-total={limit.operations_per_second}"
-        arguments += ["-drive", disk, "-device", "virtio-blk-device,drive=disk"]
+        arguments += ["-drive", disk]
         arguments += ["-drive", f"file={hardware.MODULES},{drive},id=modules,readonly=on"]
-        arguments += ["-device", "virtio-blk-device,drive=modules"]
+        devices = ["virtio-blk-device,drive=disk", "virtio-blk-device,drive=modules"]
         for card in CARDS:
-            tap = f"tap,id={card.tap},ifname={card.tap},script=no,downscript=no"
-            device = f"virtio-net-device,netdev={card.tap},mac={card.guest_mac.hex(':')}"
-            arguments += ["-netdev", tap, "-device", device]
+            arguments += ["-netdev", f"tap,id={card.tap},ifname={card.tap},script=no,downscript=no"]
+            devices.append(f"virtio-net-device,netdev={card.tap},mac={card.guest_mac.hex(':')}")
+        for device in reversed(devices) if board.numbers_backwards else devices:
+            arguments += ["-device", device]
         return arguments
 
-    def boot_arguments(self) -> list[str]:
+    def boot_arguments(self, extra: str = "") -> list[str]:
         line = f"{_BOARDS[self.platform.architecture].kernel_arguments} {hardware.KERNEL_ARGUMENTS}"
         if self.platform.clock_khz:
             # The emulator has no timer to calibrate against.
@@ -133,4 +138,5 @@ class QemuMachine:
             # It has none of a CPU's flaws. It translates a program at a fresh address afresh,
             # which triples a command's time.
             line += " mitigations=off norandmaps"
+        line = f"{line} {extra}"
         return ["-kernel", hardware.KERNEL, "-initrd", hardware.INITRAMFS, "-append", line]

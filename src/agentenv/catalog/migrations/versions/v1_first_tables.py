@@ -37,13 +37,46 @@ def upgrade() -> None:
         Column("layer_id", Text, ForeignKey("layers.id"), primary_key=True, index=True),
     )
     op.create_table(
-        "templates", _key("id"), Column("name", Text, unique=True), Column("recipe", Text)
+        "templates",
+        _key("id"),
+        Column("name", Text, unique=True),
+        Column("recipe", Text),
+        Column("created_at", BigInteger, nullable=False, index=True),
+        Column("spawn_count", BigInteger, nullable=False),
+        Column("spawned_at", BigInteger),
+    )
+    owner = ForeignKey("templates.id", ondelete="CASCADE")
+    op.create_table(
+        "builds",
+        _key("id"),
+        Column("template_id", Text, owner, nullable=False, index=True),
+        Column("status", Text, nullable=False),
+        *(Column(name, JSON, nullable=False) for name in ("wanted", "log")),
+        *(Column(name, BigInteger, nullable=False) for name in ("created_at", "updated_at")),
+        _snapshot("snapshot_id", nullable=True),
+        Column("reason", JSON),
+    )
+    op.create_table(
+        "cached",
+        _key("key"),
+        _snapshot("snapshot_id"),
+        Column("layer_id", Text, nullable=False),
+        Column("used_at", BigInteger, nullable=False),
+    )
+    op.create_table(
+        "remote_layers",
+        _key("layer_id", "layers.id"),
+        Column("reference", JSON, nullable=False),
+        Column("digest", Text, nullable=False),
+        Column("size", BigInteger, nullable=False),
+        Column("login", JSON),
     )
     op.create_table(
         "tags",
         _key("template_id", "templates.id"),
         _key("tag"),
         _snapshot("snapshot_id"),
+        Column("build_id", Text, nullable=False),
         Column("sandbox_id", Text, index=True),
         Column("created_at", BigInteger, nullable=False, index=True),
     )

@@ -1,0 +1,82 @@
+#include "disks.h"
+
+#include <fcntl.h>
+#include <linux/loop.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <sys/mount.h>
+#include <sys/stat.h>
+#include <sys/statfs.h>
+
+#include "files.h"
+#include "modules.h"
+
+#define FIFREEZE _IOWR('X', 119, int)
+#define FITHAW _IOWR('X', 120, int)
+#define EXT4_IOC_RESIZE_FS _IOW('f', 16, uint64_t)
+#define STAGE "/dev/.drive"
+
+enum { SYNC, KILL_AND_FREEZE, THAW };
+
+int on_flush(int fd, struct message *request) {
+    uint64_t mode = take_number(request);
+    scoped_fd int root = open("/", O_RDONLY | O_CLOEXEC);
+    if (mode == KILL_AND_FREEZE)
+        kill(-1, SIGKILL);
+    if (mode != THAW)
+        sync();
+    if (mode != SYNC && ioctl(root, mode == THAW ? FITHAW : FIFREEZE, 0) < 0)
+        return send_error(fd, errno, "cannot freeze or thaw the disk: %s", strerror(errno));
+    return send_ok(fd);
+}
+
+static int grow(const char *path, uint64_t size) {
+    struct statfs status;
+    scoped_fd int top = open(path, O_RDONLY | O_CLOEXEC);
+    if (top < 0 || fstatfs(top, &status) < 0)
+        return -1;
+    return ioctl(top, EXT4_IOC_RESIZE_FS, &(uint64_t){size / status.f_bsize});
+}
+
+int on_grow(int fd, struct message *request) {
+    if (grow("/", take_number(request)) < 0)
+        return send_error(fd, errno, "cannot grow the root file system: %s", strerror(errno));
+    return send_ok(fd);
+}
+
+/* A drive is a range of the one disk, past the root file system. Returns its open device. */
+static int open_drive(uint64_t offset, uint64_t size, char device[32]) {
+    if (access("/dev/loop-control", F_OK) < 0)
+        load_requested_module("loop");
+    scoped_fd int control = open("/dev/loop-control", O_RDWR | O_CLOEXEC);
+    scoped_fd int disk = open("/dev/vda", O_RDWR | O_CLOEXEC);
+    snprintf(device, 32, "/dev/loop%d", ioctl(control, LOOP_CTL_GET_FREE));
+    scoped_fd int loop = open(device, O_RDWR | O_CLOEXEC);
+    struct loop_config range = {
+        .fd = disk,
+        .info = {.lo_offset = offset, .lo_sizelimit = size, .lo_flags = LO_FLAGS_DIRECT_IO}};
+    return loop < 0 || ioctl(loop, LOOP_CONFIGURE, &range) < 0 ? -1 : steal_fd(&loop);
+}
+
+int on_mount(int fd, struct message *request) {
+    uint64_t offset = take_number(request), size = take_number(request);
+    bool read_only = take_number(request);
+    const char *part = take_text(request), *where = take_text(request);
+    char device[32], source[PATH_MAX], target[PATH_MAX];
+    snprintf(source, sizeof source, STAGE "/%s", part);
+    snprintf(target, sizeof target, "%s/", where);
+    mkdir(STAGE, 0700);
+    scoped_fd int loop = open_drive(offset, size, device);
+    if (loop < 0 || mount(device, STAGE, "ext4", 0, "discard,noinit_itable") < 0 ||
+        grow(STAGE, size) < 0 ||
+        (read_only && mount(NULL, STAGE, NULL, MS_REMOUNT | MS_RDONLY, NULL) < 0) ||
+        make_parents(target, &(struct account){0}) < 0 ||
+        mount(source, target, NULL, MS_BIND, NULL) < 0)
+        return send_error(fd, errno, "cannot mount '/%s' of a drive at '%s': %s", part, where,
+                          strerror(errno));
+    umount2(STAGE, MNT_DETACH);
+    rmdir(STAGE);
+    return send_ok(fd);
+}

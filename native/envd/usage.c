@@ -1,0 +1,31 @@
+#include "usage.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+#include <sys/statfs.h>
+
+#include "kernel.h"
+#include "protocol.h"
+
+int on_measure(int fd) {
+    struct statfs disk = {0};
+    char text[256] = "";
+    long ticks[8] = {0}, all = 0;
+    scoped_fd int file = open("/proc/stat", O_RDONLY | O_CLOEXEC);
+    if (statfs("/", &disk) < 0 || read(file, text, sizeof text - 1) < 0)
+        return send_error(fd, errno, "cannot read /proc/stat");
+    sscanf(text, "cpu %ld %ld %ld %ld %ld %ld %ld %ld", ticks, ticks + 1, ticks + 2, ticks + 3,
+           ticks + 4, ticks + 5, ticks + 6, ticks + 7);
+    for (size_t i = 0; i < COUNT(ticks); i++)
+        all += ticks[i];
+    int64_t numbers[] = {
+        all - ticks[3] - ticks[4],
+        all,
+        read_counter(AT_FDCWD, "/proc/meminfo", "MemTotal:") * 1024,
+        read_counter(AT_FDCWD, "/proc/meminfo", "MemAvailable:") * 1024,
+        read_counter(AT_FDCWD, "/proc/meminfo", "Cached:") * 1024,
+        disk.f_blocks * disk.f_bsize,
+        disk.f_bavail * disk.f_bsize,
+    };
+    return send_frame(fd, FRAME_OK, numbers, sizeof numbers);
+}

@@ -1,0 +1,51 @@
+"""Images in and out."""
+
+import contextlib
+from collections.abc import AsyncIterator
+
+from fastapi import APIRouter, Request, Response
+from starlette.concurrency import iterate_in_threadpool
+from starlette.responses import JSONResponse, StreamingResponse
+
+from agentenv.api.template_requests import ExportRequest
+from agentenv.errors import ImageError, naming
+from agentenv.images import oci
+from agentenv.node import Node
+
+
+def image_routes(node: Node) -> APIRouter:
+    router, images = APIRouter(), node.images
+
+    @router.put("/images/{name:path}")
+    async def upload(name: str, request: Request, ref: str | None = None) -> Response:
+        tagged = await images.upload(name, request.stream(), ref)
+        return JSONResponse({"templateID": tagged.template_id, "names": [tagged.reference]}, 201)
+
+    async def archive(reference: str) -> AsyncIterator[bytes]:
+        with contextlib.ExitStack() as holds:
+            tagged, _ = await node.templates.hold(reference, holds)
+            async with images.exported(tagged) as export:
+                yield b""
+                async for piece in iterate_in_threadpool(export.archive()):
+                    yield piece
+
+    @router.post("/images/export")
+    async def export(body: ExportRequest) -> Response:
+        if not body.target:
+            pieces = archive(body.snapshot_id)
+            # Errors come before the first piece, while there can still be a status.
+            await anext(pieces)
+            return StreamingResponse(pieces, media_type="application/x-tar")
+        target = images.registries.candidates(body.target)[0]
+        if target.is_digest:
+            raise ImageError("the target is named with a tag, and not a digest")
+        login = await body.registry.login(body.target) if body.registry else None
+        repository = images.registries.open(target, login)
+        with contextlib.ExitStack() as holds:
+            tagged, _ = await node.templates.hold(body.snapshot_id, holds)
+            async with images.exported(tagged) as image:
+                with naming(f"image {target}"):
+                    await repository.push(image.blobs, image.manifest)
+        return JSONResponse({"image": str(target), "digest": oci.digest_of(image.manifest)}, 201)
+
+    return router

@@ -1,0 +1,184 @@
+"""Turns an image into a disk, with a layer for each of its own. Common bases are converted once."""
+
+import asyncio
+import contextlib
+import functools
+import itertools
+import os
+import weakref
+from collections.abc import Awaitable, Callable, Sequence
+from pathlib import Path
+
+from sqlalchemy import Connection
+
+from agentenv.errors import FormatError, ImageError, naming
+from agentenv.host.tasks import cancel
+from agentenv.images import fetcher, oci, workers
+from agentenv.images.registry import Repository
+from agentenv.images.staging import Staging
+from agentenv.images.tools import Progress
+from agentenv.layers.blobs import Blob, Copy
+from agentenv.layers.store import new_layer_id
+from agentenv.snapshots import cache
+from agentenv.snapshots.holds import Hold
+from agentenv.snapshots.manifest import Role
+from agentenv.snapshots.store import SnapshotStore
+
+# Raise it when a change should reach images that are already converted.
+_REVISION = 1
+_DOWNLOADS_AT_ONCE = 3
+
+
+def _is_overlaybd(layer: oci.Descriptor) -> bool:
+    if "turbo" in layer.note(f"{oci.OVERLAYBD}version"):
+        raise ImageError("it is a TurboOCI image; use the ordinary one that it was made from")
+    if (named := layer.note(f"{oci.OVERLAYBD}blob-digest")) and named != layer.digest:
+        raise ImageError(f"its layer {layer.digest} only points to another overlaybd blob")
+    if (kind := layer.note(f"{oci.OVERLAYBD}blob-fs-type")) not in ("", "ext4"):
+        raise ImageError(f"its file system is {kind[:50]!r}, and only ext4 is supported")
+    return bool(named) or "overlaybd" in layer.media_type or "zfile" in layer.media_type
+
+
+class Converter:
+    def __init__(
+        self, store: SnapshotStore, staging: Staging, disk_mib: int, *, on_demand: bool
+    ) -> None:
+        self._store, self._staging = store, staging
+        self._disk_mib, self._on_demand = disk_mib, on_demand
+        self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
+        self._turns = asyncio.Semaphore(os.cpu_count() or 1)
+
+    async def convert(self, image: oci.Image, source: oci.Source, progress: Progress) -> Hold:
+        """A snapshot that is only a disk."""
+        # The others are traces for prefetching.
+        pairs = [
+            (layer, diff_id)
+            for layer, diff_id in zip(image.layers, image.diff_ids, strict=True)
+            if not layer.note(f"{oci.OVERLAYBD}acceleration-layer")
+        ]
+        kinds = {_is_overlaybd(layer) for layer, _ in pairs}
+        if len(kinds) > 1:
+            raise ImageError("it mixes overlaybd layers with ordinary ones")
+        layers: list[oci.Descriptor | None] = [layer for layer, _ in pairs]
+        if is_native := True in kinds:
+            origin = source if self._on_demand and isinstance(source, Repository) else None
+            # Nothing proves that a registry's blob is what its digest says, so none shares it.
+            place = origin and (origin.reference.registry, origin.login)
+            facts: list[object] = [(layer.digest, place) for layer, _ in pairs]
+        else:
+            origin, layers = None, [None, *layers]
+            facts = [(_REVISION, self._disk_mib), *(diff_id for _, diff_id in pairs)]
+        keys = list(itertools.accumulate(facts, cache.key_of, initial="layers"))[1:]
+
+        async with contextlib.AsyncExitStack() as stack:
+            room = await stack.enter_async_context(self._staging.room())
+            top, locks = await self._claim(keys, stack)
+            missing = range(len(keys) - len(locks), len(keys))
+            wanted = {} if origin else {at: blob for at in missing if (blob := layers[at])}
+            downloads = self._download(source, wanted, room, stack)
+            for at, lock in zip(missing, locks, strict=True):
+                blob, number = layers[at], at + is_native
+                with naming(f"layer {number} of {len(pairs)}"), lock:
+                    if blob:
+                        progress(f"Layer {number} of {len(pairs)}: {blob.size / 1e6:.1f} MB")
+                    file = await downloads[at] if at in downloads else None
+                    if blob and is_native:
+                        make = functools.partial(self._copy_overlaybd, blob, origin, file)
+                    else:
+                        make = functools.partial(self._unpack, top, file, str(facts[at]))
+                    top = stack.enter_context(await self._add(top, keys[at], make, origin, blob))
+                    if file:
+                        file.unlink()
+            assert top
+            return top.again()
+
+    async def _claim(
+        self, keys: Sequence[str], stack: contextlib.AsyncExitStack
+    ) -> tuple[Hold | None, list[contextlib.ExitStack]]:
+        """The longest chain that exists, and the right to make each of the rest."""
+        top, locks = None, list[contextlib.ExitStack]()
+        for key in keys:
+            lock = self._locks.setdefault(key, asyncio.Lock())
+            await lock.acquire()
+            locks.append(stack.enter_context(contextlib.ExitStack()))
+            locks[-1].callback(lock.release)
+            if len(locks) == 1 and (found := await cache.find(self._store, key)):
+                top = stack.enter_context(found)
+                locks.pop().close()
+        return top, locks
+
+    @staticmethod
+    def _download(
+        source: oci.Source,
+        blobs: dict[int, oci.Descriptor],
+        room: Path,
+        stack: contextlib.AsyncExitStack,
+    ) -> dict[int, asyncio.Task[Path]]:
+        turns = asyncio.Semaphore(_DOWNLOADS_AT_ONCE)
+
+        async def download(blob: oci.Descriptor, path: Path) -> Path:
+            async with turns:
+                await source.download(blob, path)
+            return path
+
+        tasks = {at: asyncio.create_task(download(blobs[at], room / str(at))) for at in blobs}
+        for task in tasks.values():
+            # Only the first failure is reported.
+            task.add_done_callback(lambda done: done.cancelled() or done.exception())
+        stack.push_async_callback(cancel, *tasks.values())
+        return tasks
+
+    async def _add(
+        self,
+        parent: Hold | None,
+        key: str,
+        make: Callable[[Path], Awaitable[None]],
+        origin: Repository | None,
+        blob: oci.Descriptor | None,
+    ) -> Hold:
+        layer_id = new_layer_id()
+
+        def record(db: Connection, snapshot_id: str) -> None:
+            cache.put(db, key, snapshot_id)
+            if origin and blob:
+                fetcher.note_origin(db, layer_id, origin, blob)
+
+        try:
+            await make(self._store.layers.path(layer_id))
+        except BaseException:
+            await self._store.layers.remove([layer_id])
+            raise
+        return await self._store.add_disk_layer(parent.id if parent else None, layer_id, record)
+
+    async def _unpack(
+        self, parent: Hold | None, archive: Path | None, diff_id: str, path: Path
+    ) -> None:
+        if parent is None or archive is None:
+            return await asyncio.to_thread(workers.make_empty, path, self._disk_mib)
+        lower = (await self._store.manifest(parent.id)).stacks[Role.DISK]
+        async with self._turns:
+            table = await self._store.views.flatten(lower.layers)
+            if (actual := await workers.unpack(archive, table, lower.size, path)) != diff_id:
+                raise ImageError(f"it is damaged: it unpacks to {actual}, and not to {diff_id}")
+        return None
+
+    @staticmethod
+    async def _copy_overlaybd(
+        blob: oci.Descriptor, origin: Repository | None, file: Path | None, path: Path
+    ) -> None:
+        def read_file(offset: int, length: int) -> bytes:
+            assert file
+            with open(file, "rb") as opened:
+                return os.pread(opened.fileno(), length, offset)
+
+        async def read(offset: int, length: int) -> bytes:
+            if origin:
+                return await origin.read(blob.digest, offset, length)
+            return await asyncio.to_thread(read_file, offset, length)
+
+        try:
+            copy = await Copy.create(path, await Blob.open(read, blob.size))
+            if not origin:
+                await copy.complete()
+        except FormatError as error:
+            raise ImageError(str(error).replace(str(path), "it")) from error

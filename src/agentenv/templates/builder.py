@@ -1,0 +1,179 @@
+"""Runs one build: its base, the steps that are not cached, and a last boot."""
+
+import contextlib
+from dataclasses import dataclass, field
+
+from agentenv.catalog.schema import now
+from agentenv.errors import naming
+from agentenv.guest import usage
+from agentenv.images.debian import USER
+from agentenv.images.logins import Login
+from agentenv.sandboxes.booting import reboot, watched
+from agentenv.sandboxes.microvm import Host, MicroVm
+from agentenv.snapshots import cache, names
+from agentenv.snapshots.holds import Hold
+from agentenv.snapshots.manifest import Manifest
+from agentenv.templates import workshop
+from agentenv.templates.accounts import ensure_user
+from agentenv.templates.copying import Uploads
+from agentenv.templates.images import Images
+from agentenv.templates.records import Line
+from agentenv.templates.sizes import Templates, grown
+from agentenv.templates.steps import Performer, Step
+from agentenv.vmm.interface import MachineSize
+
+_E2B_BASES = ("e2bdev/base", "e2bdev/base:latest", "docker.io/e2bdev/base:latest")
+_MOST_OUTPUT = 4 << 20
+_LINE_COST = 50
+# Beyond a step's own limit, for a guest that does not enforce it.
+_GRACE_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Recipe:
+    image: str | None
+    template: str | None
+    login: Login | None
+    steps: tuple[Step, ...]
+    # The first that may not come from the cache, counting the base as 0.
+    forced_from: int | None
+    start_command: str | None
+    ready_command: str | None
+    size: MachineSize
+    free_disk_mib: int
+
+
+@dataclass
+class Log:
+    lines: list[Line] = field(default_factory=list)
+    # As E2B names it: "base", a number from 1, or "finalize".
+    step: str = "base"
+    _output: int = 0
+
+    def note(self, text: str, level: str = "info") -> None:
+        self.lines.append(Line(now(), level, text))
+
+    def output(self, text: str) -> None:
+        before, self._output = self._output, self._output + len(text) + _LINE_COST
+        if self._output <= _MOST_OUTPUT:
+            self.note(f"  {text}")
+        elif before <= _MOST_OUTPUT:
+            self.note(f"Output past {_MOST_OUTPUT >> 20} MiB is left out", "warn")
+
+
+class Builder:
+    def __init__(
+        self,
+        host: Host,
+        sources: tuple[Images, Templates, Uploads],
+        recipe: Recipe,
+        log: Log,
+    ) -> None:
+        self._host, self._store = host, host.store
+        self._images, self._templates, self._uploads = sources
+        self._recipe, self._log = recipe, log
+        self._holds = contextlib.ExitStack()
+        self._guest = contextlib.AsyncExitStack()
+        # Started for the first step that is not cached.
+        self._machine: MicroVm | None = None
+        self._disk_id: str
+
+    async def build(self) -> Hold:
+        with self._holds:
+            async with self._guest:
+                await self._begin()
+                for number, step in enumerate(self._recipe.steps, 1):
+                    self._log.step = str(number)
+                    title = f"step {number} of {len(self._recipe.steps)} ({step})"
+                    with naming(title):
+                        await self._take(number, title, step)
+                self._log.step = "finalize"
+                lacking = await self._lacking_bytes()
+            with naming("the last boot"):
+                return await self._finish(lacking)
+
+    async def _cached(self, number: int, key: str) -> Hold | None:
+        forced = self._recipe.forced_from
+        if self._machine or (forced is not None and number >= forced):
+            return None
+        return await cache.find(self._store, key)
+
+    async def _begin(self) -> None:
+        image, template = self._recipe.image, self._recipe.template
+        if image in _E2B_BASES:
+            image, template = self._host.settings.image.resolver.e2b_base_image, names.BASE
+        if image:
+            self._log.note(f"Pulling {image}")
+            disk = await self._images.disk(image, self._recipe.login, self._log.output)
+            self._disk_id = self._holds.enter_context(disk).id
+            with naming(f"image {image}"):
+                return await self._take(0, f"adding the account '{USER}'", None)
+        tagged, _ = await self._templates.hold(template or names.BASE, self._holds)
+        self._log.note(f"Starting from {tagged.reference}")
+        self._disk_id = tagged.snapshot_id
+        if tagged.recipe is None:
+            disk = await workshop.clean_disk(self._host, tagged)
+            self._disk_id = self._holds.enter_context(disk).id
+        return None
+
+    async def _guest_on_the_disk(self) -> MicroVm:
+        self._machine = self._machine or await self._guest.enter_async_context(
+            workshop.workshop(self._host, self._disk_id, self._recipe.size)
+        )
+        return self._machine
+
+    async def _take(self, number: int, title: str, step: Step | None) -> None:
+        key = cache.key_of(
+            "step", self._disk_id, step and (step.kind, step.arguments, step.files_key)
+        )
+        result = await self._cached(number, key)
+        self._log.note(f"{title[0].upper()}{title[1:]}{': cached' if result else ''}")
+        if not result:
+            machine = await self._guest_on_the_disk()
+            seconds = self._host.settings.template.step_timeout_secs
+            if step:
+                work = Performer(machine, self._uploads, seconds, self._log.output).perform(step)
+            else:
+                work = ensure_user(machine.link, USER)
+            await watched(machine, work, seconds + _GRACE_SECONDS)
+            defaults = machine.defaults.model_copy(update={"user": machine.defaults.user or USER})
+            machine.defaults = defaults
+            with await workshop.seal(machine) as sealed:
+                result = await self._store.derive(
+                    sealed.id,
+                    lambda manifest: manifest.changed(defaults=defaults),
+                    lambda db, snapshot_id: cache.put(db, key, snapshot_id),
+                )
+        self._disk_id = self._holds.enter_context(result).id
+
+    async def _lacking_bytes(self) -> int:
+        if not self._recipe.free_disk_mib:
+            return 0
+        free = (await usage.measure((await self._guest_on_the_disk()).link)).disk_available
+        return max(0, (self._recipe.free_disk_mib << 20) - free)
+
+    async def _finish(self, lacking: int) -> Hold:
+        recipe, base = self._recipe, await self._store.base_manifest()
+        commands = {"start_command": recipe.start_command, "ready_command": recipe.ready_command}
+        key = cache.key_of("boot", self._disk_id, commands, recipe.size, lacking, base.id)
+        if found := await self._cached(len(recipe.steps) + 1, key):
+            self._log.note("The last boot: cached")
+            return found
+
+        def change(manifest: Manifest) -> Manifest:
+            # With neither, it starts as the template that it is built on does.
+            manifest = manifest.with_boot(**commands) if any(commands.values()) else manifest
+            # The file system keeps a part of what it grows by for itself.
+            more = lacking + lacking // 16 + (1 << 30) if lacking else 0
+            return grown(manifest, (manifest.disk_size + more) >> 20)
+
+        self._log.note("The last boot")
+        return await reboot(
+            self._host,
+            self._disk_id,
+            recipe.size,
+            lambda db, snapshot_id: cache.put(db, key, snapshot_id),
+            is_template=True,
+            change=change,
+            say=self._log.output,
+        )

@@ -1,0 +1,163 @@
+"""Builds in the catalog. Each function is part of a transaction."""
+
+import uuid
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, dataclass
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+from sqlalchemy import Connection, Row, delete, exists, func, insert, select, update
+
+from agentenv.catalog.paging import Page, PageRequest, fetch_page
+from agentenv.catalog.schema import builds, now, tags, templates
+from agentenv.errors import Conflict, NotFound
+from agentenv.snapshots import names, records
+from agentenv.snapshots.manifest import Manifest
+
+# For its client to upload its files and start it.
+_LONGEST_WAIT = 2 * 3600 * 10**6
+_WITHOUT_LOG = select(*(column for column in builds.c if column is not builds.c.log))
+
+
+class Status(StrEnum):
+    WAITING = "waiting"
+    BUILDING = "building"
+    READY = "ready"
+    ERROR = "error"
+
+
+class Line(NamedTuple):
+    time: int
+    level: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Wanted:
+    tags: Sequence[str]
+    vcpus: int
+    memory_mib: int
+    free_disk_mib: int
+
+
+@dataclass(frozen=True)
+class Build:
+    id: str
+    template_id: str
+    status: Status
+    wanted: Wanted
+    created_at: int
+    updated_at: int
+    # Its message and step.
+    reason: dict[str, str] | None
+
+
+@dataclass(frozen=True)
+class Summary:
+    template: Row[Any]
+    # What it means with no tag, or else its newest.
+    tagged: names.Tagged
+    manifest: Manifest
+    build_count: int
+
+
+def _build(row: Row[Any]) -> Build:
+    times = row.created_at, row.updated_at
+    return Build(
+        row.id, row.template_id, Status(row.status), Wanted(**row.wanted), *times, row.reason
+    )
+
+
+def add(db: Connection, name: str, wanted: Wanted) -> Build:
+    names.check_usable(db, name, names.BUILD)
+    ids = {"id": str(uuid.uuid4()), "template_id": names.ensure_template(db, name, names.BUILD)}
+    values = {"status": Status.WAITING, "wanted": asdict(wanted), "log": []}
+    db.execute(insert(builds), {**ids, **values, "created_at": now(), "updated_at": now()})
+    return get(db, ids["template_id"], ids["id"])
+
+
+def get(db: Connection, template: str, build_id: str) -> Build:
+    query = _WITHOUT_LOG.filter_by(id=build_id, template_id=names.template(db, template).id)
+    if row := db.execute(query).first():
+        return _build(row)
+    raise NotFound(f"build {build_id[:100]!r} not found")
+
+
+def log_of(db: Connection, build_id: str) -> list[Line]:
+    return [Line(*each) for each in db.scalar(select(builds.c.log).filter_by(id=build_id)) or ()]
+
+
+def _set(db: Connection, build_id: str, **values: object) -> bool:
+    change = update(builds).filter_by(id=build_id).values(updated_at=now(), **values)
+    return bool(db.execute(change).rowcount)
+
+
+def begin(db: Connection, template: str, build_id: str) -> Build:
+    if (build := get(db, template, build_id)).status is not Status.WAITING:
+        raise Conflict(f"build {build_id} has already been started")
+    _set(db, build_id, status=Status.BUILDING)
+    return build
+
+
+def succeed(db: Connection, build: Build, snapshot_id: str, log: Sequence[Line]) -> None:
+    """Does nothing if its template has been deleted meanwhile."""
+    if _set(db, build.id, status=Status.READY, snapshot_id=snapshot_id, log=log):
+        for tag in build.wanted.tags:
+            names.set_tag(db, build.template_id, tag, snapshot_id, build.id)
+
+
+def fail(db: Connection, build_id: str, reason: dict[str, str], log: Sequence[Line]) -> None:
+    _set(db, build_id, status=Status.ERROR, reason=reason, log=log)
+
+
+def abandon(db: Connection) -> None:
+    """Those that an earlier server was running."""
+    for build_id in db.scalars(select(builds.c.id).filter_by(status=Status.BUILDING)).all():
+        fail(db, build_id, {"message": "the server stopped during the build; build again"}, [])
+
+
+def prune(db: Connection, failed_before: int) -> None:
+    stale = builds.c.status == Status.WAITING, builds.c.updated_at < now() - _LONGEST_WAIT
+    for build_id in db.scalars(select(builds.c.id).where(*stale)).all():
+        fail(db, build_id, {"message": "the build was never started"}, [])
+    db.execute(
+        delete(builds).filter_by(status=Status.ERROR).where(builds.c.updated_at <= failed_before)
+    )
+    unused = (~exists().where(table.c.template_id == templates.c.id) for table in (builds, tags))
+    db.execute(delete(templates).where(*unused))
+
+
+def builds_of(db: Connection, template_id: str, statuses: Collection[Status]) -> list[Build]:
+    """Newest first."""
+    query = _WITHOUT_LOG.filter_by(template_id=template_id).where(builds.c.status.in_(statuses))
+    return list(map(_build, db.execute(query.order_by(builds.c.created_at.desc()))))
+
+
+def page_of_builds(
+    db: Connection,
+    template_id: str,
+    statuses: Collection[Status],
+    tagged: Collection[str],
+    request: PageRequest,
+) -> Page[Build]:
+    query = _WITHOUT_LOG.filter_by(template_id=template_id).where(builds.c.status.in_(statuses))
+    if tagged:
+        query = query.where(exists().where(tags.c.build_id == builds.c.id, tags.c.tag.in_(tagged)))
+    return fetch_page(db, query, (builds.c.created_at, builds.c.id), request, _build)
+
+
+def summarize(db: Connection, reference: str) -> Summary:
+    """A template exists once something can be created from it."""
+    row = names.template(db, reference)
+    if not (found := names.tags_of(db, row.id)):
+        raise NotFound(f"template '{reference}' not found: none of its builds is ready")
+    tagged = next((each for each in found if each.tag == names.DEFAULT_TAG), found[0])
+    count = db.scalar(select(func.count()).select_from(builds).filter_by(template_id=row.id))
+    return Summary(row, tagged, records.manifest_of(db, tagged.snapshot_id), count or len(found))
+
+
+def page_of_templates(db: Connection, request: PageRequest) -> Page[Summary]:
+    is_ready = exists().where(tags.c.template_id == templates.c.id)
+    query = select(templates).where(templates.c.recipe.is_not(None), is_ready)
+    order = templates.c.created_at, templates.c.id
+    return fetch_page(db, query, order, request, lambda row: summarize(db, row.id))
