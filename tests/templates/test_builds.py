@@ -77,9 +77,9 @@ def test_steps_are_cached_until_one_changes_or_is_forced(server):
         server.build(template, "cached", **arguments)
         return server.create("cached").files.read("stamps").split()
 
-    first = stamps(Template().run_cmd(STAMP).run_cmd(STAMP))
-    assert stamps(Template().run_cmd(STAMP).run_cmd(STAMP)) == first
-    forced = stamps(Template().run_cmd(STAMP).skip_cache().run_cmd(STAMP))
+    first = stamps(Template().from_base_image().run_cmd(STAMP).run_cmd(STAMP))
+    assert stamps(Template().from_base_image().run_cmd(STAMP).run_cmd(STAMP)) == first
+    forced = stamps(Template().from_base_image().run_cmd(STAMP).skip_cache().run_cmd(STAMP))
     assert (forced[0] == first[0], forced[1] == first[1]) == (True, False)
     on_top = Template().from_template("cached").run_cmd(STAMP)
     assert stamps(on_top, min_free_disk_mb=20000)[:2] == forced
@@ -88,7 +88,9 @@ def test_steps_are_cached_until_one_changes_or_is_forced(server):
 
 def test_eight_equal_builds_run_once_and_all_succeed(server, api):
     def build(_):
-        template = Template().run_cmd(STAMP).set_ready_cmd(wait_for_process("init"))
+        template = (
+            Template().from_base_image().run_cmd(STAMP).set_ready_cmd(wait_for_process("init"))
+        )
         info = Template.build(template, "same", skip_cache=True, **api)
         return server.create(f"same:{info.build_id}").files.read("stamps")
 
@@ -99,7 +101,11 @@ def test_eight_equal_builds_run_once_and_all_succeed(server, api):
 
 
 def test_names_tags_lists_and_deletion(server, api):
-    template = Template().set_start_cmd("python3 -m http.server 8000", wait_for_port(8000))
+    template = (
+        Template()
+        .from_base_image()
+        .set_start_cmd("python3 -m http.server 8000", wait_for_port(8000))
+    )
     info = Template.build_in_background(template, "team/task:v1", tags=["stable"], **api)
     tags = {tag.tag: tag.build_id for tag in Template.get_tags("team/task", **api)}
     assert tags == dict.fromkeys(("v1", "stable"), info.build_id)
@@ -156,11 +162,15 @@ def test_a_failed_build_names_its_step_and_changes_nothing(server, api, tmp_path
             (wrong, "base", "refused the credentials of 'name'"),
             (Template().from_template("nothing"), "base", "template 'nothing' not found"),
             (
-                Template().run_cmd("true").run_cmd("echo why; exit 3"),
+                Template().from_base_image().run_cmd("true").run_cmd("echo why; exit 3"),
                 "2",
                 "RUN echo.*status 3:\nwhy",
             ),
-            (Template().set_start_cmd("nosuch", "false"), "finalize", "127:\n.*nosuch"),
+            (
+                Template().from_base_image().set_start_cmd("nosuch", "false"),
+                "finalize",
+                "127:\n.*nosuch",
+            ),
         ):
             info = Template.build_in_background(template, "failed", **api)
             reason = eventually(lambda info=info: Template.get_build_status(info, **api).reason)
@@ -182,8 +192,10 @@ def test_an_upload_needs_its_own_token(server):
 def test_a_restart_fails_the_build_under_way_and_reboots_a_foreign_template(own_server):
     server = own_server()
     api = {"api_url": server.url, "api_key": server.key}
-    server.build(Template().run_cmd("echo kept >f"), "moved")
-    info = Template.build_in_background(Template().run_cmd("echo up; sleep 1000"), "moved", **api)
+    server.build(Template().from_base_image().run_cmd("echo kept >f"), "moved")
+    info = Template.build_in_background(
+        Template().from_base_image().run_cmd("echo up; sleep 1000"), "moved", **api
+    )
     eventually(lambda: "  up" in Template.get_build_status(info, **api).logs)
     server.query(
         "update snapshots set manifest = json_set(manifest, '$.platform.version', '1.0')"

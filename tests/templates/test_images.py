@@ -118,7 +118,7 @@ def test_images_with_a_common_base_share_it(server, front, registry, tmp_path):
 
 def test_a_snapshot_is_exported_with_what_it_had_not_synced(server, registry, busybox, tmp_path):
     sandbox = server.create(busybox)
-    output(sandbox, "echo unsynced >/f; ln /f /g; chmod 4711 /f; rm /bin/vi")
+    output(sandbox, "echo unsynced >/f; ln /f /g; chmod 4755 /f; rm /bin/vi")
     snapshot = sandbox.create_snapshot().snapshot_id
     pushed = aenv(server, "export", snapshot, "--to", f"{registry.host}/exported:1").stdout.strip()
     aenv(server, "export", snapshot, "--output", tmp_path / "f.tar")
@@ -134,7 +134,7 @@ def test_a_snapshot_is_exported_with_what_it_had_not_synced(server, registry, bu
         trees.append(tree(root := unpacked(image, tmp_path / f"bundle-{len(trees)}")))
     assert trees[0] == trees[1] == trees[2]
     assert (root / "g").read_text() == "unsynced\n"
-    assert (trees[0]["f"][0], "bin/vi" in trees[0], "bin/sh" in trees[0]) == (0o104711, False, True)
+    assert (trees[0]["f"][0], "bin/vi" in trees[0], "bin/sh" in trees[0]) == (0o104755, False, True)
 
     run("skopeo", "copy", f"oci:{image}", f"docker-archive:{tmp_path}/saved.tar:saved:1")
     run("gzip", tmp_path / "saved.tar")

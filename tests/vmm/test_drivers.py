@@ -136,9 +136,9 @@ def test_reading_keeps_memory_shared(server, sandbox):
     server.durable(snapshot)
     sandbox.kill()
     child = server.create(snapshot)
-    output(child, "cksum /etc/passwd")
+    output(child, "md5sum /etc/passwd")
     before = memory_of(server.vmm_of(child))
-    output(child, "cksum /dev/shm/big")
+    output(child, "md5sum /dev/shm/big")
     grown = memory_of(server.vmm_of(child)) - before
     print(f"reading 128 MiB made {grown >> 12} pages private")
     assert grown < 16 << 20
