@@ -82,7 +82,8 @@ install_agentenv() {
 
 prepare() {
     need qemu-system-x86_64=qemu-system-x86 mmdebstrap=mmdebstrap mke2fs=e2fsprogs depmod=kmod \
-        mount=mount "/usr/lib/$(uname -m)-linux-gnu/libseccomp.so.2=libseccomp2" \
+        mount=mount nft=nftables slirp4netns=slirp4netns \
+        "/usr/lib/$(uname -m)-linux-gnu/libseccomp.so.2=libseccomp2" \
         /usr/share/keyrings/debian-archive-keyring.gpg=debian-archive-keyring \
         /etc/ssl/certs/ca-certificates.crt=ca-certificates "$@"
     (
@@ -107,8 +108,8 @@ prepare() {
 }
 
 prepare_for_tests() {
-    prepare ip=iproute2 nft=nftables unshare=util-linux umoci=umoci skopeo=skopeo \
-        htpasswd=apache2-utils "$@"
+    prepare ip=iproute2 unshare=util-linux umoci=umoci skopeo=skopeo \
+        htpasswd=apache2-utils openssl=openssl "$@"
     # Up to version 7, QEMU's own package has it.
     [ -x /usr/lib/qemu/virtiofsd ] || need /usr/libexec/virtiofsd=virtiofsd
 }

@@ -1,17 +1,20 @@
 import os
 import shutil
-import socket
+import subprocess
 import tempfile
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from agentenv.host import linux, probes
+
 pytest.register_assert_rewrite("harness")
 
 from harness.images import Layout, busybox_layer, make_odd_layers  # noqa: E402
 from harness.registries import Front, Registry  # noqa: E402
 from harness.server import Server  # noqa: E402
+from harness.world import World  # noqa: E402
 
 settings.register_profile(
     "seeded",
@@ -24,8 +27,9 @@ settings.load_profile("seeded")
 
 
 def pytest_configure():
-    if [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en", "wl"))]:
-        pytest.exit("run the tests with scripts/test, which cuts them off from the network", 2)
+    # Each process that runs tests has a network of its own, with nothing but loopback.
+    linux.call("unshare", linux.CLONE_NEWNET)
+    subprocess.run([probes.find_program("ip"), "link", "set", "lo", "up"], check=True)
     for name in list(os.environ):
         if name.startswith("E2B_") or name.lower().endswith("_proxy"):
             del os.environ[name]
@@ -120,3 +124,9 @@ def front(registry):
 @pytest.fixture(scope="session")
 def odd_layers(scratch):
     return make_odd_layers(scratch / "odd")
+
+
+@pytest.fixture(scope="module")
+def world(scratch):
+    with World.running(scratch) as running:
+        yield running

@@ -56,8 +56,7 @@ def test_the_lab_has_kvm_and_ublk_and_gives_back_output_and_status():
 def test_in_the_lab(paths, selection, variables):
     files = [f"tests/{path}" for path in paths.split()]
     pytest_there = ["python", "-m", "pytest", "--timeout=3000", "-k", selection, *files]
-    isolated = 'ip link set lo up && exec "$@"'
-    result = lab("unshare", "--net", "sh", "-c", isolated, "-", *pytest_there, **variables)
+    result = lab(*pytest_there, **variables)
     print(result.stdout, result.stderr)
     assert result.returncode == 0
     assert re.search(r"\d+ passed", result.stdout)

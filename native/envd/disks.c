@@ -80,3 +80,15 @@ int on_mount(int fd, struct message *request) {
     rmdir(STAGE);
     return send_ok(fd);
 }
+
+/* In place of one that came with the snapshot. */
+int on_mount_remote(int fd, struct message *request) {
+    const char *source = take_text(request), *where = take_text(request);
+    char target[PATH_MAX];
+    snprintf(target, sizeof target, "%s/", where);
+    umount2(where, MNT_DETACH);
+    if (make_parents(target, &(struct account){0}) < 0 ||
+        mount(source, where, "nfs", 0, take_text(request)) < 0)
+        return send_error(fd, errno, "cannot mount it at '%s': %s", where, strerror(errno));
+    return send_ok(fd);
+}

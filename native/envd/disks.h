@@ -6,3 +6,4 @@
 int on_flush(int fd, struct message *request);
 int on_grow(int fd, struct message *request);
 int on_mount(int fd, struct message *request);
+int on_mount_remote(int fd, struct message *request);

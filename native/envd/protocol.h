@@ -31,6 +31,7 @@ enum {
     FETCH_EVENTS,
     RESIZE,
     MEASURE,
+    MOUNT_REMOTE,
 
     /* What follows it. */
     FRAME_DATA = 64,

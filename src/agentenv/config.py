@@ -6,12 +6,14 @@ import os
 import platform
 import re
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from ipaddress import IPv4Network, ip_address
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -33,12 +35,12 @@ LARGEST_DISK_MIB = 4 * 1024 * 1024
 
 # Keys of the original AgentENV, alone or as whole sections, that change nothing here.
 _IGNORED = re.compile(
-    r"(virtualization_mode|tools|envd\.version|orchestrator|backend|memory_snapshot|network"
+    r"(virtualization_mode|tools|envd\.version|orchestrator|backend|memory_snapshot|network\.internal"
     r"|image\.(cache|resolver\.(default_image|convert_standard_oci|try_referrers_\w+))"
     r"|firecracker\.(boot_args|work_dir|serial_dir|version|url"
     r"|log_level|socket_\w+)|machine\.disk_rate_limit\.(bandwidth_burst_bytes|iops_burst)"
-    r"|snapshot\.(repository_backend|local_cache_path|image_publish)|sandbox_proxy"
-    r"|custom_extension|cluster|node_identity|pool|ublk|p2p|observability)(\.|$)"
+    r"|snapshot\.(repository_backend|local_cache_path|image_publish)"
+    r"|cluster|node_identity|pool|ublk|p2p|observability)(\.|$)"
 )
 
 
@@ -143,6 +145,77 @@ class TemplateSettings(_Section):
     cache_days: Annotated[float, Field(ge=0, le=36500)] = 7
 
 
+def _opening(text: str) -> tuple[IPv4Network, int]:
+    place, _, port = text.partition(":")
+    if port and not (port.isdecimal() and 0 < int(port) < 65536):
+        raise ValueError(f"{text!r} has no valid port")
+    return IPv4Network(place, strict=False), int(port or 0)
+
+
+def _each(check: Callable[[str], object]) -> AfterValidator:
+    def check_all(words: tuple[str, ...]) -> tuple[str, ...]:
+        for word in words:
+            check(word)
+        return words
+
+    return AfterValidator(check_all)
+
+
+def _check_domain(text: str) -> None:
+    if not re.fullmatch(r"[a-z0-9-]+(\.[a-z0-9-]+)*", text):
+        raise ValueError(f"{text!r} is not a domain in lower case, with no port and no '*'")
+
+
+class EgressSettings(_Section):
+    always_denied_cidrs: Annotated[Words, _each(lambda word: IPv4Network(word, False))] = ()
+    allowed_private: Annotated[Words, _each(_opening)] = ()
+
+    @property
+    def opened(self) -> list[tuple[IPv4Network, int]]:
+        """Port 0 stands for all."""
+        return list(map(_opening, self.allowed_private))
+
+
+class NetworkSettings(_Section):
+    uplink: Literal["slirp4netns", "veth", "none"] = "slirp4netns"
+    dns_servers: Annotated[Words, _each(ip_address)] = ()
+    proxy_url: Annotated[
+        str | None, Field(pattern=r"^http://(\S+@)?[\w.-]+(:\d{1,5})?/?$", repr=False)
+    ] = None
+    no_proxy: Words = ()
+    ca_certificates_path: Path | None = None
+    egress: EgressSettings = EgressSettings()
+
+
+class ProxySettings(_Section):
+    domains: Annotated[Words, _each(_check_domain)] = ()
+
+
+class TlsSettings(_Section):
+    certificate_path: Path | None = None
+    key_path: Path | None = None
+    local_ca: bool = False
+
+    @model_validator(mode="after")
+    def _check_choice(self) -> Self:
+        if (self.local_ca or self.key_path) and self.local_ca == bool(self.certificate_path):
+            raise ValueError("set either local_ca, or certificate_path and perhaps key_path")
+        return self
+
+    @property
+    def is_on(self) -> bool:
+        return self.local_ca or bool(self.certificate_path)
+
+
+class ExtensionSettings(_Section):
+    url: Annotated[str | None, Field(pattern=r"^https?://\S+$")] = None
+    timeout_ms: Annotated[int, Field(ge=1)] = 5000
+
+
+class VolumeSettings(_Section):
+    max_size_mib: Annotated[int, Field(ge=1, le=1 << 40)] = 102400
+
+
 class PoolSettings(_Section):
     low_watermark: Annotated[int, Field(ge=0, le=1000)] = 2
 
@@ -170,6 +243,7 @@ class EnvdSettings(_Section):
 
 class SandboxSettings(_Section):
     access_token_hash_seed: Annotated[str | None, Field(min_length=1, repr=False)] = None
+    metrics_interval_secs: Annotated[float, Field(ge=1)] = 60
 
 
 class SnapshotSettings(_Section):
@@ -198,6 +272,11 @@ class Settings(_Section):
     snapshot: SnapshotSettings = SnapshotSettings()
     image: ImageSettings = ImageSettings()
     template: TemplateSettings = TemplateSettings()
+    network: NetworkSettings = NetworkSettings()
+    sandbox_proxy: ProxySettings = ProxySettings()
+    tls: TlsSettings = TlsSettings()
+    custom_extension: ExtensionSettings = ExtensionSettings()
+    volume: VolumeSettings = VolumeSettings()
 
     @field_validator("api_addr")
     @classmethod

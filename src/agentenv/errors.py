@@ -67,6 +67,18 @@ class Conflict(AenvError):
     """The request does not fit the state that its subject is in."""
 
 
+class Forbidden(AenvError):
+    """A sandbox's port asks for its traffic token."""
+
+
+class TooMany(AenvError):
+    """Too many requests are open. Nothing has changed."""
+
+
+class Unhealthy(AenvError):
+    """An operation needs the guest to answer, and it does not. Nothing has changed."""
+
+
 class ShuttingDown(AenvError):
     """The server is stopping. Nothing has changed."""
 
@@ -105,12 +117,27 @@ class GuestUnreachable(AenvError):
     """envd did not answer, or answered nonsense."""
 
 
-class GuestRefusal(AenvError):
-    """envd answered with an error. `code` is an errno, or one of envd's own."""
+class PortClosed(GuestUnreachable):
+    """The SDKs recognise the words "port is not open"."""
+
+    def __init__(self, port: int) -> None:
+        super().__init__(f"the sandbox is running, but its port is not open: {port}")
+
+
+class HookFailed(AenvError):
+    """The operator's extension refused, or did not answer."""
+
+
+class FileRefusal(AenvError):
+    """`code` is an errno."""
 
     def __init__(self, code: int, message: str) -> None:
         super().__init__(message)
         self.code = code
+
+
+class GuestRefusal(FileRefusal):
+    """envd answered with an error, whose code may also be one of its own."""
 
 
 @contextlib.contextmanager

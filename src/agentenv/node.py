@@ -22,6 +22,7 @@ from agentenv.images.staging import Staging
 from agentenv.images.tools import Progress
 from agentenv.layers.blockd import Blockd
 from agentenv.layers.store import LayerStore
+from agentenv.network.hub import Hub
 from agentenv.sandboxes.lifecycle import Sandboxes
 from agentenv.sandboxes.microvm import Host
 from agentenv.snapshots.store import SnapshotStore
@@ -33,6 +34,7 @@ from agentenv.templates.self_test import choose_driver
 from agentenv.templates.sizes import Templates
 from agentenv.vmm.drivers import EMULATION, Drivers, adopt, driver_for, survey
 from agentenv.vmm.interface import Vm
+from agentenv.volumes.store import Volumes
 
 log = logging.getLogger(__name__)
 
@@ -144,13 +146,13 @@ async def _wind_down(node: Node, drivers: Drivers, cgroups: Cgroups) -> None:
             f"{error}. What could not be stored is still in memory, and its processes are left"
             " running; fix the cause and start the server again"
         ) from error
-    await node.store.layers.blockd.stop()
+    await gather_all(node.store.layers.blockd.stop(), node.host.hub.stop())
     cgroups.close()
 
 
 @contextlib.asynccontextmanager
 async def open_node(
-    settings: Settings, progress: Progress, stop: asyncio.Event
+    settings: Settings, progress: Progress, stop: asyncio.Event, api_port: int
 ) -> AsyncIterator[Node]:
     """The caller has `claimed` the home and fetched the dependencies. On the way out, every
     sandbox is paused durably. `stop` gives up a build of the base template."""
@@ -177,8 +179,15 @@ async def open_node(
         fetcher = Fetcher(store, registries)
         await fetcher.start()
         stack.push_async_callback(fetcher.close)
-        node = _assemble(Host(store, drivers, boot_files, settings), registries)
-        host = node.host
+        hub = Hub(settings.runtime_path / "network", settings.network, api_port)
+        stack.push_async_callback(hub.close)
+        await hub.open()
+        volumes = Volumes(
+            settings.home_path / "volumes", database, settings.volume.max_size_mib << 20
+        )
+        await volumes.remove_strays()
+        host = Host(store, drivers, boot_files, settings, hub, volumes)
+        node = _assemble(host, registries)
         stack.push_async_callback(node.sandboxes.close)
 
         await _recover(store, jailer, node.sandboxes)

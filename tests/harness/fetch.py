@@ -4,6 +4,7 @@ import os
 import platform
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -20,6 +21,8 @@ CACHE = ROOT / ".cache"
 DEBIAN_TAR = CACHE / "debian.tar"
 # Unpacked and not installed, since the registry's package would start a service.
 PROGRAMS = CACHE / "programs"
+# For the code interpreter, in a guest that has only a mock of the package index.
+WHEELS = CACHE / "wheels"
 _SOURCE = tools.Source(platform.machine(), os.environ.get("AENV_DEBIAN_MIRROR"))
 
 
@@ -56,8 +59,28 @@ def fetch_programs():
             shutil.copy(Path(root, path), target)
 
 
+def pip(*arguments):
+    subprocess.run([sys.executable, "-m", "pip", "--quiet", *map(str, arguments)], check=True)
+
+
+def fetch_wheels(directory, *packages):
+    if not directory.exists():
+        tags = (f"--platform=manylinux_2_{minor}_{platform.machine()}" for minor in range(17, 37))
+        guest = "--python-version=3.11", "--only-binary=:all:", *tags
+        with durable.creating(directory) as target:
+            pip(
+                "download",
+                *guest,
+                f"--platform=manylinux2014_{platform.machine()}",
+                "--dest",
+                target,
+                *packages,
+            )
+
+
 if __name__ == "__main__":
     dependencies().fetch(progress)
     bootstrap_tar(DEBIAN_TAR, "sudo")
     if not PROGRAMS.exists():
         fetch_programs()
+    fetch_wheels(WHEELS, "ipykernel")

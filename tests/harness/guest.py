@@ -51,3 +51,9 @@ class Keeper:
     @staticmethod
     def checksum(sandbox, *, after_changing_every=0):
         return int(output(sandbox, f"echo {after_changing_every} >/tmp/ask; cat /tmp/answer"))
+
+
+def serve_files(sandbox, port, address="0.0.0.0"):
+    """Those in the user's home."""
+    command = f"python3 -um http.server {port} --bind {address}"
+    next(iter(sandbox.commands.run(command, background=True, timeout=0)))

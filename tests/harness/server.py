@@ -8,6 +8,7 @@ import re
 import shlex
 import signal
 import sqlite3
+import ssl
 import subprocess
 import sys
 from pathlib import Path
@@ -19,6 +20,8 @@ from harness.fetch import DEPS
 from harness.waiting import eventually
 
 AENV = [sys.executable, "-m", "agentenv"]
+# It exists only while a test has a mock internet.
+DNS_SERVER = "198.51.100.53"
 # Those that choose the VMM and the transport, so that one suite can run on each.
 _PASSED_ON = re.compile(r"AENV_(QEMU|FIRECRACKER|VMM|BLOCKD)_")
 
@@ -45,6 +48,7 @@ class Server:
             "AENV_HOME_PATH": home,
             "AENV_DEPS_PATH": DEPS,
             "API_ADDR": "127.0.0.1:0",
+            "AENV_NETWORK_DNS_SERVERS": DNS_SERVER,
             **variables,
         }
         self.process = None
@@ -69,8 +73,11 @@ class Server:
         assert self.exports, self.log.read_text()
         self.url, self.key = self.exports["E2B_API_URL"], self.exports["E2B_API_KEY"]
         # So that clients' handles still work after a restart.
-        self.variables["API_ADDR"] = self.url.removeprefix("http://")
+        host, port = self.variables["API_ADDR"].split(":")[0], self.url.rpartition(":")[2]
+        self.variables["API_ADDR"] = f"{host}:{port}"
         self.options = {"api_url": self.url, "sandbox_url": self.url, "api_key": self.key}
+        authority = self.exports.get("SSL_CERT_FILE") or self.variables.get("SSL_CERT_FILE")
+        self.trust = ssl.create_default_context(cafile=authority) if authority else False
         runtime = Path(self.variables.get("AENV_RUNTIME_PATH", self.home / "run"))
         self.cgroups = set(map(Path, json.loads((runtime / "cgroups").read_text())[1].values()))
         return self
@@ -86,8 +93,22 @@ class Server:
     def request(self, method, path, headers=None, **arguments):
         headers = {"X-API-Key": self.key} if headers is None else headers
         return httpx.request(
-            method, self.url + path, headers=headers, timeout=300, trust_env=False, **arguments
+            method,
+            self.url + path,
+            headers=headers,
+            timeout=300,
+            verify=self.trust,
+            trust_env=False,
+            **arguments,
         )
+
+    def port(self, sandbox, port, method="GET", path="/", headers=(), **arguments):
+        routing = {"E2b-Sandbox-Id": sandbox.sandbox_id, "E2b-Sandbox-Port": str(port)}
+        return self.request(method, path, {**routing, **dict(headers)}, **arguments)
+
+    def refusals(self, sandbox):
+        found = self.request("GET", f"/sandboxes/{sandbox.sandbox_id}/network/refusals").json()
+        return {each["destination"]: each["count"] for each in found}
 
     def connection(self):
         """One TCP connection, which is not opened again if the server closes it."""
@@ -102,6 +123,9 @@ class Server:
 
     def create(self, template=None, **arguments):
         return Sandbox.create(template, **{"timeout": 900, **self.options, **arguments})
+
+    def connect(self, sandbox_id):
+        return Sandbox.connect(sandbox_id, timeout=900, **self.options)
 
     def listed(self, path, field):
         response = self.request("GET", path)
@@ -167,11 +191,17 @@ class Server:
                 self.request("DELETE", f"/sandboxes/{sandbox_id}")
         for (template_id,) in self.query("select id from templates where name is not 'base'"):
             self.request("DELETE", f"/templates/{template_id}").raise_for_status()
+        for volume_id in self.listed("/volumes", "volumeID"):
+            self.request("DELETE", f"/volumes/{volume_id}").raise_for_status()
         eventually(self._is_bare)
 
     def _is_bare(self):
         self.request("DELETE", "/cache").raise_for_status()
-        assert not [*self.home.glob("staging/*"), *self.home.glob("uploads/*")]
+        assert not [
+            *self.home.glob("staging/*"),
+            *self.home.glob("uploads/*"),
+            *self.home.glob("volumes/*"),
+        ]
         # Firecrackers that were started ahead, and have no guest.
         spares = {
             f"vms/{path.parent.name}"
@@ -179,10 +209,15 @@ class Server:
             if not path.with_name("regions").exists()
         }
         assert len(spares) <= 2
-        assert self.helpers().keys() == {"blockd", *spares}
+        network = [
+            "network/hub",
+            *["network/uplink"] * ("AENV_NETWORK_UPLINK" not in self.variables),
+        ]
+        assert self.helpers().keys() == {"blockd", *network, *spares}
         assert {f"vms/{path.name}" for path in self.home.glob("run/vms/*")} == spares
         assert {f"vms/{path.name}" for top in self.cgroups for path in top.glob("*/")} <= spares
-        assert not self.namespaces()
+        hub = os.readlink(f"/proc/{self.helpers()['network/hub']}/ns/net")
+        assert self.namespaces() <= {hub}
         templates = "select snapshot_id from tags union select snapshot_id from variants"
         needed = self.query(
             f"select layer_id from snapshot_layers where snapshot_id in ({templates})"

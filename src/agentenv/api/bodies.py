@@ -1,10 +1,10 @@
 """Request bodies that are read whole, and what all their models share."""
 
+from collections.abc import AsyncIterable
 from typing import Annotated, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
 from pydantic.alias_generators import to_camel
-from starlette.requests import Request
 
 from agentenv.api.errors import invalid_input
 from agentenv.errors import TooLarge
@@ -39,9 +39,9 @@ Text = Annotated[str, AfterValidator(_without_nul)]
 Environment = dict[Annotated[Text, AfterValidator(_variable_name)], Text]
 
 
-async def read_body(request: Request, limit: int) -> bytes:
+async def read_whole(content: AsyncIterable[bytes], limit: int) -> bytes:
     body = bytearray()
-    async for piece in request.stream():
+    async for piece in content:
         body += piece
         if len(body) > limit:
             raise TooLarge(f"the request's body is over the limit of {limit} bytes")

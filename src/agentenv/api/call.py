@@ -1,25 +1,32 @@
-"""One request to a sandbox's port 49983."""
+"""One request to a sandbox's port 49983, and the Connect protocol's framing of it."""
 
 import base64
 import json
 import struct
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+from google.protobuf import json_format
+from google.protobuf.message import DecodeError
 from starlette.requests import Request
+from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from agentenv.api.bodies import M, parse, read_body
-from agentenv.errors import InvalidRequest, Unauthorized, Unsupported
+from agentenv.api import messages
+from agentenv.api.bodies import M, parse, read_whole
+from agentenv.api.uploads import decoded, once
+from agentenv.errors import InvalidRequest, TooLarge, Unauthorized
 from agentenv.guest.link import Link
-from agentenv.sandboxes.records import Sandbox
+from agentenv.sandboxes.supervisor import Running
 from agentenv.snapshots.manifest import GuestDefaults
 
 LARGEST_MESSAGE = 32 << 20
 END_OF_STREAM = 2
 
+_COMPRESSED = 1
 _ENVELOPE = struct.Struct(">BI")
+_DEFAULT_KEEPALIVE_SECONDS = 90
 
 
 def envelope(message: bytes | dict[str, Any], flags: int = 0) -> bytes:
@@ -28,12 +35,26 @@ def envelope(message: bytes | dict[str, Any], flags: int = 0) -> bytes:
     return _ENVELOPE.pack(flags, len(data)) + data
 
 
+class Route(NamedTuple):
+    handle: Callable[["Call"], Awaitable[ASGIApp]]
+    # Their names in `messages`.
+    takes: str = "Empty"
+    gives: str = "Empty"
+
+
 @dataclass(frozen=True)
 class Call:
     request: Request
-    sandbox: Sandbox
-    link: Link
-    defaults: GuestDefaults
+    running: Running
+    route: Route
+
+    @property
+    def link(self) -> Link:
+        return self.running.machine.link
+
+    @property
+    def defaults(self) -> GuestDefaults:
+        return self.running.machine.defaults
 
     @property
     def user(self) -> str:
@@ -47,31 +68,72 @@ class Call:
             raise Unauthorized("the Authorization header is not valid Basic") from None
         return name or self.defaults.user
 
-    def number_header(self, name: str, default: int) -> int:
+    def _number_header(self, name: str, default: int) -> int:
         value = self.request.headers.get(name)
         if value is not None and not (value.isdecimal() and len(value) <= 10):
             raise InvalidRequest(f"the {name} header must be a number of up to 10 digits")
         return default if value is None else int(value)
 
-    async def _body(self) -> bytes:
-        headers = self.request.headers
-        if "proto" in headers.get("content-type", ""):
-            raise Unsupported("the Connect protocol's binary codec")
-        for name in ("content-encoding", "connect-content-encoding"):
-            if headers.get(name, "identity") != "identity":
-                raise Unsupported("a compressed Connect request")
-        return await read_body(self.request, LARGEST_MESSAGE)
+    @property
+    def timeout_ms(self) -> int:
+        return self._number_header("Connect-Timeout-Ms", 0)
+
+    @property
+    def keepalive_seconds(self) -> int:
+        return max(1, self._number_header("Keepalive-Ping-Interval", _DEFAULT_KEEPALIVE_SECONDS))
+
+    @property
+    def codec(self) -> str:
+        return "proto" if "proto" in self.request.headers.get("content-type", "") else "json"
+
+    def _parse(self, model: type[M], data: bytes) -> M:
+        if self.codec == "proto":
+            try:
+                (message := messages.new(self.route.takes)).ParseFromString(data)
+                data = json.dumps(json_format.MessageToDict(message)).encode()
+            except (DecodeError, TypeError, UnicodeError) as error:
+                raise InvalidRequest(f"the message is not valid protobuf: {error}") from None
+        return parse(model, data)
+
+    def encode(self, message: dict[str, Any] | bytes) -> bytes:
+        """It may already be JSON."""
+        if self.codec == "json":
+            return message if isinstance(message, bytes) else json.dumps(message).encode()
+        fields = json.loads(message) if isinstance(message, bytes) else message
+        return json_format.ParseDict(fields, messages.new(self.route.gives)).SerializeToString()
+
+    def reply(self, message: dict[str, Any] | bytes) -> Response:
+        return Response(self.encode(message), media_type=f"application/{self.codec}")
 
     async def message(self, model: type[M]) -> M:
-        return parse(model, await self._body())
+        body = decoded(self.request.stream(), self.request.headers.get("content-encoding"))
+        return self._parse(model, await read_whole(body, LARGEST_MESSAGE))
+
+    async def streamed_messages(self, model: type[M]) -> AsyncIterator[M]:
+        held, encoding = bytearray(), self.request.headers.get("connect-content-encoding")
+        async for piece in self.request.stream():
+            held += piece
+            while len(held) >= _ENVELOPE.size:
+                flags, size = _ENVELOPE.unpack_from(held)
+                if flags > _COMPRESSED:
+                    break
+                if size > LARGEST_MESSAGE:
+                    raise TooLarge(f"a message is over the limit of {LARGEST_MESSAGE} bytes")
+                if len(held) < (end := _ENVELOPE.size + size):
+                    break
+                content = decoded(once(bytes(held[end - size : end])), encoding if flags else None)
+                del held[:end]
+                yield self._parse(model, await read_whole(content, LARGEST_MESSAGE))
+            if held and held[0] > _COMPRESSED:
+                break
+        if held:
+            raise InvalidRequest("each message must come after a flag byte and its length")
 
     async def streamed_message(self, model: type[M]) -> M:
         """The one message that opens a server stream."""
-        body = await self._body()
-        message = body[_ENVELOPE.size :]
-        if body[: _ENVELOPE.size] != _ENVELOPE.pack(0, len(message)):
+        found: list[M] = []
+        async for message in self.streamed_messages(model):
+            found = [*found[:1], message]
+        if len(found) != 1:
             raise InvalidRequest("the body must be one message, after a flag byte and its length")
-        return parse(model, message)
-
-
-Handler = Callable[[Call], Awaitable[ASGIApp]]
+        return found[0]

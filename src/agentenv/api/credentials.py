@@ -1,15 +1,20 @@
 """The API key, and the tokens that open single sandboxes."""
 
+import base64
+import hashlib
 import hmac
 import re
 import secrets
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
+from starlette.requests import Request
+
 from agentenv.config import Settings
-from agentenv.errors import ConfigError, Unauthorized
+from agentenv.errors import AenvError, ConfigError, Forbidden, Unauthorized
 from agentenv.host import durable
 
 _UPLOAD_SECONDS = 2 * 3600
@@ -26,11 +31,40 @@ def _stored_secret(path: Path, prefix: str = "") -> str:
     return secret
 
 
-def _check(given: str | None, expected: str, header: str) -> None:
+def _check(
+    given: str | None, expected: str, header: str, refusal: type[AenvError] = Unauthorized
+) -> None:
     if not given:
-        raise Unauthorized(f"the {header} header is missing")
+        raise refusal(f"the {header} header is missing")
     if not hmac.compare_digest(given.encode(), expected.encode()):
-        raise Unauthorized(f"the {header} header is wrong")
+        raise refusal(f"the {header} header is wrong")
+
+
+@dataclass(frozen=True)
+class Signature:
+    """Of a URL for one file."""
+
+    given: str
+    # Its path, its operation and its user.
+    subject: str
+    expiry: str | None
+
+    @classmethod
+    def of(cls, request: Request) -> Self | None:
+        query = request.query_params
+        if "signature" not in query:
+            return None
+        expiry = query.get("signature_expiration")
+        if expiry is not None and not re.fullmatch("-?[0-9]{1,18}", expiry):
+            raise Unauthorized("signature_expiration must be a number of seconds")
+        operation = "read" if request.method == "GET" else "write"
+        subject = f"{query.get('path', '')}:{operation}:{query.get('username', '')}"
+        return cls(query["signature"].replace(" ", "+"), subject, expiry)
+
+    def is_made_with(self, token: str) -> bool:
+        text = ":".join(filter(None, (self.subject, token, self.expiry)))
+        digest = base64.b64encode(hashlib.sha256(text.encode()).digest()).rstrip(b"=")
+        return hmac.compare_digest(self.given.encode(), b"v1_" + digest)
 
 
 @dataclass(frozen=True)
@@ -49,6 +83,31 @@ class Credentials:
 
     def access_token(self, sandbox_id: str) -> str:
         return hmac.new(self.seed.encode(), sandbox_id.encode(), "sha256").hexdigest()
+
+    def traffic_token(self, sandbox_id: str) -> str:
+        return self.access_token(f"sandbox-traffic-{sandbox_id}")
+
+    def volume_token(self, volume_id: str) -> str:
+        return self.access_token(f"volume {volume_id}")
+
+    def secrets(self, sandbox_id: str) -> tuple[bytes, ...]:
+        tokens = self.api_key, self.access_token(sandbox_id), self.traffic_token(sandbox_id)
+        return tuple(token.encode() for token in tokens)
+
+    def signer(self, signature: Signature, sandbox_ids: Iterable[str]) -> str:
+        """Which of them it is good for."""
+        for sandbox_id in sandbox_ids:
+            if signature.is_made_with(self.access_token(sandbox_id)):
+                if signature.expiry and int(signature.expiry) < time.time():
+                    raise Unauthorized("the signature is already expired")
+                return sandbox_id
+        raise Unauthorized("the signature is wrong, or its sandbox has ended")
+
+    def check_traffic_token(self, sandbox_id: str, given: str | None) -> None:
+        _check(given, self.traffic_token(sandbox_id), "E2B-Traffic-Access-Token", Forbidden)
+
+    def check_volume_token(self, volume_id: str, given: str | None) -> None:
+        _check(given, self.volume_token(volume_id), "Authorization")
 
     def upload_token(self, key: str, expiry: int | None = None) -> str:
         expiry = int(time.time()) + _UPLOAD_SECONDS if expiry is None else expiry

@@ -28,6 +28,10 @@ _BY_TYPE: tuple[tuple[type[Exception], int, str], ...] = (
     (errors.Conflict, 409, "already_exists"),
     (errors.GuestUnreachable, 502, "unavailable"),
     (errors.RegistryUnreachable, 502, "unavailable"),
+    (errors.HookFailed, 502, "unavailable"),
+    (errors.Forbidden, 403, "permission_denied"),
+    (errors.TooMany, 429, "resource_exhausted"),
+    (errors.Unhealthy, 503, "unavailable"),
     (errors.ShuttingDown, 503, "unavailable"),
     (DeadlineExceeded, 504, "deadline_exceeded"),
     (errors.StorageFull, 507, "internal"),
@@ -38,7 +42,7 @@ _BAD_ARGUMENT = (
 )
 _BY_GUEST_CODE = {
     **dict.fromkeys(_BAD_ARGUMENT, (400, "invalid_argument")),
-    **dict.fromkeys((errno.ENOENT, errno.ESRCH), (404, "not_found")),
+    **dict.fromkeys((errno.ENOENT, errno.ESRCH, errno.ESTALE), (404, "not_found")),
     **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), (403, "permission_denied")),
     # Not resource_exhausted, which the SDKs report as a rate limit.
     **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), (507, "internal")),
@@ -50,7 +54,7 @@ _CONNECT_STATUS = {"unimplemented": 501, "internal": 500, "unavailable": 503}
 
 
 def _classify(error: Exception) -> tuple[int, str, str]:
-    if isinstance(error, errors.GuestRefusal):
+    if isinstance(error, errors.FileRefusal):
         return *_BY_GUEST_CODE.get(error.code, (500, "internal")), str(error)
     for kind, status, code in _BY_TYPE:
         if isinstance(error, kind):

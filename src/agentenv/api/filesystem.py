@@ -9,11 +9,10 @@ from datetime import UTC, datetime, timedelta
 from typing import Annotated, Any
 
 from pydantic import Field
-from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp
 
 from agentenv.api.bodies import Body, Text
-from agentenv.api.call import Call, Handler
+from agentenv.api.call import Call, Route
 from agentenv.errors import GuestRefusal
 from agentenv.guest import files
 
@@ -44,7 +43,7 @@ class MoveRequest(Body):
     destination: NamedPath
 
 
-def _describe(entry: files.Entry) -> dict[str, Any]:
+def describe(entry: files.Entry) -> dict[str, Any]:
     seconds, nanoseconds = divmod(entry.modified_ns, 10**9)
     modified = _EPOCH + timedelta(seconds=max(-(2**31), min(seconds, _LATEST_SECONDS)))
     described = {
@@ -62,13 +61,13 @@ def _describe(entry: files.Entry) -> dict[str, Any]:
     if stat.S_ISLNK(entry.mode):
         described["permissions"] = "L" + stat.filemode(entry.mode)[1:]
         described["symlinkTarget"] = entry.link_target
-    return described
+    return described | ({"metadata": entry.metadata} if entry.metadata else {})
 
 
 async def stat_path(call: Call) -> ASGIApp:
     path = (await call.message(PathRequest)).path or call.defaults.workdir
     try:
-        return JSONResponse({"entry": _describe(await files.stat(call.link, call.user, path))})
+        return call.reply({"entry": describe(await files.stat(call.link, call.user, path))})
     except GuestRefusal as error:
         if error.code == errno.ENOTDIR:
             raise GuestRefusal(errno.ENOENT, str(error)) from error
@@ -78,18 +77,18 @@ async def stat_path(call: Call) -> ASGIApp:
 async def make_directory(call: Call) -> ASGIApp:
     path = (await call.message(ChangeRequest)).path
     entry = await files.make_directory(call.link, call.user, path)
-    return JSONResponse({"entry": _describe(entry)})
+    return call.reply({"entry": describe(entry)})
 
 
 async def move(call: Call) -> ASGIApp:
     request = await call.message(MoveRequest)
     entry = await files.move(call.link, call.user, request.source, request.destination)
-    return JSONResponse({"entry": _describe(entry)})
+    return call.reply({"entry": describe(entry)})
 
 
 async def remove(call: Call) -> ASGIApp:
     await files.remove(call.link, call.user, (await call.message(ChangeRequest)).path)
-    return JSONResponse({})
+    return call.reply({})
 
 
 async def list_directory(call: Call) -> ASGIApp:
@@ -99,14 +98,14 @@ async def list_directory(call: Call) -> ASGIApp:
     async with contextlib.aclosing(
         files.list_directory(call.link, call.user, path, depth)
     ) as found:
-        entries = [json.dumps(_describe(entry)) async for entry in found]
-    return Response(f'{{"entries":[{",".join(entries)}]}}', media_type="application/json")
+        entries = [json.dumps(describe(entry)) async for entry in found]
+    return call.reply(f'{{"entries":[{",".join(entries)}]}}'.encode())
 
 
-ROUTES: dict[tuple[str, str], Handler] = {
-    ("POST", "/filesystem.Filesystem/Stat"): stat_path,
-    ("POST", "/filesystem.Filesystem/MakeDir"): make_directory,
-    ("POST", "/filesystem.Filesystem/Move"): move,
-    ("POST", "/filesystem.Filesystem/Remove"): remove,
-    ("POST", "/filesystem.Filesystem/ListDir"): list_directory,
+ROUTES = {
+    ("POST", "/filesystem.Filesystem/Stat"): Route(stat_path, "Path", "OneEntry"),
+    ("POST", "/filesystem.Filesystem/MakeDir"): Route(make_directory, "Path", "OneEntry"),
+    ("POST", "/filesystem.Filesystem/Move"): Route(move, "Move", "OneEntry"),
+    ("POST", "/filesystem.Filesystem/Remove"): Route(remove, "Path"),
+    ("POST", "/filesystem.Filesystem/ListDir"): Route(list_directory, "Path", "Entries"),
 }

@@ -2,19 +2,18 @@
 
 import base64
 import signal
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, ValidationError
-from starlette.responses import JSONResponse
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Scope
 
 from agentenv.api.bodies import Body, Environment, Text
-from agentenv.api.call import Call, Handler
+from agentenv.api.call import Call, Route
 from agentenv.api.process_stream import ProcessStream
-from agentenv.errors import GuestUnreachable, InvalidRequest, Unsupported
+from agentenv.api.streams import ServerStream
+from agentenv.errors import GuestUnreachable, InvalidRequest
 from agentenv.guest import commands
 
-_DEFAULT_KEEPALIVE_SECONDS = 90
 _SIGNALS = {"SIGNAL_SIGKILL": signal.SIGKILL, "SIGNAL_SIGTERM": signal.SIGTERM}
 
 
@@ -32,9 +31,22 @@ class Label(Body):
     tag: Text | None = None
 
 
+class Size(Body):
+    cols: Annotated[int, Field(ge=0, le=65535)] = 0
+    rows: Annotated[int, Field(ge=0, le=65535)] = 0
+
+
+class Terminal(Body):
+    size: Size = Size()
+
+    @property
+    def columns_and_rows(self) -> tuple[int, int]:
+        return self.size.cols, self.size.rows
+
+
 class StartRequest(Body):
     process: Config
-    pty: dict[str, Any] | None = None
+    pty: Terminal | None = None
     tag: Text | None = None
     stdin: bool = True
 
@@ -65,55 +77,50 @@ class InputRequest(Selecting):
     input: Input
 
 
+class InputData(Body):
+    input: Input
+
+
+class InputEvent(Body):
+    start: Selecting | None = None
+    data: InputData | None = None
+
+
+class UpdateRequest(Selecting):
+    pty: Terminal | None = None
+
+
 class SignalRequest(Selecting):
     signal: Literal["SIGNAL_SIGKILL", "SIGNAL_SIGTERM", 9, 15]
 
 
-def _environment(call: Call, own: dict[str, str]) -> dict[str, str]:
-    identity = {
-        "E2B_SANDBOX": "true",
-        "E2B_SANDBOX_ID": call.sandbox.id,
-        "E2B_TEMPLATE_ID": call.sandbox.spec.template_id,
-    }
-    return call.defaults.environment | identity | call.sandbox.spec.environment | own
-
-
-def _keepalive(call: Call) -> int:
-    return call.number_header("Keepalive-Ping-Interval", _DEFAULT_KEEPALIVE_SECONDS)
-
-
 async def start(call: Call) -> ASGIApp:
     request = await call.streamed_message(StartRequest)
-    if request.pty is not None:
-        raise Unsupported("a terminal (pty)")
-    config, timeout_ms = request.process, call.number_header("Connect-Timeout-Ms", 0)
+    config, running = request.process, call.running
     launch = commands.Launch(
         arguments=[config.cmd, *config.args],
-        environment=_environment(call, config.envs),
+        environment=await running.machine.environment() | running.sandbox.environment | config.envs,
         user=call.user,
         directory=config.cwd or call.defaults.workdir,
         directory_must_exist=bool(config.cwd),
         with_input=request.stdin,
-        timeout_ms=timeout_ms,
+        timeout_ms=call.timeout_ms,
         tag=request.tag or "",
         label=Label(config=config, tag=request.tag).model_dump_json(exclude_none=True),
+        terminal=request.pty.columns_and_rows if request.pty else None,
     )
-    return ProcessStream(
-        commands.start(call.link, launch),
-        timeout_ms=timeout_ms,
-        keepalive_seconds=_keepalive(call),
-        started_it=True,
-    )
+    return ProcessStream(call, commands.start(call.link, launch), started_it=True)
 
 
 async def connect(call: Call) -> ASGIApp:
     request = await call.streamed_message(Selecting)
-    return ProcessStream(
-        commands.attach(call.link, request.selector),
-        timeout_ms=call.number_header("Connect-Timeout-Ms", 0),
-        keepalive_seconds=_keepalive(call),
-        started_it=False,
-    )
+    return ProcessStream(call, commands.attach(call.link, request.selector), started_it=False)
+
+
+async def update(call: Call) -> ASGIApp:
+    if (request := await call.message(UpdateRequest)).pty:
+        await commands.resize(call.link, request.selector, request.pty.columns_and_rows)
+    return call.reply({})
 
 
 async def list_processes(call: Call) -> ASGIApp:
@@ -126,40 +133,60 @@ async def list_processes(call: Call) -> ASGIApp:
         ]
     except ValidationError as error:
         raise GuestUnreachable("envd's list of commands is malformed") from error
-    return JSONResponse({"processes": processes})
+    return call.reply({"processes": processes})
+
+
+async def _feed(call: Call, selector: commands.Selector, given: Input) -> None:
+    try:
+        # Protobuf's JSON allows either alphabet, with or without padding.
+        text = (given.pty or given.stdin).rstrip("=")
+        data = base64.b64decode(text + "=" * (-len(text) % 4), altchars="-_", validate=True)
+    except ValueError:
+        raise InvalidRequest("the input is not base64") from None
+    await commands.send_input(call.link, selector, data, terminal=given.pty is not None)
 
 
 async def send_input(call: Call) -> ASGIApp:
     request = await call.message(InputRequest)
-    if request.input.pty is not None:
-        raise Unsupported("a terminal (pty)")
-    try:
-        # Protobuf's JSON allows either alphabet, with or without padding.
-        text = request.input.stdin.rstrip("=")
-        data = base64.b64decode(text + "=" * (-len(text) % 4), altchars="-_", validate=True)
-    except ValueError:
-        raise InvalidRequest("input.stdin is not base64") from None
-    await commands.send_input(call.link, request.selector, data, terminal=False)
-    return JSONResponse({})
+    await _feed(call, request.selector, request.input)
+    return call.reply({})
+
+
+class InputStream(ServerStream):
+    async def run(self, scope: Scope) -> None:
+        selector = None
+        async for event in self._call.streamed_messages(InputEvent):
+            selector = event.start.selector if event.start else selector
+            if event.data:
+                if selector is None:
+                    raise InvalidRequest("the stream must begin with a start event")
+                await _feed(self._call, selector, event.data.input)
+        await self.send({}, is_last=True)
+
+
+async def stream_input(call: Call) -> ASGIApp:
+    return InputStream(call, {})
 
 
 async def close_stdin(call: Call) -> ASGIApp:
     await commands.close_input(call.link, (await call.message(Selecting)).selector)
-    return JSONResponse({})
+    return call.reply({})
 
 
 async def send_signal(call: Call) -> ASGIApp:
     request = await call.message(SignalRequest)
     number = _SIGNALS[request.signal] if isinstance(request.signal, str) else request.signal
     await commands.send_signal(call.link, request.selector, number)
-    return JSONResponse({})
+    return call.reply({})
 
 
-ROUTES: dict[tuple[str, str], Handler] = {
-    ("POST", "/process.Process/Start"): start,
-    ("POST", "/process.Process/Connect"): connect,
-    ("POST", "/process.Process/List"): list_processes,
-    ("POST", "/process.Process/SendInput"): send_input,
-    ("POST", "/process.Process/CloseStdin"): close_stdin,
-    ("POST", "/process.Process/SendSignal"): send_signal,
+ROUTES = {
+    ("POST", "/process.Process/Start"): Route(start, "Start", "ProcessNews"),
+    ("POST", "/process.Process/Connect"): Route(connect, "Select", "ProcessNews"),
+    ("POST", "/process.Process/List"): Route(list_processes, "Empty", "Processes"),
+    ("POST", "/process.Process/Update"): Route(update, "Update"),
+    ("POST", "/process.Process/SendInput"): Route(send_input, "SendInput"),
+    ("POST", "/process.Process/StreamInput"): Route(stream_input, "StreamInput"),
+    ("POST", "/process.Process/CloseStdin"): Route(close_stdin, "Select"),
+    ("POST", "/process.Process/SendSignal"): Route(send_signal, "SendSignal"),
 }

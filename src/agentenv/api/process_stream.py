@@ -5,23 +5,20 @@ import base64
 import collections
 import contextlib
 import os
-import time
 from typing import Any
 
-from starlette.types import Receive, Scope, Send
+from starlette.types import Scope
 
-from agentenv.api.call import END_OF_STREAM, envelope
-from agentenv.api.errors import DeadlineExceeded, connect_error
-from agentenv.api.peer import Peer, disconnection, transport_of
+from agentenv.api.call import Call
+from agentenv.api.peer import Peer, transport_of
+from agentenv.api.streams import ServerStream
 from agentenv.guest.commands import CommandStream, Ending, Output
 from agentenv.guest.protocol import Cause, Frame
-from agentenv.host.tasks import cancel
 
 _QUICKEST_POLL_SECONDS = 0.005
 _SLOWEST_POLL_SECONDS = 0.25
 _LINGER_SECONDS = 5
 _STREAMS = {Frame.STDOUT: b"stdout", Frame.STDERR: b"stderr", Frame.TERMINAL: b"pty"}
-_HEADERS = [(b"content-type", b"application/connect+json")]
 
 
 def end_event(ending: Ending) -> dict[str, Any]:
@@ -48,7 +45,7 @@ class _Receipts:
         self.settle()
 
     def settle(self) -> bool:
-        acknowledged, position = self._peer.acknowledged(), None
+        acknowledged, position = self._peer.has_reached(), None
         while self._marks and self._marks[0][0] <= acknowledged:
             _, position = self._marks.popleft()
         if position is not None:
@@ -69,77 +66,43 @@ class _Receipts:
             self._has_marks.clear()
 
 
-class ProcessStream:
-    """An ASGI response. Ending it, however, leaves the command running."""
+class ProcessStream(ServerStream):
+    """Ending it leaves the command running."""
 
     def __init__(
         self,
+        call: Call,
         opening: contextlib.AbstractAsyncContextManager[CommandStream],
         *,
-        timeout_ms: int,
-        keepalive_seconds: int,
         started_it: bool,
     ) -> None:
+        super().__init__(call, {"event": {"keepalive": {}}})
         self._opening = opening
-        self._deadline = time.monotonic() + timeout_ms / 1000 if timeout_ms else None
-        self._timed_out = DeadlineExceeded(f"the timeout of {timeout_ms / 1000:g} s has passed")
-        self._keepalive_seconds = max(1, keepalive_seconds)
         self._started_it = started_it
-        self._last_sent = time.monotonic()
-        self._is_complete = False
-        self._send: Send
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._send = send
+    async def run(self, scope: Scope) -> None:
         if transport_of(scope).is_closing():
             return
         with contextlib.closing(Peer(transport_of(scope))) as peer:
-            await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
-            try:
-                async with self._opening as stream:
-                    await self._relay(stream, _Receipts(stream, peer), receive)
-            except Exception as error:
-                if not self._is_complete:
-                    await self._write(
-                        envelope({"error": connect_error(error)}, END_OF_STREAM), True
+            async with self._opening as stream:
+                receipts = _Receipts(stream, peer)
+                await self.send({"event": {"start": {"pid": stream.pid}}})
+                try:
+                    ended = await self.attend(
+                        self._pump(stream, receipts), receipts.keep_settling()
                     )
-
-    async def _write(self, data: bytes, is_last: bool = False) -> None:
-        await self._send({"type": "http.response.body", "body": data, "more_body": not is_last})
-        self._last_sent, self._is_complete = time.monotonic(), is_last
-
-    async def _relay(self, stream: CommandStream, receipts: _Receipts, receive: Receive) -> None:
-        await self._write(envelope({"event": {"start": {"pid": stream.pid}}}))
-        pump = asyncio.create_task(self._pump(stream, receipts))
-        chores = (disconnection(receive), self._keep_alive(), receipts.keep_settling())
-        tasks = [pump, *map(asyncio.create_task, chores)]
-        left = None if self._deadline is None else self._deadline - time.monotonic()
-        try:
-            done, _ = await asyncio.wait(tasks, timeout=left, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            receipts.settle()
-            await cancel(*tasks)
-        if not pump.cancelled():
-            pump.result()
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(receipts.settle_all(), _LINGER_SECONDS)
-        elif not done:
-            raise self._timed_out
+                finally:
+                    receipts.settle()
+                if ended:
+                    with contextlib.suppress(TimeoutError):
+                        await asyncio.wait_for(receipts.settle_all(), _LINGER_SECONDS)
 
     async def _pump(self, stream: CommandStream, receipts: _Receipts) -> None:
         while isinstance(event := await stream.next(), Output):
-            name = _STREAMS[event.stream]
-            data = b'{"event":{"data":{"%s":"%s"}}}' % (name, base64.b64encode(event.data))
-            await self._write(envelope(data))
+            parts = _STREAMS[event.stream], base64.b64encode(event.data)
+            await self.send(b'{"event":{"data":{"%s":"%s"}}}' % parts)
             receipts.note_sent()
         if self._started_it and Cause.TIMEOUT in event.causes:
             raise self._timed_out
-        end = envelope({"event": {"end": end_event(event)}})
-        await self._write(end + envelope({}, END_OF_STREAM), True)
+        await self.send({"event": {"end": end_event(event)}}, is_last=True)
         receipts.note_sent()
-
-    async def _keep_alive(self) -> None:
-        while True:
-            await asyncio.sleep(self._last_sent + self._keepalive_seconds - time.monotonic())
-            if time.monotonic() >= self._last_sent + self._keepalive_seconds:
-                await self._write(envelope({"event": {"keepalive": {}}}))

@@ -4,9 +4,14 @@ import asyncio
 import contextlib
 import socket
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+from urllib.parse import urlsplit
 
 import uvicorn
 
+from agentenv.api import tls
 from agentenv.api.app import App
 from agentenv.api.credentials import Credentials
 from agentenv.api.peer import HttpProtocol
@@ -38,15 +43,39 @@ def bind(settings: Settings) -> socket.socket:
     return listener
 
 
-def public_url(settings: Settings, listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return settings.public_url or f"http://{f'[{host}]' if ':' in host else host}:{port}"
+@dataclass(frozen=True)
+class Front:
+    """How clients reach the server."""
+
+    listener: socket.socket
+    url: str
+    # Under which each port of each sandbox has a host. It has the port, if that is not the usual.
+    domain: str
+    certificate: Path | None
+    key: Path | None
+
+    @classmethod
+    def of(cls, settings: Settings, listener: socket.socket) -> Self:
+        host, port = listener.getsockname()[:2]
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        domains, scheme = settings.sandbox_proxy.domains, "https" if settings.tls.is_on else "http"
+        name = f"api.{domains[0]}" if domains else f"[{host}]" if ":" in host else host
+        url = urlsplit(settings.public_url or f"{scheme}://{name}:{port}")
+        # Unlike an address, this name can have others under it.
+        usual = "localhost" if url.hostname in ("127.0.0.1", "::1") else url.hostname or host
+        domain = domains[0] if domains else usual
+        hosts = [host, url.hostname or host, "localhost", *domains]
+        hosts += [f"*.{each}" for each in domains or [usual]]
+        shown = "" if url.port in (None, 443 if url.scheme == "https" else 80) else f":{url.port}"
+        return cls(listener, url.geturl(), domain + shown, *tls.files(settings, hosts))
 
 
-def sdk_environment(url: str, credentials: Credentials) -> dict[str, str]:
-    urls = dict.fromkeys(("E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL"), url)
-    return {**urls, "E2B_API_KEY": credentials.api_key}
+def sdk_environment(settings: Settings, url: str, credentials: Credentials) -> dict[str, str]:
+    variables = dict.fromkeys(("E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL"), url)
+    if settings.tls.local_ca:
+        authority = str(tls.authority_path(settings))
+        variables |= dict.fromkeys(("SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS"), authority)
+    return {**variables, "E2B_API_KEY": credentials.api_key}
 
 
 class _Server(uvicorn.Server):
@@ -58,13 +87,15 @@ class _Server(uvicorn.Server):
 
 async def serve(
     node: Node,
-    listener: socket.socket,
+    front: Front,
     stop: asyncio.Event,
     announce: Callable[[dict[str, str]], None],
 ) -> None:
-    credentials, url = Credentials.load(node.settings), public_url(node.settings, listener)
+    credentials = Credentials.load(node.settings)
     config = uvicorn.Config(
-        App(node, credentials, url),
+        App(node, credentials, front.domain),
+        ssl_certfile=front.certificate,
+        ssl_keyfile=front.key,
         http=HttpProtocol,
         ws="none",
         lifespan="off",
@@ -78,8 +109,8 @@ async def serve(
     )
     server = _Server(config)
     async with asyncio.TaskGroup() as tasks:
-        tasks.create_task(server.serve([listener]))
-        announce(sdk_environment(url, credentials))
+        tasks.create_task(server.serve([front.listener]))
+        announce(sdk_environment(node.settings, front.url, credentials))
         await stop.wait()
         server.should_exit = True
         # While HTTP still runs, so that open streams are told why they end. A failure is met

@@ -9,7 +9,16 @@ from starlette.responses import JSONResponse
 
 from agentenv.api import template_requests as bodies
 from agentenv.api.credentials import Credentials
-from agentenv.api.wording import ENVD_VERSION, Cursor, Limit, Several, paged, rfc3339, words_of
+from agentenv.api.wording import (
+    ENVD_VERSION,
+    EVERYTHING,
+    Cursor,
+    Limit,
+    Several,
+    paged,
+    rfc3339,
+    words_of,
+)
 from agentenv.catalog.paging import PageRequest
 from agentenv.errors import InvalidRequest, NotFound
 from agentenv.node import Node
@@ -20,7 +29,6 @@ from agentenv.templates.records import Build, Status, Summary, Wanted
 from agentenv.vmm.interface import MachineSize
 
 _LINES_AT_ONCE = 1000
-_ALL = 1 << 30
 
 
 def _template(summary: Summary) -> dict[str, Any]:
@@ -156,7 +164,7 @@ def catalog_routes(node: Node) -> APIRouter:
 
     @router.get("/templates")
     async def list_all_templates() -> Response:
-        return await list_templates(_ALL)
+        return await list_templates(EVERYTHING)
 
     @router.post("/templates/tags")
     async def assign_tags(body: bodies.AssignTags) -> Response:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
-from agentenv.errors import InvalidRequest, TooLarge
+from agentenv.errors import InvalidRequest, TooLarge, Unsupported
 
 _PIECE = 256 * 1024
 _LARGEST_PART_HEADERS = 32 * 1024
@@ -28,6 +28,16 @@ async def gunzip(compressed: AsyncIterator[bytes]) -> AsyncGenerator[bytes]:
         raise InvalidRequest(f"the body is not valid gzip: {error}") from None
     if not member.eof:
         raise InvalidRequest("the body's gzip stream is cut short")
+
+
+def decoded(content: AsyncIterator[bytes], encoding: str | None) -> AsyncIterator[bytes]:
+    if (encoding := (encoding or "identity").lower()) not in ("identity", "gzip"):
+        raise Unsupported(f"the encoding {encoding[:50]!r}")
+    return gunzip(content) if encoding == "gzip" else content
+
+
+async def once(data: bytes) -> AsyncIterator[bytes]:
+    yield data
 
 
 @dataclass(frozen=True)

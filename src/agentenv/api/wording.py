@@ -15,6 +15,7 @@ ENVD_VERSION = "0.6.4"
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
 
+EVERYTHING = 1 << 30
 Limit = Annotated[int, Query(ge=1, le=100)]
 Cursor = Annotated[str | None, Query(alias="nextToken")]
 Several = Annotated[list[str] | None, Query()]

@@ -137,6 +137,11 @@ sandboxes = Table(
     Column("disk_mib", Integer, nullable=False),
     Column("started_at", BigInteger, nullable=False),
     Column("ends_at", BigInteger, nullable=False),
+    Column("options", JSON, nullable=False),
+    # When it last began to run.
+    Column("resumed_at", BigInteger, nullable=False),
+    # When a paused one is deleted.
+    Column("expires_at", BigInteger, index=True),
     # Its latest checkpoint.
     Column("head", ForeignKey("snapshots.id"), nullable=False, index=True),
     # While it runs: the snapshot that its VMM has mapped, its writable layer, and that VMM. A
@@ -163,6 +168,55 @@ endings = Table(
     Column("sandbox_id", Text, primary_key=True),
     Column("reason", Text, nullable=False),
     Column("ended_at", BigInteger, nullable=False, index=True),
+)
+
+events = Table(
+    "events",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("sandbox_id", Text, nullable=False, index=True),
+    Column("time", BigInteger, nullable=False),
+    Column("source", Text, nullable=False),
+    Column("text", Text, nullable=False),
+)
+
+refusals = Table(
+    "refusals",
+    metadata,
+    Column("sandbox_id", Text, primary_key=True),
+    # Counts start again with each network namespace and each server.
+    Column("epoch", Text, primary_key=True),
+    Column("destination", Text, primary_key=True),
+    Column("count", BigInteger, nullable=False),
+)
+
+volumes = Table(
+    "volumes",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("name", Text, nullable=False, unique=True),
+    *(Column(name, BigInteger, nullable=False) for name in ("root", "used_bytes")),
+)
+
+# As inodes are. These two times are in nanoseconds.
+volume_nodes = Table(
+    "volume_nodes",
+    metadata,
+    Column("id", BigInteger, primary_key=True),
+    Column("volume_id", ForeignKey("volumes.id", ondelete="CASCADE"), nullable=False, index=True),
+    *(Column(name, BigInteger, nullable=False) for name in ("mode", "uid", "gid", "size", "links")),
+    *(Column(name, BigInteger, nullable=False) for name in ("modified_ns", "changed_ns", "parent")),
+    Column("target", LargeBinary, nullable=False),
+)
+
+volume_entries = Table(
+    "volume_entries",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("parent", ForeignKey("volume_nodes.id", ondelete="CASCADE"), nullable=False, index=True),
+    Column("name", LargeBinary, nullable=False),
+    Column("node", BigInteger, nullable=False),
+    Index("ix_volume_entries_name", "parent", "name", unique=True),
 )
 
 # A snapshot that none of these names, and that no operation holds, is deleted.

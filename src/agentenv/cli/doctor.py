@@ -16,7 +16,9 @@ from agentenv.host.confinement import Access
 from agentenv.host.namespaces import NetworkNamespace
 from agentenv.images import tools
 from agentenv.images.dependencies import Dependencies
+from agentenv.network import nftables
 from agentenv.programs import native_program
+from agentenv.sandboxes import outfitting
 from agentenv.templates.self_test import Verdicts
 from agentenv.vmm.drivers import EMULATION, survey
 from agentenv.vmm.qemu_machine import QemuMachine
@@ -104,8 +106,21 @@ def _jail() -> Iterator[Finding]:
 def _options(settings: Settings) -> Iterator[Finding]:
     if settings.blockd.transport == "ublk":
         yield _device("/dev/ublk-control", "ublk_drv", "serves disks")
-    if settings.machine.network_rate_limit.bytes_per_second and not probes.find_program("nft"):
-        yield Finding("missing", "nft", "limits networks; run: apt-get install nftables")
+    try:
+        nftables.library()
+    except HostError as error:
+        yield Finding("missing", "nftables", str(error))
+    uplink = settings.network.uplink
+    if uplink == "slirp4netns" and not probes.find_program(uplink):
+        yield Finding(
+            "missing", "uplink", "run: apt-get install slirp4netns, or set network.uplink"
+        )
+    elif uplink == "veth" and Path("/proc/sys/net/ipv4/ip_forward").read_text().strip() == "0":
+        yield Finding("missing", "uplink", "veth needs: sysctl net.ipv4.ip_forward=1")
+    else:
+        yield Finding("ok", "uplink", uplink)
+    if settings.network.ca_certificates_path:
+        outfitting.certificates(settings.network.ca_certificates_path)
 
 
 def _programs(settings: Settings) -> Finding:

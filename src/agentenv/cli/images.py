@@ -1,38 +1,17 @@
-"""`aenv import` and `aenv export`, which talk to a server as any client does."""
+"""`aenv import` and `aenv export`."""
 
 import contextlib
 import json
-import os
 import shutil
 import tarfile
 import tempfile
-import urllib.error
-import urllib.request
 from collections.abc import Iterator
-from http.client import HTTPException, HTTPResponse
 from pathlib import Path
 from typing import IO
 from urllib.parse import quote, urlencode
 
+from agentenv.cli.client import request
 from agentenv.errors import AenvError
-
-
-@contextlib.contextmanager
-def _request(method: str, path: str, body: IO[bytes] | bytes) -> Iterator[HTTPResponse]:
-    url, key = os.environ.get("E2B_API_URL"), os.environ.get("E2B_API_KEY")
-    if not url or not key:
-        raise AenvError("set E2B_API_URL and E2B_API_KEY, as `aenv serve` prints them")
-    try:
-        request = urllib.request.Request(url + path, body, {"X-API-Key": key}, method=method)
-        with urllib.request.urlopen(request) as response:
-            yield response
-    except urllib.error.HTTPError as error:
-        said = error.read().decode(errors="replace")
-        with contextlib.suppress(ValueError, KeyError, TypeError):
-            said = json.loads(said)["message"]
-        raise AenvError(said) from None
-    except (urllib.error.URLError, HTTPException, ConnectionError, ValueError) as error:
-        raise AenvError(f"the request to {url} failed: {error}") from None
 
 
 @contextlib.contextmanager
@@ -55,7 +34,7 @@ def upload(source: Path, name: str, ref: str | None) -> None:
             body.seek(0)
         else:
             body = stack.enter_context(source.open("rb"))
-        with _request("PUT", path, body) as response:
+        with request("PUT", path, body) as response:
             print(json.load(response)["names"][0])
 
 
@@ -63,7 +42,7 @@ def export(snapshot: str, target: str | None, output: Path | None) -> None:
     if (target is None) == (output is None):
         raise AenvError("give either --to IMAGE or --output FILE")
     body = json.dumps({"snapshotID": snapshot, "target": target}).encode()
-    with _translating(), _request("POST", "/images/export", body) as response:
+    with _translating(), request("POST", "/images/export", body) as response:
         if output is None:
             return print("{image}@{digest}".format_map(json.load(response)))
         with tempfile.TemporaryDirectory(dir=output.parent) as directory:

@@ -84,6 +84,21 @@ def export(
     images.export(snapshot, to, output)
 
 
+@app.command()
+def build_interpreter(
+    package: Annotated[
+        list[str] | None,
+        typer.Option(help="What to install beside ipykernel. Default: a set for data analysis."),
+    ] = None,
+    index_url: Annotated[str | None, typer.Option(help="A package index for pip.")] = None,
+    memory_mb: Annotated[int, typer.Option(help="The template's memory.")] = 1024,
+) -> None:
+    """Build the template for E2B's code interpreter, on the server at $E2B_API_URL."""
+    from agentenv.cli import interpreter
+
+    interpreter.build(package or interpreter.PACKAGES, index_url, memory_mb)
+
+
 def main() -> None:
     from agentenv.cli.terminal import configure_logging
 

@@ -3,7 +3,6 @@
 import asyncio
 import shlex
 import signal
-import socket
 from pathlib import Path
 
 import uvloop
@@ -34,11 +33,12 @@ def _announce(environment: dict[str, str]) -> None:
     print("\n".join(lines), flush=True)
 
 
-async def _run(settings: Settings, listener: socket.socket | None) -> None:
+async def _run(settings: Settings, front: server.Front | None) -> None:
     stop = stop_on_signals()
-    async with open_node(settings, progress, stop) as node:
-        if listener and not stop.is_set():
-            await server.serve(node, listener, stop, _announce)
+    _, port = front.listener.getsockname()[:2] if front else settings.listen_address
+    async with open_node(settings, progress, stop, port) as node:
+        if front and not stop.is_set():
+            await server.serve(node, front, stop, _announce)
 
 
 def setup(config: Path | None) -> None:
@@ -56,6 +56,7 @@ def serve(config: Path | None) -> None:
     settings = load_settings(config)
     require_usable_host(settings)
     with claimed(settings), server.bind(settings) as listener:
+        front = server.Front.of(settings, listener)
         Dependencies(settings).fetch(progress)
         require_vmm(settings)
-        uvloop.run(_run(settings, listener))
+        uvloop.run(_run(settings, front))

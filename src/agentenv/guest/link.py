@@ -83,6 +83,10 @@ class Link:
         # Each open command stream notes its position when asked.
         self.reporters: set[Callable[[], None]] = set()
 
+    @property
+    def connections(self) -> int:
+        return len(self._sockets)
+
     @contextlib.contextmanager
     def translating(self) -> Iterator[None]:
         """Once the link is cut, nothing passes: not even data that had already arrived."""
@@ -102,7 +106,9 @@ class Link:
             raise self._cut.with_traceback(None)
 
     @contextlib.asynccontextmanager
-    async def _connected(self, seconds: float) -> AsyncIterator[Channel]:
+    async def connected(
+        self, seconds: float, address: tuple[str, int] = (CONTROL.guest_address, PORT)
+    ) -> AsyncIterator[Channel]:
         await self.passable.wait()
         with contextlib.ExitStack() as stack:
             with self.translating():
@@ -111,7 +117,7 @@ class Link:
                 stack.callback(self._sockets.discard, connection)
                 async with asyncio.timeout(seconds):
                     loop = asyncio.get_running_loop()
-                    await loop.sock_connect(connection, (CONTROL.guest_address, PORT))
+                    await loop.sock_connect(connection, address)
                 # The event loop gets a copy, so that `cut` can always use the original.
                 reader, writer = await asyncio.open_connection(
                     sock=connection.dup(), limit=_READ_AHEAD
@@ -125,7 +131,7 @@ class Link:
         if len(payload) > LARGEST_FRAME:
             raise TooLarge(f"the request is over the guest's limit of {LARGEST_FRAME} bytes")
         await self.greeted()
-        async with self._connected(self._seconds) as channel:
+        async with self.connected(self._seconds) as channel:
             await channel.send(request, payload)
             try:
                 yield channel
@@ -139,7 +145,7 @@ class Link:
     async def wait_for_boot(self) -> None:
         while True:
             with contextlib.suppress(GuestUnreachable):
-                async with self._connected(_BOOT_POLL_SECONDS):
+                async with self.connected(_BOOT_POLL_SECONDS):
                     return
             await asyncio.sleep(_BOOT_POLL_SECONDS)
 
@@ -174,7 +180,7 @@ class Link:
     async def _tell_time(self, request: Request, *fields: wire.Field) -> None:
         """The clock is late by however long the request took, so a slow one is followed up."""
         for _ in range(_CLOCK_ATTEMPTS):
-            async with self._connected(self._seconds) as channel:
+            async with self.connected(self._seconds) as channel:
                 began = time.monotonic()
                 await channel.send(request, wire.pack(PROTOCOL, time.time_ns(), *fields))
                 await channel.receive(self._seconds)

@@ -33,6 +33,7 @@ class Request(IntEnum):
     FETCH_EVENTS = 37
     RESIZE = 38
     MEASURE = 39
+    MOUNT_REMOTE = 40
 
 
 class Frame(IntEnum):

@@ -21,7 +21,7 @@ def _returning() -> Iterator[None]:
 
 class NetworkNamespace:
     def __init__(self, fd: int) -> None:
-        self._fd = fd
+        self.fd = fd
 
     @classmethod
     def create(cls) -> Self:
@@ -42,9 +42,9 @@ class NetworkNamespace:
 
     def enter(self) -> None:
         """Moves the calling thread for good."""
-        call("setns", self._fd, CLONE_NEWNET)
+        call("setns", self.fd, CLONE_NEWNET)
 
     def close(self) -> None:
-        if self._fd >= 0:
-            os.close(self._fd)
-            self._fd = -1
+        if self.fd >= 0:
+            os.close(self.fd)
+            self.fd = -1

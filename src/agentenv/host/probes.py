@@ -65,6 +65,10 @@ def memory_mib() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20
 
 
+def available_bytes() -> int:
+    return int(_field("/proc/meminfo", "MemAvailable").split()[0]) << 10
+
+
 def kernel_version() -> tuple[int, ...]:
     return tuple(int(part) for part in re.findall(r"\d+", platform.release())[:2])
 

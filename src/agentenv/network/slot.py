@@ -6,12 +6,10 @@ guest's half of them.
 
 import contextlib
 import fcntl
-import os
 import socket
 import struct
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Self
 
 from agentenv.config import NetworkRateLimit
@@ -19,7 +17,7 @@ from agentenv.errors import HostError, VmmError
 from agentenv.host.confinement import TAP_GROUP
 from agentenv.host.namespaces import NetworkNamespace
 from agentenv.host.tasks import in_thread
-from agentenv.network import rate_limit
+from agentenv.network import links, rate_limit
 
 
 @dataclass(frozen=True)
@@ -55,7 +53,6 @@ _SETTINGS = {
     "ipv4/icmp_ratelimit": "0",
 }
 _CARD_SETTINGS = {
-    # With nowhere to forward to, the guest hears "unreachable" and does not wait.
     f"ipv4/conf/{WORKLOAD.tap}/forwarding": "1",
     # Or the workload could pose as envd.
     f"ipv4/conf/{WORKLOAD.tap}/rp_filter": "1",
@@ -66,7 +63,6 @@ _TUNSETIFF, _TUNSETPERSIST, _TUNSETGROUP = 0x400454CA, 0x400454CB, 0x400454CE
 _SIOCSIFFLAGS, _SIOCSIFADDR, _SIOCSIFNETMASK = 0x8914, 0x8916, 0x891C
 _SIOCSIFHWADDR, _SIOCSARP = 0x8924, 0x8955
 _IFF_UP, _IFF_TAP, _IFF_NO_PI = 0x1, 0x2, 0x1000
-_RTM_DELLINK, _NLM_F_REQUEST_AND_ACK = 17, 5
 _ARPHRD_ETHER, _ATF_COMPLETE_AND_PERMANENT = 1, 0x6
 
 
@@ -76,13 +72,6 @@ def _inet(address: str) -> bytes:
 
 def _ether(mac: bytes) -> bytes:
     return struct.pack("H14s", _ARPHRD_ETHER, mac)
-
-
-def _apply(settings: dict[str, str]) -> None:
-    for name, value in settings.items():
-        # Older kernels lack some, and a kernel may have no IPv6.
-        with contextlib.suppress(FileNotFoundError):
-            Path("/proc/sys/net", name).write_text(value)
 
 
 def _add_tap(control: socket.socket, card: Card) -> None:
@@ -101,28 +90,18 @@ def _add_tap(control: socket.socket, card: Card) -> None:
     fcntl.ioctl(control, _SIOCSARP, _inet(card.guest_address) + _ether(card.guest_mac) + flags)
 
 
-def _delete_tap(card: Card) -> None:
-    index = socket.if_nametoindex(card.tap)
-    request = struct.pack("IHH8x4xi8x", 32, _RTM_DELLINK, _NLM_F_REQUEST_AND_ACK, index)
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW) as netlink:
-        netlink.send(request)
-        (code,) = struct.unpack_from("16xi", netlink.recv(4096))
-    if code:
-        raise OSError(-code, os.strerror(-code))
-
-
 def _add_taps() -> None:
     with socket.socket(type=socket.SOCK_DGRAM) as control:
         for card in CARDS:
             _add_tap(control, card)
-    _apply(_CARD_SETTINGS)
+    links.apply_settings(_CARD_SETTINGS)
 
 
 def _prepare(limit: NetworkRateLimit) -> NetworkNamespace:
     namespace = NetworkNamespace.create()
     try:
         with namespace.entered():
-            _apply(_SETTINGS)
+            links.apply_settings(_SETTINGS)
             _add_taps()
             rate_limit.apply(limit, WORKLOAD.tap)
     except BaseException:
@@ -155,7 +134,7 @@ class Slot:
         def work() -> None:
             with self.namespace.entered():
                 for card in CARDS:
-                    _delete_tap(card)
+                    links.delete(card.tap)
                 _add_taps()
 
         try:
@@ -164,7 +143,7 @@ class Slot:
             raise HostError(f"cannot renew a sandbox's network: {error}") from error
 
     def socket(self) -> socket.socket:
-        """A TCP socket that reaches this slot's guest and nothing else."""
+        """A TCP socket that reaches this slot's guest, and what the hub lets through."""
         with self.namespace.entered():
             return socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
 

@@ -20,7 +20,9 @@ from agentenv.guest import files
 from agentenv.guest.protocol import Flush, Request
 from agentenv.host import probes
 from agentenv.host.tasks import cancel
+from agentenv.network.policy import Policy
 from agentenv.sandboxes.microvm import Host, MicroVm
+from agentenv.sandboxes.options import Options
 from agentenv.sandboxes.scripts import run_script
 from agentenv.sandboxes.starting import start_up
 from agentenv.snapshots.holds import Hold
@@ -75,11 +77,13 @@ async def _come_up(machine: MicroVm, manifest: Manifest) -> None:
 
 
 @contextlib.asynccontextmanager
-async def running(host: Host, snapshot_id: str) -> AsyncIterator[MicroVm]:
-    """Restored, or booted if it is only a disk."""
+async def running(host: Host, snapshot_id: str, *, online: bool = False) -> AsyncIterator[MicroVm]:
+    """Restored, or booted if it is only a disk. One that has been a sandbox is never `online`,
+    which would be a way around its policy."""
     manifest = await host.store.manifest(snapshot_id)
     machine = await MicroVm.start(host, f"build-{new_id()}", snapshot_id, {})
     try:
+        await machine.connect(Options(policy=Policy(internet=online)))
         await machine.vm.proceed()
         if manifest.platform is None:
             await watched(machine, _come_up(machine, manifest), BOOT_SECONDS)
@@ -104,11 +108,12 @@ async def boot_and_snapshot(
     record: Record,
     *,
     is_template: bool,
+    online: bool = False,
     say: Callable[[str], None] = log.debug,
 ) -> Hold:
     """`record` is told of the snapshot only once it is durable, so a name never outlives it."""
     manifest = await host.store.manifest(disk_id)
-    async with running(host, disk_id) as machine:
+    async with running(host, disk_id, online=online) as machine:
         try:
             await watched(machine, _get_ready(host, machine, manifest, say), None)
         except BuildError as error:
@@ -147,6 +152,7 @@ async def reboot(
     record: Record,
     *,
     is_template: bool,
+    online: bool = False,
     change: Change = lambda manifest: manifest,
     say: Callable[[str], None] = log.debug,
 ) -> Hold:
@@ -161,4 +167,6 @@ async def reboot(
     with await host.store.disk_of(
         source_id, size, lambda manifest: change(manifest).with_boot(is_plain=False)
     ) as disk:
-        return await boot_and_snapshot(host, disk.id, record, is_template=is_template, say=say)
+        return await boot_and_snapshot(
+            host, disk.id, record, is_template=is_template, online=online, say=say
+        )

@@ -4,21 +4,36 @@ import asyncio
 import contextlib
 import functools
 import logging
+import math
 import os
-from collections.abc import Callable, Container
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Container, Mapping
+from dataclasses import replace
+from typing import Any
 
 from sqlalchemy import Connection
 
 from agentenv.catalog.paging import Page, PageRequest
 from agentenv.catalog.schema import now
-from agentenv.errors import AenvError, Conflict, NotRunning, ShuttingDown, SnapshotLost, VmmError
-from agentenv.host.tasks import Tasks, gather_all
-from agentenv.sandboxes import records
+from agentenv.errors import (
+    AenvError,
+    Conflict,
+    GuestUnreachable,
+    InvalidRequest,
+    NotRunning,
+    SnapshotLost,
+    Unhealthy,
+    VmmError,
+)
+from agentenv.guest.protocol import Flush, Request
+from agentenv.host.tasks import Tasks, gather_all, undone_on_failure
+from agentenv.sandboxes import journal, outfitting, records
 from agentenv.sandboxes.booting import reboot
+from agentenv.sandboxes.hooks import Hooks
 from agentenv.sandboxes.microvm import Host, MicroVm, Placement, Stranded
+from agentenv.sandboxes.observing import Observer
 from agentenv.sandboxes.operations import Operations
 from agentenv.sandboxes.records import Filter, Sandbox, Spec, State
+from agentenv.sandboxes.supervisor import ENDINGS, Running, Supervisor
 from agentenv.snapshots import names
 from agentenv.snapshots.holds import Hold
 from agentenv.snapshots.records import is_durable
@@ -27,22 +42,22 @@ from agentenv.vmm.interface import MachineSize, Trouble, Vm
 log = logging.getLogger(__name__)
 
 _MICROSECONDS = 10**6
-_RETRY_SECONDS = 2
 _PAUSED = "it is paused"
-_ENDINGS = {
-    Trouble.VMM_EXITED: "it was lost: its VMM ended",
-    Trouble.GUEST_SHUT_DOWN: "its guest shut down or rebooted",
-    Trouble.GUEST_PANICKED: "its guest's kernel panicked",
-    Trouble.STORAGE_FAILED: "it was lost: the server's storage failed",
-}
+_SWEEP_SECONDS = 1
+_HEALTH_SECONDS = 30
 
 
-@dataclass
-class Running:
-    sandbox: Sandbox
-    machine: MicroVm
-    deadline: asyncio.Task[None] | None = None
-    watcher: asyncio.Task[None] | None = None
+def _new(snapshot_id: str, spec: Spec) -> Sandbox:
+    return Sandbox(names.new_id(), spec, State.PAUSED, now(), 0, Placement(snapshot_id))
+
+
+async def _flush(running: Running) -> None:
+    """Has the guest write out what it holds for its disk."""
+    try:
+        async with asyncio.timeout(_HEALTH_SECONDS):
+            await running.machine.link.call(Request.FLUSH, Flush.SYNC)
+    except (GuestUnreachable, TimeoutError):
+        raise Unhealthy(f"sandbox {running.sandbox.id} does not answer, and runs on") from None
 
 
 def _deadline(seconds: int) -> int:
@@ -59,6 +74,8 @@ class Sandboxes:
         self._running: dict[str, Running] = {}
         self._operations = Operations(is_open=False)
         self._tasks = Tasks()
+        self._hooks = Hooks(host.settings.custom_extension)
+        self._supervisor = Supervisor(self._operations, self._running, self._expire, self._end)
         # More at once would only make each slower.
         self._starts = asyncio.Semaphore(2 * (os.cpu_count() or 1))
 
@@ -68,7 +85,16 @@ class Sandboxes:
     async def search(self, wanted: Filter, request: PageRequest) -> Page[Sandbox]:
         return await self._database.run(records.search, wanted, request)
 
-    async def running(self, sandbox_id: str) -> Running:
+    def if_running(self, sandbox_id: str) -> Running | None:
+        return self._running.get(sandbox_id)
+
+    async def running(self, sandbox_id: str, *, wake: bool = False) -> Running:
+        """With `wake`, one that asked for it is resumed."""
+        if wake and sandbox_id not in self._running:
+            paused = await self.get(sandbox_id)
+            seconds = paused.spec.options.wake_seconds
+            if seconds and (await self._store.manifest(paused.placement.head)).platform:
+                await self.connect(sandbox_id, seconds, True, {})
         if sandbox_id not in self._running:
             # It may be resuming.
             async with self._operations.lock(sandbox_id):
@@ -82,7 +108,13 @@ class Sandboxes:
         return self._running[sandbox_id]
 
     async def create(
-        self, snapshot_id: str, spec: Spec, seconds: int, idempotency_key: str | None = None
+        self,
+        snapshot_id: str,
+        spec: Spec,
+        seconds: int,
+        idempotency_key: str | None = None,
+        *,
+        is_cold: bool = False,
     ) -> Sandbox:
         async def work() -> Sandbox:
             if idempotency_key and (
@@ -91,130 +123,192 @@ class Sandboxes:
                 if earlier.spec != spec:
                     raise Conflict("this Idempotency-Key was used for a different sandbox")
                 return earlier
-            return await self._create(snapshot_id, spec, seconds, idempotency_key)
+            sandbox = replace(_new(snapshot_id, spec), idempotency_key=idempotency_key)
+            async with self._operations.lock(sandbox.id):
+                sandbox = await self._start(sandbox, seconds, "created", is_fresh=is_cold)
+                try:
+                    await outfitting.mount(
+                        self._running[sandbox.id].machine.link, spec.options.mounts
+                    )
+                except AenvError as error:
+                    await self._end(self._running[sandbox.id], f"it did not start: {error}")
+                    raise
+            return sandbox
 
         return await self._operations.run(f"key {idempotency_key or names.new_id()}", work)
 
-    async def _create(
-        self, snapshot_id: str, spec: Spec, seconds: int, idempotency_key: str | None = None
-    ) -> Sandbox:
-        placement = Placement(snapshot_id)
-        sandbox = Sandbox(names.new_id(), spec, State.PAUSED, now(), 0, placement, idempotency_key)
-        async with self._operations.lock(sandbox.id):
-            return await self._start(sandbox, seconds, records.add)
-
     async def _start(
-        self, sandbox: Sandbox, seconds: int | None, write: Callable[[Connection, Sandbox], None]
+        self, sandbox: Sandbox, seconds: int | None, event: str, *, is_fresh: bool = False
     ) -> Sandbox:
         """The catalog learns of the VMM before it runs, so a crash never repeats a guest's past."""
+        head, is_new = sandbox.placement.head, not sandbox.resumed_at
         async with self._starts:
-            head = sandbox.placement.head
             machine = await MicroVm.start(self._host, sandbox.id, head, sandbox.received)
-        ends_at = sandbox.ends_at if seconds is None else _deadline(seconds)
-        sandbox = replace(
-            sandbox, state=State.RUNNING, placement=machine.placement, ends_at=ends_at, received={}
-        )
 
         def commit(db: Connection) -> bool:
-            write(db, sandbox)
-            return write is not records.add and is_durable(db, head)
+            (records.add if is_new else records.save)(db, sandbox)
+            journal.note(db, sandbox.id, event)
+            return not is_new and is_durable(db, head)
 
-        try:
+        async with undone_on_failure(lambda: machine.close(VmmError("the sandbox did not start"))):
+            await machine.connect(sandbox.spec.options)
+            sandbox = replace(sandbox, placement=machine.placement, received={}, resumed_at=now())
+            await self._hooks.start(sandbox, machine.vm.jail.process.pid, is_fresh=is_fresh)
+            ends_at = sandbox.ends_at if seconds is None else _deadline(seconds)
+            sandbox = replace(sandbox, state=State.RUNNING, ends_at=ends_at)
             could_go_back = await self._database.run(commit)
-        except AenvError as error:
-            await machine.close(error)
-            raise
         # Were this commit lost in a crash of the host, a resumed sandbox would come back paused,
         # silently without its later work. So no request reaches the guest until it is synced. A
         # snapshot that is not durable yet becomes so in a later commit, and would be lost too.
         return await self._run(sandbox, machine, sync_first=could_go_back)
 
     async def _run(self, sandbox: Sandbox, machine: MicroVm, *, sync_first: bool) -> Sandbox:
-        running = Running(sandbox, machine)
+        running = Running(sandbox, machine, Observer(self._database, sandbox.id, machine))
+        machine.last_look = running.observer.record
         try:
             await machine.vm.proceed()
         except VmmError as error:
             await self._end(running, f"it was lost: {error}")
             raise
         machine.link.greet(self._database.sync if sync_first else None)
-        self._running[sandbox.id] = running
-        self._watch(running)
-        self._set_alarm(running)
+        self._supervisor.add(running, self._host.settings.sandbox.metrics_interval_secs)
         return sandbox
 
-    async def connect(self, sandbox_id: str, seconds: int, *, memory: bool) -> tuple[Sandbox, bool]:
+    async def connect(
+        self, sandbox_id: str, seconds: int, memory: bool, size: Mapping[str, int | None]
+    ) -> tuple[Sandbox, bool]:
         """Resumes it if need be, without `memory` from its disk alone, and says whether it did. Its
-        deadline only grows."""
+        deadline only grows. `size` may have `vcpus` and `memory_mib`."""
 
         async def work() -> tuple[Sandbox, bool]:
-            if running := self._running.get(sandbox_id):
-                await self._set_deadline(running, max(running.sandbox.ends_at, _deadline(seconds)))
+            running = self._running.get(sandbox_id)
+            sandbox = running.sandbox if running else await self.get(sandbox_id)
+            saved = None if running else await self._store.manifest(sandbox.placement.head)
+            reboots = saved is not None and not (memory and saved.platform)
+            changes: dict[str, Any] = {name: n for name, n in size.items() if n is not None}
+            if (spec := replace(sandbox.spec, **changes)) != sandbox.spec and not reboots:
+                raise InvalidRequest("a sandbox changes its size only as it boots again")
+            if running:
+                await self._set_deadline(running, max(sandbox.ends_at, _deadline(seconds)))
                 return running.sandbox, False
+            if reboots:
+                sandbox = await self._reboot(replace(sandbox, spec=spec))
+            sandbox = await self._start(sandbox, seconds, "booted again" if reboots else "resumed")
+            if reboots:
+                await outfitting.mount(self._running[sandbox_id].machine.link, spec.options.mounts)
+            return sandbox, True
+
+        async def unless_lost() -> tuple[Sandbox, bool]:
             try:
-                if not memory:
-                    await self._reboot(await self.get(sandbox_id))
-                return await self._start(await self.get(sandbox_id), seconds, records.save), True
+                return await work()
             except SnapshotLost as error:
                 await self._forget(sandbox_id, str(error))
                 raise NotRunning(sandbox_id, str(error)) from error
 
-        return await self._operations.run(sandbox_id, work)
+        return await self._operations.run(sandbox_id, unless_lost)
 
-    async def _reboot(self, paused: Sandbox) -> None:
-        def record(db: Connection, snapshot_id: str) -> None:
-            records.save(db, replace(paused, placement=Placement(snapshot_id), received={}))
-
+    async def _reboot(self, paused: Sandbox) -> Sandbox:
         size = MachineSize(vcpus=paused.spec.vcpus, memory_mib=paused.spec.memory_mib)
-        (await reboot(self._host, paused.placement.head, size, record, is_template=False)).release()
+        head, record = paused.placement.head, functools.partial(records.move_paused, paused)
+        with await reboot(self._host, head, size, record, is_template=False):
+            return await self.get(paused.id)
 
-    async def set_timeout(self, sandbox_id: str, seconds: int) -> None:
+    async def reconfigure(self, sandbox_id: str, event: str, **changes: object) -> None:
+        """Changes its options, whether it runs or not."""
+
         async def work() -> None:
-            await self._set_deadline(await self._require_running(sandbox_id), _deadline(seconds))
+            running = self._running.get(sandbox_id)
+            sandbox = running.sandbox if running else await self.get(sandbox_id)
+            sandbox = sandbox.with_options(**changes)
+            # Recorded first: whoever adopts or resumes it applies what the catalog has.
+            await self._database.run(records.save, sandbox, event)
+            if running:
+                running.sandbox = sandbox
+                if running.machine.egress and "policy" in changes:
+                    await running.machine.egress.change(sandbox.spec.options.policy)
+
+        await self._operations.run(sandbox_id, work)
+
+    async def patch_extension(self, sandbox_id: str, patch: dict[str, Any]) -> dict[str, Any]:
+        params = await self._hooks.patch(await self.get(sandbox_id), patch)
+        await self.reconfigure(sandbox_id, "its extension's parameters changed", extension=params)
+        return params
+
+    async def set_timeout(self, sandbox_id: str, seconds: int, *, may_shorten: bool = True) -> None:
+        async def work() -> None:
+            running = await self._require_running(sandbox_id)
+            earliest = 0 if may_shorten else running.sandbox.ends_at
+            await self._set_deadline(running, max(earliest, _deadline(seconds)))
 
         await self._operations.run(sandbox_id, work)
 
     async def _set_deadline(self, running: Running, ends_at: int) -> None:
         await self._save(running, replace(running.sandbox, ends_at=ends_at))
-        self._set_alarm(running)
+        self._supervisor.set_alarm(running)
 
     async def _save(self, running: Running, sandbox: Sandbox) -> None:
         await self._database.run(records.save, sandbox)
         running.sandbox = sandbox
 
-    async def pause(self, sandbox_id: str) -> None:
+    async def pause(self, sandbox_id: str, *, memory: bool = True, checked: bool = False) -> None:
         async def work() -> Hold:
             if sandbox_id not in self._running:
                 await self.get(sandbox_id)
                 raise Conflict(f"sandbox {sandbox_id} is already paused")
-            return await self._pause(self._running[sandbox_id])
+            if checked or not memory:
+                await _flush(self._running[sandbox_id])
+            return await self._pause(self._running[sandbox_id], memory=memory)
 
         with await self._operations.run(sandbox_id, work) as snapshot:
             await self._wait_as_configured(snapshot.id)
 
-    async def _pause(self, running: Running) -> Hold:
+    async def _pause(self, running: Running, *, memory: bool = True) -> Hold:
         sandbox = replace(running.sandbox, state=State.PAUSED, ends_at=now())
 
         def record(db: Connection, placement: Placement, received: dict[int, int]) -> None:
-            records.save(db, replace(sandbox, placement=placement, received=received))
+            records.save(db, replace(sandbox, placement=placement, received=received), "paused")
 
         snapshot = await running.machine.pause(record, NotRunning(sandbox.id, _PAUSED))
-        self._let_go(running)
-        return snapshot
+        self._supervisor.let_go(running)
+        await self._hooks.stop(sandbox)
+        if memory:
+            return snapshot
+        with snapshot:
+            move = functools.partial(records.move_paused, sandbox)
+            return await self._store.derive(snapshot.id, lambda manifest: manifest, move)
+
+    async def _expire(self, running: Running) -> None:
+        if running.sandbox.spec.on_timeout == "kill":
+            return await self._end(running, "it reached its timeout")
+        memory = running.sandbox.spec.options.pause_keeps_memory
+        try:
+            if not memory:
+                await _flush(running)
+        except Unhealthy:
+            memory = True
+        return (await self._pause(running, memory=memory)).release()
 
     async def _wait_as_configured(self, snapshot_id: str) -> None:
         if self._store.settings.wait_for == "durable":
             await self._store.wait_until_durable(snapshot_id)
 
-    async def snapshot(self, sandbox_id: str, name: str | None) -> names.Tagged:
+    async def snapshot(
+        self, sandbox_id: str, name: str | None, *, memory: bool = True
+    ) -> names.Tagged:
         tagged: list[names.Tagged] = []
 
         def bind(db: Connection, snapshot_id: str) -> None:
             tagged.append(names.bind(db, name, snapshot_id, sandbox_id=sandbox_id))
+            journal.note(db, sandbox_id, f"snapshot {tagged[0].reference} taken")
 
         async def work() -> Hold:
             if name:
                 await self._database.run(names.check_usable, name)
-            return await self._snapshot(sandbox_id, bind)
+            if memory:
+                return await self._snapshot(sandbox_id, bind)
+            await _flush(await self._require_running(sandbox_id))
+            with await self._snapshot(sandbox_id, lambda *_: None) as whole:
+                return await self._store.derive(whole.id, lambda manifest: manifest, bind)
 
         with await self._operations.run(sandbox_id, work) as snapshot:
             await self._wait_as_configured(snapshot.id)
@@ -237,12 +331,12 @@ class Sandboxes:
 
         async def moved(placement: Placement) -> None:
             await self._save(running, replace(running.sandbox, placement=placement))
-            self._watch(running)
+            self._supervisor.watch(running)
 
         try:
             snapshot = await running.machine.snapshot(record, moved)
         except Stranded as error:
-            self._let_go(running)
+            self._supervisor.let_go(running)
             await running.machine.close(NotRunning(sandbox_id, _PAUSED))
             await self._mark_paused(await self.get(sandbox_id))
             raise VmmError(
@@ -259,7 +353,8 @@ class Sandboxes:
     async def fork(self, sandbox_id: str, count: int, seconds: int) -> list[Sandbox | AenvError]:
         async def child(snapshot_id: str, spec: Spec) -> Sandbox | AenvError:
             try:
-                return await self._create(snapshot_id, spec, seconds)
+                async with self._operations.lock((sandbox := _new(snapshot_id, spec)).id):
+                    return await self._start(sandbox, seconds, f"forked from {sandbox_id}")
             except AenvError as error:
                 return error
 
@@ -288,69 +383,24 @@ class Sandboxes:
 
     async def _end(self, running: Running, reason: str) -> None:
         """The VMM goes first: on a full disk, that is what makes room for the catalog."""
-        self._let_go(running)
+        self._supervisor.let_go(running)
         await running.machine.close(NotRunning(running.sandbox.id, reason))
         await self._forget(running.sandbox.id, reason)
+        await self._hooks.stop(running.sandbox)
 
-    def _let_go(self, running: Running) -> None:
-        self._running.pop(running.sandbox.id, None)
-        for task in filter(None, (running.deadline, running.watcher)):
-            task.cancel()
+    async def _delete_if_expired(self, sandbox_id: str) -> None:
+        if ((await self.get(sandbox_id)).expires_at or math.inf) <= now():
+            await self._forget(sandbox_id, "it was paused for longer than its retention")
 
-    def _is_current(self, running: Running) -> bool:
-        return self._running.get(running.sandbox.id) is running
-
-    def _set_alarm(self, running: Running) -> None:
-        async def expire() -> None:
-            if not self._is_current(running) or running.sandbox.ends_at > now():
-                return
-            if running.sandbox.spec.on_timeout == "pause":
-                (await self._pause(running)).release()
-            else:
-                await self._end(running, "it reached its timeout")
-
-        async def wait() -> None:
-            while self._is_current(running):
-                await asyncio.sleep((running.sandbox.ends_at - now()) / _MICROSECONDS)
-                try:
-                    await self._operations.run(running.sandbox.id, expire)
-                except AenvError as error:
-                    log.warning("sandbox %s is past its timeout: %s", running.sandbox.id, error)
-                    await asyncio.sleep(_RETRY_SECONDS)
-
-        if running.deadline:
-            running.deadline.cancel()
-        running.deadline = self._tasks.start(wait(), f"deadline of {running.sandbox.id}")
-
-    def _watch(self, running: Running) -> None:
-        vm, sandbox_id = running.machine.vm, running.sandbox.id
-
-        async def react(trouble: Trouble) -> None:
-            if not self._is_current(running) or running.machine.vm is not vm:
-                return
-            if trouble is Trouble.STORAGE_FULL:
-                with contextlib.suppress(VmmError):
-                    await vm.proceed()
-                await running.machine.link.catch_up_clock()
-                return
-            reason = _ENDINGS[trouble]
-            if trouble is Trouble.VMM_EXITED:
-                reason += f" ({vm.last_words()})"
-            log.warning("sandbox %s ended: %s", sandbox_id, reason)
-            await self._end(running, reason)
-
-        async def watch() -> None:
-            with contextlib.suppress(ShuttingDown):
-                while self._is_current(running):
-                    trouble = await vm.next_trouble()
-                    if trouble is Trouble.STORAGE_FULL:
-                        log.warning("sandbox %s waits: the server's disk is full", sandbox_id)
-                        await asyncio.sleep(_RETRY_SECONDS)
-                    await self._operations.run(sandbox_id, functools.partial(react, trouble))
-
-        if running.watcher:
-            running.watcher.cancel()
-        running.watcher = self._tasks.start(watch(), f"watcher of {sandbox_id}")
+    async def _sweep_forever(self) -> None:
+        while True:
+            await asyncio.sleep(_SWEEP_SECONDS)
+            with contextlib.suppress(AenvError):
+                await self._database.run(journal.prune)
+                for each in await self._database.run(records.expired):
+                    await self._operations.run(
+                        each, functools.partial(self._delete_if_expired, each)
+                    )
 
     def on_disks(self, disk_names: Container[str] | None = None) -> list[Running]:
         """Those that are running, or those of them that have these disks."""
@@ -360,8 +410,8 @@ class Sandboxes:
     async def lose(self, running: Running) -> None:
         """For when its disk has failed."""
         async with self._operations.lock(running.sandbox.id):
-            if self._is_current(running):
-                await self._end(running, _ENDINGS[Trouble.STORAGE_FAILED])
+            if self._supervisor.is_current(running):
+                await self._end(running, ENDINGS[Trouble.STORAGE_FAILED])
 
     async def adopt(self, vms: dict[str, Vm]) -> list[MicroVm]:
         """Picks up where an earlier server stopped. Takes from `vms` those that are sandboxes."""
@@ -377,12 +427,14 @@ class Sandboxes:
         if vm_id is None:
             # Paused first, so that nothing is lost if no VMM will start.
             await self._mark_paused(sandbox)
-            await self._start(sandbox, None, records.save)
+            await self._start(sandbox, None, "moved to a fresh VMM")
             return
         try:
             if vm_id not in vms:
                 raise VmmError("its VMM ended while the server was down, or the host restarted")
             machine = await MicroVm.adopt(self._host, sandbox.id, sandbox.placement, vms.pop(vm_id))
+            async with undone_on_failure(lambda: machine.close(VmmError("it was not adopted"))):
+                await machine.connect(sandbox.spec.options)
         except AenvError as error:
             await self._forget(sandbox.id, f"it was lost: {error}")
             raise
@@ -391,6 +443,7 @@ class Sandboxes:
     def open(self) -> None:
         """Lets operations begin, those of deadlines that passed while the server was down too."""
         self._operations.is_open.set()
+        self._tasks.start(self._sweep_forever(), "retention")
 
     async def pause_all(self) -> None:
         """For shutting down. Raises if one could not be paused, and leaves that one running."""
@@ -399,10 +452,10 @@ class Sandboxes:
             async with self._starts:
                 (await self._pause(running)).release()
 
-        await self._operations.close()
-        await self._tasks.cancel()
+        await self.close()
         await gather_all(*map(pause, list(self._running.values())))
 
     async def close(self) -> None:
         await self._operations.close()
         await self._tasks.cancel()
+        await self._supervisor.close()

@@ -14,7 +14,11 @@ from agentenv.guest.link import Link
 from agentenv.host.tasks import gather_all
 from agentenv.layers.extents import data_size
 from agentenv.layers.store import Layer, new_layer_id
+from agentenv.network.egress import Egress
+from agentenv.network.hub import Hub
 from agentenv.network.slot import Slot
+from agentenv.sandboxes import outfitting
+from agentenv.sandboxes.options import Options
 from agentenv.snapshots.holds import Hold
 from agentenv.snapshots.manifest import Manifest, Role
 from agentenv.snapshots.settling import Frozen
@@ -22,6 +26,8 @@ from agentenv.snapshots.store import Checkpoint, SnapshotStore
 from agentenv.snapshots.views import FrozenPages, View
 from agentenv.vmm.drivers import Drivers
 from agentenv.vmm.interface import BootFiles, Driver, Hardware, Platform, Vm
+from agentenv.volumes.nfs import Exports
+from agentenv.volumes.store import Volumes
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,8 @@ class Host:
     drivers: Drivers
     boot_files: BootFiles
     settings: Settings
+    hub: Hub
+    volumes: Volumes
 
 
 @dataclass(frozen=True)
@@ -66,6 +74,8 @@ class MicroVm:
         self._resources = contextlib.AsyncExitStack()
         # Each of these two is None once a snapshot has taken it over.
         self._vm: Vm | None = None
+        # The last that a snapshot took over.
+        self._frozen: Vm | None = None
         self._upper: str | None = None
         self._views: dict[Role, View] = {}
         # None for an adopted VMM whose like this host can no longer start.
@@ -73,7 +83,11 @@ class MicroVm:
         self._platform: Platform
         self._disk_path: Path
         self._slot: Slot | None = None
+        self._has_certificates = False
+        # For the last look at its VMM and its network.
+        self.last_look: Callable[[], Awaitable[None]] | None = None
         self.link: Link
+        self.egress: Egress | None = None
 
     @property
     def vm(self) -> Vm:
@@ -137,6 +151,26 @@ class MicroVm:
         self._resources.callback(self._slot.close)
         self.link = Link(self._slot, self._host.settings.envd.init_timeout_secs, received)
 
+    async def connect(self, options: Options) -> None:
+        """Until then, the guest has no way out."""
+        assert self._slot
+        exports = Exports(self._host.volumes, {mount.volume_id for mount in options.mounts})
+        self.egress = Egress(self._host.hub, self._slot, options.policy, exports.serve)
+        self._resources.push_async_callback(self.egress.close)
+        await self.egress.open()
+
+    async def console_news(self) -> str:
+        frozen, self._frozen = self._frozen, None
+        return "".join([await vm.console_news() for vm in (frozen, self._vm) if vm])
+
+    async def environment(self) -> dict[str, str]:
+        """What every command starts with."""
+        network = self._host.settings.network
+        if network.ca_certificates_path and not self._has_certificates:
+            await outfitting.install_certificates(self.link, network.ca_certificates_path)
+            self._has_certificates = True
+        return self.defaults.environment | outfitting.variables(network)
+
     async def _switch(self, snapshot_id: str, *roles: Role) -> None:
         for role in roles:
             view = await self._store.views.open(snapshot_id, role)
@@ -177,6 +211,9 @@ class MicroVm:
         async with self._resources:
             if hasattr(self, "link"):
                 await self.link.cut(error)
+            if self.last_look:
+                last_look, self.last_look = self.last_look, None
+                await last_look()
             # First, since a VMM cannot die while blockd holds its I/O back. If blockd has died, its
             # devices have gone with it.
             with contextlib.suppress(StorageError):
@@ -202,6 +239,9 @@ class MicroVm:
                         old.release_network(), self._switch(self._head, Role.MEMORY, Role.MODULES)
                     )
                     await self._launch()
+                    # Before the old one is drained and killed.
+                    if self.last_look:
+                        await self.last_look()
                     await moved(self.placement)
                 await self.vm.proceed()
             except AenvError as error:
@@ -280,7 +320,7 @@ class MicroVm:
                 undo.pop_all()
 
             if freeze:
-                self._vm = None
+                self._vm, self._frozen = None, vm
             else:
                 baseline.close()
             if disk is None:

@@ -1,18 +1,18 @@
 """Sandboxes in the catalog. Each function is part of a transaction."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from enum import StrEnum
 from typing import Any, Literal
 
-from sqlalchemy import Connection, Row, delete, exists, insert, or_, select, update
+from sqlalchemy import Connection, Row, delete, exists, func, insert, or_, select, update
 
 from agentenv.catalog.paging import Page, PageRequest, fetch_page
 from agentenv.catalog.schema import endings, now, sandbox_metadata, sandboxes, templates
 from agentenv.errors import NotRunning
+from agentenv.sandboxes import journal
 from agentenv.sandboxes.microvm import Placement
-
-_ENDINGS_KEPT = 7 * 24 * 3600 * 10**6
+from agentenv.sandboxes.options import Options
 
 
 class State(StrEnum):
@@ -32,6 +32,7 @@ class Spec:
     vcpus: int
     memory_mib: int
     disk_mib: int
+    options: Options
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,22 @@ class Sandbox:
     placement: Placement
     idempotency_key: str | None = None
     received: dict[int, int] = field(default_factory=dict)
+    resumed_at: int = 0
+
+    @property
+    def environment(self) -> dict[str, str]:
+        identity = {"E2B_SANDBOX_ID": self.id, "E2B_TEMPLATE_ID": self.spec.template_id}
+        return {"E2B_SANDBOX": "true", **identity, **self.spec.environment}
+
+    @property
+    def expires_at(self) -> int | None:
+        """`ends_at` is when a paused one was paused."""
+        kept = self.spec.options.retention_seconds
+        return None if kept is None or self.state is State.RUNNING else self.ends_at + kept * 10**6
+
+    def with_options(self, **changes: object) -> "Sandbox":
+        options = self.spec.options.model_copy(update=changes)
+        return replace(self, spec=replace(self.spec, options=options))
 
 
 @dataclass(frozen=True)
@@ -55,9 +72,12 @@ class Filter:
 
 
 def _sandbox(row: Row[Any]) -> Sandbox:
+    values = {each.name: getattr(row, each.name) for each in fields(Spec)}
+    values["options"] = Options.model_validate(row.options)
     return Sandbox(
         id=row.id,
-        spec=Spec(*(getattr(row, each.name) for each in fields(Spec))),
+        spec=Spec(**values),
+        resumed_at=row.resumed_at,
         state=State(row.state),
         started_at=row.started_at,
         ends_at=row.ends_at,
@@ -70,12 +90,14 @@ def _sandbox(row: Row[Any]) -> Sandbox:
 def _changeable(sandbox: Sandbox) -> dict[str, Any]:
     received = list(sandbox.received.items())
     values = {"state": sandbox.state, "ends_at": sandbox.ends_at, "received": received}
-    return values | asdict(sandbox.placement)
+    times = {"resumed_at": sandbox.resumed_at, "expires_at": sandbox.expires_at}
+    spec = vars(sandbox.spec) | {"options": sandbox.spec.options.model_dump(mode="json")}
+    return values | times | spec | asdict(sandbox.placement)
 
 
 def add(db: Connection, sandbox: Sandbox) -> None:
     values = {"started_at": sandbox.started_at, "idempotency_key": sandbox.idempotency_key}
-    values |= {"id": sandbox.id} | asdict(sandbox.spec) | _changeable(sandbox)
+    values |= {"id": sandbox.id} | _changeable(sandbox)
     db.execute(insert(sandboxes), values)
     spawns = {"spawn_count": templates.c.spawn_count + 1, "spawned_at": sandbox.started_at}
     db.execute(update(templates).where(templates.c.id == sandbox.spec.template_id).values(spawns))
@@ -84,13 +106,19 @@ def add(db: Connection, sandbox: Sandbox) -> None:
         db.execute(insert(sandbox_metadata), rows)
 
 
-def save(db: Connection, sandbox: Sandbox) -> None:
+def save(db: Connection, sandbox: Sandbox, *events: str) -> None:
     db.execute(update(sandboxes).where(sandboxes.c.id == sandbox.id), _changeable(sandbox))
+    journal.note(db, sandbox.id, *events)
+
+
+def move_paused(sandbox: Sandbox, db: Connection, snapshot_id: str) -> None:
+    """To a snapshot that has none of its processes."""
+    save(db, replace(sandbox, placement=Placement(snapshot_id), received={}))
 
 
 def end(db: Connection, sandbox_id: str, reason: str) -> None:
     db.execute(delete(sandboxes).where(sandboxes.c.id == sandbox_id))
-    db.execute(delete(endings).where(endings.c.ended_at < now() - _ENDINGS_KEPT))
+    journal.note(db, sandbox_id, f"ended: {reason}")
     db.execute(insert(endings), {"sandbox_id": sandbox_id, "reason": reason, "ended_at": now()})
 
 
@@ -110,6 +138,21 @@ def with_key(db: Connection, idempotency_key: str) -> Sandbox | None:
 def running(db: Connection) -> list[Sandbox]:
     query = select(sandboxes).where(sandboxes.c.state == State.RUNNING)
     return [_sandbox(row) for row in db.execute(query)]
+
+
+def expired(db: Connection) -> list[str]:
+    return list(db.scalars(select(sandboxes.c.id).where(sandboxes.c.expires_at <= now())))
+
+
+def ids(db: Connection) -> list[str]:
+    return list(db.scalars(select(sandboxes.c.id)))
+
+
+def totals(db: Connection, state: State) -> tuple[int, int, int]:
+    """How many there are, their vCPUs, and their MiB of memory."""
+    sums = (func.coalesce(func.sum(sandboxes.c[name]), 0) for name in ("vcpus", "memory_mib"))
+    count, vcpus, memory = db.execute(select(func.count(), *sums).filter_by(state=state)).one()
+    return count, vcpus, memory
 
 
 def search(db: Connection, wanted: Filter, request: PageRequest) -> Page[Sandbox]:

@@ -9,7 +9,6 @@ from agentenv.errors import GuestUnreachable
 from agentenv.guest import commands
 from agentenv.guest.commands import CommandStream, Ending, Launch, Output
 from agentenv.sandboxes.microvm import MicroVm
-from agentenv.snapshots.manifest import GuestDefaults
 
 SHORT_SECONDS = 300
 
@@ -23,18 +22,17 @@ def printable(text: str) -> str:
     return _CONTROLS.sub("", text.replace("\n", " "))
 
 
-def shell(script: str, defaults: GuestDefaults, seconds: float = 0) -> Launch:
-    arguments, limit = ["/bin/bash", "-l", "-c", script], round(seconds * 1000)
-    return Launch(
-        arguments, defaults.environment, defaults.user, defaults.workdir, timeout_ms=limit
-    )
+async def shell(machine: MicroVm, script: str, user: str = "", seconds: float = 0) -> Launch:
+    arguments, defaults = ["/bin/bash", "-l", "-c", script], machine.defaults
+    context = await machine.environment(), user or defaults.user, defaults.workdir
+    return Launch(arguments, *context, timeout_ms=round(seconds * 1000))
 
 
 async def run_script(machine: MicroVm, script: str) -> bytes:
     """Both of its streams, whatever its status."""
     try:
         async with asyncio.timeout(SHORT_SECONDS):
-            return (await commands.run(machine.link, shell(script, machine.defaults)))[1]
+            return (await commands.run(machine.link, await shell(machine, script)))[1]
     except TimeoutError:
         raise GuestUnreachable("the guest did not finish a short command") from None
 

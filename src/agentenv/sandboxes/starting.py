@@ -6,7 +6,7 @@ import re
 import shlex
 from collections.abc import Callable
 
-from agentenv.errors import BuildError, GuestRefusal
+from agentenv.errors import BuildError, PortClosed
 from agentenv.guest import commands, files, ports
 from agentenv.guest.link import Link
 from agentenv.host.tasks import cancel
@@ -26,7 +26,7 @@ _PROCESS = re.compile(r"pgrep ([\w-]+) > /dev/null")
 
 
 async def _has_status(link: Link, port: int, path: str, status: str) -> bool:
-    with contextlib.suppress(GuestRefusal, OSError, ValueError):
+    with contextlib.suppress(PortClosed, OSError, ValueError):
         async with ports.dialled(link, port) as (reader, writer):
             writer.write(f"GET {path} HTTP/1.0\r\nHost: localhost:{port}\r\n\r\n".encode())
             return (await reader.readline()).split()[1:2] == [status.encode()]
@@ -45,7 +45,7 @@ async def _is_ready(machine: MicroVm, command: str, transcript: Transcript) -> b
     if found := _PROCESS.fullmatch(command):
         test = f'read -r n <"$f" && case $n in *{shlex.quote(found[1])}*) exit 0; esac'
         command = f"for f in /proc/[0-9]*/comm; do {test}; done 2>/dev/null; exit 1"
-    async with commands.start(link, shell(command, machine.defaults)) as stream:
+    async with commands.start(link, await shell(machine, command)) as stream:
         return not (await transcript.follow(stream)).wait_status
 
 
@@ -69,7 +69,7 @@ async def start_up(
         try:
             async with asyncio.timeout(seconds):
                 if boot.start_command:
-                    launch = shell(boot.start_command, machine.defaults)
+                    launch = await shell(machine, boot.start_command)
                     stream = await stack.enter_async_context(commands.start(machine.link, launch))
                     ended = asyncio.create_task(transcript.follow(stream))
                     stack.push_async_callback(cancel, ended)

@@ -91,6 +91,10 @@ def tags_of(db: Connection, template_id: str) -> list[Tagged]:
     return list(map(_tagged, db.execute(query)))
 
 
+def build_ids(db: Connection) -> list[str]:
+    return list(db.scalars(select(tags.c.build_id).distinct()))
+
+
 def resolve(db: Connection, reference: str) -> Tagged:
     name, tag = split(reference)
     tag = tag or DEFAULT_TAG

@@ -118,7 +118,7 @@ class Builder:
 
     async def _guest_on_the_disk(self) -> MicroVm:
         self._machine = self._machine or await self._guest.enter_async_context(
-            workshop.workshop(self._host, self._disk_id, self._recipe.size)
+            workshop.workshop(self._host, self._disk_id, self._recipe.size, online=True)
         )
         return self._machine
 
@@ -174,6 +174,7 @@ class Builder:
             recipe.size,
             lambda db, snapshot_id: cache.put(db, key, snapshot_id),
             is_template=True,
+            online=True,
             change=change,
             say=self._log.output,
         )

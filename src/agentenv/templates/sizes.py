@@ -165,7 +165,13 @@ class Templates:
             if found := await self._store.database.run(lambda db: db.scalar(query)):
                 return str(found)
             with await reboot(
-                self._host, tagged.snapshot_id, size, record, is_template=True, change=change
+                self._host,
+                tagged.snapshot_id,
+                size,
+                record,
+                is_template=True,
+                online=tagged.recipe is not None,
+                change=change,
             ) as snapshot:
                 return snapshot.id
 

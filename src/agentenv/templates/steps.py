@@ -78,7 +78,7 @@ class Performer:
         defaults = self.machine.defaults
         first, second, owner = (expand(step.argument(at), defaults.environment) for at in range(3))
         if step.kind == "RUN":
-            await self._run(step.arguments[0], step.argument(1) or defaults.user)
+            await self._run(step.arguments[0], step.argument(1))
         elif step.kind == "COPY":
             if not (archive := self.uploads.find(step.files_key or "")):
                 raise BuildError("its files have not been uploaded")
@@ -110,8 +110,10 @@ class Performer:
         return posixpath.join("/", path)
 
     async def _run(self, script: str, user: str) -> None:
-        transcript, defaults = Transcript(self.say), self.machine.defaults
-        launch = shell(script, defaults.model_copy(update={"user": user}), self.seconds)
+        transcript, launch = (
+            Transcript(self.say),
+            await shell(self.machine, script, user, self.seconds),
+        )
         async with commands.start(self.machine.link, launch) as stream:
             if (ending := await transcript.follow(stream)).wait_status:
                 raise BuildError(transcript.explain(f"it failed with {ending}"))

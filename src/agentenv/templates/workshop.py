@@ -13,10 +13,12 @@ from agentenv.vmm.interface import MachineSize
 
 
 @contextlib.asynccontextmanager
-async def workshop(host: Host, disk_id: str, size: MachineSize) -> AsyncIterator[MicroVm]:
+async def workshop(
+    host: Host, disk_id: str, size: MachineSize, *, online: bool
+) -> AsyncIterator[MicroVm]:
     plain = await host.store.disk_of(disk_id, size, lambda disk: disk.with_boot(is_plain=True))
     with plain:
-        async with running(host, plain.id) as machine:
+        async with running(host, plain.id, online=online) as machine:
             yield machine
 
 
@@ -37,7 +39,7 @@ async def clean_disk(host: Host, tagged: Tagged) -> Hold:
     if manifest.platform and tagged.recipe is None:
         opening = running(host, manifest.id)
     else:
-        opening = workshop(host, manifest.id, manifest.size)
+        opening = workshop(host, manifest.id, manifest.size, online=False)
     async with opening as machine:
         with await seal(machine) as disk:
             await store.database.run(cache.put, key, disk.id)

@@ -8,6 +8,21 @@ from pathlib import Path
 from agentenv.vmm.hardware import CONSOLE_SIZE
 
 
+class Tail:
+    def __init__(self) -> None:
+        self._kept, self._unseen = b"", 0
+
+    def add(self, data: bytes) -> None:
+        self._kept, self._unseen = (self._kept + data)[-CONSOLE_SIZE:], self._unseen + len(data)
+
+    def text(self) -> str:
+        return self._kept.decode(errors="replace")
+
+    def news(self) -> str:
+        unseen, self._unseen = self._unseen, 0
+        return self._kept[-unseen:].decode(errors="replace") if unseen else ""
+
+
 class Console:
     """A guest that floods it fills neither the host's disk nor the server's memory."""
 
@@ -16,17 +31,16 @@ class Console:
             os.mkfifo(path)
         # For writing too, so that the pipe never ends, and its writer never gets SIGPIPE.
         self.fd = os.open(path, os.O_RDWR | os.O_NONBLOCK)
-        self._tail = bytearray()
+        self._tail = Tail()
         asyncio.get_running_loop().add_reader(self.fd, self._read)
 
     def _read(self) -> None:
         with contextlib.suppress(OSError):
-            self._tail += os.read(self.fd, CONSOLE_SIZE)
-            del self._tail[:-CONSOLE_SIZE]
+            self._tail.add(os.read(self.fd, CONSOLE_SIZE))
 
-    def text(self) -> str:
+    def tail(self) -> Tail:
         self._read()
-        return self._tail.decode(errors="replace")
+        return self._tail
 
     def close(self) -> None:
         if self.fd >= 0:

@@ -74,7 +74,7 @@ class FirecrackerVm:
         raise VmmError(f"Firecracker did not start: {self.last_words()}")
 
     def last_words(self) -> str:
-        return f"{self.jail.process.last_words()} {self._console.text()[-_LAST_WORDS:]!r}"
+        return f"{self.jail.process.last_words()} {self._console.tail().text()[-_LAST_WORDS:]!r}"
 
     async def _refusal_of(self, request: Request) -> str | None:
         self._session = self._session or aiohttp.ClientSession(
@@ -164,13 +164,16 @@ class FirecrackerVm:
 
     async def next_trouble(self) -> Trouble:
         await self.jail.process.exited.wait()
-        console = self._console.text()
+        console = self._console.tail().text()
         if "Kernel panic" in console:
             return Trouble.GUEST_PANICKED
         return Trouble.GUEST_SHUT_DOWN if self.jail.process.status == 0 else Trouble.VMM_EXITED
 
     async def console(self) -> str:
-        return self._console.text()
+        return self._console.tail().text()
+
+    async def console_news(self) -> str:
+        return self._console.tail().news()
 
     async def kill(self) -> None:
         self._console.close()

@@ -121,6 +121,9 @@ class Vm(Protocol):
     async def console(self) -> str:
         """The end of what the guest printed, for explaining a failure."""
 
+    async def console_news(self) -> str:
+        """What it has printed since the last call, or the end of that."""
+
     def last_words(self) -> str:
         """How the process ended."""
 

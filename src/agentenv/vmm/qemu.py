@@ -19,6 +19,7 @@ from agentenv.host.tasks import cancel, gather_all, undone_on_failure
 from agentenv.layers.extents import Table
 from agentenv.network.slot import CARDS, Slot, replace_taps_of, slot_or_new
 from agentenv.vmm import hardware as parts
+from agentenv.vmm.console import Tail
 from agentenv.vmm.interface import ANSWER_SECONDS, BootFiles, Hardware, Trouble, read_state
 from agentenv.vmm.pagemap import changed_pages
 from agentenv.vmm.qemu_machine import QemuMachine
@@ -43,7 +44,7 @@ class QemuVm:
     def __init__(self, jail: Jail) -> None:
         self.jail = jail
         self._monitor = _Monitor()
-        self._console = b""
+        self._console = Tail()
         self._socket: socket.socket
 
     @classmethod
@@ -145,15 +146,23 @@ class QemuVm:
         panicked = "Kernel panic" in await self.console()
         return Trouble.GUEST_PANICKED if panicked else Trouble.GUEST_SHUT_DOWN
 
-    async def console(self) -> str:
+    async def _tail(self) -> Tail:
         # In pieces: the monitor's client refuses long lines. Each can be read only once.
         with contextlib.suppress(VmmError):
             for _ in range(parts.CONSOLE_SIZE // _CONSOLE_PIECE):
                 piece = await self.execute(
                     "ringbuf-read", device="console", size=_CONSOLE_PIECE, format="base64"
                 )
-                self._console = (self._console + base64.b64decode(piece))[-parts.CONSOLE_SIZE :]
-        return self._console.decode(errors="replace")
+                if not piece:
+                    break
+                self._console.add(base64.b64decode(piece))
+        return self._console
+
+    async def console(self) -> str:
+        return (await self._tail()).text()
+
+    async def console_news(self) -> str:
+        return (await self._tail()).news()
 
     async def kill(self) -> None:
         await self.jail.destroy()

@@ -1,4 +1,4 @@
-"""Layers, snapshots, templates and sandboxes."""
+"""Layers, snapshots, templates, sandboxes and volumes."""
 
 from alembic import op
 from sqlalchemy import JSON, BigInteger, Column, ForeignKey, Integer, LargeBinary, Text
@@ -93,6 +93,9 @@ def upgrade() -> None:
         *(Column(name, Integer, nullable=False) for name in ("vcpus", "memory_mib", "disk_mib")),
         *(Column(name, BigInteger, nullable=False) for name in ("started_at", "ends_at")),
         Column("idempotency_key", Text, unique=True),
+        Column("options", JSON, nullable=False),
+        Column("resumed_at", BigInteger, nullable=False),
+        Column("expires_at", BigInteger, index=True),
         _snapshot("head"),
         _snapshot("origin", nullable=True),
     )
@@ -109,3 +112,45 @@ def upgrade() -> None:
         Column("reason", Text, nullable=False),
         Column("ended_at", BigInteger, nullable=False, index=True),
     )
+    op.create_table(
+        "events",
+        Column("id", Integer, primary_key=True),
+        Column("sandbox_id", Text, nullable=False, index=True),
+        Column("time", BigInteger, nullable=False),
+        *(Column(name, Text, nullable=False) for name in ("source", "text")),
+    )
+    op.create_table(
+        "refusals",
+        *map(_key, ("sandbox_id", "epoch", "destination")),
+        Column("count", BigInteger, nullable=False),
+    )
+    _create_volumes()
+
+
+def _create_volumes() -> None:
+    def numbers(names: str) -> list[Column[int]]:
+        return [Column(name, BigInteger, nullable=False) for name in names.split()]
+
+    op.create_table(
+        "volumes",
+        _key("id"),
+        Column("name", Text, nullable=False, unique=True),
+        *numbers("root used_bytes"),
+    )
+    owner = ForeignKey("volumes.id", ondelete="CASCADE")
+    op.create_table(
+        "volume_nodes",
+        Column("id", BigInteger, primary_key=True),
+        Column("volume_id", Text, owner, nullable=False, index=True),
+        *numbers("mode uid gid size links modified_ns changed_ns parent"),
+        Column("target", LargeBinary, nullable=False),
+    )
+    owner = ForeignKey("volume_nodes.id", ondelete="CASCADE")
+    op.create_table(
+        "volume_entries",
+        Column("id", Integer, primary_key=True),
+        Column("parent", BigInteger, owner, nullable=False, index=True),
+        Column("name", LargeBinary, nullable=False),
+        *numbers("node"),
+    )
+    op.create_index("ix_volume_entries_name", "volume_entries", ["parent", "name"], unique=True)

@@ -1,0 +1,256 @@
+"""E2B's routes for sandboxes, and AgentENV's."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+from urllib.parse import parse_qsl, unquote
+
+from fastapi import APIRouter, Header, Query, Response
+from pydantic import AwareDatetime
+from starlette.responses import JSONResponse
+
+from agentenv.api import control_requests as bodies
+from agentenv.api.credentials import Credentials
+from agentenv.api.errors import error_body
+from agentenv.api.snapshots import Wait, durability
+from agentenv.api.wording import (
+    ENVD_VERSION,
+    EVERYTHING,
+    Cursor,
+    Limit,
+    Several,
+    microseconds_of,
+    paged,
+    rfc3339,
+    words_of,
+)
+from agentenv.catalog.paging import PageRequest
+from agentenv.errors import AenvError, Conflict, InvalidRequest, Unsupported
+from agentenv.node import Node
+from agentenv.sandboxes.records import Filter, Sandbox, Spec, State
+from agentenv.snapshots.records import manifest_of
+from agentenv.templates.sizes import Shape
+
+Key = Annotated[str | None, Header(max_length=256)]
+
+
+def _identity(sandbox: Sandbox) -> dict[str, Any]:
+    alias = {"alias": sandbox.spec.alias} if sandbox.spec.alias else {}
+    names = {"sandboxID": sandbox.id, "templateID": sandbox.spec.template_id, **alias}
+    return {**names, "clientID": "aenv", "envdVersion": ENVD_VERSION}
+
+
+def _listed(sandbox: Sandbox) -> dict[str, Any]:
+    options = sandbox.spec.options
+    return {
+        **_identity(sandbox),
+        "state": sandbox.state,
+        "startedAt": rfc3339(sandbox.started_at),
+        "endAt": rfc3339(sandbox.ends_at),
+        "cpuCount": sandbox.spec.vcpus,
+        "memoryMB": sandbox.spec.memory_mib,
+        "diskSizeMB": sandbox.spec.disk_mib,
+        "metadata": sandbox.spec.metadata,
+        "pausedRetentionSeconds": options.retention_seconds,
+        "expiresAt": sandbox.expires_at and rfc3339(sandbox.expires_at),
+        "volumeMounts": [{"name": each.name, "path": each.path} for each in options.mounts],
+    }
+
+
+@dataclass(frozen=True)
+class Views:
+    credentials: Credentials
+    # Always sent: without it the SDKs would make URLs under E2B's own domain.
+    domain: str
+
+    def access(self, sandbox: Sandbox) -> dict[str, Any]:
+        options, view = sandbox.spec.options, {**_identity(sandbox), "domain": self.domain}
+        if options.is_secure:
+            view["envdAccessToken"] = self.credentials.access_token(sandbox.id)
+        if not options.ingress.is_public:
+            view["trafficAccessToken"] = self.credentials.traffic_token(sandbox.id)
+        return view
+
+    def detail(self, sandbox: Sandbox) -> dict[str, Any]:
+        options = sandbox.spec.options
+        policy, ingress = options.policy, options.ingress
+        network = {
+            "allowOut": policy.allow,
+            "denyOut": policy.deny,
+            "httpsPorts": ingress.tls_ports,
+            **({"maskRequestHost": ingress.host_mask} if ingress.host_mask else {}),
+            "allowPublicTraffic": ingress.is_public,
+            "exposeLocalhostPorts": ingress.reaches_loopback,
+        }
+        lifecycle = {"autoResume": bool(options.wake_seconds), "onTimeout": sandbox.spec.on_timeout}
+        more = {"network": network, "allowInternetAccess": policy.internet, "lifecycle": lifecycle}
+        return _listed(sandbox) | self.access(sandbox) | more
+
+
+def _parse_states(values: list[str] | None) -> list[State]:
+    try:
+        return [State(state) for state in words_of(values)] or list(State)
+    except ValueError:
+        raise InvalidRequest("state must be running, paused, or both with a comma") from None
+
+
+def _parse_metadata(text: str) -> dict[str, str]:
+    try:
+        pairs = parse_qsl(text, keep_blank_values=True, strict_parsing=True, max_num_fields=100)
+    except ValueError:
+        raise InvalidRequest("metadata must be key=value&key=value, with at most 100") from None
+    return {unquote(key): unquote(value) for key, value in pairs}
+
+
+def starting_routes(node: Node, views: Views) -> APIRouter:
+    router, sandboxes = APIRouter(), node.sandboxes
+
+    async def start(
+        reference: str, shape: Shape, body: bodies.CreateRequest, key: str | None
+    ) -> Response:
+        volumes, is_cold = node.host.volumes, isinstance(body, bodies.ColdRequest)
+        options = body.options(
+            [
+                each.mount((await volumes.get(name=each.name)).id)
+                for each in body.volume_mounts or ()
+            ]
+        )
+        template = node.templates.resolved(reference, shape, memory=body.memory, is_image=is_cold)
+        async with template as (tagged, manifest):
+            spec = Spec(
+                template_id=tagged.template_id,
+                alias=tagged.name,
+                metadata=body.metadata or {},
+                environment=body.env_vars or {},
+                on_timeout="pause" if body.auto_pause else "kill",
+                vcpus=manifest.size.vcpus,
+                memory_mib=manifest.size.memory_mib,
+                disk_mib=manifest.root_size >> 20,
+                options=options,
+            )
+            sandbox = await sandboxes.create(manifest.id, spec, body.timeout, key, is_cold=is_cold)
+        return JSONResponse(views.access(sandbox), 201, {"x-agentenv-sandbox-id": sandbox.id})
+
+    @router.post("/v2/sandboxes")
+    async def create(
+        body: bodies.CreateRequest | None = None, idempotency_key: Key = None
+    ) -> Response:
+        body = body or bodies.CreateRequest()
+        return await start(body.template_id, body.shape, body, idempotency_key)
+
+    @router.post("/sandboxes")
+    async def create_v1(body: bodies.FirstCreateRequest, idempotency_key: Key = None) -> Response:
+        return await create(body, idempotency_key)
+
+    @router.post("/sandboxes-cold")
+    async def create_cold(body: bodies.ColdRequest, idempotency_key: Key = None) -> Response:
+        shape = body.cold_shape(node.settings.firecracker.allowed_extra_boot_args_prefixes)
+        return await start(body.image, shape, body, idempotency_key)
+
+    @router.post("/sandboxes/{sandbox_id}/connect")
+    @router.post("/v2/sandboxes/{sandbox_id}/connect")
+    async def connect(sandbox_id: str, body: bodies.ConnectRequest | None = None) -> Response:
+        body = body or bodies.ConnectRequest()
+        size = {"vcpus": body.cpu_count, "memory_mib": body.memory_mb}
+        sandbox, resumed = await sandboxes.connect(sandbox_id, body.timeout, body.memory, size)
+        return JSONResponse(views.access(sandbox), 201 if resumed else 200)
+
+    @router.post("/sandboxes/{sandbox_id}/resume")
+    async def resume(sandbox_id: str, body: bodies.ResumeRequest | None = None) -> Response:
+        body, sandbox = body or bodies.ResumeRequest(), await sandboxes.get(sandbox_id)
+        if sandbox.state is State.RUNNING:
+            raise Conflict(f"sandbox {sandbox_id} is already running")
+        if body.auto_pause not in (None, sandbox.spec.on_timeout == "pause"):
+            raise Unsupported("changing autoPause on a resume")
+        return await connect(sandbox_id, body)
+
+    @router.post("/sandboxes/{sandbox_id}/fork")
+    async def fork(sandbox_id: str, body: bodies.ForkRequest | None = None) -> Response:
+        body = body or bodies.ForkRequest()
+        children = await sandboxes.fork(sandbox_id, body.count, body.timeout)
+        results = [
+            {"error": error_body(child)}
+            if isinstance(child, AenvError)
+            else {"sandbox": views.access(child)}
+            for child in children
+        ]
+        return JSONResponse(results, 201)
+
+    return router
+
+
+def finding_routes(node: Node, views: Views) -> APIRouter:
+    router, sandboxes, store = APIRouter(), node.sandboxes, node.store
+
+    @router.get("/sandboxes/{sandbox_id}")
+    async def describe(sandbox_id: str, wait: Wait = None) -> Response:
+        sandbox = await sandboxes.get(sandbox_id)
+        detail = views.detail(sandbox)
+        if sandbox.state is State.PAUSED:
+            with store.holds.take(sandbox.placement.head) as head:
+                has_memory = (await store.database.run(manifest_of, head.id)).platform
+                detail["pauseMode"] = "full" if has_memory else "filesystem"
+                detail |= await durability(store, head.id, wait)
+        return JSONResponse(detail)
+
+    @router.get("/v2/sandboxes")
+    async def search(
+        state: Several = None,
+        metadata: str = "",
+        template: str | None = None,
+        started_after: Annotated[AwareDatetime | None, Query(alias="startedAfter")] = None,
+        order: Literal["asc", "desc"] = "desc",
+        limit: Limit = 100,
+        cursor: Cursor = None,
+    ) -> Response:
+        since = microseconds_of(started_after) if started_after else None
+        wanted = Filter(_parse_states(state), _parse_metadata(metadata), template, since)
+        page = await sandboxes.search(wanted, PageRequest(limit, cursor, order == "asc"))
+        return paged(page, [_listed(sandbox) for sandbox in page.items])
+
+    @router.get("/sandboxes")
+    async def list_running(metadata: str = "") -> Response:
+        return await search([State.RUNNING], metadata, limit=EVERYTHING)
+
+    @router.get("/sandboxes/{sandbox_id}/custom-extension-params")
+    async def extension_params(sandbox_id: str) -> Response:
+        return JSONResponse((await sandboxes.get(sandbox_id)).spec.options.extension)
+
+    return router
+
+
+def changing_routes(node: Node) -> APIRouter:
+    router, sandboxes = APIRouter(prefix="/sandboxes/{sandbox_id}"), node.sandboxes
+
+    @router.delete("", status_code=204)
+    async def kill(sandbox_id: str) -> None:
+        await sandboxes.kill(sandbox_id)
+
+    @router.post("/timeout", status_code=204)
+    async def set_timeout(sandbox_id: str, body: bodies.TimeoutRequest) -> None:
+        await sandboxes.set_timeout(sandbox_id, body.timeout)
+
+    @router.post("/refreshes", status_code=204)
+    async def refresh(sandbox_id: str, body: bodies.RefreshRequest | None = None) -> None:
+        seconds = (body or bodies.RefreshRequest()).duration
+        await sandboxes.set_timeout(sandbox_id, seconds, may_shorten=False)
+
+    @router.post("/pause", status_code=204)
+    async def pause(sandbox_id: str, body: bodies.PauseRequest | None = None) -> None:
+        body = body or bodies.PauseRequest()
+        await sandboxes.pause(sandbox_id, memory=body.memory, checked=body.require_healthy_guest)
+
+    @router.put("/network", status_code=204)
+    async def set_network(sandbox_id: str, body: bodies.NetworkUpdate) -> None:
+        policy = body.policy(body.allow_internet_access)
+        await sandboxes.reconfigure(sandbox_id, "its network policy changed", policy=policy)
+
+    @router.put("/paused-retention", status_code=204)
+    async def set_retention(sandbox_id: str, body: bodies.RetentionRequest) -> None:
+        seconds = body.paused_retention_seconds
+        await sandboxes.reconfigure(sandbox_id, "its retention changed", retention_seconds=seconds)
+
+    @router.patch("/custom-extension-params")
+    async def patch_extension_params(sandbox_id: str, body: dict[str, Any]) -> Response:
+        return JSONResponse(await sandboxes.patch_extension(sandbox_id, body))
+
+    return router

@@ -1,0 +1,88 @@
+"""Network devices in the calling thread's namespace. Every function blocks."""
+
+import contextlib
+import os
+import socket
+import struct
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+_NEW_LINK, _DELETE_LINK, _NEW_ADDRESS, _GET_ADDRESS, _NEW_ROUTE = 16, 17, 20, 22, 24
+_REQUEST_AND_ACK, _CREATE, _DUMP = 0x5, 0x600, 0x300
+_ERROR, _DONE = 2, 3
+_NAME, _LINK_INFO, _NAMESPACE_FD, _KIND, _DATA, _PEER = 3, 18, 28, 1, 2, 1
+_LOCAL, _GATEWAY = 2, 5
+_MAIN_TABLE, _STATIC, _UNICAST, _UP = 254, 4, 1, 1
+
+
+def apply_settings(settings: Mapping[str, str]) -> None:
+    for name, value in settings.items():
+        # Older kernels lack some, and a kernel may have no IPv6.
+        with contextlib.suppress(FileNotFoundError):
+            Path("/proc/sys/net", name).write_text(value)
+
+
+def _attribute(kind: int, value: bytes) -> bytes:
+    return struct.pack("HH", 4 + len(value), kind) + value + bytes(-len(value) % 4)
+
+
+def _link(name: str, flags: int = 0) -> bytes:
+    return struct.pack("8xII", flags, flags) + _attribute(_NAME, name.encode() + b"\0")
+
+
+def _exchange(kind: int, flags: int, body: bytes) -> Iterator[bytes]:
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW) as netlink:
+        netlink.send(struct.pack("IHH8x", 16 + len(body), kind, _REQUEST_AND_ACK | flags) + body)
+        while data := netlink.recv(1 << 16):
+            while data:
+                size, answer, code = struct.unpack_from("IH10xi", data)
+                if answer in (_ERROR, _DONE):
+                    if code:
+                        raise OSError(-code, os.strerror(-code))
+                    return
+                yield data[16:size]
+                data = data[size + -size % 4 :]
+
+
+def _change(kind: int, flags: int, body: bytes) -> None:
+    list(_exchange(kind, flags, body))
+
+
+def add_pair(name: str, peer: str, peer_namespace: int) -> None:
+    """Two veth devices. It raises FileExistsError if a name is taken."""
+    other = _link(peer) + _attribute(_NAMESPACE_FD, struct.pack("i", peer_namespace))
+    info = _attribute(_KIND, b"veth") + _attribute(_DATA, _attribute(_PEER, other))
+    _change(_NEW_LINK, _CREATE, _link(name) + _attribute(_LINK_INFO, info))
+
+
+def bring_up(name: str, address: str) -> None:
+    """As one end of a link that has two addresses."""
+    header = struct.pack("BB2xI", socket.AF_INET, 31, socket.if_nametoindex(name))
+    _change(_NEW_ADDRESS, _CREATE, header + _attribute(_LOCAL, socket.inet_aton(address)))
+    _change(_NEW_LINK, 0, _link(name, _UP))
+
+
+def add_default_route(gateway: str) -> None:
+    header = struct.pack("B3xBBxB4x", socket.AF_INET, _MAIN_TABLE, _STATIC, _UNICAST)
+    _change(_NEW_ROUTE, _CREATE, header + _attribute(_GATEWAY, socket.inet_aton(gateway)))
+
+
+def delete(name: str) -> None:
+    _change(_DELETE_LINK, 0, _link(name))
+
+
+def exists(name: str) -> bool:
+    with contextlib.suppress(OSError):
+        return bool(socket.if_nametoindex(name))
+    return False
+
+
+def addresses() -> list[str]:
+    found = []
+    for message in _exchange(_GET_ADDRESS, _DUMP, struct.pack("B7x", socket.AF_INET)):
+        at = 8
+        while at < len(message):
+            size, kind = struct.unpack_from("HH", message, at)
+            found += [socket.inet_ntoa(message[at + 4 : at + 8])] if kind == _LOCAL else []
+            at += size + -size % 4
+    return found

@@ -1,0 +1,63 @@
+"""What has happened to sandboxes. It outlasts them by a week. Each function is in a transaction."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from sqlalchemy import Connection, delete, func, insert, select
+from sqlalchemy.dialects.sqlite import insert as upsert
+
+from agentenv.catalog.schema import endings, events, now, refusals
+
+KEPT = 7 * 24 * 3600 * 10**6
+LIFECYCLE, CONSOLE = "lifecycle", "console"
+
+_MOST_CONSOLE_LINES = 5000
+
+
+class Event(NamedTuple):
+    time: int
+    source: str
+    text: str
+
+
+def note(db: Connection, sandbox_id: str, *texts: str, source: str = LIFECYCLE) -> None:
+    own = {"sandbox_id": sandbox_id, "source": source}
+    if texts:
+        # No two have one time, which is what a client pages by.
+        start = now()
+        rows = [{**own, "time": start + at, "text": text} for at, text in enumerate(texts)]
+        db.execute(insert(events), rows)
+    if texts and source == CONSOLE:
+        newest = select(events.c.id).filter_by(**own).order_by(events.c.id.desc())
+        db.execute(delete(events).where(events.c.id.in_(newest.offset(_MOST_CONSOLE_LINES))))
+
+
+def read(db: Connection, sandbox_id: str) -> list[Event]:
+    query = select(events).filter_by(sandbox_id=sandbox_id).order_by(events.c.id)
+    return [Event(row.time, row.source, row.text) for row in db.execute(query)]
+
+
+def count_refusals(db: Connection, sandbox_id: str, runs: Mapping[str, Mapping[str, int]]) -> None:
+    rows = [
+        {"sandbox_id": sandbox_id, "epoch": epoch, "destination": destination, "count": count}
+        for epoch, counts in runs.items()
+        for destination, count in counts.items()
+    ]
+    if rows:
+        change = upsert(refusals)
+        newer = {"count": func.max(refusals.c["count"], change.excluded["count"])}
+        db.execute(
+            change.on_conflict_do_update(index_elements=refusals.primary_key, set_=newer), rows
+        )
+
+
+def refusals_of(db: Connection, sandbox_id: str) -> Iterable[tuple[str, int]]:
+    query = select(refusals.c.destination, func.sum(refusals.c["count"]))
+    query = query.where(refusals.c.sandbox_id == sandbox_id).group_by(refusals.c.destination)
+    return [(destination, count) for destination, count in db.execute(query)]
+
+
+def prune(db: Connection) -> None:
+    old = select(endings.c.sandbox_id).where(endings.c.ended_at < now() - KEPT)
+    for table in (events, refusals, endings):
+        db.execute(delete(table).where(table.c.sandbox_id.in_(old)))

@@ -1,0 +1,116 @@
+"""Watches running sandboxes for their deadlines and their troubles."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+from collections.abc import Awaitable, Callable, Coroutine
+from dataclasses import dataclass, field
+from typing import Any
+
+from agentenv.catalog.schema import now
+from agentenv.errors import AenvError, ShuttingDown, VmmError
+from agentenv.host.tasks import Tasks
+from agentenv.sandboxes.microvm import MicroVm
+from agentenv.sandboxes.observing import Observer
+from agentenv.sandboxes.operations import Operations
+from agentenv.sandboxes.records import Sandbox
+from agentenv.vmm.interface import Trouble
+
+log = logging.getLogger(__name__)
+
+ENDINGS = {
+    Trouble.VMM_EXITED: "it was lost: its VMM ended",
+    Trouble.GUEST_SHUT_DOWN: "its guest shut down or rebooted",
+    Trouble.GUEST_PANICKED: "its guest's kernel panicked",
+    Trouble.STORAGE_FAILED: "it was lost: the server's storage failed",
+}
+_RETRY_SECONDS = 2
+
+
+@dataclass
+class Running:
+    sandbox: Sandbox
+    machine: MicroVm
+    observer: Observer
+    chores: dict[str, asyncio.Task[None]] = field(default_factory=dict)
+
+
+class Supervisor:
+    def __init__(
+        self,
+        operations: Operations,
+        running: dict[str, Running],
+        expire: Callable[[Running], Awaitable[None]],
+        end: Callable[[Running, str], Awaitable[None]],
+    ) -> None:
+        """The last two are called inside an operation."""
+        self._operations, self._running = operations, running
+        self._expire, self._end = expire, end
+        self._tasks = Tasks()
+
+    async def close(self) -> None:
+        await self._tasks.cancel()
+
+    def add(self, running: Running, observing_seconds: float) -> None:
+        self._running[running.sandbox.id] = running
+        self.watch(running)
+        self.set_alarm(running)
+        self._begin(running, "observer", running.observer.keep_observing(observing_seconds))
+
+    def let_go(self, running: Running) -> None:
+        self._running.pop(running.sandbox.id, None)
+        for task in running.chores.values():
+            task.cancel()
+
+    def is_current(self, running: Running) -> bool:
+        return self._running.get(running.sandbox.id) is running
+
+    def _begin(self, running: Running, name: str, chore: Coroutine[Any, Any, None]) -> None:
+        if name in running.chores:
+            running.chores[name].cancel()
+        running.chores[name] = self._tasks.start(chore, f"{name} of {running.sandbox.id}")
+
+    def set_alarm(self, running: Running) -> None:
+        async def expire() -> None:
+            if self.is_current(running) and running.sandbox.ends_at <= now():
+                await self._expire(running)
+
+        async def wait() -> None:
+            while self.is_current(running):
+                await asyncio.sleep((running.sandbox.ends_at - now()) / 10**6)
+                try:
+                    await self._operations.run(running.sandbox.id, expire)
+                except AenvError as error:
+                    log.warning("sandbox %s is past its timeout: %s", running.sandbox.id, error)
+                    await asyncio.sleep(_RETRY_SECONDS)
+
+        self._begin(running, "deadline", wait())
+
+    def watch(self, running: Running) -> None:
+        vm, sandbox_id = running.machine.vm, running.sandbox.id
+
+        async def react(trouble: Trouble) -> None:
+            if not self.is_current(running) or running.machine.vm is not vm:
+                return
+            if trouble is Trouble.STORAGE_FULL:
+                with contextlib.suppress(VmmError):
+                    await vm.proceed()
+                await running.machine.link.catch_up_clock()
+                return
+            reason = ENDINGS[trouble]
+            if trouble is Trouble.VMM_EXITED:
+                reason += f" ({vm.last_words()})"
+            log.warning("sandbox %s ended: %s", sandbox_id, reason)
+            await self._end(running, reason)
+
+        async def watch() -> None:
+            with contextlib.suppress(ShuttingDown):
+                while self.is_current(running):
+                    trouble = await vm.next_trouble()
+                    if trouble is Trouble.STORAGE_FULL:
+                        log.warning("sandbox %s waits: the server's disk is full", sandbox_id)
+                        await asyncio.sleep(_RETRY_SECONDS)
+                    await self._operations.run(sandbox_id, functools.partial(react, trouble))
+
+        self._begin(running, "watcher", watch())

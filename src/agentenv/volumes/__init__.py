@@ -1,0 +1,1 @@
+"""Directories that outlive sandboxes, and that several can mount at once."""
