@@ -50,6 +50,11 @@ MIRROR = """
     print("up")
     server.serve_forever()
 """
+DEAF = """
+    import socket, time
+    listener = socket.create_server(("", 8000), backlog=999)
+    print("up"), time.sleep(999)
+"""
 
 
 def start(sandbox, code, arguments=""):
@@ -79,7 +84,8 @@ def test_each_way_in_reaches_the_port_and_shows_it_no_secret(server, address):
     assert (closed.status_code, "port is not open" in closed.json()["message"]) == (502, True)
 
     with httpx.stream("GET", f"{server.url}/proxy/stream", headers=theirs | token) as stream:
-        assert next(lines := stream.iter_lines()) == "first"
+        lines = stream.iter_lines()
+        assert next(lines) == "first"
         sandbox.files.write("go", "")
         with pytest.raises(httpx.TransportError):
             next(lines)
@@ -137,7 +143,7 @@ def test_large_headers_and_too_many_requests_are_refused(server, sandbox):
     assert server.request("GET", "/health", {"Big": "x" * 60000}).status_code == 204
     start(
         sandbox,
-        "import socket, time; s = socket.create_server(('', 8000), backlog=999); print(); time.sleep(999)",
+        DEAF,
     )
     with contextlib.ExitStack() as stack:
         for _ in range(MOST_OPEN_REQUESTS):

@@ -60,7 +60,8 @@ class _Site(http.server.SimpleHTTPRequestHandler):
         if self.path.endswith(".whl"):
             return super().do_GET()
         self.world.requests.append((self.requestline, self.headers))
-        text = f"{urlsplit(self.path).hostname or self.headers['Host']} at {self.connection.getsockname()[0]}"
+        asked = urlsplit(self.path).hostname or self.headers["Host"]
+        text = f"{asked} at {self.connection.getsockname()[0]}"
         if self.path.startswith("/simple/"):
             text = "".join(f'<a href="/{name}">{name}</a>' for name in os.listdir(self.directory))
         self.send_response(200)

@@ -1,17 +1,24 @@
-"""libnftables, on the calling thread's network namespace."""
+"""libnftables, on the calling thread's network namespace.
 
+It runs in a helper process, which is this module. In a server with over 1024 open files the
+library would abort, and starting `nft` for each sandbox would cost more than its work does.
+"""
+
+import contextlib
 import ctypes
+import json
+import socket
+import subprocess
+import sys
 import threading
-from functools import cache
 
 from agentenv.errors import HostError
+from agentenv.host.linux import CLONE_NEWNET, call
 
 _AS_JSON = 1 << 4
-# The library has state of its own.
-_lock = threading.Lock()
+_ANSWER_SECONDS = 120
 
 
-@cache
 def library() -> ctypes.CDLL:
     try:
         found = ctypes.CDLL("libnftables.so.1")
@@ -23,18 +30,79 @@ def library() -> ctypes.CDLL:
     return found
 
 
-def run(commands: str, *, as_json: bool = False) -> str:
-    """Blocks. They take effect together or not at all."""
+def _serve(server: socket.socket) -> None:
+    """Until the server has gone."""
     nft = library()
-    with _lock:
-        context = ctypes.c_void_p(nft.nft_ctx_new(0))
-        try:
+    with open("/proc/self/ns/net", "rb") as home, server.makefile("rb", buffering=1 << 16) as lines:
+        while fds := socket.recv_fds(server, 1, 1)[1]:
+            with open(fds[0], "rb") as namespace:
+                call("setns", namespace.fileno(), CLONE_NEWNET)
+            commands, as_json = json.loads(lines.readline())
+            context = ctypes.c_void_p(nft.nft_ctx_new(0))
             nft.nft_ctx_buffer_output(context)
             nft.nft_ctx_buffer_error(context)
             nft.nft_ctx_output_set_flags(context, _AS_JSON * as_json)
-            if nft.nft_run_cmd_from_buffer(context, commands.encode()):
-                said = nft.nft_ctx_get_error_buffer(context).decode(errors="replace")
-                raise HostError(f"nftables refused a rule: {said[:1000]}")
-            return str(nft.nft_ctx_get_output_buffer(context).decode())
-        finally:
+            failed = nft.nft_run_cmd_from_buffer(context, commands.encode())
+            said = (nft.nft_ctx_get_error_buffer if failed else nft.nft_ctx_get_output_buffer)(
+                context
+            )
+            server.sendall(json.dumps([failed, said.decode(errors="replace")]).encode() + b"\n")
             nft.nft_ctx_free(context)
+            call("setns", home.fileno(), CLONE_NEWNET)
+
+
+class _Helper:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+
+    def start(self) -> None:
+        """In the server's own namespace, or it would keep another alive."""
+        with self._lock, open("/proc/thread-self/ns/net", "rb") as here:
+            if self._running and self._running[0].poll() is None:
+                return
+            with open("/proc/self/ns/net", "rb") as home:
+                call("setns", home.fileno(), CLONE_NEWNET)
+            try:
+                ours, theirs = socket.socketpair()
+                with theirs:
+                    arguments = [sys.executable, "-P", "-m", __name__]
+                    process = subprocess.Popen(
+                        arguments, stdin=theirs, stdout=subprocess.DEVNULL, start_new_session=True
+                    )
+            finally:
+                call("setns", here.fileno(), CLONE_NEWNET)
+            ours.settimeout(_ANSWER_SECONDS)
+            self._running = process, ours
+
+    def ask(self, commands: str, as_json: bool) -> tuple[int, str]:
+        self.start()
+        with self._lock, open("/proc/thread-self/ns/net", "rb") as namespace:
+            assert self._running
+            process, helper = self._running
+            try:
+                socket.send_fds(helper, [b"!"], [namespace.fileno()])
+                helper.sendall(json.dumps([commands, as_json]).encode() + b"\n")
+                with helper.makefile("rb") as lines:
+                    failed, said = json.loads(lines.readline())
+            except (OSError, ValueError) as error:
+                process.kill()
+                process.wait()
+                raise HostError(f"the helper that sets rules has failed: {error}") from error
+            return failed, said
+
+
+_helper = _Helper()
+
+
+def run(commands: str, *, as_json: bool = False) -> str:
+    """Blocks. They take effect together or not at all."""
+    failed, said = _helper.ask(commands, as_json)
+    if failed:
+        raise HostError(f"nftables refused a rule: {said[:1000]}")
+    return said
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(ConnectionError, ValueError):
+        _serve(socket.socket(fileno=0))
