@@ -59,10 +59,12 @@ mount /dev/vdc /merged/lab
 pivot_root /merged /merged/old
 cd "$LAB_DIRECTORY"
 PATH=$LAB_PATH python -Sc "$LAB_KEEPER"
+echo 1 >/sys/devices/system/cpu/cpu1/online
 PATH=$LAB_PATH exec "$@"
 """
 # A kernel patches its own code as its first VM comes and its last one goes. QEMU before 8.1 can
-# miss a patch that one CPU makes under another, and the lab would panic. So one VM always exists.
+# miss a patch that one CPU makes under another, and the lab would panic. So one VM always exists, and
+# the second CPU comes up only after the boot.
 KEEPER = """
 import fcntl, os, time
 create_vm, create_irqchip, create_vcpu = 0xAE01, 0xAE60, 0xAE41
@@ -126,7 +128,7 @@ def qemu_arguments(settings):
         *("-device", "virtio-blk-device,drive=lab"),
         *("-chardev", "socket,id=files,path=files"),
         *("-device", "vhost-user-fs-device,chardev=files,tag=host"),
-        *machine.boot_arguments(),
+        *machine.boot_arguments("maxcpus=1"),
     ]
 
 

@@ -99,7 +99,7 @@ class Credentials:
         for sandbox_id in sandbox_ids:
             if signature.is_made_with(self.access_token(sandbox_id)):
                 if signature.expiry and int(signature.expiry) < time.time():
-                    raise Unauthorized("the signature is already expired")
+                    raise Unauthorized("signature is already expired")
                 return sandbox_id
         raise Unauthorized("the signature is wrong, or its sandbox has ended")
 

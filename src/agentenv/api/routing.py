@@ -13,6 +13,7 @@ _HEADERS = (
     ("x-agentenv-sandbox-id", "x-agentenv-target-port"),
     ("e2b-sandbox-id", "e2b-sandbox-port"),
 )
+_CONTROL = re.compile(rb"(/v\d)?/(sandboxes|snapshots|templates|volumes)")
 _PREFIX = re.compile(rb"/proxy(/|$)")
 
 
@@ -34,6 +35,10 @@ def target_of(request: Request) -> Target | None:
     path: bytes = request.scope["raw_path"]
     if named := _HOST.match(request.headers.get("host", "").lower()):
         return _target(named[2], named[1], path)
+    # Some SDKs send a sandbox's headers with the control plane's requests too.
+    is_envds = request.headers.get("e2b-sandbox-port") == str(PORT)
+    if is_envds and "x-api-key" in request.headers and _CONTROL.match(path):
+        return None
     prefix = _PREFIX.match(path)
     for identity, port in _HEADERS:
         if sandbox_id := request.headers.get(identity):

@@ -43,6 +43,8 @@ log = logging.getLogger(__name__)
 
 _MICROSECONDS = 10**6
 _PAUSED = "it is paused"
+# As the SDKs word it when E2B drops a request that is under way.
+_OVER = "the sandbox was killed or reached its end of life"
 _SWEEP_SECONDS = 1
 _HEALTH_SECONDS = 30
 
@@ -384,7 +386,7 @@ class Sandboxes:
     async def _end(self, running: Running, reason: str) -> None:
         """The VMM goes first: on a full disk, that is what makes room for the catalog."""
         self._supervisor.let_go(running)
-        await running.machine.close(NotRunning(running.sandbox.id, reason))
+        await running.machine.close(NotRunning(running.sandbox.id, f"{reason} ({_OVER})"))
         await self._forget(running.sandbox.id, reason)
         await self._hooks.stop(running.sandbox)
 

@@ -19,6 +19,9 @@ _HARDWARE = 1
 _OLDEST = (7, 2)
 # The first that can map a file privately without opening it for writing.
 _MAPS_READ_ONLY = (8, 2)
+# Before it, an emulated CPU can go on running code that another has just changed. Linux patches
+# itself, and now and then panics.
+_EMULATES_IN_PARALLEL = (8, 1)
 _SANDBOX = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"
 
 
@@ -47,6 +50,7 @@ class QemuMachine:
     runtime: dict[str, Shared]
     has_own_filter: bool
     memory_access: Access
+    emulator_threads: Literal["single", "multi"]
 
     @classmethod
     def probe(cls, settings: Settings, accelerator: Literal["kvm", "tcg"]) -> Self:
@@ -80,6 +84,7 @@ class QemuMachine:
             | hardware.devices(kvm=not emulated),
             has_own_filter="\n-sandbox" in usage,
             memory_access=Access.READ if series >= _MAPS_READ_ONLY else Access.WRITE,
+            emulator_threads="multi" if series >= _EMULATES_IN_PARALLEL else "single",
         )
 
     def __str__(self) -> str:
@@ -98,13 +103,14 @@ class QemuMachine:
         if maps_memory:
             memory = f"memory-backend-file,mem-path={hardware.MEMORY},share=off"
             memory += ",readonly=on,rom=off" if self.memory_access is Access.READ else ""
+        emulator = f"tcg,tb-size=128,thread={self.emulator_threads}"
         console = f"ringbuf,id=console,size={hardware.CONSOLE_SIZE}"
         arguments = [
             *(str(self.binary), "-nodefaults", "-no-user-config", "-display", "none", "-S"),
             *(("-sandbox", _SANDBOX) if self.has_own_filter else ()),
             *("-machine", f"{board.machine},memory-backend=ram,suppress-vmdesc=on"),
             *("-global", "migration.send-configuration=off"),
-            *("-accel", "tcg,tb-size=128" if self._emulated else "kvm"),
+            *("-accel", emulator if self._emulated else "kvm"),
             *("-cpu", board.emulated_cpu if self._emulated else "host"),
             *("-smp", str(size.vcpus), "-m", f"{size.memory_mib}M"),
             *("-object", f"{memory},id=ram,size={size.memory_mib}M"),
