@@ -63,8 +63,8 @@ echo 1 >/sys/devices/system/cpu/cpu1/online
 PATH=$LAB_PATH exec "$@"
 """
 # A kernel patches its own code as its first VM comes and its last one goes. QEMU before 8.1 can
-# miss a patch that one CPU makes under another, and the lab would panic. So one VM always exists, and
-# the second CPU comes up only after the boot.
+# miss a patch that one CPU makes under another, and the lab would panic. So one VM always exists,
+# and the second CPU comes up only after the boot.
 KEEPER = """
 import fcntl, os, time
 create_vm, create_irqchip, create_vcpu = 0xAE01, 0xAE60, 0xAE41

@@ -41,7 +41,8 @@ class Registry:
             (directory / "users").write_bytes(run("htpasswd", "-Bbn", *login))
             config["auth"] = {"htpasswd": {"realm": "test", "path": str(directory / "users")}}
         (directory / "config").write_text(json.dumps(config))
-        with subprocess.Popen([PROGRAMS / "docker-registry", "serve", directory / "config"]) as job:
+        command = PROGRAMS / "docker-registry", "serve", directory / "config"
+        with open(directory / "log", "wb") as log, subprocess.Popen(command, stderr=log) as job:
             try:
                 eventually(self._listens)
                 yield self

@@ -51,6 +51,8 @@ class Flush(IntEnum):
     # Ends every process, and leaves the root file system clean and still.
     KILL_AND_FREEZE = 1
     THAW = 2
+    # And zeroes the memory that was freed last.
+    SYNC_AND_SCRUB = 3
 
 
 class Cause(IntFlag):

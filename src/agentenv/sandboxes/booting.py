@@ -122,7 +122,7 @@ async def boot_and_snapshot(
                 raise
             log.warning("a sandbox was booted again, and %s", error)
         # It leaves the snapshot's sandboxes no writes to repeat.
-        await watched(machine, machine.link.call(Request.FLUSH, Flush.SYNC), None)
+        await watched(machine, machine.link.call(Request.FLUSH, Flush.SYNC_AND_SCRUB), None)
         over = AenvError("the boot is over")
         snapshot = await machine.pause(lambda *_: None, over, is_template=is_template)
     try:

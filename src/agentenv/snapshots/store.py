@@ -147,8 +147,8 @@ class SnapshotStore:
         """A snapshot to be booted, with none of its source's memory."""
 
         def add(db: Connection, snapshot_id: str) -> None:
-            source = records.whole_manifest_of(db, source_id)
-            manifest = change(source).changed(id=snapshot_id, parent=source_id).without_memory()
+            source = records.whole_manifest_of(db, source_id).without_memory()
+            manifest = change(source).changed(id=snapshot_id, parent=source_id)
             records.add_snapshot(db, manifest, b"")
             if record:
                 record(db, snapshot_id)
@@ -156,12 +156,14 @@ class SnapshotStore:
         return await self._add(add)
 
     async def disk_of(self, source_id: str, size: MachineSize, change: Change) -> Hold:
-        """One that is about to be booted, by today's kernel, and so has today's modules."""
-        modules = (await self.base_manifest()).stacks[Role.MODULES]
+        """One that is about to be booted, by today's kernel, and so has today's modules. Its memory
+        begins as `base`'s, as after a warm reset, so that only what comes out different is stored."""
+        base = (await self.base_manifest()).stacks
+        memory = base[Role.MEMORY].model_copy(update={"size": size.memory_bytes})
 
         def prepare(source: Manifest) -> Manifest:
             disk = change(source)
-            stacks = {**disk.stacks, Role.MODULES: modules}
+            stacks = {**disk.stacks, Role.MODULES: base[Role.MODULES], Role.MEMORY: memory}
             disk = disk.changed(size=size, envd_protocol=PROTOCOL, stacks=stacks)
             return disk.with_boot(layers=len(stacks[Role.DISK].layers))
 
