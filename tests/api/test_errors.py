@@ -25,7 +25,7 @@ REFUSED = [
     (CREATE, '{"metadata": {"\\ud800": "a"}}', 400, "metadata"),
     (CREATE, '{"metadata": {"a": 1}}', 400, "metadata"),
     (CREATE, '{"metadata": {"a": "%s"}}' % ("x" * (1 << 20)), 413, "limit"),
-    (CREATE, '{"network": {"denyOut": ["0.0.0.0/0"]}}', 400, "network.denyOut"),
+    (CREATE, '{"network": {"denyOut": ["0.0.0.0/99"]}}', 400, "0.0.0.0/99"),
     (CREATE, '{"gpu": 1}', 400, "gpu"),
     ("POST /sandboxes/{id}/fork", '{"count": 0}', 400, "count"),
     ("POST /sandboxes/{id}/fork", '{"count": 1000}', 400, "count"),

@@ -142,7 +142,8 @@ class Context:
             if message["parent_header"].get("msg_id") != request:
                 continue
             if message["content"].get("execution_state") == "idle":
-                await client.shell_channel.get_msgs()
+                while await client.shell_channel.msg_ready():
+                    await client.get_shell_msg()
                 return
             if emit and (event := _event(message["msg_type"], message["content"])):
                 await emit(event)

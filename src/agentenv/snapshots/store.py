@@ -157,7 +157,7 @@ class SnapshotStore:
 
     async def disk_of(self, source_id: str, size: MachineSize, change: Change) -> Hold:
         """One that is about to be booted, by today's kernel, and so has today's modules. Its memory
-        begins as `base`'s, as after a warm reset, so that only what comes out different is stored."""
+        begins as `base`'s, as after a warm reset, so that only the difference is stored."""
         base = (await self.base_manifest()).stacks
         memory = base[Role.MEMORY].model_copy(update={"size": size.memory_bytes})
 
