@@ -68,7 +68,10 @@ class _Helper:
                 with theirs:
                     arguments = [sys.executable, "-P", "-m", __name__]
                     process = subprocess.Popen(
-                        arguments, stdin=theirs, stdout=subprocess.DEVNULL, start_new_session=True
+                        arguments,
+                        stdin=theirs.fileno(),
+                        stdout=subprocess.DEVNULL,
+                        start_new_session=True,
                     )
             finally:
                 call("setns", here.fileno(), CLONE_NEWNET)
