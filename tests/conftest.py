@@ -11,6 +11,7 @@ from agentenv.host import linux, probes
 
 pytest.register_assert_rewrite("harness")
 
+from harness.buckets import Faults, Minio  # noqa: E402
 from harness.images import Layout, busybox_layer, make_odd_layers  # noqa: E402
 from harness.registries import Front, Registry  # noqa: E402
 from harness.server import Server  # noqa: E402
@@ -31,7 +32,7 @@ def pytest_configure():
     linux.call("unshare", linux.CLONE_NEWNET)
     subprocess.run([probes.find_program("ip"), "link", "set", "lo", "up"], check=True)
     for name in list(os.environ):
-        if name.startswith("E2B_") or name.lower().endswith("_proxy"):
+        if name.startswith(("E2B_", "AWS_")) or name.lower().endswith("_proxy"):
             del os.environ[name]
 
 
@@ -130,3 +131,22 @@ def odd_layers(scratch):
 def world(scratch):
     with World.running(scratch) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def minio(scratch):
+    with Minio.running(scratch / "minio") as running:
+        yield running
+
+
+@pytest.fixture
+def faults(minio):
+    with Faults.running(minio) as running:
+        yield running
+
+
+@pytest.fixture
+def s3_node(faults, own_server):
+    """Starts nodes that share a bucket, behind `faults`."""
+    yield lambda **variables: own_server(**faults.variables | variables)
+    faults.heal()

@@ -10,7 +10,7 @@
 
 enum { PROTOCOL = 1, LARGEST_REQUEST = 1 << 30, BACKGROUND_NICENESS = 10 };
 
-enum { LIST = 16, PUT_VIEW, PUT_DISK, CHANGES, REMOVE, COPY, EXPOSE, STALLED, FINISH };
+enum { LIST = 16, PUT_VIEW, PUT_DISK, CHANGES, REMOVE, COPY, EXPOSE, STALLED, FINISH, READS, DROP };
 
 static int refuse(int fd, const char *action, const char *name) {
     return send_error(fd, errno, "cannot %s %s: %s", action, name, strerror(errno));
@@ -117,6 +117,19 @@ static int on_changes(int fd, struct message *request) {
     return send_payload(fd, FRAME_OK, &answer);
 }
 
+static int on_reads(int fd, struct message *request) {
+    scoped_device *view = find_device(take_text(request));
+    scoped_payload reads = {0};
+    if (view && view->read_at)
+        put_reads(view, &reads);
+    return send_payload(fd, FRAME_OK, &reads);
+}
+
+static int on_drop(int fd, struct message *request) {
+    const char *path = take_text(request);
+    return announce_drop(path) < 0 ? refuse(fd, "open", path) : send_ok(fd);
+}
+
 static int on_remove(int fd, struct message *request) {
     scoped_device *device = find_device(take_text(request));
     if (device) {
@@ -167,6 +180,10 @@ static int dispatch(int fd, struct message *request) {
         return on_expose(fd, request);
     case STALLED:
         return send_list(fd, put_stalled_devices);
+    case READS:
+        return on_reads(fd, request);
+    case DROP:
+        return on_drop(fd, request);
     case FINISH:
         wait_for_ublk_evictions();
         return send_ok(fd);

@@ -30,12 +30,16 @@ static bool is_zero(const char *data, size_t length) {
     return are_equal(data, zeros, length);
 }
 
-static int flush(struct copy *copy, struct buffers *buffers) {
+static bool is_abandoned(const struct copy *copy) {
     struct pollfd requester = {copy->requester, POLLRDHUP, 0};
-    if (poll(&requester, 1, 0) > 0) {
-        errno = ECANCELED;
+    bool has_gone = poll(&requester, 1, 0) > 0;
+    errno = ECANCELED;
+    return has_gone;
+}
+
+static int flush(struct copy *copy, struct buffers *buffers) {
+    if (is_abandoned(copy))
         return -1;
-    }
     if (write_at(copy->output, buffers->packed, buffers->packed_size, copy->position) < 0)
         return -1;
     copy->position += buffers->packed_size;
@@ -45,13 +49,19 @@ static int flush(struct copy *copy, struct buffers *buffers) {
 
 static int copy_batch(struct copy *copy, struct buffers *buffers, int64_t offset, int64_t length,
                       struct payload *extents) {
-    if (read_table(copy->table, buffers->fresh, offset, length) < 0 ||
-        (copy->baseline && read_device(copy->baseline, buffers->old, offset, length) < 0))
+    while (read_table(copy->table, buffers->fresh, offset, length) < 0) {
+        if (errno != EAGAIN || is_abandoned(copy))
+            return -1;
+        wait_before_retry();
+    }
+    /* A checkpoint never waits for a fetch: it stores what it cannot compare. */
+    bool has_old = copy->baseline && read_device(copy->baseline, buffers->old, offset, length) == 0;
+    if (copy->baseline && !has_old && errno != EAGAIN)
         return -1;
     for (int64_t at = 0, size; at < length; at += size) {
         size = LESSER(PAGE - (offset + at) % PAGE, length - at);
         const char *page = buffers->fresh + at;
-        if (copy->baseline && are_equal(page, buffers->old + at, size))
+        if (has_old && are_equal(page, buffers->old + at, size))
             continue;
         if (is_zero(page, size)) {
             put_extent(extents, (struct extent){offset + at, size, SOURCE_ZERO, 0});

@@ -2,10 +2,11 @@
 
 #include <stdio.h>
 #include <string.h>
+#include <time.h>
 
 #include "presence.h"
 
-enum { RETRY_US = 200 * 1000 };
+enum { RETRY_US = 200 * 1000, UNIT = 64 * 1024 };
 
 static struct device *devices;
 static pthread_mutex_t devices_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -14,6 +15,11 @@ struct device *new_device(const char *name, enum device_kind kind, uint64_t size
     static atomic_uint_fast64_t serials = 2;
     struct device *device = calloc(1, sizeof *device);
     if (!device || !(device->name = strdup(name))) {
+        release_memory(&device);
+        return NULL;
+    }
+    if (kind != DEVICE_DISK && !(device->read_at = calloc(size / UNIT + 1, sizeof(uint32_t)))) {
+        free(device->name);
         release_memory(&device);
         return NULL;
     }
@@ -86,6 +92,23 @@ void put_stalled_devices(struct payload *payload) {
     pthread_mutex_unlock(&devices_lock);
 }
 
+void put_reads(const struct device *view, struct payload *payload) {
+    for (uint64_t unit = 0; unit * UNIT < view->size; unit++) {
+        if (view->read_at[unit]) {
+            put_number(payload, unit);
+            put_number(payload, view->read_at[unit]);
+        }
+    }
+}
+
+static void note_read(struct device *view, uint64_t offset, size_t length) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    uint32_t tenths = now.tv_sec * 10 + now.tv_nsec / (100 * 1000 * 1000);
+    for (uint64_t unit = offset / UNIT; unit * UNIT < offset + length; unit++)
+        atomic_store_explicit(&view->read_at[unit], tenths, memory_order_relaxed);
+}
+
 void hold_device(struct device *device) {
     device->holders++;
 }
@@ -96,6 +119,7 @@ void drop_device(struct device *device, size_t holds) {
     release_table(&device->table);
     release_device(&device->base);
     close_upper(device->upper);
+    free(device->read_at);
     free(device->name);
     free(device);
 }
@@ -146,6 +170,8 @@ static bool is_writable(const struct device *device, uint64_t offset, uint64_t l
 int read_device(struct device *device, void *buffer, uint64_t offset, size_t length) {
     if (!is_inside(device, offset, length))
         return -1;
+    if (device->read_at)
+        note_read(device, offset, length);
     pthread_rwlock_rdlock(&device->lock);
     int result = device->kind == DEVICE_DISK ? read_disk(device, buffer, offset, length)
                                              : read_table(&device->table, buffer, offset, length);

@@ -27,6 +27,8 @@ struct device {
     /* Held shared by I/O, so that once a change returns, nothing reads the old sources. */
     pthread_rwlock_t lock;
     struct table table;
+    /* For a view: when each unit of it was last read, in tenths of a monotonic second, or 0. */
+    _Atomic uint32_t *read_at;
     struct device *base;
     struct upper *upper;
 };
@@ -39,6 +41,9 @@ void withdraw_device(struct device *device);
 void put_device_names(struct payload *payload);
 /* The name and errno of each patient device that is holding I/O back. */
 void put_stalled_devices(struct payload *payload);
+
+/* The number and the time of each unit of a view that has been read. */
+void put_reads(const struct device *view, struct payload *payload);
 
 void hold_device(struct device *device);
 void drop_device(struct device *device, size_t holds);

@@ -4,6 +4,7 @@
 #include <linux/falloc.h>
 #include <linux/fuse.h>
 #include <sched.h>
+#include <signal.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/mount.h>
@@ -110,6 +111,16 @@ static void on_open(const struct fuse_in_header *request, const struct device *d
     reply(request, 0, &answer, sizeof answer);
 }
 
+/* A process cannot die while a read of its own is unanswered, and memory is never withdrawn from
+   under its other users. They read again what has failed. */
+static bool is_being_killed(uint32_t pid) {
+    char text[4096] = "";
+    snprintf(text, sizeof text, "/proc/%u/status", pid);
+    scoped_fd int fd = open(text, O_RDONLY | O_CLOEXEC);
+    const char *pending = read(fd, text, sizeof text - 1) > 0 ? strstr(text, "ShdPnd:") : NULL;
+    return pending && strtoull(pending + strlen("ShdPnd:"), NULL, 16) >> (SIGKILL - 1) & 1;
+}
+
 /* A worker that waits is replaced, so that one stalled disk holds up no other. */
 static bool try_again(const struct device *device) {
     if (!withholds_error(device))
@@ -125,7 +136,8 @@ static void on_read(const struct fuse_in_header *request, struct device *device,
     size_t length = LESSER(LESSER(range->size, device->size - offset), LARGEST_IO);
     int result;
     while ((result = read_device(device, buffer, offset, length)) < 0 && try_again(device))
-        continue;
+        if (device->kind == DEVICE_MEMORY && is_being_killed(request->pid))
+            break;
     reply(request, result < 0 ? EIO : 0, buffer, length);
 }
 

@@ -20,7 +20,8 @@ struct source {
     size_t users;
     atomic_uint reads;
     /* NULL if all of it is here. */
-    struct presence *presence;
+    struct presence *_Atomic presence;
+    atomic_uint drops;
 };
 
 static struct source *sources;
@@ -42,11 +43,12 @@ static struct source *open_source(const char *path) {
     while (source && (source->inode != status.st_ino || source->device != status.st_dev))
         source = source->next;
     if (!source && (source = calloc(1, sizeof *source))) {
-        if (open_presence(path, &source->presence) < 0) {
+        struct presence *presence;
+        if (open_presence(path, &presence) < 0) {
             release_memory(&source);
         } else {
             *source = (struct source){sources, status.st_dev, status.st_ino, steal_fd(&fd),
-                                      process_of(path), .presence = source->presence};
+                                      process_of(path), .presence = presence};
             sources = source;
         }
     }
@@ -71,6 +73,21 @@ static void close_source(struct source *source) {
         close_presence(source->presence);
         free(source);
     }
+}
+
+int announce_drop(const char *path) {
+    struct source *source = open_source(path);
+    if (!source)
+        return -1;
+    pthread_mutex_lock(&sources_lock);
+    struct presence *presence = source->presence;
+    int result = presence ? 0 : open_presence(path, &presence), cause = errno;
+    source->presence = presence;
+    source->drops++;
+    pthread_mutex_unlock(&sources_lock);
+    close_source(source);
+    errno = cause;
+    return result;
 }
 
 static bool is_well_formed(const struct table *table) {
@@ -137,12 +154,17 @@ int write_at(int fd, const void *buffer, size_t length, uint64_t position) {
    file is read afterwards: if the process is still there, the pid was not someone else's. */
 static int read_source(struct source *source, char *buffer, size_t length, uint64_t position) {
     struct iovec here = {buffer, length}, there = {(void *)(uintptr_t)position, length};
-    if (source->presence && require_present(source->presence, position, length) < 0)
-        return -1;
     source->reads++;
     if (source->process && process_vm_readv(source->process, &here, 1, &there, 1, 0) == (long)length)
         length = 1;
-    return read_at(source->fd, buffer, length, position);
+    /* A chunk that was in the map may have become a hole before it was read. */
+    for (unsigned drops = source->drops, now;; drops = now) {
+        if ((source->presence && require_present(source->presence, position, length) < 0) ||
+            read_at(source->fd, buffer, length, position) < 0)
+            return -1;
+        if ((now = source->drops) == drops)
+            return 0;
+    }
 }
 
 static size_t first_ending_after(const struct table *table, int64_t offset) {

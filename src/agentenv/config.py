@@ -35,13 +35,16 @@ LARGEST_DISK_MIB = 4 * 1024 * 1024
 
 # Keys of the original AgentENV, alone or as whole sections, that change nothing here.
 _IGNORED = re.compile(
-    r"(virtualization_mode|tools|envd\.version|orchestrator|backend|memory_snapshot|network\.internal"
+    r"(virtualization_mode|tools|envd\.version|orchestrator|memory_snapshot|network\.internal"
     r"|image\.(cache|resolver\.(default_image|convert_standard_oci|try_referrers_\w+))"
     r"|firecracker\.(boot_args|work_dir|serial_dir|version|url"
     r"|log_level|socket_\w+)|machine\.disk_rate_limit\.(bandwidth_burst_bytes|iops_burst)"
-    r"|snapshot\.(repository_backend|local_cache_path|image_publish)"
+    r"|snapshot\.(local_cache_path|image_publish)"
     r"|cluster|node_identity|pool|ublk|p2p|observability)(\.|$)"
 )
+# The original's names for these.
+_OTHER_KEYS = {"backend.oss.cache_max_size_gb": "snapshot.cache_max_size_gb"}
+_OTHER_VARIABLES = {"backend.posix_fs.snapshot_store": "AENV_SNAPSHOT_STORE"}
 
 
 def _split_commas(value: object) -> object:
@@ -135,7 +138,6 @@ class ImageSettings(_Section):
     resolver: ResolverSettings = ResolverSettings()
     docker_config_path: Path | None = None
     overlaybd: Literal["on_demand", "whole"] = "on_demand"
-    fetch_patience_secs: Annotated[float, Field(ge=0)] = 300
 
 
 class TemplateSettings(_Section):
@@ -246,8 +248,62 @@ class SandboxSettings(_Section):
     metrics_interval_secs: Annotated[float, Field(ge=1)] = 60
 
 
+Goal = Literal["usable", "durable", "published"]
+Gibibytes = Annotated[float, Field(ge=0.125, le=10**7)]
+Secret = Annotated[str | None, Field(min_length=1, repr=False)]
+
+
+class PosixSettings(_Section):
+    snapshot_store: Path | None = None
+
+
+class OssSettings(_Section):
+    endpoint: Annotated[str | None, Field(pattern=r"^https?://[\w.:\[\]-]+/?$")] = None
+    bucket: Annotated[str, Field(pattern=r"^[\w.-]*$")] = ""
+    region: str | None = None
+    prefix: str = ""
+    addressing_style: Literal["auto", "path", "virtual"] = "auto"
+    access_key_id: Secret = None
+    access_key_secret: Secret = None
+    security_token: Secret = None
+    credential_process: Secret = None
+
+    @model_validator(mode="after")
+    def _check_keys(self) -> Self:
+        if bool(self.access_key_id) != bool(self.access_key_secret):
+            raise ValueError("set both access_key_id and access_key_secret, or neither")
+        return self
+
+
+class BackendSettings(_Section):
+    posix_fs: PosixSettings = PosixSettings()
+    oss: OssSettings = OssSettings()
+
+
+def _check_socket(text: str) -> str:
+    host, _, port = text.rpartition(":")
+    if not port.isdecimal() or int(port) > 65535:
+        raise ValueError("must be ADDRESS:PORT, such as 10.0.0.5:7842")
+    ip_address(host.strip("[]"))
+    return text
+
+
+class PeerSettings(_Section):
+    enabled: bool = False
+    listen_addr: Annotated[str, AfterValidator(_check_socket)] = "0.0.0.0:0"
+    advertise_addrs: Annotated[Words, _each(_check_socket)] = ()
+    timeout_secs: Annotated[float, Field(gt=0)] = 1
+
+
 class SnapshotSettings(_Section):
-    wait_for: Literal["usable", "durable"] = "usable"
+    wait_for: Goal = "usable"
+    repository_backend: Literal["posix_fs", "oss"] = "posix_fs"
+    publish_delay_secs: Annotated[float, Field(ge=0, le=10**9)] = 5
+    cache_max_size_gb: Gibibytes = 100
+    fetch_patience_secs: Annotated[float, Field(ge=0)] = 300
+    expiry_secs: Annotated[int | None, Field(ge=1, le=10**10)] = None
+    gc_interval_secs: Annotated[float, Field(ge=0, le=10**9)] = 3600
+    forget_nodes_days: Annotated[float, Field(ge=1, le=36500)] = 30
     copy_limit_mib: Annotated[int, Field(ge=0)] = 64
     max_depth: Annotated[int, Field(ge=2, le=100)] = 12
 
@@ -270,6 +326,8 @@ class Settings(_Section):
     envd: EnvdSettings = EnvdSettings()
     sandbox: SandboxSettings = SandboxSettings()
     snapshot: SnapshotSettings = SnapshotSettings()
+    backend: BackendSettings = BackendSettings()
+    p2p: PeerSettings = PeerSettings()
     image: ImageSettings = ImageSettings()
     template: TemplateSettings = TemplateSettings()
     network: NetworkSettings = NetworkSettings()
@@ -293,6 +351,16 @@ class Settings(_Section):
         if value is not None and (parts.scheme not in ("http", "https") or not parts.hostname):
             raise ValueError("must be a URL, such as http://trainer-1:8000")
         return value and value.rstrip("/")
+
+    @model_validator(mode="after")
+    def _check_bucket(self) -> Self:
+        if self.snapshot.repository_backend == "oss" and not self.backend.oss.bucket:
+            raise ValueError("snapshot.repository_backend is oss, so set backend.oss.bucket")
+        return self
+
+    @property
+    def snapshot_store(self) -> Path:
+        return self.backend.posix_fs.snapshot_store or self.home_path / "snapshot-store"
 
     @property
     def largest_upload(self) -> int:
@@ -330,8 +398,9 @@ def load_settings(path: Path | None = None, environ: Mapping[str, str] = os.envi
     values = _read_file(path) if path else {}
     origins = {name: f"{name} in {path}" for name in values}
     for name in setting_names():
-        if value := environ.get(variable_for(name)):
-            values[name], origins[name] = value, variable_for(name)
+        for variable in (_OTHER_VARIABLES.get(name, ""), variable_for(name)):
+            if value := environ.get(variable):
+                values[name], origins[name] = value, variable
     _expand_paths(values)
 
     nested: dict[str, Any] = {}
@@ -347,7 +416,7 @@ def load_settings(path: Path | None = None, environ: Mapping[str, str] = os.envi
         problem = error.errors()[0]
         name = ".".join(map(str, problem["loc"]))
         reason = problem["msg"].removeprefix("Value error, ")
-        raise ConfigError(f"{origins.get(name, name)}: {reason}") from None
+        raise ConfigError(f"{origins.get(name, name)}: {reason}" if name else reason) from None
 
 
 def _read_file(path: Path) -> dict[str, Any]:
@@ -362,7 +431,7 @@ def _read_file(path: Path) -> dict[str, Any]:
     known = setting_names()
     values = {}
     for name, value in _flatten(document):
-        if name in known:
+        if (name := _OTHER_KEYS.get(name, name)) in known:
             values[name] = value
         elif _IGNORED.match(name):
             log.warning("%s: %s does not apply to this server and is ignored", path, name)
@@ -390,7 +459,7 @@ def _expand_paths(values: dict[str, Any]) -> None:
     roots: dict[str, str] = {}
     for name in setting_names():
         value = values.get(name, defaults.get(name))
-        if name.endswith("_path") and isinstance(value, str):
+        if name.endswith(("_path", "_store")) and isinstance(value, str):
             value = re.sub(r"^\$\{?(\w+)\}?", lambda found: roots.get(found[1], found[0]), value)
             values[name] = os.path.realpath(os.path.expanduser(value))
             if name in ("home_path", "runtime_path"):

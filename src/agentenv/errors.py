@@ -87,6 +87,18 @@ class FormatError(AenvError):
     """A stored file is damaged, or comes from a later release."""
 
 
+class Damaged(FormatError):
+    """A hash is wrong. Reading again may cure it."""
+
+
+class RepositoryUnreachable(AenvError):
+    """The repository does not answer, or keeps failing."""
+
+
+class RepositoryRefusal(RepositoryUnreachable):
+    """The credentials or the bucket are wrong."""
+
+
 class StorageError(AenvError):
     """Layers could not be read or written."""
 

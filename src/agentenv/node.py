@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import resource
 from collections.abc import AsyncIterator, Iterator
@@ -16,7 +17,7 @@ from agentenv.host.cgroups import Cgroups
 from agentenv.host.jail import Jailer
 from agentenv.host.tasks import Tasks, gather_all, unless
 from agentenv.images.dependencies import Dependencies
-from agentenv.images.fetcher import Fetcher
+from agentenv.images.origins import RegistrySource
 from agentenv.images.registry import Registries
 from agentenv.images.staging import Staging
 from agentenv.images.tools import Progress
@@ -25,6 +26,7 @@ from agentenv.layers.store import LayerStore
 from agentenv.network.hub import Hub
 from agentenv.sandboxes.lifecycle import Sandboxes
 from agentenv.sandboxes.microvm import Host
+from agentenv.snapshots.sharing import Sharing
 from agentenv.snapshots.store import SnapshotStore
 from agentenv.templates.base import ensure_base
 from agentenv.templates.builds import Builds
@@ -134,10 +136,17 @@ async def _watch_stalled_disks(blockd: Blockd, sandboxes: Sandboxes) -> None:
                     await sandboxes.lose(running)
 
 
+async def _publish_what_is_left(node: Node) -> None:
+    try:
+        await gather_all(node.sandboxes.offers.publish_all(), node.host.sharing.names.publish_all())
+    except AenvError as error:
+        log.error("some of it is durable here, and not published: %s", error)
+
+
 async def _wind_down(node: Node, drivers: Drivers, cgroups: Cgroups) -> None:
     """Leaves no process behind, unless one holds something that could not be stored."""
     await gather_all(node.builds.close(), node.templates.close(), node.images.close())
-    await drivers.close()
+    await gather_all(drivers.close(), node.host.sharing.stop())
     try:
         await node.sandboxes.pause_all()
         await node.store.wind_down()
@@ -146,6 +155,8 @@ async def _wind_down(node: Node, drivers: Drivers, cgroups: Cgroups) -> None:
             f"{error}. What could not be stored is still in memory, and its processes are left"
             " running; fix the cause and start the server again"
         ) from error
+    if node.settings.snapshot.wait_for == "published":
+        await _publish_what_is_left(node)
     await gather_all(node.store.layers.blockd.stop(), node.host.hub.stop())
     cgroups.close()
 
@@ -170,15 +181,19 @@ async def open_node(
         stack.callback(boot_files.initramfs.unlink)
         database = await stack.enter_async_context(Database.open(settings.home_path / "catalog.db"))
         blockd = Blockd(settings.runtime_path / "blockd", settings.blockd)
-        await blockd.adopt_or_start()
+        was_running = blockd.adopt()
         layers = LayerStore(settings.home_path / "layers", blockd)
         store = SnapshotStore(database, layers, settings.snapshot)
-        stack.push_async_callback(store.close)
         registries = Registries(settings.image)
         stack.push_async_callback(registries.close)
-        fetcher = Fetcher(store, registries)
-        await fetcher.start()
-        stack.push_async_callback(fetcher.close)
+        sharing = Sharing(store, settings, functools.partial(RegistrySource, registries))
+        stack.push_async_callback(sharing.close)
+        stack.push_async_callback(store.close)
+        # Before anything is started that would be left behind by a wrong setting.
+        await unless(stop, sharing.open())
+        if not was_running:
+            await blockd.start()
+        await store.open(after_a_stop=not was_running)
         hub = Hub(settings.runtime_path / "network", settings.network, api_port)
         stack.push_async_callback(hub.close)
         await hub.open()
@@ -186,7 +201,7 @@ async def open_node(
             settings.home_path / "volumes", database, settings.volume.max_size_mib << 20
         )
         await volumes.remove_strays()
-        host = Host(store, drivers, boot_files, settings, hub, volumes)
+        host = Host(store, sharing, drivers, boot_files, settings, hub, volumes)
         node = _assemble(host, registries)
         stack.push_async_callback(node.sandboxes.close)
 
@@ -203,6 +218,7 @@ async def open_node(
             log.warning(EMULATION)
         await unless(stop, ensure_base(host, dependencies, settings.machine, progress))
         await node.builds.open()
+        sharing.start()
         drivers.default.start_ahead(settings.pool.low_watermark)
         progress(f"Sandboxes run on {chosen}")
         yield node

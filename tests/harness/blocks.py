@@ -4,11 +4,8 @@ import asyncio
 import contextlib
 
 from agentenv.config import BlockdSettings
-from agentenv.host.linux import call
 from agentenv.layers.blockd import Blockd
 from agentenv.layers.store import LayerStore
-
-_PUNCH_HOLE = 3
 
 
 @contextlib.contextmanager
@@ -21,7 +18,3 @@ def layer_store(directory, transport):
             yield LayerStore(directory / "layers", blockd), runner.run
         finally:
             runner.run(blockd.stop())
-
-
-def discard(fd, offset, length):
-    call("fallocate", fd, _PUNCH_HOLE, offset, length)

@@ -23,6 +23,7 @@ DEBIAN_TAR = CACHE / "debian.tar"
 PROGRAMS = CACHE / "programs"
 # For the code interpreter, in a guest that has only a mock of the package index.
 WHEELS = CACHE / "wheels"
+MINIO = CACHE / "minio" / "bin" / "minio"
 _SOURCE = tools.Source(platform.machine(), os.environ.get("AENV_DEBIAN_MIRROR"))
 
 
@@ -59,6 +60,14 @@ def fetch_programs():
             shutil.copy(Path(root, path), target)
 
 
+def fetch_minio():
+    if micromamba := os.environ.get("MICROMAMBA") or shutil.which("micromamba"):
+        channel = "--override-channels", "--channel=conda-forge"
+        options = "--quiet", "--yes", f"--prefix={MINIO.parents[1]}", *channel
+        shutil.rmtree(MINIO.parents[1], ignore_errors=True)
+        subprocess.run([micromamba, "create", *options, "minio-server"], check=True)
+
+
 def pip(*arguments):
     subprocess.run([sys.executable, "-m", "pip", "--quiet", *map(str, arguments)], check=True)
 
@@ -83,4 +92,6 @@ if __name__ == "__main__":
     bootstrap_tar(DEBIAN_TAR, "sudo")
     if not PROGRAMS.exists():
         fetch_programs()
+    if not MINIO.exists():
+        fetch_minio()
     fetch_wheels(WHEELS, "ipykernel")

@@ -6,6 +6,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import signal
 import sqlite3
 import ssl
@@ -30,7 +31,7 @@ def clean_environment(**variables):
     kept = {
         name: value
         for name, value in os.environ.items()
-        if _PASSED_ON.match(name) or not re.match(r"AENV_|E2B_|API_ADDR|\w+_proxy", name, re.I)
+        if _PASSED_ON.match(name) or not re.match(r"AENV_|AWS_|E2B_|API_ADDR|\w+_proxy", name, re.I)
     }
     return kept | {name: str(value) for name, value in variables.items()}
 
@@ -38,6 +39,12 @@ def clean_environment(**variables):
 def memory_of(pid, field="RssAnon"):
     status = Path(f"/proc/{pid}/status").read_text()
     return int(re.search(rf"{field}:\s*(\d+)", status)[1]) << 10
+
+
+def _is_removed(directory):
+    with contextlib.suppress(OSError):
+        directory.rmdir()
+    return not directory.exists()
 
 
 class Server:
@@ -156,6 +163,29 @@ class Server:
         assert response.json().get("durability") == "durable", response.text
         return response.json()
 
+    def published(self, path):
+        response = self.request("GET", f"{path}?wait=published")
+        assert response.json().get("published"), response.text
+
+    def node(self):
+        return self.request("GET", "/nodes").json()[0]
+
+    def aenv(self, *arguments):
+        """A command that has this server's settings."""
+        environment = clean_environment(**self.variables)
+        return subprocess.run([*AENV, *arguments], env=environment, capture_output=True, text=True)
+
+    def vanish(self):
+        """As a machine that is switched off and thrown away."""
+        self.stop(signal.SIGKILL)
+        for pid in self.helpers().values():
+            os.kill(pid, signal.SIGKILL)
+        eventually(lambda: not self.helpers())
+        for top in self.cgroups:
+            for group in (*top.glob("*/"), top):
+                eventually(lambda group=group: _is_removed(group))
+        shutil.rmtree(self.home)
+
     def query(self, sql, *values):
         with contextlib.closing(sqlite3.connect(self.home / "catalog.db", timeout=30)) as db, db:
             return db.execute(sql, values).fetchall()
@@ -190,7 +220,8 @@ class Server:
             for sandbox_id in ids:
                 self.request("DELETE", f"/sandboxes/{sandbox_id}")
         for (template_id,) in self.query("select id from templates where name is not 'base'"):
-            self.request("DELETE", f"/templates/{template_id}").raise_for_status()
+            # Another node may have been first.
+            assert self.request("DELETE", f"/templates/{template_id}").status_code in (204, 404)
         for volume_id in self.listed("/volumes", "volumeID"):
             self.request("DELETE", f"/volumes/{volume_id}").raise_for_status()
         eventually(self._is_bare)
@@ -226,6 +257,8 @@ class Server:
         return True
 
     def close(self):
+        if not self.home.exists():
+            return
         try:
             if self.process.poll() is not None:
                 self.start()

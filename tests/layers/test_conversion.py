@@ -12,8 +12,9 @@ from harness.fetch import ROOT
 from agentenv.errors import FormatError
 from agentenv.host.probes import find_program
 from agentenv.layers import lsmt
-from agentenv.layers.blobs import Blob, Copy
+from agentenv.layers.blobs import Blob
 from agentenv.layers.conversion import layer_from_raw, raw_from_layer
+from agentenv.layers.copies import Copy
 
 SAMPLE = ROOT.parent / "shared" / "samples" / "ext4_64.tar.gz"
 

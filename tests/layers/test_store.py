@@ -7,12 +7,12 @@ import random
 from zlib import crc32
 
 import pytest
-from harness.blocks import discard
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
 
 from agentenv.errors import StorageError
+from agentenv.host.sparse import punch
 from agentenv.layers.extents import stack
 from agentenv.layers.store import new_layer_id
 
@@ -102,7 +102,7 @@ def test_any_history_reads_as_the_byte_array_does(blocks):
 
         @rule(where=ranges)
         def discard(self, where):
-            discard(self.disk.fd, where.start, where.stop - where.start)
+            punch(self.disk.fd, where.start, where.stop - where.start)
             self.content[where] = bytes(where.stop - where.start)
 
         @rule()
@@ -180,7 +180,7 @@ def test_a_view_cannot_be_written(disk):
 
 def test_a_discard_gives_the_room_back(disk):
     disk.write(0, NOISE[: 8 << 20])
-    discard(disk.fd, 4096, (8 << 20) - 4096)
+    punch(disk.fd, 4096, (8 << 20) - 4096)
     os.fsync(disk.fd)
     assert disk.read(0, 8192) == NOISE[:4096] + bytes(4096)
     assert disk.store.path(disk.upper).stat().st_blocks * SECTOR < 1 << 20

@@ -12,6 +12,7 @@ from agentenv.api.credentials import Credentials
 from agentenv.api.errors import error_response, invalid_input, plain_response
 from agentenv.api.images import image_routes
 from agentenv.api.reports import report_routes
+from agentenv.api.repository import repository_routes
 from agentenv.api.snapshots import snapshot_routes
 from agentenv.api.templates import build_routes, catalog_routes
 from agentenv.api.volumes import content_routes, volume_routes
@@ -65,6 +66,7 @@ def control_app(node: Node, credentials: Credentials, domain: str) -> FastAPI:
         sandboxes.finding_routes(node, views),
         sandboxes.changing_routes(node),
         snapshot_routes(node),
+        repository_routes(node),
         build_routes(node, credentials),
         catalog_routes(node),
         image_routes(node),

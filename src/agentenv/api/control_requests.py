@@ -224,6 +224,14 @@ class ForkRequest(StrictBody):
     timeout: Seconds = 15
 
 
+Expiry = Annotated[int, Field(ge=1, le=10**10)] | None
+
+
+class ExpiryRequest(StrictBody):
+    expires_in_seconds: Expiry
+
+
 class SnapshotRequest(StrictBody):
+    expires_in_seconds: Expiry = None
     name: Text | None = None
     memory: bool = True

@@ -28,6 +28,7 @@ _BY_TYPE: tuple[tuple[type[Exception], int, str], ...] = (
     (errors.Conflict, 409, "already_exists"),
     (errors.GuestUnreachable, 502, "unavailable"),
     (errors.RegistryUnreachable, 502, "unavailable"),
+    (errors.RepositoryUnreachable, 502, "unavailable"),
     (errors.HookFailed, 502, "unavailable"),
     (errors.Forbidden, 403, "permission_denied"),
     (errors.TooMany, 429, "resource_exhausted"),

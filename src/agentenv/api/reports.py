@@ -126,6 +126,13 @@ def report_routes(node: Node) -> APIRouter:
                 "memoryUsedBytes": total - probes.available_bytes(),
                 "disks": [{**home, "usedBytes": disk.used, "totalBytes": disk.total}],
             },
+            "cache": {
+                "limitBytes": node.store.cache.limit,
+                "usedBytes": node.store.cache.used,
+                "unpublishedBytes": node.store.cache.unpublished,
+                "fetchedBytes": dict(node.host.sharing.sources.fetched),
+            },
+            "repositoryNodeID": node.host.sharing.member.node_id,
             "cachedBuilds": names.build_ids(db),
         }
 

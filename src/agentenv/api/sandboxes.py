@@ -189,7 +189,9 @@ def finding_routes(node: Node, views: Views) -> APIRouter:
             with store.holds.take(sandbox.placement.head) as head:
                 has_memory = (await store.database.run(manifest_of, head.id)).platform
                 detail["pauseMode"] = "full" if has_memory else "filesystem"
-                detail |= await durability(store, head.id, wait)
+                offers = sandboxes.offers
+                await node.host.sharing.wait(wait or "usable", head.id, offers.backlog, sandbox_id)
+                detail |= await durability(store, head.id, await offers.is_published(sandbox_id))
         return JSONResponse(detail)
 
     @router.get("/v2/sandboxes")

@@ -5,22 +5,27 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Query, Response
 from starlette.responses import JSONResponse
 
-from agentenv.api.control_requests import SnapshotRequest
+from agentenv.api.control_requests import ExpiryRequest, SnapshotRequest
 from agentenv.api.wording import Cursor, Limit, paged, rfc3339
 from agentenv.catalog.paging import PageRequest
+from agentenv.catalog.schema import now
+from agentenv.errors import InvalidRequest
 from agentenv.node import Node
 from agentenv.snapshots import names
 from agentenv.snapshots.store import SnapshotStore
 
-Wait = Literal["durable"] | None
+Wait = Literal["durable", "published"] | None
 
 
-async def durability(store: SnapshotStore, snapshot_id: str, wait: Wait) -> dict[str, Any]:
-    if wait:
-        await store.wait_until_durable(snapshot_id)
+async def durability(store: SnapshotStore, snapshot_id: str, is_published: bool) -> dict[str, Any]:
     status = await store.status(snapshot_id)
     sizes = {"storedBytes": status.stored_bytes, "depth": status.depth}
-    return {"durability": status.durability, **sizes}
+    is_published &= status.durability == "durable"
+    return {"durability": status.durability, "published": is_published, **sizes}
+
+
+def _in(seconds: int | None) -> int | None:
+    return None if seconds is None else now() + seconds * 10**6
 
 
 def _snapshot(tagged: names.Tagged) -> dict[str, Any]:
@@ -29,16 +34,21 @@ def _snapshot(tagged: names.Tagged) -> dict[str, Any]:
         "snapshotID": tagged.reference,
         "names": [tagged.reference] * bool(tagged.name),
         **times,
+        "expiresAt": tagged.expires_at and rfc3339(tagged.expires_at),
     }
 
 
 def snapshot_routes(node: Node) -> APIRouter:
-    router, store = APIRouter(), node.store
+    router, store, sharing = APIRouter(), node.store, node.host.sharing
 
     @router.post("/sandboxes/{sandbox_id}/snapshots")
     async def snapshot(sandbox_id: str, body: SnapshotRequest | None = None) -> Response:
         body, spec = body or SnapshotRequest(), (await node.sandboxes.get(sandbox_id)).spec
-        tagged = await node.sandboxes.snapshot(sandbox_id, body.name, memory=body.memory)
+        is_given = "expires_in_seconds" in body.model_fields_set
+        expires_at = _in(body.expires_in_seconds if is_given else store.settings.expiry_secs)
+        tagged = await node.sandboxes.snapshot(
+            sandbox_id, body.name, memory=body.memory, expires_at=expires_at
+        )
         sizes = {"cpuCount": spec.vcpus, "memoryMB": spec.memory_mib, "diskSizeMB": spec.disk_mib}
         return JSONResponse(_snapshot(tagged) | sizes, 201)
 
@@ -55,7 +65,20 @@ def snapshot_routes(node: Node) -> APIRouter:
 
     @router.get("/snapshots/{reference:path}")
     async def describe_snapshot(reference: str, wait: Wait = None) -> Response:
-        tagged = await store.database.run(names.resolve, reference)
-        return JSONResponse(_snapshot(tagged) | await durability(store, tagged.snapshot_id, wait))
+        tagged = await sharing.names.resolve(reference)
+        if wait == "published" and tagged.name == names.BASE:
+            raise InvalidRequest(f"'{names.BASE}' is never published: each node has its own")
+        await sharing.wait(
+            wait or "usable", tagged.snapshot_id, sharing.names.backlog, tagged.template_id
+        )
+        state = await durability(
+            store, tagged.snapshot_id, await sharing.names.is_published(tagged)
+        )
+        return JSONResponse(_snapshot(tagged) | state)
+
+    @router.put("/snapshots/{reference:path}/expiry", status_code=204)
+    async def set_expiry(reference: str, body: ExpiryRequest) -> None:
+        await sharing.names.resolve(reference)
+        await store.database.run(names.set_expiry, reference, _in(body.expires_in_seconds))
 
     return router

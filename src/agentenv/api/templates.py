@@ -1,5 +1,6 @@
 """E2B's routes for building templates, and for listing and tagging them."""
 
+import contextlib
 import functools
 from typing import Annotated, Any
 
@@ -20,7 +21,7 @@ from agentenv.api.wording import (
     words_of,
 )
 from agentenv.catalog.paging import PageRequest
-from agentenv.errors import InvalidRequest, NotFound
+from agentenv.errors import InvalidRequest, NotFound, RepositoryUnreachable
 from agentenv.node import Node
 from agentenv.sandboxes.booting import check_size
 from agentenv.snapshots import names
@@ -104,6 +105,9 @@ def build_routes(node: Node, credentials: Credentials) -> APIRouter:
         )
         check_size(node.host, size)
         wanted = Wanted(tags, size.vcpus, size.memory_mib, body.min_free_disk_mb)
+        # It may be another node's snapshot. If that cannot be known, it is found out later.
+        with contextlib.suppress(RepositoryUnreachable):
+            await node.host.sharing.names.refresh_template(name, most=1)
         build = await run(records.add, name, wanted)
         ids = {"templateID": build.template_id, "buildID": build.id, "public": False}
         return JSONResponse({**ids, "names": [name], "aliases": [name], "tags": tags}, 202)
@@ -135,6 +139,8 @@ def build_routes(node: Node, credentials: Credentials) -> APIRouter:
         template: str, build_id: str, offset: Annotated[int, Query(alias="logsOffset", ge=0)] = 0
     ) -> Response:
         build, lines = await builds.status(template, build_id)
+        if build.status is Status.READY and node.settings.snapshot.wait_for == "published":
+            await node.host.sharing.names.backlog.finish(build.template_id)
         entries = [
             {"timestamp": rfc3339(line.time), "level": line.level, "message": line.text}
             for line in lines[offset : offset + _LINES_AT_ONCE]
@@ -148,6 +154,8 @@ def build_routes(node: Node, credentials: Credentials) -> APIRouter:
         days: Annotated[float, Query(alias="unusedDays", ge=0, le=36500)] = 0,
     ) -> Response:
         await builds.prune(days)
+        await node.host.sharing.tidy(days)
+        await node.sandboxes.offers.tidy()
         return Response(status_code=204)
 
     return router
@@ -155,7 +163,7 @@ def build_routes(node: Node, credentials: Credentials) -> APIRouter:
 
 def catalog_routes(node: Node) -> APIRouter:
     """A reference may hold slashes, so the routes that end in one come last."""
-    router, run = APIRouter(), node.store.database.run
+    router, run, shared = APIRouter(), node.store.database.run, node.host.sharing.names
 
     @router.get("/v2/templates")
     async def list_templates(limit: Limit = 100, cursor: Cursor = None) -> Response:
@@ -175,10 +183,12 @@ def catalog_routes(node: Node) -> APIRouter:
             return target.build_id
 
         names.check_tags(body.tags)
+        await shared.resolve(body.target)
         return JSONResponse({"buildID": await run(assign), "tags": body.tags}, 201)
 
     @router.delete("/templates/tags")
     async def remove_tags(body: bodies.RemoveTags) -> Response:
+        await shared.refresh_template(body.name)
         await run(lambda db: names.remove_tags(db, names.changeable(db, body.name), body.tags))
         node.store.collect_soon()
         return Response(status_code=204)
@@ -186,12 +196,15 @@ def catalog_routes(node: Node) -> APIRouter:
     @router.get("/templates/aliases/{name:path}")
     async def find_alias(name: str) -> Response:
         if names.split(name)[1]:
-            await run(names.resolve, name)
+            await shared.resolve(name)
+        else:
+            await shared.refresh_template(name)
         template_id = (await run(records.summarize, name)).template.id
         return JSONResponse({"templateID": template_id, "public": False})
 
     @router.get("/templates/{reference:path}/tags")
     async def list_tags(reference: str) -> Response:
+        await shared.refresh_template(reference)
         return JSONResponse(await run(_tags, reference))
 
     @router.get("/templates/{reference:path}/builds")
@@ -204,6 +217,7 @@ def catalog_routes(node: Node) -> APIRouter:
     ) -> Response:
         if not set(wanted := words_of(statuses)) <= set(Status):
             raise InvalidRequest(f"statuses must be among {', '.join(Status)}")
+        await shared.refresh_template(reference)
         template_id, request = (await run(names.template, reference)).id, PageRequest(limit, cursor)
         kinds = list(map(Status, wanted or Status))
         page = await run(records.page_of_builds, template_id, kinds, words_of(tags), request)
@@ -213,6 +227,7 @@ def catalog_routes(node: Node) -> APIRouter:
     @router.get("/v2/templates/{reference:path}")
     @router.get("/templates/{reference:path}")
     async def describe(reference: str) -> Response:
+        await shared.refresh_template(reference)
         summary = await run(records.summarize, reference)
         tagged = await run(names.tags_of, summary.template.id)
         builds = await run(records.builds_of, summary.template.id, list(Status))
@@ -220,6 +235,10 @@ def catalog_routes(node: Node) -> APIRouter:
 
     @router.delete("/templates/{reference:path}")
     async def delete_template(reference: str) -> Response:
+        if names.split(reference)[1]:
+            await shared.resolve(reference)
+        else:
+            await shared.refresh_template(reference, most=1)
         await run(names.remove, reference)
         node.store.collect_soon()
         return Response(status_code=204)

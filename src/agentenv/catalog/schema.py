@@ -5,6 +5,7 @@ import time
 from sqlalchemy import (
     JSON,
     BigInteger,
+    Boolean,
     Column,
     ForeignKey,
     Index,
@@ -32,6 +33,9 @@ layers = Table(
     Column("boot_id", Text, nullable=False),
     # The stopped VMM whose memory is a frozen layer's only copy.
     Column("vm_id", Text),
+    # Once it is in the repository: its digest, and all that is needed to read it there.
+    Column("digest", Text, index=True),
+    Column("packed", JSON(none_as_null=True)),
 )
 
 snapshots = Table(
@@ -40,6 +44,9 @@ snapshots = Table(
     Column("id", Text, primary_key=True),
     Column("manifest", Text, nullable=False),
     Column("device_state", LargeBinary, nullable=False),
+    # What its first moments read, or else what an ancestor's did.
+    Column("trace", LargeBinary, nullable=False),
+    Column("has_own_trace", Boolean, nullable=False),
 )
 
 snapshot_layers = Table(
@@ -71,6 +78,46 @@ tags = Table(
     Column("build_id", Text, nullable=False),
     Column("sandbox_id", Text, index=True),
     Column("created_at", BigInteger, nullable=False, index=True),
+    Column("expires_at", BigInteger, index=True),
+    # The checksum of its commit in the repository.
+    Column("edition", Text),
+    # When it was looked up there, if another node made it.
+    Column("borrowed_at", BigInteger),
+)
+
+# Tags that the repository has yet to hear of.
+name_changes = Table(
+    "name_changes",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("template_id", Text, nullable=False, index=True),
+    Column("tag", Text, nullable=False),
+    Column("time", BigInteger, nullable=False),
+)
+
+# Objects that keep this node's layers from being collected. One outlasts its layer for a moment.
+pins = Table(
+    "pins",
+    metadata,
+    Column("key", Text, primary_key=True),
+    Column("layer_id", Text, nullable=False),
+)
+
+# How far a sandbox is known to the repository, and its latest turn there.
+offers = Table(
+    "offers",
+    metadata,
+    Column("sandbox_id", Text, primary_key=True),
+    Column("state", Text, nullable=False, index=True),
+    Column("generation", BigInteger, nullable=False),
+)
+
+# Which repository all that is about, and under which node's key.
+facts = Table(
+    "facts",
+    metadata,
+    Column("name", Text, primary_key=True),
+    Column("value", Text, nullable=False),
 )
 
 builds = Table(
@@ -107,7 +154,7 @@ remote_layers = Table(
     metadata,
     Column("layer_id", ForeignKey("layers.id", ondelete="CASCADE"), primary_key=True),
     Column("reference", JSON, nullable=False),
-    Column("digest", Text, nullable=False),
+    Column("digest", Text, nullable=False, index=True),
     Column("size", BigInteger, nullable=False),
     Column("login", JSON),
 )

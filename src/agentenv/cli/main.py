@@ -60,6 +60,28 @@ def bench(
     benchmark.run(config, as_json=as_json, rounds=rounds, heavy_rounds=heavy_rounds, scale=scale)
 
 
+@app.command()
+def gc(
+    config: Config = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what would go.")] = False,
+    forget_node: Annotated[
+        list[str] | None, typer.Option(help="The ID of a node that will never come back.")
+    ] = None,
+) -> None:
+    """Delete from the repository what nothing needs. Nodes may go on using it."""
+    from agentenv.cli import repository
+
+    repository.collect(config, forget_node or [], dry_run=dry_run)
+
+
+@app.command()
+def verify(config: Config = None) -> None:
+    """Check every manifest and chunk in the repository."""
+    from agentenv.cli import repository
+
+    raise typer.Exit(0 if repository.check(config) else 1)
+
+
 @app.command("import")
 def import_image(
     source: Annotated[Path, typer.Argument(help="An OCI layout, or a `docker save` archive.")],

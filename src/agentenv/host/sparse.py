@@ -4,6 +4,10 @@ import errno
 import os
 from collections.abc import Iterator
 
+from agentenv.host.linux import call
+
+_PUNCH_HOLE = 3
+
 
 def allocated_ranges(fd: int) -> Iterator[tuple[int, int]]:
     """The start and end of each run of data."""
@@ -17,3 +21,7 @@ def allocated_ranges(fd: int) -> Iterator[tuple[int, int]]:
             raise
         end = os.lseek(fd, start, os.SEEK_HOLE)
         yield start, end
+
+
+def punch(fd: int, offset: int, length: int) -> None:
+    call("fallocate", fd, _PUNCH_HOLE, offset, length)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -12,6 +12,7 @@ from agentenv.errors import ShuttingDown
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 
 class Tasks:
@@ -63,6 +64,22 @@ async def gather_all(*work: Awaitable[T]) -> list[T]:
     futures = [asyncio.ensure_future(each) for each in work]
     await asyncio.gather(*futures, return_exceptions=True)
     return [future.result() for future in futures]
+
+
+async def each_of(work: Callable[[U], Awaitable[T]], items: Sequence[U], at_once: int) -> list[T]:
+    """After a failure no more are begun, and those under way are finished."""
+    results, waiting = dict[int, T](), list(reversed(range(len(items))))
+
+    async def worker() -> None:
+        try:
+            while waiting:
+                place = waiting.pop()
+                results[place] = await work(items[place])
+        finally:
+            waiting.clear()
+
+    await gather_all(*(worker() for _ in range(min(at_once, len(items)))))
+    return [results[place] for place in range(len(items))]
 
 
 @contextlib.asynccontextmanager

@@ -13,11 +13,12 @@ from sqlalchemy import Connection
 
 from agentenv.errors import FormatError, ImageError, naming
 from agentenv.host.tasks import cancel
-from agentenv.images import fetcher, oci, workers
+from agentenv.images import oci, origins, workers
 from agentenv.images.registry import Repository
 from agentenv.images.staging import Staging
 from agentenv.images.tools import Progress
-from agentenv.layers.blobs import Blob, Copy
+from agentenv.layers.blobs import Blob
+from agentenv.layers.copies import Copy
 from agentenv.layers.store import new_layer_id
 from agentenv.snapshots import cache
 from agentenv.snapshots.holds import Hold
@@ -141,7 +142,7 @@ class Converter:
         def record(db: Connection, snapshot_id: str) -> None:
             cache.put(db, key, snapshot_id)
             if origin and blob:
-                fetcher.note_origin(db, layer_id, origin, blob)
+                origins.note_origin(db, layer_id, origin, blob)
 
         try:
             await make(self._store.layers.path(layer_id))
@@ -156,7 +157,8 @@ class Converter:
         if parent is None or archive is None:
             return await asyncio.to_thread(workers.make_empty, path, self._disk_mib)
         lower = (await self._store.manifest(parent.id)).stacks[Role.DISK]
-        async with self._turns:
+        # The worker reads the files themselves.
+        async with self._turns, self._store.cache.whole(lower.layers):
             table = await self._store.views.flatten(lower.layers)
             if (actual := await workers.unpack(archive, table, lower.size, path)) != diff_id:
                 raise ImageError(f"it is damaged: it unpacks to {actual}, and not to {diff_id}")

@@ -8,6 +8,9 @@ from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from agentenv import wire
 from agentenv.config import BlockdSettings
 from agentenv.errors import StorageError
@@ -16,6 +19,9 @@ from agentenv.host.processes import Process, connect_to, listen_at
 from agentenv.layers.extents import Extents, Table, extents_from_bytes
 from agentenv.layers.lsmt import HEADER_SIZE
 from agentenv.programs import native_program
+
+# Of a view, for telling what has been read. native/blockd/device.c has it as well.
+UNIT = 64 * 1024
 
 _PROTOCOL = 1
 _LARGEST_REPLY = 1 << 30
@@ -33,6 +39,8 @@ class _Request(IntEnum):
     EXPOSE = 22
     STALLED = 23
     FINISH = 24
+    READS = 25
+    DROP = 26
 
 
 @dataclass(frozen=True)
@@ -68,11 +76,11 @@ class Blockd:
             await self.process.kill()
             raise StorageError(f"blockd did not start: {self.process.last_words()}") from None
 
-    async def adopt_or_start(self) -> None:
+    def adopt(self) -> bool:
+        """Whether an earlier server left one running."""
         if found := next(Process.find_under(self._directory), None):
             self.process = found
-        else:
-            await self.start()
+        return found is not None
 
     async def stop(self) -> None:
         """For when every disk has been removed and closed."""
@@ -131,6 +139,15 @@ class Blockd:
                 raise StorageError(f"I/O on {name} has failed: {error.strerror}") from error
         fields = wire.Fields(await self._call(_Request.CHANGES, name))
         return Changes(fields.number(), extents_from_bytes(fields.data()))
+
+    async def reads(self, view: str) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+        """The units that have been read, in order, and when each last was, in monotonic seconds."""
+        pairs = np.frombuffer(await self._call(_Request.READS, view), np.int64).reshape(-1, 2)
+        return pairs[:, 0], pairs[:, 1] / 10
+
+    async def announce_drop(self, path: Path) -> None:
+        """When this returns, no read rests on what the file's map said before."""
+        await self._call(_Request.DROP, str(path))
 
     async def remove(self, name: str) -> None:
         await self._call(_Request.REMOVE, name)

@@ -80,6 +80,18 @@ class Table:
     def moved(self, offset: int) -> "Table":
         return Table(self.sources, self.extents + np.array([offset, 0, 0, 0])) if offset else self
 
+    def under(self, offsets: NDArray[np.int64], length: int) -> tuple[Extents, NDArray[np.intp]]:
+        """The data in some ranges of the device, and which range each piece belongs to."""
+        data = self.extents[self.extents[:, SOURCE] != ZERO]
+        firsts = np.searchsorted(data[:, OFFSET] + data[:, LENGTH], offsets, side="right")
+        counts = np.searchsorted(data[:, OFFSET], offsets + length) - firsts
+        owners = np.repeat(np.arange(len(offsets)), counts)
+        pieces = data[np.arange(len(owners)) + (firsts + counts - np.cumsum(counts))[owners]]
+        starts = np.maximum(pieces[:, OFFSET], offsets[owners])
+        ends = np.minimum(pieces[:, OFFSET] + pieces[:, LENGTH], offsets[owners] + length)
+        positions = pieces[:, POSITION] + starts - pieces[:, OFFSET]
+        return make_extents(starts, ends - starts, pieces[:, SOURCE], positions), owners
+
 
 def stack(layers: Sequence[Table]) -> Table:
     """Flattens layers, given from the bottom up. The topmost that maps a byte wins."""

@@ -13,8 +13,8 @@ from pathlib import Path
 from agentenv.errors import StorageError
 from agentenv.host import durable
 from agentenv.layers import lsmt
-from agentenv.layers.blobs import MAP
 from agentenv.layers.blockd import Blockd, Changes
+from agentenv.layers.copies import MAP
 from agentenv.layers.extents import Table, data_size
 
 _CACHED_INDEXES = 512

@@ -25,13 +25,15 @@ from agentenv.errors import (
     VmmError,
 )
 from agentenv.guest.protocol import Flush, Request
+from agentenv.host.backlog import Backlog
 from agentenv.host.tasks import Tasks, gather_all, undone_on_failure
 from agentenv.sandboxes import journal, outfitting, records
 from agentenv.sandboxes.booting import reboot
 from agentenv.sandboxes.hooks import Hooks
 from agentenv.sandboxes.microvm import Host, MicroVm, Placement, Stranded
 from agentenv.sandboxes.observing import Observer
-from agentenv.sandboxes.operations import Operations
+from agentenv.sandboxes.offers import Offers
+from agentenv.sandboxes.operations import Operations, Turns
 from agentenv.sandboxes.records import Filter, Sandbox, Spec, State
 from agentenv.sandboxes.supervisor import ENDINGS, Running, Supervisor
 from agentenv.snapshots import names
@@ -79,9 +81,20 @@ class Sandboxes:
         self._hooks = Hooks(host.settings.custom_extension)
         self._supervisor = Supervisor(self._operations, self._running, self._expire, self._end)
         # More at once would only make each slower.
-        self._starts = asyncio.Semaphore(2 * (os.cpu_count() or 1))
+        self._starts = Turns(2 * (os.cpu_count() or 1))
+        self.offers = Offers(host.sharing.exchange, self._operations)
+        host.sharing.chores.append(self.offers.tidy)
 
     async def get(self, sandbox_id: str) -> Sandbox:
+        if sandbox_id not in self._running:
+            await self.offers.refresh(sandbox_id)
+        return await self._database.run(records.get, sandbox_id)
+
+    async def _take(self, sandbox_id: str) -> Sandbox:
+        """To change it."""
+        if running := self._running.get(sandbox_id):
+            return running.sandbox
+        await self.offers.take(sandbox_id)
         return await self._database.run(records.get, sandbox_id)
 
     async def search(self, wanted: Filter, request: PageRequest) -> Page[Sandbox]:
@@ -144,7 +157,7 @@ class Sandboxes:
     ) -> Sandbox:
         """The catalog learns of the VMM before it runs, so a crash never repeats a guest's past."""
         head, is_new = sandbox.placement.head, not sandbox.resumed_at
-        async with self._starts:
+        async with self._starts.one():
             machine = await MicroVm.start(self._host, sandbox.id, head, sandbox.received)
 
         def commit(db: Connection) -> bool:
@@ -183,8 +196,7 @@ class Sandboxes:
         deadline only grows. `size` may have `vcpus` and `memory_mib`."""
 
         async def work() -> tuple[Sandbox, bool]:
-            running = self._running.get(sandbox_id)
-            sandbox = running.sandbox if running else await self.get(sandbox_id)
+            running, sandbox = self._running.get(sandbox_id), await self._take(sandbox_id)
             saved = None if running else await self._store.manifest(sandbox.placement.head)
             reboots = saved is not None and not (memory and saved.platform)
             changes: dict[str, Any] = {name: n for name, n in size.items() if n is not None}
@@ -219,8 +231,7 @@ class Sandboxes:
         """Changes its options, whether it runs or not."""
 
         async def work() -> None:
-            running = self._running.get(sandbox_id)
-            sandbox = running.sandbox if running else await self.get(sandbox_id)
+            running, sandbox = self._running.get(sandbox_id), await self._take(sandbox_id)
             sandbox = sandbox.with_options(**changes)
             # Recorded first: whoever adopts or resumes it applies what the catalog has.
             await self._database.run(records.save, sandbox, event)
@@ -262,7 +273,7 @@ class Sandboxes:
             return await self._pause(self._running[sandbox_id], memory=memory)
 
         with await self._operations.run(sandbox_id, work) as snapshot:
-            await self._wait_as_configured(snapshot.id)
+            await self._wait_as_configured(snapshot.id, self.offers.backlog, sandbox_id)
 
     async def _pause(self, running: Running, *, memory: bool = True) -> Hold:
         sandbox = replace(running.sandbox, state=State.PAUSED, ends_at=now())
@@ -290,17 +301,17 @@ class Sandboxes:
             memory = True
         return (await self._pause(running, memory=memory)).release()
 
-    async def _wait_as_configured(self, snapshot_id: str) -> None:
-        if self._store.settings.wait_for == "durable":
-            await self._store.wait_until_durable(snapshot_id)
+    async def _wait_as_configured(self, snapshot_id: str, backlog: Backlog, subject: str) -> None:
+        await self._host.sharing.wait(self._store.settings.wait_for, snapshot_id, backlog, subject)
 
     async def snapshot(
-        self, sandbox_id: str, name: str | None, *, memory: bool = True
+        self, sandbox_id: str, name: str | None, *, memory: bool, expires_at: int | None
     ) -> names.Tagged:
         tagged: list[names.Tagged] = []
 
         def bind(db: Connection, snapshot_id: str) -> None:
-            tagged.append(names.bind(db, name, snapshot_id, sandbox_id=sandbox_id))
+            made = names.bind(db, name, snapshot_id, sandbox_id=sandbox_id, expires_at=expires_at)
+            tagged.append(made)
             journal.note(db, sandbox_id, f"snapshot {tagged[0].reference} taken")
 
         async def work() -> Hold:
@@ -313,7 +324,8 @@ class Sandboxes:
                 return await self._store.derive(whole.id, lambda manifest: manifest, bind)
 
         with await self._operations.run(sandbox_id, work) as snapshot:
-            await self._wait_as_configured(snapshot.id)
+            backlog = self._host.sharing.names.backlog
+            await self._wait_as_configured(snapshot.id, backlog, tagged[0].template_id)
         return tagged[0]
 
     async def _snapshot(self, sandbox_id: str, also: Callable[[Connection, str], None]) -> Hold:
@@ -374,7 +386,7 @@ class Sandboxes:
             if running := self._running.get(sandbox_id):
                 await self._end(running, "it was killed")
             else:
-                await self.get(sandbox_id)
+                await self._take(sandbox_id)
                 await self._forget(sandbox_id, "it was killed")
 
         await self._operations.run(sandbox_id, work)
@@ -391,7 +403,7 @@ class Sandboxes:
         await self._hooks.stop(running.sandbox)
 
     async def _delete_if_expired(self, sandbox_id: str) -> None:
-        if ((await self.get(sandbox_id)).expires_at or math.inf) <= now():
+        if ((await self._take(sandbox_id)).expires_at or math.inf) <= now():
             await self._forget(sandbox_id, "it was paused for longer than its retention")
 
     async def _sweep_forever(self) -> None:
@@ -413,7 +425,7 @@ class Sandboxes:
         """For when its disk has failed."""
         async with self._operations.lock(running.sandbox.id):
             if self._supervisor.is_current(running):
-                await self._end(running, ENDINGS[Trouble.STORAGE_FAILED])
+                await self._end(running, running.machine.explain(ENDINGS[Trouble.STORAGE_FAILED]))
 
     async def adopt(self, vms: dict[str, Vm]) -> list[MicroVm]:
         """Picks up where an earlier server stopped. Takes from `vms` those that are sandboxes."""
@@ -446,12 +458,14 @@ class Sandboxes:
         """Lets operations begin, those of deadlines that passed while the server was down too."""
         self._operations.is_open.set()
         self._tasks.start(self._sweep_forever(), "retention")
+        for backlog in (self.offers.backlog, self.offers.clearing):
+            self._tasks.start(backlog.run(), "publishing")
 
     async def pause_all(self) -> None:
         """For shutting down. Raises if one could not be paused, and leaves that one running."""
 
         async def pause(running: Running) -> None:
-            async with self._starts:
+            async with self._starts.one():
                 (await self._pause(running)).release()
 
         await self.close()

@@ -22,6 +22,7 @@ from agentenv.sandboxes.options import Options
 from agentenv.snapshots.holds import Hold
 from agentenv.snapshots.manifest import Manifest, Role
 from agentenv.snapshots.settling import Frozen
+from agentenv.snapshots.sharing import Sharing
 from agentenv.snapshots.store import Checkpoint, SnapshotStore
 from agentenv.snapshots.views import FrozenPages, View
 from agentenv.vmm.drivers import Drivers
@@ -35,6 +36,7 @@ class Host:
     """What microVMs are made from."""
 
     store: SnapshotStore
+    sharing: Sharing
     drivers: Drivers
     boot_files: BootFiles
     settings: Settings
@@ -110,8 +112,10 @@ class MicroVm:
         self._driver, self._platform, self._upper = driver, driver.platform, new_layer_id()
         async with self._assembling():
             await self._layers.create(self._upper)
+            # At once, since each may have to be fetched.
+            await gather_all(*(self._switch(self._head, role) for role in Role))
+            host.store.traces.begin(manifest)
             await self._attach_disk(0)
-            await self._switch(self._head, Role.MEMORY, Role.MODULES)
             self._disk_path = await self._layers.blockd.expose(
                 self.disk_name, patient=driver.passes_on_io_errors
             )
@@ -162,6 +166,12 @@ class MicroVm:
     async def console_news(self) -> str:
         frozen, self._frozen = self._frozen, None
         return "".join([await vm.console_news() for vm in (frozen, self._vm) if vm])
+
+    def explain(self, loss: str) -> str:
+        """Adds the cause, if a read of one of its layers has just been given up."""
+        layers = (layer for view in self._views.values() for layer in view.layers)
+        cause = self._store.fetcher.recent_failure(layers)
+        return f"it was lost: the server's storage failed: {cause}" if cause else loss
 
     async def environment(self) -> dict[str, str]:
         """What every command starts with."""

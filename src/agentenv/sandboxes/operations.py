@@ -1,14 +1,33 @@
 """Runs the operations that change sandboxes: each to its end, and one at a time on a sandbox."""
 
 import asyncio
+import contextlib
 import weakref
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, TypeVar
 
 from agentenv.errors import ShuttingDown
 from agentenv.host.tasks import cancel
 
 T = TypeVar("T")
+
+_LONGEST_TURN_SECONDS = 1
+
+
+class Turns:
+    """Lets only so many work at once. One that is slow, as for a fetch, makes way for the next."""
+
+    def __init__(self, count: int) -> None:
+        self._free = asyncio.Semaphore(count)
+
+    @contextlib.asynccontextmanager
+    async def one(self) -> AsyncIterator[None]:
+        await self._free.acquire()
+        with contextlib.ExitStack() as turn:
+            turn.callback(self._free.release)
+            timer = asyncio.get_running_loop().call_later(_LONGEST_TURN_SECONDS, turn.close)
+            turn.callback(timer.cancel)
+            yield
 
 
 class Operations:

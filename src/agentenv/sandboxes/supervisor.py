@@ -101,6 +101,8 @@ class Supervisor:
             reason = ENDINGS[trouble]
             if trouble is Trouble.VMM_EXITED:
                 reason += f" ({vm.last_words()})"
+            if trouble in (Trouble.VMM_EXITED, Trouble.STORAGE_FAILED):
+                reason = running.machine.explain(reason)
             log.warning("sandbox %s ended: %s", sandbox_id, reason)
             await self._end(running, reason)
 

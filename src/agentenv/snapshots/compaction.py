@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from agentenv.catalog.database import Database
 from agentenv.layers.store import LayerStore, new_layer_id
 from agentenv.snapshots import records
+from agentenv.snapshots.copies import LayerCache
 from agentenv.snapshots.manifest import Role
 from agentenv.snapshots.records import LayerState
 from agentenv.snapshots.views import Views
@@ -22,7 +23,12 @@ def run_length(sizes: Sequence[int], max_depth: int) -> int:
 
 
 async def compact(
-    database: Database, layers: LayerStore, views: Views, snapshot_id: str, max_depth: int
+    database: Database,
+    layers: LayerStore,
+    cache: LayerCache,
+    views: Views,
+    snapshot_id: str,
+    max_depth: int,
 ) -> None:
     """The caller holds the snapshot, and runs one compaction at a time."""
     manifest = await database.run(records.manifest_of, snapshot_id)
@@ -34,8 +40,9 @@ async def compact(
         own = stack.own_layers
         if count := run_length([known[layer][1] for layer in own], max_depth):
             run = own[-count:]
-            table = await views.flatten(run)
-            merged = await layers.pack(new_layer_id(), stack.size, table, background=True)
+            async with cache.indexed(run):
+                table = await views.flatten(run)
+                merged = await layers.pack(new_layer_id(), stack.size, table, background=True)
             try:
                 await layers.sync(merged.id)
                 await database.run(records.replace_run, role, run, merged)

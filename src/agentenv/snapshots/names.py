@@ -4,20 +4,23 @@ As in E2B, a template is a set of tagged snapshots with an ID and perhaps a name
 from a sandbox is a template too.
 """
 
+import hashlib
 import re
 import secrets
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Row, delete, insert, or_, select, update
 
 from agentenv.catalog.paging import Page, PageRequest, fetch_page
-from agentenv.catalog.schema import builds, now, tags, templates
+from agentenv.catalog.schema import builds, name_changes, now, tags, templates
 from agentenv.errors import InvalidRequest, NotFound
 
 BASE = "base"
 DEFAULT_TAG = "default"
+# In `name_changes`, for a template that has been deleted.
+EVERY_TAG = ""
 # Recipes.
 BUILD, IMAGE, UPLOAD = "build", "image", "upload"
 
@@ -40,6 +43,8 @@ class Tagged:
     # None if it was taken from a sandbox.
     recipe: str | None
     created_at: int
+    sandbox_id: str | None = None
+    expires_at: int | None = None
 
     @property
     def reference(self) -> str:
@@ -48,11 +53,19 @@ class Tagged:
 
 def _tagged(row: Row[Any]) -> Tagged:
     ids = row.snapshot_id, row.build_id
-    return Tagged(row.template_id, row.name, row.tag, *ids, row.recipe, row.created_at)
+    more = row.recipe, row.created_at, row.sandbox_id, row.expires_at
+    return Tagged(row.template_id, row.name, row.tag, *ids, *more)
 
 
 def new_id() -> str:
     return secrets.token_hex(10)
+
+
+def id_for(name: str) -> str:
+    """Every node gives a name the same ID, with no need to agree."""
+    if re.fullmatch("[0-9a-f]{20}", name):
+        return name
+    return hashlib.sha256(name.encode()).hexdigest()[:20]
 
 
 def _invalid(reference: str) -> InvalidRequest:
@@ -112,6 +125,10 @@ def resolve(db: Connection, reference: str) -> Tagged:
     raise NotFound(f"template '{reference}' not found: that tag does not exist, or not yet")
 
 
+def resolve_in(db: Connection, template_id: str, tag: str) -> Tagged:
+    return resolve(db, f"{template_id}{'@' if ':' in tag else ':'}{tag}")
+
+
 def check_usable(db: Connection, reference: str, recipe: str | None = None) -> None:
     """Whether a build, or with no recipe a snapshot of a sandbox, may be given this name."""
     if not _OWN_NAME.fullmatch(reference):
@@ -128,9 +145,29 @@ def ensure_template(db: Connection, name: str | None, recipe: str | None) -> str
     if template_id:
         db.execute(update(templates).where(templates.c.id == template_id).values(recipe=recipe))
         return template_id
-    values = {"id": new_id(), "name": name, "recipe": recipe}
+    values = {"id": id_for(name) if name else new_id(), "name": name, "recipe": recipe}
     db.execute(insert(templates), {**values, "created_at": now(), "spawn_count": 0})
     return str(values["id"])
+
+
+def note_change(db: Connection, template_id: str, tag: str) -> None:
+    """For the repository to hear of. Each node has a `base` of its own."""
+    if template_id != id_for(BASE):
+        db.execute(insert(name_changes), {"template_id": template_id, "tag": tag, "time": now()})
+
+
+def publish_all_again(db: Connection) -> None:
+    db.execute(update(tags).values(edition=None, borrowed_at=None))
+    ready = select(builds.c.template_id, builds.c.id).where(builds.c.snapshot_id.is_not(None))
+    for template_id, tag in db.execute(ready.union(select(tags.c.template_id, tags.c.tag))).all():
+        note_change(db, template_id, tag)
+
+
+def put_tag(db: Connection, tagged: Tagged, **more: object) -> None:
+    """What the tag meant before loses it."""
+    db.execute(delete(tags).filter_by(template_id=tagged.template_id, tag=tagged.tag))
+    values = {name: value for name, value in vars(tagged).items() if name in tags.c}
+    db.execute(insert(tags), values | more)
 
 
 def set_tag(
@@ -140,11 +177,18 @@ def set_tag(
     snapshot_id: str,
     build_id: str,
     sandbox_id: str | None = None,
+    expires_at: int | None = None,
 ) -> None:
-    """What the tag meant before loses it."""
-    db.execute(delete(tags).filter_by(template_id=template_id, tag=tag))
-    ids = {"snapshot_id": snapshot_id, "build_id": build_id, "sandbox_id": sandbox_id}
-    db.execute(insert(tags), {"template_id": template_id, "tag": tag, "created_at": now(), **ids})
+    ids = snapshot_id, build_id
+    put_tag(db, Tagged(template_id, None, tag, *ids, None, now(), sandbox_id, expires_at))
+    note_change(db, template_id, tag)
+
+
+def set_expiry(db: Connection, reference: str, expires_at: int | None) -> None:
+    if (tagged := resolve(db, reference)).recipe is not None:
+        raise InvalidRequest(f"'{reference}' is a template, and only snapshots expire")
+    put_tag(db, replace(tagged, expires_at=expires_at))
+    note_change(db, tagged.template_id, tagged.tag)
 
 
 def bind(
@@ -154,11 +198,12 @@ def bind(
     *,
     sandbox_id: str | None = None,
     recipe: str | None = None,
+    expires_at: int | None = None,
 ) -> Tagged:
     """Points a name, or a new ID, at a snapshot."""
     name, tag = split(reference) if reference else (None, None)
     template_id, tag = ensure_template(db, name, recipe), tag or DEFAULT_TAG
-    set_tag(db, template_id, tag, snapshot_id, snapshot_id, sandbox_id)
+    set_tag(db, template_id, tag, snapshot_id, snapshot_id, sandbox_id, expires_at)
     return _tagged(
         db.execute(_TAGGED.where(templates.c.id == template_id, tags.c.tag == tag)).one()
     )
@@ -173,7 +218,13 @@ def changeable(db: Connection, reference: str) -> str:
 
 
 def remove_tags(db: Connection, template_id: str, doomed: Iterable[str]) -> None:
-    db.execute(delete(tags).filter_by(template_id=template_id).where(tags.c.tag.in_(doomed)))
+    for tag in doomed:
+        if db.execute(delete(tags).filter_by(template_id=template_id, tag=tag)).rowcount:
+            note_change(db, template_id, tag)
+    delete_if_empty(db, template_id)
+
+
+def delete_if_empty(db: Connection, template_id: str) -> None:
     has_builds = db.execute(select(builds.c.id).filter_by(template_id=template_id)).first()
     if not has_builds and not tags_of(db, template_id):
         db.execute(delete(templates).filter_by(id=template_id))
@@ -186,6 +237,7 @@ def remove(db: Connection, reference: str) -> None:
         remove_tags(db, template_id, [resolve(db, reference).tag])
     else:
         db.execute(delete(templates).filter_by(id=template_id))
+        note_change(db, template_id, EVERY_TAG)
 
 
 def list_taken(

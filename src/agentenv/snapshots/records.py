@@ -4,13 +4,22 @@ from collections.abc import Container, Sequence
 from enum import StrEnum
 
 import cramjam
-from sqlalchemy import Connection, delete, exists, insert, select, update
+from sqlalchemy import ColumnElement, Connection, delete, exists, insert, select, update
 
-from agentenv.catalog.schema import layers, snapshot_layers, snapshot_references, snapshots
+from agentenv.catalog.schema import (
+    layers,
+    remote_layers,
+    snapshot_layers,
+    snapshot_references,
+    snapshots,
+)
 from agentenv.errors import NotFound, SnapshotLost
 from agentenv.host import probes
 from agentenv.layers.store import Layer
 from agentenv.snapshots.manifest import Manifest, Role
+
+# Of a layer: the node has its only copy.
+UNPUBLISHED = layers.c.digest.is_(None) & ~exists().where(remote_layers.c.layer_id == layers.c.id)
 
 
 class LayerState(StrEnum):
@@ -56,6 +65,12 @@ def is_durable(db: Connection, snapshot_id: str) -> bool:
     return all(state is LayerState.DURABLE for state, _ in layers_of(db, snapshot_id).values())
 
 
+def is_lost(snapshot_id: ColumnElement[str]) -> ColumnElement[bool]:
+    lost = select(layers.c.id).filter_by(state=LayerState.LOST)
+    links = snapshot_layers.c
+    return exists().where(links.snapshot_id == snapshot_id, links.layer_id.in_(lost))
+
+
 def _link(db: Connection, manifest: Manifest) -> None:
     links = [{"snapshot_id": manifest.id, "layer_id": layer} for layer in manifest.layers]
     db.execute(insert(snapshot_layers), links)
@@ -64,7 +79,9 @@ def _link(db: Connection, manifest: Manifest) -> None:
 def add_snapshot(db: Connection, manifest: Manifest, device_state: bytes) -> None:
     values = {"id": manifest.id, "manifest": manifest.model_dump_json()}
     packed = bytes(cramjam.zstd.compress(device_state, level=1))
-    db.execute(insert(snapshots), {**values, "device_state": packed})
+    parents = select(snapshots.c.trace).filter_by(id=manifest.parent)
+    trace = {"trace": (manifest.platform and db.scalar(parents)) or b"", "has_own_trace": False}
+    db.execute(insert(snapshots), {**values, **trace, "device_state": packed})
     _link(db, manifest)
 
 

@@ -19,10 +19,14 @@ from agentenv.layers.extents import data_size
 from agentenv.layers.store import Layer, LayerStore
 from agentenv.snapshots import names, records
 from agentenv.snapshots.compaction import compact
+from agentenv.snapshots.copies import LayerCache
+from agentenv.snapshots.eviction import Evictor
+from agentenv.snapshots.fetching import Fetcher
 from agentenv.snapshots.holds import Hold, Holds
 from agentenv.snapshots.manifest import Boot, GuestDefaults, Manifest, Role, Stack
 from agentenv.snapshots.records import LayerState
 from agentenv.snapshots.settling import Frozen, Settler
+from agentenv.snapshots.traces import Traces
 from agentenv.snapshots.views import FrozenPages, Views
 from agentenv.vmm.interface import MachineSize, Platform, Vm
 
@@ -67,14 +71,25 @@ class SnapshotStore:
         self.settings = settings
         self._may_have_garbage = asyncio.Event()
         self.holds = Holds(self._may_have_garbage.set)
-        self.views = Views(database, layers, self.holds)
+        self.cache = LayerCache(database, layers, round(settings.cache_max_size_gb * 2**30))
+        self.views = Views(database, layers, self.cache, self.holds)
+        self.traces = Traces(database, self.cache, self.views)
+        self.fetcher = Fetcher(self.cache, settings.fetch_patience_secs)
+        self._evictor = Evictor(database, self.cache, self.views)
+        self._fetching = Tasks()
         self._settler = Settler(database, layers, self.views)
         self._collecting = asyncio.Lock()
         self._to_compact: asyncio.Queue[str] = asyncio.Queue()
         self._tasks = Tasks()
 
+    async def open(self, *, after_a_stop: bool) -> None:
+        """The first step. Guests that an earlier server left running may be waiting for it."""
+        await self.cache.open(after_a_stop=after_a_stop)
+        self._fetching.start(self._evictor.run(), "eviction")
+        await self.fetcher.start(self.layers.blockd.fetcher_socket)
+
     async def adopt_frozen(self, vms: dict[str, Vm]) -> None:
-        """The first step after a restart. Takes from `vms` those that are layers."""
+        """Takes from `vms` those that are layers."""
         for layer_id, vm_id in (await self.database.run(records.unsettled_layers)).items():
             if vm_id is None:
                 self._settler.expect(layer_id, None)
@@ -89,6 +104,7 @@ class SnapshotStore:
         """The last step. Deletes files that are neither layers nor running sandboxes' `uppers`."""
         known = await self.database.run(records.layer_ids)
         await self.layers.remove(self.layers.ids() - known - uppers)
+        self._evictor.knows_all_views = True
         for layer_id in self._settler.pending:
             self._settler.begin(layer_id)
         self._tasks.start(self._collect_forever(), "collection")
@@ -105,6 +121,11 @@ class SnapshotStore:
     async def close(self) -> None:
         await self._tasks.cancel()
         await self._settler.close()
+        await self.traces.close()
+        await self.fetcher.close()
+        await self._fetching.cancel()
+        await self.cache.close()
+        await self._evictor.sync()
 
     async def manifest(self, snapshot_id: str) -> Manifest:
         return await self.database.run(records.whole_manifest_of, snapshot_id)
@@ -282,7 +303,7 @@ class SnapshotStore:
             if layers:
                 # Or a crash could bring back a catalog that names deleted files.
                 await self.database.sync()
-                await self.layers.remove(layers)
+                await self.cache.remove(layers)
 
     async def _collect_forever(self) -> None:
         while True:
@@ -308,6 +329,7 @@ class SnapshotStore:
                         await compact(
                             self.database,
                             self.layers,
+                            self.cache,
                             self.views,
                             snapshot_id,
                             self.settings.max_depth,

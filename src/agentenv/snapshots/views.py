@@ -3,15 +3,21 @@
 import asyncio
 import contextlib
 import itertools
-from collections.abc import Container, Sequence
+from collections.abc import AsyncIterator, Container, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
+
 from agentenv.catalog.database import Database
 from agentenv.errors import SnapshotLost, StorageError, VmmError
-from agentenv.layers.extents import Table, stack
+from agentenv.layers.blockd import UNIT
+from agentenv.layers.copies import CHUNK
+from agentenv.layers.extents import LENGTH, POSITION, SOURCE, Table, no_extents, stack
 from agentenv.layers.store import LayerStore
 from agentenv.snapshots import records
+from agentenv.snapshots.copies import LayerCache
 from agentenv.snapshots.holds import Hold, Holds
 from agentenv.snapshots.manifest import Role
 from agentenv.vmm.interface import Vm
@@ -25,11 +31,26 @@ class _Device:
     snapshot_id: str
     role: Role
     layers: tuple[str, ...] = ()
+    table: Table = field(default_factory=lambda: Table((), no_extents()))
     users: set["View"] = field(default_factory=set)
 
     @property
     def name(self) -> str:
         return f"{self.snapshot_id}.{self.role}"
+
+
+# A layer's ID, chunks of its file, and for each the place of the unit that it lies under.
+Chunks = tuple[str, NDArray[np.int64], NDArray[np.intp]]
+
+
+def _chunks_under(table: Table, units: NDArray[np.int64]) -> list[Chunks]:
+    pieces, owners = table.under(units * UNIT, UNIT)
+    ends = pieces[:, POSITION], pieces[:, POSITION] + pieces[:, LENGTH] - 1
+    chunks, sources = np.concatenate(ends) // CHUNK, np.tile(pieces[:, SOURCE], 2)
+    return [
+        (Path(path).name, chunks[sources == number], np.tile(owners, 2)[sources == number])
+        for number, path in enumerate(table.sources)
+    ]
 
 
 class FrozenPages:
@@ -60,13 +81,20 @@ class View:
         self._hold = hold
         device.users.add(self)
 
+    @property
+    def layers(self) -> tuple[str, ...]:
+        return self._device.layers
+
     def close(self) -> None:
         self._device.users.discard(self)
         self._hold.release()
 
 
 class Views:
-    def __init__(self, database: Database, layers: LayerStore, holds: Holds) -> None:
+    def __init__(
+        self, database: Database, layers: LayerStore, cache: LayerCache, holds: Holds
+    ) -> None:
+        self._cache = cache
         self._database = database
         self._layers = layers
         self._holds = holds
@@ -86,7 +114,9 @@ class Views:
             hold = undo.enter_context(self._holds.take(snapshot_id))
             key = snapshot_id, role
             if key not in self._devices:
-                async with self._lock:
+                manifest = await self._database.run(records.whole_manifest_of, snapshot_id)
+                # Not under the lock, which no fetch may hold up.
+                async with self._indexed(manifest.stacks[role].layers), self._lock:
                     if key not in self._devices:
                         await self._put(device := _Device(*key))
                         self._devices[key] = device
@@ -94,7 +124,34 @@ class Views:
             undo.pop_all()
         return View(device, self._layers.blockd.path(device.name), hold)
 
+    def _indexed(self, layers: Sequence[str]) -> contextlib.AbstractAsyncContextManager[None]:
+        return self._cache.indexed([layer for layer in layers if layer not in self.frozen])
+
+    def layer_ids(self) -> set[str]:
+        """Those whose files blockd has open."""
+        return {layer for device in self._devices.values() for layer in device.layers}
+
+    async def units_read(
+        self, snapshot_id: str, role: Role
+    ) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+        return await self._layers.blockd.reads(_Device(snapshot_id, role).name)
+
+    async def chunks_under(
+        self, snapshot_id: str, role: Role, units: NDArray[np.int64]
+    ) -> list[Chunks]:
+        device = self._devices.get((snapshot_id, role))
+        return await asyncio.to_thread(_chunks_under, device.table, units) if device else []
+
+    async def reads(self) -> AsyncIterator[tuple[str, NDArray[np.int64], NDArray[np.float64]]]:
+        """Layers, chunks of theirs that have been read through a view, and when."""
+        for key, device in list(self._devices.items()):
+            if not self._cache.copies.keys().isdisjoint(device.layers):
+                units, times = await self.units_read(*key)
+                for layer_id, chunks, places in await self.chunks_under(*key, units):
+                    yield layer_id, chunks, times[places]
+
     async def flatten(self, layers: Sequence[str], offsets: Sequence[int] = ()) -> Table:
+        """For layers that the cache keeps `indexed`, or that a view has."""
         pages = {layer: self.frozen[layer] for layer in layers if layer in self.frozen}
         tables = {layer: await each.table() for layer, each in pages.items()}
         placed = zip(layers, itertools.chain(offsets, itertools.repeat(0)), strict=False)
@@ -112,7 +169,7 @@ class Views:
         table = await self.flatten(wanted.layers, wanted.offsets)
         is_memory = device.role is Role.MEMORY
         await self._layers.blockd.put_view(device.name, wanted.size, table, is_memory=is_memory)
-        device.layers = wanted.layers
+        device.layers, device.table = wanted.layers, table
 
     async def repoint(self, layer_id: str) -> None:
         """For a layer that has been drained or merged. Afterwards no view reads its old source."""

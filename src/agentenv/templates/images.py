@@ -62,10 +62,13 @@ class Images:
                 return await pull(reference)
         return await pull(last)
 
-    async def known(self, name: str) -> names.Tagged | None:
-        for reference in self.registries.candidates(name):
+    async def known(self, name: str, *, refresh: bool = True) -> names.Tagged | None:
+        """Here, or with `refresh`, to any node."""
+        for reference in map(str, self.registries.candidates(name)):
             with contextlib.suppress(NotFound):
-                return await self._store.database.run(names.resolve, str(reference))
+                if refresh:
+                    return await self._host.sharing.names.resolve(reference)
+                return await self._store.database.run(names.resolve, reference)
         return None
 
     async def disk(self, name: str, login: Login | None, say: Callable[[str], None]) -> Hold:

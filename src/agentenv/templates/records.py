@@ -104,6 +104,7 @@ def succeed(db: Connection, build: Build, snapshot_id: str, log: Sequence[Line])
     if _set(db, build.id, status=Status.READY, snapshot_id=snapshot_id, log=log):
         for tag in build.wanted.tags:
             names.set_tag(db, build.template_id, tag, snapshot_id, build.id)
+        names.note_change(db, build.template_id, build.id)
 
 
 def fail(db: Connection, build_id: str, reason: dict[str, str], log: Sequence[Line]) -> None:

@@ -108,18 +108,29 @@ class Templates:
                 manifest = await self._variant(tagged, size, shape, holds)
             yield tagged, manifest
 
+    async def _is_pulled(self, reference: str) -> bool:
+        with contextlib.suppress(InvalidRequest):
+            return ":" in reference and bool(await self._images.known(reference, refresh=False))
+        return False
+
     async def _find(self, reference: str, is_image: bool) -> names.Tagged:
         if is_image:
             return await self._images.template(reference)
-        try:
-            if "@" not in reference:
-                return await self._store.database.run(names.resolve, reference)
-        except NotFound:
-            if not await self._store.database.run(_may_be_an_image, reference):
+        shared, run = self._host.sharing.names, self._store.database.run
+        if "@" not in reference:
+            outage = await shared.refresh(reference, has_fallback=await self._is_pulled(reference))
+            try:
+                return await run(names.resolve, reference)
+            except NotFound:
                 with contextlib.suppress(InvalidRequest):
-                    if uploaded := await self._images.known(reference):
-                        return uploaded
-                raise
+                    if known := await self._images.known(reference, refresh=not outage):
+                        return known
+                if outage:
+                    raise outage from None
+                await shared.refresh_template(reference, most=1)
+                if not await run(_may_be_an_image, reference):
+                    # Its words depend on whether the template has other tags.
+                    return await run(names.resolve, reference)
         with naming(f"template '{reference[:200]}' not found"):
             return await self._images.template(reference)
 

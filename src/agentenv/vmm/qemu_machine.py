@@ -122,6 +122,8 @@ class QemuMachine:
         # The host's I/O errors stop the VM: the guest must not take them for its own.
         drive = "format=raw,if=none,file.locking=off,rerror=stop"
         disk = f"file={hardware.DISK},{drive},id=disk,werror=stop,discard=unmap,cache.no-flush=on"
+        # Or it would open the disk again to write, when its name may be gone.
+        disk += ",auto-read-only=off"
         disk += f",cache.direct={'on' if direct else 'off'}"
         disk += f",throttling.bps-total={limit.bytes_per_second}"
         disk += f",throttling.iops-total={limit.operations_per_second}"

@@ -1,7 +1,7 @@
 """Layers, snapshots, templates, sandboxes and volumes."""
 
 from alembic import op
-from sqlalchemy import JSON, BigInteger, Column, ForeignKey, Integer, LargeBinary, Text
+from sqlalchemy import JSON, BigInteger, Boolean, Column, ForeignKey, Integer, LargeBinary, Text
 
 revision = "1"
 down_revision = None
@@ -24,12 +24,15 @@ def upgrade() -> None:
         Column("stored_bytes", BigInteger, nullable=False),
         Column("boot_id", Text, nullable=False),
         Column("vm_id", Text),
+        Column("digest", Text, index=True),
+        Column("packed", JSON),
     )
     op.create_table(
         "snapshots",
         _key("id"),
         Column("manifest", Text, nullable=False),
-        Column("device_state", LargeBinary, nullable=False),
+        *(Column(name, LargeBinary, nullable=False) for name in ("device_state", "trace")),
+        Column("has_own_trace", Boolean, nullable=False),
     )
     op.create_table(
         "snapshot_layers",
@@ -67,7 +70,7 @@ def upgrade() -> None:
         "remote_layers",
         _key("layer_id", "layers.id"),
         Column("reference", JSON, nullable=False),
-        Column("digest", Text, nullable=False),
+        Column("digest", Text, nullable=False, index=True),
         Column("size", BigInteger, nullable=False),
         Column("login", JSON),
     )
@@ -79,6 +82,9 @@ def upgrade() -> None:
         Column("build_id", Text, nullable=False),
         Column("sandbox_id", Text, index=True),
         Column("created_at", BigInteger, nullable=False, index=True),
+        Column("expires_at", BigInteger, index=True),
+        Column("edition", Text),
+        Column("borrowed_at", BigInteger),
     )
     op.create_table(
         "variants", _key("source_id", "snapshots.id"), _key("key"), _snapshot("snapshot_id")
@@ -125,6 +131,25 @@ def upgrade() -> None:
         Column("count", BigInteger, nullable=False),
     )
     _create_volumes()
+    _create_sharing()
+
+
+def _create_sharing() -> None:
+    op.create_table(
+        "name_changes",
+        Column("id", Integer, primary_key=True),
+        Column("template_id", Text, nullable=False, index=True),
+        Column("tag", Text, nullable=False),
+        Column("time", BigInteger, nullable=False),
+    )
+    op.create_table("pins", _key("key"), Column("layer_id", Text, nullable=False))
+    op.create_table(
+        "offers",
+        _key("sandbox_id"),
+        Column("state", Text, nullable=False, index=True),
+        Column("generation", BigInteger, nullable=False),
+    )
+    op.create_table("facts", _key("name"), Column("value", Text, nullable=False))
 
 
 def _create_volumes() -> None:

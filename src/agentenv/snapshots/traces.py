@@ -1,0 +1,120 @@
+"""Records what a snapshot's first moments read, and fetches that before a guest asks for it."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Awaitable, Callable
+
+import numpy as np
+import zstandard
+from numpy.typing import NDArray
+from sqlalchemy import Connection, exists, select, update
+
+from agentenv.catalog.database import Database
+from agentenv.catalog.schema import snapshots, tags
+from agentenv.errors import AenvError
+from agentenv.host.tasks import Tasks, gather_all
+from agentenv.layers.blockd import UNIT
+from agentenv.snapshots.copies import LayerCache
+from agentenv.snapshots.manifest import Manifest, Role
+from agentenv.snapshots.views import Views
+
+log = logging.getLogger(__name__)
+
+FIRST_SECONDS = 8
+
+_ROLES = Role.MEMORY, Role.DISK
+_ROLE_SHIFT = 40
+_MOST_UNITS = (128 << 20) // UNIT
+# Chunks between two that are wanted come too, if there are no more than this.
+_GAP = 3
+
+
+def _encode(units: NDArray[np.int64]) -> bytes:
+    return zstandard.compress(np.diff(np.sort(units), prepend=0).astype("<i8").tobytes())
+
+
+def _decode(trace: bytes) -> NDArray[np.int64]:
+    return np.cumsum(np.frombuffer(zstandard.decompress(trace), "<i8"))
+
+
+def _with_gaps(chunks: NDArray[np.int64]) -> list[int]:
+    chunks = np.unique(chunks)
+    steps = np.diff(chunks)
+    between = [chunks[:-1][(steps > n) & (steps <= _GAP + 1)] + n for n in range(1, _GAP + 1)]
+    return list(map(int, np.sort(np.concatenate([chunks, *between]))))
+
+
+def _look_up(db: Connection, snapshot_id: str) -> tuple[bytes, bool]:
+    """Its trace, and whether to record one. What has no name is restored only once, or at once."""
+    is_named = exists().where(tags.c.snapshot_id == snapshot_id)
+    query = select(snapshots.c.trace, ~snapshots.c.has_own_trace & is_named)
+    row = db.execute(query.where(snapshots.c.id == snapshot_id)).first()
+    return (row[0], row[1]) if row else (b"", False)
+
+
+class Traces:
+    def __init__(self, database: Database, cache: LayerCache, views: Views) -> None:
+        self._database, self._cache, self._views = database, cache, views
+        self.on_recorded: Callable[[str, bytes], Awaitable[None]]
+        self._under_way: set[str] = set()
+        self._tasks = Tasks()
+
+    async def close(self) -> None:
+        await self._tasks.cancel()
+
+    def begin(self, manifest: Manifest) -> None:
+        """For a snapshot that is about to be restored, and has its views open."""
+        if manifest.platform and manifest.id not in self._under_way:
+            self._under_way.add(manifest.id)
+            self._tasks.start(self._attend(manifest), f"the trace of {manifest.id}")
+
+    async def _attend(self, manifest: Manifest) -> None:
+        window = asyncio.get_running_loop().time() + FIRST_SECONDS
+        try:
+            trace, should_record = await self._database.run(_look_up, manifest.id)
+            if not all(map(self._cache.is_whole, manifest.layers)):
+                await gather_all(*(self._prefetch(manifest, role, trace) for role in _ROLES))
+            await asyncio.sleep(window - asyncio.get_running_loop().time())
+            if should_record:
+                await self._record(manifest.id)
+        except (AenvError, OSError) as error:
+            log.info("the trace of snapshot %s was not used: %s", manifest.id, error)
+        finally:
+            self._under_way.remove(manifest.id)
+
+    async def _prefetch(self, manifest: Manifest, role: Role, trace: bytes) -> None:
+        if trace:
+            units = _decode(trace)
+            units = units[units >> _ROLE_SHIFT == _ROLES.index(role)] % (1 << _ROLE_SHIFT)
+        elif role is Role.MEMORY:
+            units = np.arange(manifest.size.memory_bytes // UNIT)
+        else:
+            return
+        found = await self._views.chunks_under(manifest.id, role, units)
+        total = sum(len(np.unique(chunks)) for _, chunks, _ in found)
+        if total > (2 * _MOST_UNITS if trace else _MOST_UNITS):
+            # With no trace, the template's memory is the best guess: it has the kernel.
+            stack = manifest.stacks[role]
+            found = [each for each in found if trace or each[0] in stack.layers[: stack.shared]]
+        most = min(2 * _MOST_UNITS, self._cache.budget // 4 // UNIT)
+        await gather_all(
+            *(
+                copy.bring(_with_gaps(chunks)[:most])
+                for layer_id, chunks, _ in found
+                if (copy := self._cache.copies.get(layer_id))
+            )
+        )
+
+    async def _record(self, snapshot_id: str) -> None:
+        reads = [await self._views.units_read(snapshot_id, role) for role in _ROLES]
+        units = np.concatenate([each + (n << _ROLE_SHIFT) for n, (each, _) in enumerate(reads)])
+        earliest = np.argsort(np.concatenate([times for _, times in reads]))[:_MOST_UNITS]
+        if len(units):
+            trace = _encode(units[earliest])
+            change = update(snapshots).filter_by(id=snapshot_id)
+            await self._database.run(
+                lambda db: db.execute(change.values(trace=trace, has_own_trace=True))
+            )
+            with contextlib.suppress(AenvError):
+                await self.on_recorded(snapshot_id, trace)
