@@ -1,5 +1,4 @@
 import os
-import shutil
 import subprocess
 import tempfile
 from pathlib import Path
@@ -14,7 +13,7 @@ pytest.register_assert_rewrite("harness")
 from harness.buckets import Faults, Minio  # noqa: E402
 from harness.images import Layout, busybox_layer, make_odd_layers  # noqa: E402
 from harness.registries import Front, Registry  # noqa: E402
-from harness.server import Server  # noqa: E402
+from harness.server import Server, copy_home  # noqa: E402
 from harness.world import World  # noqa: E402
 
 settings.register_profile(
@@ -57,16 +56,9 @@ def prepared_home(scratch):
     return server.home
 
 
-def _copy_home(source, target):
-    shutil.copytree(source / "layers", target / "layers", copy_function=os.link)
-    shutil.copytree(source / "self-tests", target / "self-tests")
-    shutil.copy(source / "catalog.db", target)
-    return target
-
-
 @pytest.fixture(scope="session")
 def shared_server(scratch, prepared_home):
-    server = Server(_copy_home(prepared_home, scratch / "shared")).start()
+    server = Server(copy_home(prepared_home, scratch / "shared")).start()
     yield server
     server.close()
 
@@ -94,7 +86,7 @@ def own_server(tmp_path, request):
     def start(home=None, **variables):
         if home is None:
             prepared = request.getfixturevalue("prepared_home")
-            home = _copy_home(prepared, tmp_path / f"home-{len(servers)}")
+            home = copy_home(prepared, tmp_path / f"home-{len(servers)}")
         servers.append(Server(home, **variables))
         return servers[-1].start()
 

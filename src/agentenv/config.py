@@ -292,7 +292,7 @@ class PeerSettings(_Section):
     enabled: bool = False
     listen_addr: Annotated[str, AfterValidator(_check_socket)] = "0.0.0.0:0"
     advertise_addrs: Annotated[Words, _each(_check_socket)] = ()
-    timeout_secs: Annotated[float, Field(gt=0)] = 1
+    timeout_secs: Annotated[float, Field(gt=0)] = 2
 
 
 class SnapshotSettings(_Section):

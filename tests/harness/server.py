@@ -12,6 +12,7 @@ import sqlite3
 import ssl
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import httpx
@@ -39,6 +40,42 @@ def clean_environment(**variables):
 def memory_of(pid, field="RssAnon"):
     status = Path(f"/proc/{pid}/status").read_text()
     return int(re.search(rf"{field}:\s*(\d+)", status)[1]) << 10
+
+
+def copy_home(source, target):
+    shutil.copytree(source / "layers", target / "layers", copy_function=os.link)
+    shutil.copytree(source / "self-tests", target / "self-tests")
+    shutil.copy(source / "catalog.db", target)
+    return target
+
+
+class CacheGauge(threading.Thread):
+    """The most that a server's partial layers have taken on its disk at once."""
+
+    def __init__(self, server):
+        super().__init__()
+        self._home, self._is_over, self.most = server.home, threading.Event(), 0
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self._is_over.set()
+        self.join()
+
+    def _measure(self):
+        maps = list(self._home.glob("layers/*.map"))
+        return [
+            each.stat().st_blocks * 512 for path in maps for each in (path, path.with_suffix(""))
+        ]
+
+    def run(self):
+        while not self._is_over.wait(0.01):
+            with contextlib.suppress(FileNotFoundError):
+                # Twice, or one file could be counted before a drop and the next after a fetch.
+                least = map(min, zip(self._measure(), self._measure(), strict=False))
+                self.most = max(self.most, sum(least))
 
 
 def _is_removed(directory):

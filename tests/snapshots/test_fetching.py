@@ -1,12 +1,12 @@
 """Guests on a repository that goes wrong, and on a cache that is too small."""
 
 import subprocess
-import threading
 import time
 
 import pytest
 from e2b import SandboxException
 from harness.guest import REREAD, Keeper, output
+from harness.server import CacheGauge
 from harness.waiting import eventually
 
 MIB = 1 << 20
@@ -59,7 +59,7 @@ def test_guests_wait_out_an_outage_and_hold_up_nobody_else(s3_node, faults, seco
     ask = "echo 0 >/tmp/ask; cat /tmp/answer"
     work = (on_disk, "dd if=file iflag=direct bs=1M | md5sum"), (in_memory, ask), (doomed, ask)
     handles = [each.commands.run(command, background=True, timeout=0) for each, command in work]
-    eventually(lambda: second.log.read_text().count("and its guests wait") >= 2)
+    eventually(lambda: "and its guests wait" in second.log.read_text())
     assert doomed.kill()
     neighbour = second.create()
     assert output(neighbour, "echo fine") == "fine"
@@ -83,26 +83,6 @@ def test_guests_wait_out_an_outage_and_hold_up_nobody_else(s3_node, faults, seco
         lost.commands.run(ask)
 
 
-class Gauge(threading.Thread):
-    """The most that copies have taken on the disk at once."""
-
-    def __init__(self, node):
-        super().__init__(daemon=True)
-        self.node, self.most, self.is_over = node, 0, False
-
-    def run(self):
-        while not self.is_over:
-            maps = list(self.node.home.glob("layers/*.map"))
-            try:
-                sizes = [
-                    each.stat().st_blocks for path in maps for each in (path, path.with_suffix(""))
-                ]
-                self.most = max(self.most, sum(sizes) * 512)
-            except FileNotFoundError:
-                continue
-            time.sleep(0.01)
-
-
 def test_the_cache_stays_in_bounds_under_guests_that_read_more_than_it_holds(s3_node, faults):
     first = s3_node(AENV_SNAPSHOT_CACHE_MAX_SIZE_GB=0.125)
     faults.held = "/layers/"
@@ -120,10 +100,10 @@ def test_the_cache_stays_in_bounds_under_guests_that_read_more_than_it_holds(s3_
 
     second = s3_node(AENV_SNAPSHOT_CACHE_MAX_SIZE_GB=0.125)
     eventually(lambda: not second.node()["cache"]["unpublishedBytes"])
-    (gauge := Gauge(second)).start()
-    handles = [second.create("large").commands.run(CHECK, background=True, timeout=0) for _ in "ab"]
-    assert [handle.wait().stdout.strip() for handle in handles] == [expected] * 2
-    gauge.is_over = True
+    with CacheGauge(second) as gauge:
+        readers = [second.create("large") for _ in range(2)]
+        handles = [each.commands.run(CHECK, background=True, timeout=0) for each in readers]
+        assert [handle.wait().stdout.strip() for handle in handles] == [expected] * 2
     assert 64 * MIB < gauge.most <= 128 * MIB
 
 

@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 ALPN = b"agentenv/chunks/1"
 
 _ASKED = 3
+_AT_ONCE = 4
 _LARGEST_REQUEST = 4096
 _LARGEST_ANSWER = SEGMENT_CHUNKS * (CHUNK + 32)
 _HOLDERS_SECONDS = 30
@@ -57,6 +58,11 @@ class _Peer:
     connecting: asyncio.Task[iroh.Connection] | None = None
     failures: int = 0
     shunned_until: float = 0
+    # A request's time begins with its turn. Those that may make it fetch have their own turns, or
+    # two nodes could each wait for the other.
+    turns: dict[bool, asyncio.Semaphore] = field(
+        default_factory=lambda: {each: asyncio.Semaphore(_AT_ONCE) for each in (False, True)}
+    )
 
 
 @dataclass
@@ -199,7 +205,8 @@ class Peers:
         seconds = min(_SHUNNED_SECONDS << peer.failures - 1, _LONGEST_SHUNNED_SECONDS)
         peer.shunned_until, peer.connecting = time.monotonic() + seconds, None
         said = error.message() if isinstance(error, iroh.IrohError) else str(error)
-        log.warning("peer %s is left out for %d s: %s", peer.id, seconds, said or "it is slow")
+        level = logging.INFO if isinstance(error, ConnectionRefusedError) else logging.WARNING
+        log.log(level, "peer %s is left out for %d s: %s", peer.id, seconds, said or "it is slow")
 
     async def fetch(self, pack: Pack, numbers: Sequence[int]) -> dict[int, bytes]:
         """What can be had quickly of some stored chunks of one segment.
@@ -222,14 +229,17 @@ class Peers:
         found: dict[int, bytes] = {}
         for peer, may_fetch in steps:
             missing = [number for number in numbers if number not in found]
-            if not missing or peer.shunned_until > time.monotonic():
-                continue
-            try:
-                async with asyncio.timeout(self._settings.timeout_secs):
-                    found |= await self._ask(peer, pack, missing, may_fetch)
-                peer.failures = 0
-            except (iroh.IrohError, AenvError, OSError, ValueError) as error:
-                self._shun(peer, error)
-                if isinstance(error, TimeoutError):
-                    break
+            if not missing:
+                break
+            async with peer.turns[may_fetch]:
+                if peer.shunned_until > time.monotonic():
+                    continue
+                try:
+                    async with asyncio.timeout(self._settings.timeout_secs):
+                        found |= await self._ask(peer, pack, missing, may_fetch)
+                    peer.failures = 0
+                except (iroh.IrohError, AenvError, OSError, ValueError) as error:
+                    self._shun(peer, error)
+                    if isinstance(error, TimeoutError):
+                        break
         return found

@@ -105,7 +105,7 @@ class Bucket:
     def __init__(self, settings: OssSettings) -> None:
         profile, prefix = _profile(), settings.prefix.strip("/")
         self._name = f"s3://{settings.bucket}/{prefix}".rstrip("/")
-        # Alibaba's service has no bulk delete.
+        # Not every service takes obstore's bulk delete.
         options: dict[str, Any] = _credentials(settings, profile) | {"disable_bulk_delete": True}
         endpoint = settings.endpoint or os.environ.get("AWS_ENDPOINT_URL", "")
         url = urlsplit(endpoint)
