@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from harness.buckets import Faults, Minio, repository_of
 from harness.fetch import DEBIAN_TAR
 from harness.guest import output
-from harness.images import Layout, entry, tar_of
+from harness.images import entry, tar_of
 from harness.registries import Registry
 from harness.server import CacheGauge, Server, copy_home
 from measuring import scratch, seconds_of, serving, target
@@ -26,14 +26,20 @@ RANGE = 8 << 20
 PEERS = {"AENV_P2P_ENABLED": "true", "AENV_P2P_LISTEN_ADDR": "127.0.0.1:0"}
 
 
-def publish(node, registry, directory, name, layers, size):
-    """Debian, with layers of noise. It is started once, as whoever built it would."""
-    layout = Layout(directory / name).add(DEBIAN_TAR)
-    for number in range(layers):
-        layout.add(tar_of(entry(f"data-{number}", os.urandom(size))))
-    reference = registry.push(layout, f"{name}:1")
-    node.create(reference, request_timeout=900).kill()
+def noise(registry, name, numbers, size):
+    tars = (tar_of(entry(f"data-{number}", os.urandom(size))) for number in numbers)
+    return [registry.put_blob(name, tar) for tar in tars]
+
+
+def publish(node, registry, name, blobs):
+    """Debian and those layers. It is used once, as whoever built it would."""
+    blobs = [registry.put_blob(name.split(":")[0], DEBIAN_TAR.read_bytes()), *blobs]
+    layers = [{**blob, "mediaType": "application/vnd.oci.image.layer.v1.tar"} for blob in blobs]
+    registry.put_image(name, layers, [blob["digest"] for blob in blobs])
+    node.create(reference := f"{registry.host}/{name}", request_timeout=900).kill()
     node.published(f"/snapshots/{reference}")
+    first_command(node, reference)
+    time.sleep(FIRST_SECONDS + 1)
     return reference
 
 
@@ -128,15 +134,17 @@ def main(top, registry, faults):
             node.vanish()
             node.aenv("gc", "--forget-node", node_id).check_returncode()
 
+    faults.delay, blobs = DELAY, []
     with new_node() as builder:
-        large = publish(builder, registry, top, "large", 8, 250 * MB)
-        first_command(builder, large)
-        time.sleep(FIRST_SECONDS + 1)
-    os.sync()
-    faults.delay = DELAY
-    cold_start(new_node, faults, large, top)
-    with new_node() as builder:
-        small = [publish(builder, registry, top, f"small{n}", 1, 200 * MB) for n in range(5)]
+        for count in (8, 32):
+            blobs += noise(registry, "large", range(len(blobs), count), 250 * MB)
+            large = publish(builder, registry, f"large:{count}", blobs)
+            os.sync()
+            cold_start(new_node, faults, large, top)
+        small = [
+            publish(builder, registry, f"small:{n}", noise(registry, "small", [n], 200 * MB))
+            for n in range(5)
+        ]
     small_cache(new_node, small, 5 * 200 * MB)
     peers(new_node, faults, small[0])
 

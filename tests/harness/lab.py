@@ -35,7 +35,9 @@ from agentenv.vmm.qemu import QemuVm
 from agentenv.vmm.qemu_machine import QemuMachine
 from harness.fetch import ROOT, dependencies
 
-SIZE = MachineSize(vcpus=2, memory_mib=int(os.environ.get("AENV_LAB_MEMORY_MIB", 8192)))
+# With a second CPU, QEMU 7.2 now and then misses a change to the kernel's code, or gives the lab an
+# interrupt just as a guest leaves, and the lab panics.
+SIZE = MachineSize(vcpus=1, memory_mib=int(os.environ.get("AENV_LAB_MEMORY_MIB", 8192)))
 SECONDS = float(os.environ.get("AENV_LAB_SECONDS", 4 * 3600))
 CPU = "EPYC,+svm,+npt"
 # What the lab exits with when it fails itself, as `timeout` and `docker run` do.
@@ -58,20 +60,7 @@ mkdir /merged/lab /merged/old
 mount /dev/vdc /merged/lab
 pivot_root /merged /merged/old
 cd "$LAB_DIRECTORY"
-PATH=$LAB_PATH python -Sc "$LAB_KEEPER"
-echo 1 >/sys/devices/system/cpu/cpu1/online
 PATH=$LAB_PATH exec "$@"
-"""
-# A kernel patches its own code as its first VM comes and its last one goes. QEMU before 8.1 can
-# miss a patch that one CPU makes under another, and the lab would panic. So one VM always exists,
-# and the second CPU comes up only after the boot.
-KEEPER = """
-import fcntl, os, time
-create_vm, create_irqchip, create_vcpu = 0xAE01, 0xAE60, 0xAE41
-vm = fcntl.ioctl(os.open("/dev/kvm", os.O_RDWR), create_vm)
-fcntl.ioctl(vm, create_irqchip), fcntl.ioctl(vm, create_vcpu)
-if not os.fork():
-    time.sleep(1e9)
 """
 
 
@@ -128,7 +117,7 @@ def qemu_arguments(settings):
         *("-device", "virtio-blk-device,drive=lab"),
         *("-chardev", "socket,id=files,path=files"),
         *("-device", "vhost-user-fs-device,chardev=files,tag=host"),
-        *machine.boot_arguments("maxcpus=1"),
+        *machine.boot_arguments(),
     ]
 
 
@@ -141,7 +130,6 @@ async def relay(link, command):
         "TMPDIR": "/lab/tmp",
         "AENV_HOME_PATH": "/lab/home",
         "AENV_DEPS_PATH": "/lab/home/deps",
-        "LAB_KEEPER": KEEPER,
         "LAB_DIRECTORY": os.getcwd(),
         "LAB_PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
     }

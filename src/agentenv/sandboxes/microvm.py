@@ -86,6 +86,8 @@ class MicroVm:
         self._disk_path: Path
         self._slot: Slot | None = None
         self._has_certificates = False
+        # What it was restored from, until its first command.
+        self._untraced: str | None = None
         # For the last look at its VMM and its network.
         self.last_look: Callable[[], Awaitable[None]] | None = None
         self.link: Link
@@ -114,7 +116,8 @@ class MicroVm:
             await self._layers.create(self._upper)
             # At once, since each may have to be fetched.
             await gather_all(*(self._switch(self._head, role) for role in Role))
-            host.store.traces.begin(manifest)
+            host.store.traces.prefetch(manifest)
+            self._untraced = manifest.id if saved else None
             await self._attach_disk(0)
             self._disk_path = await self._layers.blockd.expose(
                 self.disk_name, patient=driver.passes_on_io_errors
@@ -176,6 +179,9 @@ class MicroVm:
     async def environment(self) -> dict[str, str]:
         """What every command starts with."""
         network = self._host.settings.network
+        if self._untraced:
+            self._store.traces.record_soon(self._untraced)
+            self._untraced = None
         if network.ca_certificates_path and not self._has_certificates:
             await outfitting.install_certificates(self.link, network.ca_certificates_path)
             self._has_certificates = True

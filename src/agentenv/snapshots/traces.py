@@ -21,7 +21,8 @@ from agentenv.snapshots.views import Views
 
 log = logging.getLogger(__name__)
 
-FIRST_SECONDS = 8
+# After the first command begins.
+FIRST_SECONDS = 5
 
 _ROLES = Role.MEMORY, Role.DISK
 _ROLE_SHIFT = 40
@@ -45,12 +46,11 @@ def _with_gaps(chunks: NDArray[np.int64]) -> list[int]:
     return list(map(int, np.sort(np.concatenate([chunks, *between]))))
 
 
-def _look_up(db: Connection, snapshot_id: str) -> tuple[bytes, bool]:
-    """Its trace, and whether to record one. What has no name is restored only once, or at once."""
+def _wants_trace(db: Connection, snapshot_id: str) -> bool:
+    """What has no name is restored only once, or all at once."""
     is_named = exists().where(tags.c.snapshot_id == snapshot_id)
-    query = select(snapshots.c.trace, ~snapshots.c.has_own_trace & is_named)
-    row = db.execute(query.where(snapshots.c.id == snapshot_id)).first()
-    return (row[0], row[1]) if row else (b"", False)
+    query = select(~snapshots.c.has_own_trace & is_named).where(snapshots.c.id == snapshot_id)
+    return bool(db.scalar(query))
 
 
 class Traces:
@@ -63,25 +63,40 @@ class Traces:
     async def close(self) -> None:
         await self._tasks.cancel()
 
-    def begin(self, manifest: Manifest) -> None:
+    def prefetch(self, manifest: Manifest) -> None:
         """For a snapshot that is about to be restored, and has its views open."""
-        if manifest.platform and manifest.id not in self._under_way:
-            self._under_way.add(manifest.id)
-            self._tasks.start(self._attend(manifest), f"the trace of {manifest.id}")
 
-    async def _attend(self, manifest: Manifest) -> None:
-        window = asyncio.get_running_loop().time() + FIRST_SECONDS
-        try:
-            trace, should_record = await self._database.run(_look_up, manifest.id)
-            if not all(map(self._cache.is_whole, manifest.layers)):
-                await gather_all(*(self._prefetch(manifest, role, trace) for role in _ROLES))
-            await asyncio.sleep(window - asyncio.get_running_loop().time())
-            if should_record:
-                await self._record(manifest.id)
-        except (AenvError, OSError) as error:
-            log.info("the trace of snapshot %s was not used: %s", manifest.id, error)
-        finally:
-            self._under_way.remove(manifest.id)
+        async def work() -> None:
+            query = select(snapshots.c.trace).filter_by(id=manifest.id)
+            trace = await self._database.run(lambda db: db.scalar(query))
+            await gather_all(*(self._prefetch(manifest, role, trace or b"") for role in _ROLES))
+            await asyncio.sleep(FIRST_SECONDS)
+
+        if manifest.platform and not all(map(self._cache.is_whole, manifest.layers)):
+            self._begin(f"prefetching snapshot {manifest.id}", work)
+
+    def record_soon(self, snapshot_id: str) -> None:
+        """For when one of its guests is given a first command. An idle guest reads too little."""
+
+        async def work() -> None:
+            await asyncio.sleep(FIRST_SECONDS)
+            if await self._database.run(_wants_trace, snapshot_id):
+                await self._record(snapshot_id)
+
+        self._begin(f"tracing snapshot {snapshot_id}", work)
+
+    def _begin(self, name: str, work: Callable[[], Awaitable[None]]) -> None:
+        async def run() -> None:
+            try:
+                await work()
+            except (AenvError, OSError) as error:
+                log.info("%s failed: %s", name, error)
+            finally:
+                self._under_way.remove(name)
+
+        if name not in self._under_way:
+            self._under_way.add(name)
+            self._tasks.start(run(), name)
 
     async def _prefetch(self, manifest: Manifest, role: Role, trace: bytes) -> None:
         if trace:
