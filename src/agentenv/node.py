@@ -163,10 +163,11 @@ async def _wind_down(node: Node, drivers: Drivers, cgroups: Cgroups) -> None:
 
 @contextlib.asynccontextmanager
 async def open_node(
-    settings: Settings, progress: Progress, stop: asyncio.Event, api_port: int
+    settings: Settings, progress: Progress, stop: asyncio.Event, api_port: int, *, joins: bool
 ) -> AsyncIterator[Node]:
     """The caller has `claimed` the home and fetched the dependencies. On the way out, every
-    sandbox is paused durably. `stop` gives up a build of the base template."""
+    sandbox is paused durably. `stop` gives up a build of the base template. A home that never
+    `joins` its repository has no node's key, and so can be copied to many machines."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     machines = survey(settings)
@@ -190,7 +191,8 @@ async def open_node(
         stack.push_async_callback(sharing.close)
         stack.push_async_callback(store.close)
         # Before anything is started that would be left behind by a wrong setting.
-        await unless(stop, sharing.open())
+        if joins:
+            await unless(stop, sharing.open())
         if not was_running:
             await blockd.start()
         await store.open(after_a_stop=not was_running)
@@ -218,7 +220,8 @@ async def open_node(
             log.warning(EMULATION)
         await unless(stop, ensure_base(host, dependencies, settings.machine, progress))
         await node.builds.open()
-        sharing.start()
+        if joins:
+            sharing.start()
         drivers.default.start_ahead(settings.pool.low_watermark)
         progress(f"Sandboxes run on {chosen}")
         yield node

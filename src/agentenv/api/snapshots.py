@@ -80,5 +80,6 @@ def snapshot_routes(node: Node) -> APIRouter:
     async def set_expiry(reference: str, body: ExpiryRequest) -> None:
         await sharing.names.resolve(reference)
         await store.database.run(names.set_expiry, reference, _in(body.expires_in_seconds))
+        await sharing.spread(reference)
 
     return router

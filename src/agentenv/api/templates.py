@@ -139,8 +139,8 @@ def build_routes(node: Node, credentials: Credentials) -> APIRouter:
         template: str, build_id: str, offset: Annotated[int, Query(alias="logsOffset", ge=0)] = 0
     ) -> Response:
         build, lines = await builds.status(template, build_id)
-        if build.status is Status.READY and node.settings.snapshot.wait_for == "published":
-            await node.host.sharing.names.backlog.finish(build.template_id)
+        if build.status is Status.READY:
+            await node.host.sharing.spread(build.template_id)
         entries = [
             {"timestamp": rfc3339(line.time), "level": line.level, "message": line.text}
             for line in lines[offset : offset + _LINES_AT_ONCE]
@@ -165,6 +165,10 @@ def catalog_routes(node: Node) -> APIRouter:
     """A reference may hold slashes, so the routes that end in one come last."""
     router, run, shared = APIRouter(), node.store.database.run, node.host.sharing.names
 
+    async def spread(reference: str) -> None:
+        node.store.collect_soon()
+        await node.host.sharing.spread(reference)
+
     @router.get("/v2/templates")
     async def list_templates(limit: Limit = 100, cursor: Cursor = None) -> Response:
         page = await run(records.page_of_templates, PageRequest(limit, cursor))
@@ -184,13 +188,15 @@ def catalog_routes(node: Node) -> APIRouter:
 
         names.check_tags(body.tags)
         await shared.resolve(body.target)
-        return JSONResponse({"buildID": await run(assign), "tags": body.tags}, 201)
+        build_id = await run(assign)
+        await spread(body.target)
+        return JSONResponse({"buildID": build_id, "tags": body.tags}, 201)
 
     @router.delete("/templates/tags")
     async def remove_tags(body: bodies.RemoveTags) -> Response:
         await shared.refresh_template(body.name)
         await run(lambda db: names.remove_tags(db, names.changeable(db, body.name), body.tags))
-        node.store.collect_soon()
+        await spread(body.name)
         return Response(status_code=204)
 
     @router.get("/templates/aliases/{name:path}")
@@ -240,7 +246,7 @@ def catalog_routes(node: Node) -> APIRouter:
         else:
             await shared.refresh_template(reference, most=1)
         await run(names.remove, reference)
-        node.store.collect_soon()
+        await spread(reference)
         return Response(status_code=204)
 
     return router

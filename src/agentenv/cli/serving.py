@@ -36,7 +36,7 @@ def _announce(environment: dict[str, str]) -> None:
 async def _run(settings: Settings, front: server.Front | None) -> None:
     stop = stop_on_signals()
     _, port = front.listener.getsockname()[:2] if front else settings.listen_address
-    async with open_node(settings, progress, stop, port) as node:
+    async with open_node(settings, progress, stop, port, joins=front is not None) as node:
         if front and not stop.is_set():
             await server.serve(node, front, stop, _announce)
 

@@ -12,7 +12,8 @@ from agentenv.host.tasks import cancel
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 1
-_RETRY_SECONDS = 3
+_FIRST_RETRY_SECONDS = 2
+_LONGEST_RETRY_SECONDS = 30
 _AT_ONCE = 8
 
 
@@ -26,7 +27,8 @@ class Backlog:
         """`work` does all that is left for one subject, which may be nothing."""
         self._name, self._due, self._work = name, due, work
         self._running: dict[str, asyncio.Task[None]] = {}
-        self._failed_at: dict[str, float] = {}
+        # When each that has failed may be tried again, and how long that wait is.
+        self._retries: dict[str, tuple[float, float]] = {}
         self._progress = asyncio.Event()
 
     async def run(self) -> None:
@@ -34,10 +36,10 @@ class Backlog:
             while True:
                 self._progress.clear()
                 with contextlib.suppress(AenvError):
-                    due, since = await self._due(), time.monotonic() - _RETRY_SECONDS
-                    self._failed_at = {s: self._failed_at[s] for s in self._failed_at.keys() & due}
+                    due, now = await self._due(), time.monotonic()
+                    self._retries = {s: self._retries[s] for s in self._retries.keys() & due}
                     for subject in due:
-                        is_rested = self._failed_at.get(subject, since) <= since
+                        is_rested = self._retries.get(subject, (now,))[0] <= now
                         if is_rested and len(self._running) < _AT_ONCE:
                             self._begin(subject)
                 with contextlib.suppress(TimeoutError):
@@ -50,12 +52,14 @@ class Backlog:
         def finish(task: asyncio.Task[None]) -> None:
             del self._running[subject]
             if not task.cancelled() and (error := task.exception()):
-                if subject not in self._failed_at:
+                if subject not in self._retries:
                     trace = None if isinstance(error, AenvError) else error
                     log.warning("%s %s waits: %s", self._name, subject, error, exc_info=trace)
-                self._failed_at[subject] = time.monotonic()
+                last = self._retries.get(subject, (0, _FIRST_RETRY_SECONDS / 2))[1]
+                wait = min(2 * last, _LONGEST_RETRY_SECONDS)
+                self._retries[subject] = time.monotonic() + wait, wait
             else:
-                self._failed_at.pop(subject, None)
+                self._retries.pop(subject, None)
                 self._progress.set()
 
         if subject not in self._running:

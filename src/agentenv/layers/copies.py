@@ -14,10 +14,10 @@ from typing import Protocol, Self, TypeVar
 
 import numpy as np
 
-from agentenv.errors import FormatError
+from agentenv.errors import FormatError, StorageError
 from agentenv.host import durable
 from agentenv.host.sparse import allocated_ranges, punch
-from agentenv.host.tasks import cancel, each_of, gather_all
+from agentenv.host.tasks import cancel, each_of, gather_all, undone_on_failure
 from agentenv.layers import lsmt
 
 T = TypeVar("T")
@@ -57,7 +57,13 @@ def runs(numbers: Iterable[int]) -> Iterator[tuple[int, int]]:
 
 
 async def _in_thread(work: Callable[..., T], *arguments: object) -> T:
-    return await asyncio.wrap_future(_threads.submit(work, *arguments))
+    """It is never left running, since another file may soon have the same name."""
+    future = asyncio.wrap_future(_threads.submit(work, *arguments))
+    try:
+        return await asyncio.shield(future)
+    except asyncio.CancelledError:
+        await asyncio.wait([future])
+        raise
 
 
 class Copy:
@@ -74,7 +80,7 @@ class Copy:
         self.used_at: dict[int, float] = {}
         self.written_at = time.monotonic() - (time.time() - status.st_mtime)
         self.is_dirty = False
-        self._has_index = False
+        self._has_index = self._is_closed = False
         self._drops = 0
         # What is being done to a chunk: a fetch, or a drop.
         self._busy: dict[int, asyncio.Task[None]] = {}
@@ -85,6 +91,7 @@ class Copy:
             with open(path.with_name(path.name + MAP), "wb") as file:
                 file.truncate(-(-size // CHUNK))
                 os.fsync(file.fileno())
+            durable.sync(path.parent)
             # Only now, since a file without its map would pass for whole.
             with open(path, "xb") as file:
                 file.truncate(size)
@@ -98,12 +105,10 @@ class Copy:
         """One that has its index, checked, and none of its data."""
         await cls.make_empty(path, source)
         self = cls(path, source)
-        try:
+        async with undone_on_failure(self.close):
             await self.ensure_index()
             await asyncio.to_thread(lsmt.read_index, path)
             await self.sync()
-        finally:
-            await self.close()
         return self
 
     @property
@@ -136,6 +141,7 @@ class Copy:
                 os.fdatasync(file.fileno())
 
     async def close(self) -> None:
+        self._is_closed = True
         await cancel(*set(self._busy.values()))
 
     async def ensure_index(self) -> None:
@@ -193,6 +199,8 @@ class Copy:
                 for number in numbers:
                     del self._busy[number]
 
+        if self._is_closed:
+            raise StorageError(f"{self.path} has left the cache")
         task = asyncio.create_task(run(), name="a layer's chunks")
         self._busy |= dict.fromkeys(numbers, task)
         # Whoever asked may have gone, and another will ask again.

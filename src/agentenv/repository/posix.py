@@ -6,6 +6,7 @@ import errno
 import itertools
 import os
 import secrets
+import shutil
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -21,6 +22,7 @@ PARTIAL = "partial/"
 
 _PAGE = 1000
 _ATTEMPTS = 100
+_LEFT_FREE = 1 << 30
 # Not the shared threads: a file server that hangs would take them all.
 _threads = ThreadPoolExecutor(32, "repository")
 
@@ -106,6 +108,10 @@ class Directory:
         await self._run(work)
 
     async def upload(self, key: str, pieces: AsyncIterator[bytes], most_bytes: int) -> None:
+        # It may be the disk that guests write to.
+        disk = await self._run(lambda: shutil.disk_usage(self._root))
+        if disk.free < most_bytes + min(_LEFT_FREE, disk.total // 10):
+            raise RepositoryUnreachable(f"the repository {self} has too little room for {key}")
         stack = contextlib.ExitStack()
         try:
             draft = await self._run(lambda: stack.enter_context(self._draft()))

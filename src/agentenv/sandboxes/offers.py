@@ -81,7 +81,7 @@ class Offers:
     def __init__(self, exchange: Exchange, operations: Operations) -> None:
         self._exchange, self._operations = exchange, operations
         self._store, self._database = exchange.store, exchange.store.database
-        self._repository, self._node_id = exchange.repository, exchange.member.node_id
+        self._repository, self._member = exchange.repository, exchange.member
         self.backlog = Backlog("publishing sandbox", self._due, self._publish)
         self.clearing = Backlog("clearing up after sandbox", self._uncleared, self._clear_up)
         # Taken inside an operation, or outside any.
@@ -119,7 +119,7 @@ class Offers:
         return bool(offer and offer.state == Offer.OPEN)
 
     async def _turns(self, sandbox_id: str) -> list[Turn]:
-        await self._exchange.member.ready()
+        await self._member.ready()
         keys = await self._repository.keys(f"{documents.SANDBOXES}{sandbox_id}/")
         return [turn for key in keys if (turn := Turn.of(key))]
 
@@ -171,7 +171,7 @@ class Offers:
             commit = commit.model_copy(
                 update={"subject": subject, "expires_at": sandbox.expires_at}
             )
-            turn = Turn(sandbox_id, generation, "paused", self._node_id)
+            turn = Turn(sandbox_id, generation, "paused", self._member.node_id)
             await self._repository.save(turn.key, commit)
             await self._database.run(_set, sandbox_id, Offer.OPEN, generation)
 
@@ -179,7 +179,9 @@ class Offers:
         """Makes the catalog agree with the latest turns, and gives the generation of the offer."""
         offer = await self._database.run(_offer, sandbox_id)
         # Its own claim, left by a crash, gave this node nothing.
-        turns = [each for each in turns if (each.kind, each.node_id) != ("taken", self._node_id)]
+        turns = [
+            each for each in turns if (each.kind, each.node_id) != ("taken", self._member.node_id)
+        ]
         last = turns[-1] if turns else None
         if (
             offer
@@ -266,8 +268,8 @@ class Offers:
         raise refusal
 
     async def _claim(self, sandbox_id: str, generation: int) -> bool:
-        mine = Turn(sandbox_id, generation + 1, "taken", self._node_id)
-        await self._exchange.member.ready()
+        mine = Turn(sandbox_id, generation + 1, "taken", self._member.node_id)
+        await self._member.ready()
         await self._repository.objects.write(mine.key, b"")
         turns, offer = await self._turns(sandbox_id), await self._database.run(_offer, sandbox_id)
         is_there = any(each[1:3] == (generation, "paused") for each in turns)

@@ -70,7 +70,9 @@ class LayerCache:
         for layer_id, place in (await self._database.run(_places, ids)).items():
             copy = self._add(layer_id, self.source_for(place))
             copy.is_dirty = True
-            if after_a_stop:
+            if not copy.count:  # A crash came as it was being made.
+                await self._remove(layer_id)
+            elif after_a_stop:
                 await asyncio.to_thread(copy.forget_unsynced)
         self.is_open = True
 

@@ -109,6 +109,8 @@ class Exchange:
         async with self._locks.setdefault(layer_id, asyncio.Lock()):
             if not await self._database.run(lambda db: db.scalar(query)):
                 return
+            # Or every attempt during an outage would hash all of it again.
+            await self.repository.objects.exists(documents.NODES + self.member.node_id)
             with translating("publish a layer"):
                 outgoing = await Outgoing.of(self.store.layers.path(layer_id))
                 packed = outgoing.packed

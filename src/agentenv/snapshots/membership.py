@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import platform
 import secrets
@@ -61,14 +62,22 @@ def _unpublish(db: Connection, layer_ids: list[str]) -> None:
 class Membership:
     def __init__(self, store: SnapshotStore, repository: Repository, home: Path) -> None:
         self._store, self._database, self._repository = store, store.database, repository
-        self.secret = _stored_key(home / "secrets" / "node-key")
-        public = Ed25519PrivateKey.from_private_bytes(self.secret).public_key()
-        self.node_id = public.public_bytes_raw().hex()
+        self._key_path = home / "secrets" / "node-key"
         self.addresses: list[str] = []
         self.has_joined = self._was_there = False
         self._joining: asyncio.Task[None] | None = None
         # Layers that are being pinned, and may not be in the catalog yet.
         self._pinning: Counter[str] = Counter()
+
+    @functools.cached_property
+    def secret(self) -> bytes:
+        return _stored_key(self._key_path)
+
+    @functools.cached_property
+    def node_id(self) -> str:
+        return (
+            Ed25519PrivateKey.from_private_bytes(self.secret).public_key().public_bytes_raw().hex()
+        )
 
     async def ready(self) -> None:
         """Before anything is written to the repository, or its silence is believed."""

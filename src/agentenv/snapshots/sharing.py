@@ -22,6 +22,7 @@ from agentenv.repository.documents import Document, Packed, Trace
 from agentenv.repository.store import Repository
 from agentenv.snapshots.exchange import Exchange
 from agentenv.snapshots.membership import Membership
+from agentenv.snapshots.names import id_for, split
 from agentenv.snapshots.records import UNPUBLISHED, LayerState
 from agentenv.snapshots.shared_names import SharedNames
 from agentenv.snapshots.sources import PackedSource, Sources
@@ -108,6 +109,12 @@ class Sharing:
         if goal == "published":
             with naming("the snapshot is durable but not yet published"):
                 await backlog.finish(subject)
+
+    async def spread(self, reference: str) -> None:
+        """After a template's tags have changed. It waits only if the settings say so."""
+        if self._settings.snapshot.wait_for == "published":
+            with naming("it is done on this node, but not yet published"):
+                await self.names.backlog.finish(id_for(split(reference)[0]))
 
     async def tidy(self, days: float | None = None) -> None:
         await self.names.tidy(self._settings.template.cache_days if days is None else days)
