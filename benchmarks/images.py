@@ -36,18 +36,22 @@ def conversion(directory, layout):
 
 def second_image(server, registry, layout):
     def stored_after(name):
-        """All of it, and the disks' part."""
-        server.create(registry.push(layout, name), request_timeout=600).kill()
+        server.create(reference := registry.push(layout, name), request_timeout=600).kill()
+        server.published(f"/snapshots/{reference}")
         time.sleep(2)  # For the killed sandbox's own layer to go.
         disks = "select distinct value from snapshots, json_each(manifest, '$.stacks.disk.layers')"
-        paths = [server.home / "layers" / layer for (layer,) in server.query(disks)]
-        return server.stored_bytes(), sum(path.stat().st_blocks * 512 for path in paths)
+        places = {
+            "to the repository": (server.home / "snapshot-store").rglob("*"),
+            "to the node's disks": [server.home / "layers" / id_ for (id_,) in server.query(disks)],
+            "with its memory": server.home.glob("layers/*"),
+        }
+        return {at: sum(path.stat().st_blocks * 512 for path in places[at]) for at in places}
 
     before = stored_after("debian:1")
     layout.add(tar_of(entry("more", os.urandom(10 * MB))))
-    added = [(new - old) / MB for old, new in zip(before, stored_after("debian:2"), strict=True)]
-    for what, size in zip(("with its template's memory", "as a disk"), added, strict=True):
-        target(f"a second image adds, {what}, MB", size, "at most 25", size <= 25)
+    for place, size in stored_after("debian:2").items():
+        added = (size - before[place]) / MB
+        target(f"a second image adds, {place}, MB", added, "at most 25", added <= 25)
 
 
 def lazy_image(directory, server, registry):

@@ -356,6 +356,8 @@ class Settings(_Section):
     def _check_bucket(self) -> Self:
         if self.snapshot.repository_backend == "oss" and not self.backend.oss.bucket:
             raise ValueError("snapshot.repository_backend is oss, so set backend.oss.bucket")
+        if self.snapshot.repository_backend != "oss" and self.backend.oss.bucket:
+            log.warning("backend.oss is not used, since snapshot.repository_backend is not oss")
         return self
 
     @property
@@ -461,6 +463,9 @@ def _expand_paths(values: dict[str, Any]) -> None:
         value = values.get(name, defaults.get(name))
         if name.endswith(("_path", "_store")) and isinstance(value, str):
             value = re.sub(r"^\$\{?(\w+)\}?", lambda found: roots.get(found[1], found[0]), value)
-            values[name] = os.path.realpath(os.path.expanduser(value))
+            try:
+                values[name] = os.path.realpath(os.path.expanduser(value))
+            except ValueError as error:
+                raise ConfigError(f"{name}: {value!a} cannot be a path here: {error}") from None
             if name in ("home_path", "runtime_path"):
                 roots[f"AENV_{name.removesuffix('_path').upper()}"] = values[name]

@@ -24,6 +24,7 @@ def test_setup_shows_progress_and_works_once(tmp_path):
     assert "Booting the base template" in first.stderr
     assert "Booting" not in second.stderr
     assert not Server(tmp_path).helpers()
+    assert not (tmp_path / "secrets" / "node-key").exists()
 
 
 def test_setup_without_a_mirror_says_what_to_set_and_leaves_no_half(tmp_path):
@@ -43,6 +44,19 @@ def test_doctor_says_what_will_be_used_or_how_to_fix_it(tmp_path):
     broken = aenv(tmp_path, "doctor", AENV_QEMU_BINARY_PATH="/bin/true")
     assert broken.returncode == 1
     assert "is not QEMU; install QEMU 7.2 or later" in broken.stdout
+
+
+def test_a_repository_that_cannot_be_used_gets_one_line_and_starts_nothing(tmp_path, faults):
+    wrong = faults.variables | {
+        "AENV_BACKEND_OSS_ACCESS_KEY_SECRET": "wrong",
+        "API_ADDR": "127.0.0.1:0",
+    }
+    for command in ("doctor", "serve", "gc", "verify"):
+        result = aenv(tmp_path, command, **wrong)
+        said = (result.stdout or result.stderr).splitlines()[-1]
+        assert (result.returncode, "refuses: SignatureDoesNotMatch" in said) == (1, True)
+    assert not Server(tmp_path).helpers()
+    assert "there is no repository at" in aenv(tmp_path, "gc").stderr
 
 
 def test_a_taken_port_gets_one_line(tmp_path):

@@ -131,6 +131,24 @@ def test_names_follow_other_nodes_and_a_collection_spares_what_is_in_use(posix_n
     assert eventually(lambda: layer_keys(first.aenv("gc")))
 
 
+def test_a_node_collects_by_itself_what_has_expired(own_server):
+    settings = {"EXPIRY_SECS": 10, "GC_INTERVAL_SECS": 1, "PUBLISH_DELAY_SECS": 0}
+    node = own_server(**{f"AENV_SNAPSHOT_{name}": value for name, value in settings.items()})
+    kept, doomed = node.create(), node.create()
+    body = {"name": "kept", "expiresInSeconds": None}
+    node.request("POST", f"/sandboxes/{kept.sandbox_id}/snapshots", json=body).raise_for_status()
+    node.published("/snapshots/kept")
+    layers = node.home / "snapshot-store/repository/layers"
+    before = set(layers.iterdir())
+    node.published(f"/snapshots/{doomed.create_snapshot().snapshot_id}")
+    assert set(layers.iterdir()) > before
+    doomed.kill()
+    eventually(lambda: set(layers.iterdir()) == before)
+    assert (
+        node.snapshot_ids() == node.listed("/repository/templates", "reference") == ["kept:default"]
+    )
+
+
 def test_publishing_resumes_after_a_crash_and_commits_last(s3_node, faults):
     node = s3_node(AENV_SNAPSHOT_PUBLISH_DELAY_SECS=0)
     faults.held = "/layers/"

@@ -1,5 +1,6 @@
 """Checks the host."""
 
+import asyncio
 import os
 import platform
 import shutil
@@ -10,7 +11,7 @@ from typing import Literal
 
 from agentenv.cli.terminal import say
 from agentenv.config import Settings, load_settings
-from agentenv.errors import HostError
+from agentenv.errors import AenvError, HostError
 from agentenv.host import cgroups, probes, seccomp
 from agentenv.host.confinement import Access
 from agentenv.host.namespaces import NetworkNamespace
@@ -18,6 +19,7 @@ from agentenv.images import tools
 from agentenv.images.dependencies import Dependencies
 from agentenv.network import nftables
 from agentenv.programs import native_program
+from agentenv.repository.store import Repository
 from agentenv.sandboxes import outfitting
 from agentenv.templates.self_test import Verdicts
 from agentenv.vmm.drivers import EMULATION, survey
@@ -159,6 +161,16 @@ def _home(settings: Settings) -> Finding:
     return Finding("ok", "home", f"{home}, {free:.0f} GiB free")
 
 
+def _repository(settings: Settings) -> Finding:
+    try:
+        repository = Repository.of(settings)
+        is_there = asyncio.run(repository.identities(create=False))
+    except AenvError as error:
+        return Finding("missing", "repository", str(error))
+    state = "" if is_there else "; `aenv serve` will make it"
+    return Finding("ok", "repository", f"{repository.objects}{state}")
+
+
 def _host(settings: Settings) -> list[Finding]:
     return [
         _kernel(),
@@ -176,7 +188,7 @@ def _host(settings: Settings) -> list[Finding]:
 
 def report(config: Path | None) -> bool:
     settings = load_settings(config)
-    findings = [*_host(settings), *_vmm(settings)]
+    findings = [*_host(settings), *_vmm(settings), _repository(settings)]
     for finding in findings:
         print(f"{finding.level:8} {finding.subject:17} {finding.text}")
     return all(finding.level != "missing" for finding in findings)
