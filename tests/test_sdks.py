@@ -33,6 +33,7 @@ terminal.wait(on_pty=screen.append)
 assert b"30 90" in b"".join(screen) and watcher.get_new_events()[0].name == "g"
 sandbox.beta_pause()
 sandbox = Sandbox.connect(sandbox.sandbox_id)
+assert sandbox.commands.run("cat g").stdout == sandbox.files.read("g") == "bytes"
 assert urllib.request.urlopen(sandbox.download_url("g")).read() == b"bytes"
 assert Sandbox.list().next_items()[0].metadata == sandbox.get_info().metadata == {"run": "a&b"}
 assert sandbox.get_metrics()[0].cpu_count == 2

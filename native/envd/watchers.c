@@ -13,7 +13,7 @@
 #include "entries.h"
 
 enum { CREATED = 1, WRITTEN, REMOVED, RENAMED, CHMODDED };
-enum { LARGEST_QUEUE = LARGEST_FRAME / 2 };
+enum { LARGEST_QUEUE = LARGEST_FRAME / 2, CATCH_UP_TRIES = 200, CATCH_UP_US = 5000 };
 enum { WATCHED = IN_CREATE | IN_MODIFY | IN_DELETE | IN_MOVE | IN_ATTRIB | IN_DELETE_SELF };
 
 struct watcher {
@@ -27,6 +27,7 @@ struct watcher {
     /* Guarded by watchers_lock. */
     struct payload events;
     int failure;
+    bool is_reading;
 };
 
 static struct watcher *watchers;
@@ -130,6 +131,9 @@ static void watch(struct watcher *watcher, int follower) {
         {watcher->inotify, POLLIN, 0}, {watcher->stop, POLLIN, 0}, {follower, POLLRDHUP, 0}};
     while (poll(waits, COUNT(waits), -1) > 0 && !waits[1].revents && !waits[2].revents) {
         int failure = 0;
+        pthread_mutex_lock(&watchers_lock);
+        watcher->is_reading = true;
+        pthread_mutex_unlock(&watchers_lock);
         ssize_t got = read(watcher->inotify, buffer, sizeof buffer);
         for (char *at = buffer; at < buffer + got;) {
             const struct inotify_event *event = (const void *)at;
@@ -137,6 +141,7 @@ static void watch(struct watcher *watcher, int follower) {
             at += sizeof *event + event->len;
         }
         pthread_mutex_lock(&watchers_lock);
+        watcher->is_reading = false;
         watcher->failure = failure ? failure : watcher->failure;
         if (follower < 0)
             pthread_mutex_unlock(&watchers_lock);
@@ -196,10 +201,20 @@ int on_watch(struct connection *connection, struct message *request) {
     return CONNECTION_TAKEN;
 }
 
+static bool is_behind(const struct watcher *watcher) {
+    return watcher->is_reading || poll(&(struct pollfd){watcher->inotify, POLLIN, 0}, 1, 0) > 0;
+}
+
 int on_fetch_events(int fd, struct message *request) {
     const char *id = take_text(request);
     bool removes = take_number(request);
     pthread_mutex_lock(&watchers_lock);
+    /* What happened before the request is in its answer, unless changes never let up. */
+    for (int left = CATCH_UP_TRIES; left && *link_to(id) && is_behind(*link_to(id)); left--) {
+        pthread_mutex_unlock(&watchers_lock);
+        usleep(CATCH_UP_US);
+        pthread_mutex_lock(&watchers_lock);
+    }
     struct watcher **link = link_to(id), *watcher = *link;
     if (watcher && !removes)
         return send_events(fd, FRAME_OK, watcher);

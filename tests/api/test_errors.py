@@ -100,6 +100,15 @@ def test_a_token_opens_only_its_own_sandbox(server, sandbox):
     assert not child.files.exists("f")
 
 
+def test_a_token_alone_finds_its_sandbox(server, sandbox):
+    token = {"X-Access-Token": server.guest_headers(sandbox)["X-Access-Token"]}
+    assert server.request("POST", "/files?path=f", token, content="x").is_success
+    assert sandbox.files.read("f") == "x"
+    assert server.request("GET", "/files?path=f", {"X-Access-Token": "0" * 64}).status_code == 502
+    sandbox.kill()
+    assert server.request("GET", "/health", token).status_code == 502
+
+
 def test_a_snapshot_cannot_start_at_another_size(server, sandbox):
     body = {"templateID": sandbox.create_snapshot().snapshot_id, "memoryMB": 1024}
     response = server.request("POST", "/v2/sandboxes", json=body)

@@ -22,7 +22,7 @@ from agentenv.config import DiskRateLimit, NetworkRateLimit
 from agentenv.errors import AenvError, VmmError
 from agentenv.guest import commands
 from agentenv.guest.link import Link
-from agentenv.guest.protocol import Frame
+from agentenv.guest.protocol import Frame, Request
 from agentenv.host import linux
 from agentenv.host.processes import listen_at
 from agentenv.host.tasks import cancel, unless
@@ -42,6 +42,7 @@ SECONDS = float(os.environ.get("AENV_LAB_SECONDS", 4 * 3600))
 CPU = "EPYC,+svm,+npt"
 # What the lab exits with when it fails itself, as `timeout` and `docker run` do.
 BROKEN = 125
+NUDGE_SECONDS = 1
 
 # Run by another process than the first, envd is modprobe.
 ENTER = """
@@ -121,8 +122,25 @@ def qemu_arguments(settings):
     ]
 
 
+async def nudge(link):
+    """As a guest enters or leaves, QEMU can lose the lab's timer interrupt, and the lab would
+    sleep until another came."""
+    while True:
+        await asyncio.sleep(NUDGE_SECONDS)
+        with contextlib.suppress(AenvError):
+            await link.call(Request.MEASURE)
+
+
 async def relay(link, command):
     await link.wait_for_boot()
+    nudging = asyncio.create_task(nudge(link))
+    try:
+        return await follow(link, command)
+    finally:
+        await cancel(nudging)
+
+
+async def follow(link, command):
     passed = {name: value for name, value in os.environ.items() if name.startswith("AENV_")}
     environment = passed | {
         "PATH": "/usr/sbin:/usr/bin",

@@ -15,7 +15,7 @@ from agentenv.api.bodies import read_whole
 from agentenv.api.call import Call
 from agentenv.api.control import control_app
 from agentenv.api.credentials import Credentials, Signature
-from agentenv.api.errors import error_response, gateway_response
+from agentenv.api.errors import error_response, gateway_response, plain_response
 from agentenv.api.ports import Forwarding
 from agentenv.api.routing import Target, target_of
 from agentenv.errors import AenvError, TooLarge, TooMany, Unauthorized, Unsupported
@@ -28,6 +28,11 @@ MOST_OPEN_REQUESTS = 512
 SANDBOX_ROUTES = process.ROUTES | filesystem.ROUTES | watching.ROUTES | files.ROUTES
 # These carry tokens of their own.
 _KEYLESS = ("/uploads/", "/volumecontent/")
+_REMEMBERED_TOKENS = 10_000
+
+
+class _Unowned(AenvError):
+    pass
 
 
 class App:
@@ -36,16 +41,19 @@ class App:
         self._credentials = credentials
         self._control = control_app(node, credentials, domain)
         self._open: Counter[str] = Counter()
+        self._owners: dict[str, str] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         with contextlib.suppress(ClientDisconnect), contextlib.ExitStack() as stack:
             try:
-                if target := target_of(request) or await self._signer_of(request):
+                if target := target_of(request) or await self._implied_target(request):
                     stack.enter_context(self._counted(target.sandbox_id))
                     response = await self._answer_for_sandbox(request, target)
                 else:
                     response = await self._answer_for_control(request)
+            except _Unowned as error:
+                response = plain_response(502, str(error))
             except AenvError as error:
                 response = error_response(error)
             await response(scope, receive, send)
@@ -62,9 +70,23 @@ class App:
             if not self._open[sandbox_id]:
                 del self._open[sandbox_id]
 
-    async def _signer_of(self, request: Request) -> Target | None:
-        """A signed URL under the server's own address names no sandbox."""
-        if request.scope["path"] != "/files":
+    async def _owner_of(self, token: str) -> str:
+        if token not in self._owners:
+            candidates = await self._node.store.database.run(records.ids)
+            if not (owner := await asyncio.to_thread(self._credentials.owner, token, candidates)):
+                raise _Unowned("the sandbox was not found: none here has this X-Access-Token")
+            if len(self._owners) >= _REMEMBERED_TOKENS:
+                del self._owners[next(iter(self._owners))]
+            self._owners[token] = owner
+        return self._owners[token]
+
+    async def _implied_target(self, request: Request) -> Target | None:
+        """A signed URL under the server's own address names no sandbox. Nor do the requests of old
+        SDKs after a connect, which have only its token."""
+        path, token = request.scope["path"], request.headers.get("x-access-token")
+        if token and (path == "/health" or (request.method, path) in SANDBOX_ROUTES):
+            return Target(await self._owner_of(token), PORT, path.encode())
+        if path != "/files":
             return None
         if not (signature := Signature.of(request)):
             raise Unauthorized("/files needs a signature, or a sandbox's host or headers")

@@ -94,6 +94,12 @@ class Credentials:
         tokens = self.api_key, self.access_token(sandbox_id), self.traffic_token(sandbox_id)
         return tuple(token.encode() for token in tokens)
 
+    def owner(self, token: str, sandbox_ids: Iterable[str]) -> str | None:
+        for sandbox_id in sandbox_ids:
+            if hmac.compare_digest(token.encode(), self.access_token(sandbox_id).encode()):
+                return sandbox_id
+        return None
+
     def signer(self, signature: Signature, sandbox_ids: Iterable[str]) -> str:
         """Which of them it is good for."""
         for sandbox_id in sandbox_ids:
