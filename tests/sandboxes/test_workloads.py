@@ -78,3 +78,10 @@ def test_the_next_command_works_after(sandbox, command):
     assert output(sandbox, "echo ok") == "ok"
     sandbox.pause()
     assert output(sandbox.connect(), "echo ok") == "ok"
+
+
+def test_a_resume_puts_nothing_on_the_workloads_card(sandbox):
+    count = "sleep 1; cat /sys/class/net/eth0/statistics/{rx,tx}_packets"
+    before = output(sandbox, count)
+    sandbox.pause()
+    assert output(sandbox.connect(), count) == before

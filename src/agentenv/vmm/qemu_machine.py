@@ -110,6 +110,9 @@ class QemuMachine:
             *(("-sandbox", _SANDBOX) if self.has_own_filter else ()),
             *("-machine", f"{board.machine},memory-backend=ram,suppress-vmdesc=on"),
             *("-global", "migration.send-configuration=off"),
+            # No switch needs telling where a restored guest is. Linux deadlocks if it is asked to
+            # announce a card while that card is being brought down.
+            *("-global", "migration.announce-rounds=0"),
             *("-accel", emulator if self._emulated else "kvm"),
             *("-cpu", board.emulated_cpu if self._emulated else "host"),
             *("-smp", str(size.vcpus), "-m", f"{size.memory_mib}M"),
