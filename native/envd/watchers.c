@@ -3,6 +3,7 @@
 #include <dirent.h>
 #include <poll.h>
 #include <pthread.h>
+#include <search.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/eventfd.h>
@@ -24,6 +25,8 @@ struct watcher {
     /* Each directory's path from the root, by watch descriptor. */
     char **directories;
     size_t capacity;
+    /* A tree of the paths that a scan has announced, and that inotify may yet report as well. */
+    void *announced;
     /* Guarded by watchers_lock. */
     struct payload events;
     int failure;
@@ -69,8 +72,38 @@ static int remember(struct watcher *watcher, size_t number, const char *name) {
     return (watcher->directories[number] = strdup(name)) ? 0 : -1;
 }
 
+static int compare_paths(const void *one, const void *other) {
+    return strcmp(one, other);
+}
+
+/* Whether it had been announced. */
+static bool forget(struct watcher *watcher, const char *name) {
+    char **found = tfind(name, &watcher->announced, compare_paths);
+    if (!found)
+        return false;
+    scoped_memory char *kept = *found;
+    tdelete(kept, &watcher->announced, compare_paths);
+    return true;
+}
+
+static void forget_all(struct watcher *watcher) {
+    tdestroy(watcher->announced, free);
+    watcher->announced = NULL;
+}
+
+static int announce(struct watcher *watcher, const char *name) {
+    forget(watcher, name);
+    note(watcher, CREATED, name);
+    char *kept = strdup(name);
+    if (kept && tsearch(kept, &watcher->announced, compare_paths))
+        return 0;
+    free(kept);
+    errno = ENOMEM;
+    return -1;
+}
+
 /* What a new directory already holds was made before it could be watched, and is announced. */
-static int add(struct watcher *watcher, const char *name, bool announce) {
+static int add(struct watcher *watcher, const char *name, bool is_new) {
     scoped_memory char *path = malloc(PATH_MAX);
     if (!path || join(path, watcher->root, name) < 0)
         return -1;
@@ -82,10 +115,10 @@ static int add(struct watcher *watcher, const char *name, bool announce) {
     for (struct dirent *child; result == 0 && directory && (child = readdir(directory));) {
         if (!is_child(child) || (result = join(path, name, child->d_name)) < 0)
             continue;
-        if (announce)
-            note(watcher, CREATED, path);
-        if (child->d_type == DT_DIR)
-            result = add(watcher, path, announce);
+        if (is_new)
+            result = announce(watcher, path);
+        if (result == 0 && child->d_type == DT_DIR)
+            result = add(watcher, path, is_new);
     }
     if (directory)
         closedir(directory);
@@ -109,6 +142,8 @@ static int handle(struct watcher *watcher, const struct inotify_event *event) {
                : mask & IN_MOVED_FROM           ? RENAMED
                : mask & IN_ATTRIB               ? CHMODDED
                                                 : REMOVED;
+    if (mask & (IN_CREATE | IN_DELETE | IN_MOVE) && forget(watcher, name) && mask & IN_CREATE)
+        return 0;
     note(watcher, type, name);
     bool descends = type == CREATED && mask & IN_ISDIR && watcher->is_recursive;
     return descends ? add(watcher, name, mask & IN_CREATE) : 0;
@@ -122,6 +157,10 @@ static int send_events(int fd, uint8_t kind, struct watcher *watcher) {
     if (failure)
         return send_error(fd, failure, "the watcher has missed events: %s", strerror(failure));
     return send_payload(fd, kind, &events);
+}
+
+static bool has_unread_events(const struct watcher *watcher) {
+    return poll(&(struct pollfd){watcher->inotify, POLLIN, 0}, 1, 0) > 0;
 }
 
 /* Until the watcher is removed, or its follower goes. */
@@ -140,6 +179,9 @@ static void watch(struct watcher *watcher, int follower) {
             failure = handle(watcher, event) < 0 ? errno : failure;
             at += sizeof *event + event->len;
         }
+        /* The kernel queues an entry's event before a scan can see the entry. */
+        if (!has_unread_events(watcher))
+            forget_all(watcher);
         pthread_mutex_lock(&watchers_lock);
         watcher->is_reading = false;
         watcher->failure = failure ? failure : watcher->failure;
@@ -166,6 +208,7 @@ static void release_watcher(struct watcher *watcher) {
     for (size_t i = 0; i < watcher->capacity; i++)
         free(watcher->directories[i]);
     release_memory(&watcher->directories);
+    forget_all(watcher);
     release_payload(&watcher->events);
     release_fd(&watcher->inotify);
     release_fd(&watcher->stop);
@@ -202,7 +245,7 @@ int on_watch(struct connection *connection, struct message *request) {
 }
 
 static bool is_behind(const struct watcher *watcher) {
-    return watcher->is_reading || poll(&(struct pollfd){watcher->inotify, POLLIN, 0}, 1, 0) > 0;
+    return watcher->is_reading || has_unread_events(watcher);
 }
 
 int on_fetch_events(int fd, struct message *request) {

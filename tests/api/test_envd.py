@@ -70,6 +70,14 @@ def test_a_polled_watcher_misses_nothing_in_new_directories_or_across_a_fork(san
         sandbox.files.watch_dir("missing")
 
 
+def test_a_watcher_tells_once_of_what_is_made_while_it_scans_a_new_directory(sandbox):
+    sandbox.files.make_dir("w")
+    watcher = sandbox.files.watch_dir("w", recursive=True)
+    output(sandbox, "cd w; mkdir -p {1..100}/a/b/{c,d,e}/f")
+    made = output(sandbox, "find w -mindepth 1 -printf '%P\\n'").split()
+    assert sorted(event.name for event in watcher.get_new_events()) == sorted(made)
+
+
 async def test_a_streamed_watcher_tells_of_changes(server):
     sandbox, events = await AsyncSandbox.create(**server.options), []
     watcher = await sandbox.files.watch_dir("~", events.append)

@@ -52,6 +52,7 @@ def test_logs_have_the_lifecycle_and_the_console_and_outlast_the_sandbox(server,
     lines = [each["line"] for each in server.request("GET", path).json()["logs"]]
     assert (lines[0], set(lines[1:3]), lines[3]) == ("created", {"first", "paused"}, "resumed")
     assert any("Kernel panic" in line for line in lines)
+    assert "sysrq triggered crash" in server.log.read_text()
     (last,) = server.request("GET", f"/v2{path}?direction=backward&limit=1").json()["logs"]
     assert last["message"] == "ended: its guest's kernel panicked"
     assert server.request("GET", "/sandboxes/unknown/logs").status_code == 404

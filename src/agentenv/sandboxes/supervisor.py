@@ -26,6 +26,7 @@ ENDINGS = {
     Trouble.STORAGE_FAILED: "it was lost: the server's storage failed",
 }
 _RETRY_SECONDS = 2
+_PANIC_CHARACTERS = 6000
 
 
 @dataclass
@@ -104,6 +105,9 @@ class Supervisor:
             if trouble in (Trouble.VMM_EXITED, Trouble.STORAGE_FAILED):
                 reason = running.machine.explain(reason)
             log.warning("sandbox %s ended: %s", sandbox_id, reason)
+            if trouble is Trouble.GUEST_PANICKED:
+                console = (await vm.console())[-_PANIC_CHARACTERS:]
+                log.warning("sandbox %s last printed %r", sandbox_id, console)
             await self._end(running, reason)
 
         async def watch() -> None:
