@@ -1,6 +1,7 @@
 """The conformance suite: what every VMM must do, through a real server and the SDK."""
 
 import os
+import platform
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -33,6 +34,22 @@ def test_guests_run_on_the_vmm_that_was_asked_for(server, sandbox):
     log = server.log.read_text()
     assert ("ten times slower" in log) == is_emulated
     assert "failed its self-test" not in log
+
+
+def test_the_kernel_does_without_an_instruction_that_the_emulator_gets_wrong(server, sandbox):
+    if server.variables.get("AENV_QEMU_ACCELERATOR") != "tcg" or platform.machine() != "x86_64":
+        pytest.skip("it is of emulated x86-64")
+    # push rbx; pushf; popf; add rax, rsi; cmpxchg16b [rdi]; pushf; pop rax; pop rbx; xor esi, esi
+    code = """
+        import ctypes, mmap
+        page = mmap.mmap(-1, 4096, prot=7)
+        page.write(bytes.fromhex("53 9c 9d 4801f0 480fc70f 9c 58 5b 31f6 c3"))
+        start = ctypes.addressof(ctypes.c_char.from_buffer(page))
+        flags_after = ctypes.CFUNCTYPE(*[ctypes.c_uint64] * 3)(start)
+        print(any(flags_after(start + 64, 1 << 30) & 1 << 30 for _ in range(100)))
+    """
+    leaks_into_flags = output(sandbox, script(code)) == "True"
+    assert leaks_into_flags != ("cx16" in output(sandbox, "cat /proc/cpuinfo").split())
 
 
 def test_memory_and_disk_hold_across_pauses_and_forks(sandbox):

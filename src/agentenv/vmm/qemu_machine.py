@@ -22,6 +22,10 @@ _MAPS_READ_ONLY = (8, 2)
 # Before it, an emulated CPU can go on running code that another has just changed. Linux patches
 # itself, and now and then panics.
 _EMULATES_IN_PARALLEL = (8, 1)
+# Before it, an emulated `cmpxchg16b` between two interrupts can fill the flags with a stale operand.
+# Linux allocates memory with that instruction, and on a busy host a restored guest now and then
+# panics.
+_EMULATES_WIDE_EXCHANGE = (8, 0)
 _SANDBOX = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"
 
 
@@ -51,6 +55,7 @@ class QemuMachine:
     has_own_filter: bool
     memory_access: Access
     emulator_threads: Literal["single", "multi"]
+    has_faulty_wide_exchange: bool
 
     @classmethod
     def probe(cls, settings: Settings, accelerator: Literal["kvm", "tcg"]) -> Self:
@@ -85,6 +90,9 @@ class QemuMachine:
             has_own_filter="\n-sandbox" in usage,
             memory_access=Access.READ if series >= _MAPS_READ_ONLY else Access.WRITE,
             emulator_threads="multi" if series >= _EMULATES_IN_PARALLEL else "single",
+            has_faulty_wide_exchange=(
+                emulated and architecture == "x86_64" and series < _EMULATES_WIDE_EXCHANGE
+            ),
         )
 
     def __str__(self) -> str:
@@ -149,5 +157,7 @@ class QemuMachine:
             # It has none of a CPU's flaws. It translates a program at a fresh address afresh,
             # which triples a command's time.
             line += " mitigations=off norandmaps"
+        if self.has_faulty_wide_exchange:
+            line += " clearcpuid=cx16"
         line = f"{line} {extra}"
         return ["-kernel", hardware.KERNEL, "-initrd", hardware.INITRAMFS, "-append", line]
