@@ -35,6 +35,11 @@ def pytest_configure():
             del os.environ[name]
 
 
+def pytest_collection_modifyitems(items):
+    # The longest test goes first, or one worker would be left alone with it at the end.
+    items.sort(key=lambda item: item.path.name != "test_lab.py")
+
+
 @pytest.fixture(scope="session")
 def scratch():
     """Unlike pytest's own directories, it goes at the end of the run."""
