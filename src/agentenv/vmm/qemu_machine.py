@@ -22,9 +22,8 @@ _MAPS_READ_ONLY = (8, 2)
 # Before it, an emulated CPU can go on running code that another has just changed. Linux patches
 # itself, and now and then panics.
 _EMULATES_IN_PARALLEL = (8, 1)
-# Before it, an emulated `cmpxchg16b` between two interrupts can fill the flags with a stale operand.
-# Linux allocates memory with that instruction, and on a busy host a restored guest now and then
-# panics.
+# Before it, an emulated `cmpxchg16b` between two interrupts can fill the flags with a stale
+# operand. Linux allocates memory with it, and on a busy host a restored guest now and then panics.
 _EMULATES_WIDE_EXCHANGE = (8, 0)
 _SANDBOX = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"
 
