@@ -131,6 +131,13 @@ def test_names_follow_other_nodes_and_a_collection_spares_what_is_in_use(posix_n
     assert eventually(lambda: layer_keys(first.aenv("gc")))
 
 
+def test_a_command_that_has_used_the_bucket_exits_cleanly_on_a_busy_host(s3_node):
+    node = s3_node()
+    with ThreadPoolExecutor(4) as pool:
+        results = pool.map(lambda _: node.aenv("gc", "--dry-run"), range(16))
+    assert [result.returncode for result in results] == [0] * 16
+
+
 def test_a_node_collects_by_itself_what_has_expired(own_server):
     settings = {"EXPIRY_SECS": 10, "GC_INTERVAL_SECS": 1, "PUBLISH_DELAY_SECS": 0}
     node = own_server(**{f"AENV_SNAPSHOT_{name}": value for name, value in settings.items()})

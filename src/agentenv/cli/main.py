@@ -1,5 +1,7 @@
 """The commands and their flags. Each imports what it needs, so that `--help` is quick."""
 
+import atexit
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -121,11 +123,33 @@ def build_interpreter(
     interpreter.build(package or interpreter.PACKAGES, index_url, memory_mb)
 
 
-def main() -> None:
+def _run() -> int:
     from agentenv.cli.terminal import configure_logging
 
     configure_logging()
     try:
         app(prog_name="aenv")
     except AenvError as error:
-        sys.exit(f"aenv: {error}")
+        print(f"aenv: {error}", file=sys.stderr)
+        return 1
+    except SystemExit as ending:
+        if not isinstance(ending.code, int | None):
+            print(ending.code, file=sys.stderr)
+            return 1
+        return ending.code or 0
+    return 0
+
+
+def main() -> None:
+    status = 1
+
+    # Registered first, it runs last, in place of the interpreter's teardown. A thread of the S3 or
+    # the peers' library may still be handing over a result, and would abort the process there.
+    @atexit.register
+    def leave() -> None:
+        for stream in filter(None, (sys.stdout, sys.stderr)):
+            stream.flush()
+        os._exit(status)
+
+    status = _run()
+    sys.exit(status)
