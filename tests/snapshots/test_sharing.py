@@ -1,5 +1,6 @@
 """Nodes that have nothing in common but a repository."""
 
+import hashlib
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -23,8 +24,9 @@ def layer_keys(result):
 def test_a_program_goes_on_at_an_empty_node_after_its_own_has_been_deleted(s3_node, faults):
     first = s3_node()
     sandbox = first.create()
-    Keeper.start(sandbox, 32)
+    Keeper.start(sandbox, 4)
     output(sandbox, "head -c 40M /dev/urandom >unread; echo kept >file; sync")
+    held = output(sandbox, "head -c 32M /dev/urandom | tee /dev/shm/held | md5sum").split()[0]
     expected = Keeper.checksum(sandbox, after_changing_every=5000)
     snapshot = sandbox.create_snapshot().snapshot_id
     first.published(f"/snapshots/{snapshot}")
@@ -39,8 +41,15 @@ def test_a_program_goes_on_at_an_empty_node_after_its_own_has_been_deleted(s3_no
         "GET", "/repository/templates", params={"nextToken": page.headers["x-next-token"]}
     )
     assert len(page.json()) == len(rest.json()) == 1
-    restored = second.create(snapshot)
-    assert Keeper.checksum(restored) == expected
+
+    def restore():
+        sandbox = second.create(snapshot)
+        # Before any command, so that it is in the trace however slow the host is.
+        assert hashlib.md5(sandbox.files.read("/dev/shm/held", "bytes")).hexdigest() == held
+        assert Keeper.checksum(sandbox) == expected
+        return sandbox
+
+    restored = restore()
     assert output(restored, f"{REREAD}; cat file") == "kept"
     stored = second.query("select sum(stored_bytes) from layers where digest is not null")[0][0]
     assert 32 << 20 < second.node()["cache"]["fetchedBytes"]["repository"] < stored / 2
@@ -51,7 +60,7 @@ def test_a_program_goes_on_at_an_empty_node_after_its_own_has_been_deleted(s3_no
     restored.kill()
     second.restart()
     faults.served.clear()
-    assert Keeper.checksum(second.create(snapshot)) == expected
+    restore()
     assert sum(faults.served) < 4 << 20
 
     faults.served.clear()
