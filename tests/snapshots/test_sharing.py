@@ -183,6 +183,19 @@ def test_publishing_resumes_after_a_crash_and_commits_last(s3_node, faults):
     assert (checked.returncode, "2 manifests" in checked.stderr) == (0, True)
 
 
+def test_a_sandbox_that_is_killed_while_it_is_published_leaves_the_node_at_once(s3_node, faults):
+    node = s3_node(AENV_SNAPSHOT_PUBLISH_DELAY_SECS=0)
+    faults.held = "/layers/"
+    node.create().pause()
+    eventually(lambda: any("/layers/" in path for _, path, *_ in faults.requests))
+    node.clear()
+    faults.heal()
+    (later := node.create()).pause()
+    node.published(f"/sandboxes/{later.sandbox_id}")
+    assert node.listed("/repository/sandboxes", "sandboxID") == [later.sandbox_id]
+    assert "waits" not in node.log.read_text()
+
+
 def test_damage_is_found_by_verify_and_loses_only_the_sandbox_that_reads_it(posix_node, tmp_path):
     first = posix_node()
     sandbox = first.create()

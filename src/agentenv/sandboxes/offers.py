@@ -135,9 +135,12 @@ class Offers:
             if not sandbox or sandbox.state is not State.PAUSED:
                 return
             await self._clear_up(sandbox_id)
-            with self._store.holds.take(sandbox.placement.head), contextlib.suppress(NotFound):
-                commit = await self._exchange.export(sandbox.placement.head)
-                await self._operations.run(sandbox_id, partial(self._send, sandbox_id, commit))
+            with contextlib.suppress(NotFound):
+                # First with no hold, so that a kill frees its layers and ends their uploads.
+                await self._exchange.export(head := sandbox.placement.head)
+                with self._store.holds.take(head):
+                    commit = await self._exchange.export(head)
+                    await self._operations.run(sandbox_id, partial(self._send, sandbox_id, commit))
 
     async def _clear_up(self, sandbox_id: str) -> None:
         offer = await self._database.run(_offer, sandbox_id)

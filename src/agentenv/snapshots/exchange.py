@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from sqlalchemy import Connection, exists, insert, select, update
 
 from agentenv.catalog.schema import layers, remote_layers, snapshots
-from agentenv.errors import FormatError, NotFound
+from agentenv.errors import AenvError, FormatError, NotFound
 from agentenv.host.tasks import gather_all
 from agentenv.layers.store import Layer, new_layer_id, translating
 from agentenv.repository import documents
@@ -104,26 +104,33 @@ class Exchange:
 
     async def upload(self, layer_id: str) -> None:
         """A durable layer, unless the repository has its like. Afterwards the cache may drop it."""
-        query = select(exists().where(layers.c.id == layer_id, UNPUBLISHED))
+        is_there = exists().where(layers.c.id == layer_id)
         await self.member.ready()
         async with self._locks.setdefault(layer_id, asyncio.Lock()):
-            if not await self._database.run(lambda db: db.scalar(query)):
-                return
-            # Or every attempt during an outage would hash all of it again.
-            await self.repository.objects.exists(documents.NODES + self.member.node_id)
-            with translating("publish a layer"):
-                outgoing = await Outgoing.of(self.store.layers.path(layer_id))
-                packed = outgoing.packed
-                with self.member.pinning(wanted := {layer_id: packed.digest}):
-                    await self.member.pin(wanted)
-                    async with self._locks.setdefault(packed.digest, asyncio.Lock()):
-                        if not await self.repository.objects.exists(packed.key):
-                            await outgoing.upload(self.repository.objects)
-                if await self._database.run(_set_place, layer_id, packed):
-                    await self.store.cache.copy_of(layer_id)
+            try:
+                if await self._database.run(Connection.scalar, select(is_there.where(UNPUBLISHED))):
+                    await self._upload(layer_id)
+            except AenvError:
+                # Unless it has been deleted or merged meanwhile.
+                if await self._database.run(Connection.scalar, select(is_there)):
+                    raise
+
+    async def _upload(self, layer_id: str) -> None:
+        # Or every attempt during an outage would hash all of it again.
+        await self.repository.objects.exists(documents.NODES + self.member.node_id)
+        with translating("publish a layer"):
+            outgoing = await Outgoing.of(self.store.layers.path(layer_id))
+            packed = outgoing.packed
+            with self.member.pinning(wanted := {layer_id: packed.digest}):
+                await self.member.pin(wanted)
+                async with self._locks.setdefault(packed.digest, asyncio.Lock()):
+                    if not await self.repository.objects.exists(packed.key):
+                        await outgoing.upload(self.repository.objects)
+            if await self._database.run(_set_place, layer_id, packed):
+                await self.store.cache.copy_of(layer_id)
 
     async def export(self, snapshot_id: str) -> Commit:
-        """The caller holds the snapshot until it has saved the commit."""
+        """A caller that saves the commit holds the snapshot until then."""
         await self.member.ready()
         await self.store.wait_until_durable(snapshot_id)
         while isinstance(found := await self._database.run(_commit_of, snapshot_id), list):
