@@ -5,6 +5,7 @@ import platform
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from e2b import SandboxException
@@ -122,6 +123,38 @@ def test_a_dead_vmm_takes_only_its_own_sandbox(server, sandbox):
     with pytest.raises(SandboxException, match="lost: its VMM ended"):
         sandbox.commands.run("true")
     assert output(child, "echo ok") == "ok"
+
+
+def test_a_create_takes_a_vmm_that_was_started_ahead_unless_it_has_died(server):
+    if server.variables["AENV_VMM_DRIVER"] != "firecracker":
+        pytest.skip("only Firecracker is started ahead")
+
+    def spares_beside(*sandboxes):
+        vmms = {pid for name, pid in server.helpers().items() if name.startswith("vms/")}
+        spares = vmms - set(map(server.vmm_of, sandboxes))
+        return spares if len(spares) == 2 else None
+
+    waiting = eventually(spares_beside)
+    first = server.create()
+    assert server.vmm_of(first) in waiting
+    for pid in (dead := eventually(lambda: spares_beside(first))):
+        os.kill(pid, signal.SIGKILL)
+    eventually(lambda: dead.isdisjoint(server.helpers().values()))
+    second = server.create()
+    assert output(second, "echo ok") == "ok"
+    eventually(lambda: spares_beside(first, second))
+
+
+def test_doctor_warns_of_a_vmm_that_has_no_seccomp_filter_of_its_own(server, sandbox):
+    process = Path(f"/proc/{server.vmm_of(sandbox)}")
+    if server.variables["AENV_VMM_DRIVER"] == "firecracker":
+        # A build for glibc does install a filter, but one that allows every call.
+        has_none = "libc.so.6" in (process / "maps").read_text()
+    else:
+        has_none = "-sandbox" not in (process / "cmdline").read_text().split("\0")
+    report = server.aenv("doctor")
+    assert report.returncode == 0
+    assert ("has no seccomp filter of its own" in report.stdout) == has_none
 
 
 def test_a_vmm_is_confined(server, sandbox):
