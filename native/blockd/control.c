@@ -6,11 +6,25 @@
 
 #include "copy.h"
 #include "fuse.h"
+#include "overlay.h"
 #include "ublk.h"
 
 enum { PROTOCOL = 1, LARGEST_REQUEST = 1 << 30, BACKGROUND_NICENESS = 10 };
 
-enum { LIST = 16, PUT_VIEW, PUT_DISK, CHANGES, REMOVE, COPY, EXPOSE, STALLED, FINISH, READS, DROP };
+enum {
+    LIST = 16,
+    PUT_VIEW,
+    PUT_DISK,
+    CHANGES,
+    REMOVE,
+    COPY,
+    EXPOSE,
+    STALLED,
+    FINISH,
+    READS,
+    DROP,
+    OVERLAY,
+};
 
 static int refuse(int fd, const char *action, const char *name) {
     return send_error(fd, errno, "cannot %s %s: %s", action, name, strerror(errno));
@@ -160,6 +174,22 @@ static int on_copy(int fd, struct message *request) {
     return send_payload(fd, FRAME_OK, &extents);
 }
 
+static int on_overlay(int fd, struct message *request) {
+    scoped_device *wanted = find_device(take_text(request));
+    scoped_device *mapped = find_device(take_text(request));
+    const char *path = take_text(request);
+    if (!wanted || !mapped || wanted->kind != DEVICE_MEMORY || mapped->kind != DEVICE_MEMORY)
+        return send_error(fd, ENOENT, "an overlay needs two views of memory");
+    scoped_fd int output = open(path, O_WRONLY | O_CLOEXEC);
+    for (size_t count = take_count(request); count > 0; count--) {
+        int64_t offset = take_number(request), address = take_number(request);
+        struct overlay overlay = {wanted, mapped, output, offset, take_number(request), address, fd};
+        if (output < 0 || write_overlay(&overlay) < 0)
+            return refuse(fd, "write a guest's memory from", wanted->name);
+    }
+    return request->bad ? send_error(fd, EINVAL, "malformed overlay") : send_ok(fd);
+}
+
 static int dispatch(int fd, struct message *request) {
     if (take_number(request) != PROTOCOL)
         return send_error(fd, EPROTONOSUPPORT, "this blockd speaks protocol %d", PROTOCOL);
@@ -184,6 +214,8 @@ static int dispatch(int fd, struct message *request) {
         return on_reads(fd, request);
     case DROP:
         return on_drop(fd, request);
+    case OVERLAY:
+        return on_overlay(fd, request);
     case FINISH:
         wait_for_ublk_evictions();
         return send_ok(fd);

@@ -1,116 +1,134 @@
 #include "copy.h"
 
-#include <poll.h>
 #include <string.h>
 
-enum { PAGE = 4096, BATCH = 256 * 1024, YIELD_US = 20 * 1000, YIELD_EVERY = 1024 * 1024 };
+#include "pages.h"
 
-struct buffers {
+enum { YIELD_US = 20 * 1000, YIELD_EVERY = 1024 * 1024 };
+
+struct shared {
+    struct copy *copy;
+    struct payload extents[MOST_PARTS];
+};
+
+/* One thread's. The positions in `unplaced` count from the start of `packed`. */
+struct packer {
+    struct copy *copy;
+    struct payload *extents, unplaced;
     char fresh[BATCH], old[BATCH], packed[BATCH];
     size_t packed_size;
+    unsigned own_reads, others_reads;
+    int64_t since_yield;
 };
 
-struct pace {
-    unsigned own_reads, others;
-    int64_t copied;
-};
-
-/* musl's memcmp goes a byte at a time. These vectorize, and stop at the first line that differs. */
-typedef uint64_t line __attribute__((vector_size(64), aligned(1), may_alias));
-
-static bool are_equal(const char *left, const char *right, size_t length) {
-    for (size_t at = 0; at < length; at += sizeof(line))
-        if (__builtin_reduce_or(*(const line *)(left + at) ^ *(const line *)(right + at)))
-            return false;
-    return true;
+static void move_extents(struct payload *to, struct payload *from, int64_t shift) {
+    struct extent *extents = (struct extent *)from->data;
+    for (size_t i = 0; i < from->size / sizeof *extents; i++) {
+        extents[i].position += extents[i].source == SOURCE_ZERO ? 0 : shift;
+        put_extent(to, extents[i]);
+    }
+    to->bad |= from->bad;
+    from->size = 0;
 }
 
-static bool is_zero(const char *data, size_t length) {
-    static const char zeros[PAGE];
-    return are_equal(data, zeros, length);
-}
-
-static bool is_abandoned(const struct copy *copy) {
-    struct pollfd requester = {copy->requester, POLLRDHUP, 0};
-    bool has_gone = poll(&requester, 1, 0) > 0;
-    errno = ECANCELED;
-    return has_gone;
-}
-
-static int flush(struct copy *copy, struct buffers *buffers) {
-    if (is_abandoned(copy))
+static int flush(struct packer *packer) {
+    struct copy *copy = packer->copy;
+    uint64_t position = atomic_fetch_add(&copy->position, packer->packed_size);
+    if (is_abandoned(copy->requester) ||
+        write_at(copy->output, packer->packed, packer->packed_size, position) < 0)
         return -1;
-    if (write_at(copy->output, buffers->packed, buffers->packed_size, copy->position) < 0)
-        return -1;
-    copy->position += buffers->packed_size;
-    buffers->packed_size = 0;
+    move_extents(packer->extents, &packer->unplaced, position);
+    packer->packed_size = 0;
     return 0;
 }
 
-static int copy_batch(struct copy *copy, struct buffers *buffers, int64_t offset, int64_t length,
-                      struct payload *extents) {
-    while (read_table(copy->table, buffers->fresh, offset, length) < 0) {
-        if (errno != EAGAIN || is_abandoned(copy))
+static int copy_batch(struct packer *packer, int64_t offset, int64_t length) {
+    const struct copy *copy = packer->copy;
+    while (read_table(copy->table, packer->fresh, offset, length) < 0) {
+        if (errno != EAGAIN || is_abandoned(copy->requester))
             return -1;
         wait_before_retry();
     }
     /* A checkpoint never waits for a fetch: it stores what it cannot compare. */
-    bool has_old = copy->baseline && read_device(copy->baseline, buffers->old, offset, length) == 0;
+    bool has_old = copy->baseline && read_device(copy->baseline, packer->old, offset, length) == 0;
     if (copy->baseline && !has_old && errno != EAGAIN)
         return -1;
     for (int64_t at = 0, size; at < length; at += size) {
         size = LESSER(PAGE - (offset + at) % PAGE, length - at);
-        const char *page = buffers->fresh + at;
-        if (has_old && are_equal(page, buffers->old + at, size))
+        const char *page = packer->fresh + at;
+        if (has_old && are_equal(page, packer->old + at, size))
             continue;
-        if (is_zero(page, size)) {
-            put_extent(extents, (struct extent){offset + at, size, SOURCE_ZERO, 0});
+        if (is_zero_page(page, size)) {
+            put_extent(&packer->unplaced, (struct extent){offset + at, size, SOURCE_ZERO, 0});
             continue;
         }
-        if (buffers->packed_size + size > BATCH && flush(copy, buffers) < 0)
+        if (packer->packed_size + size > BATCH && flush(packer) < 0)
             return -1;
-        int64_t position = copy->position + buffers->packed_size;
-        put_extent(extents, (struct extent){offset + at, size, 0, position});
-        memcpy(buffers->packed + buffers->packed_size, page, size);
-        buffers->packed_size += size;
+        put_extent(&packer->unplaced, (struct extent){offset + at, size, 0, packer->packed_size});
+        memcpy(packer->packed + packer->packed_size, page, size);
+        packer->packed_size += size;
     }
     return 0;
 }
 
 /* A guest that has just resumed waits for each page that it reads from the same source, and nobody
    waits for a drain. It slows down meanwhile, but never stands still. */
-static void yield_to_readers(const struct copy *copy, struct pace *pace, int64_t source,
-                             int64_t length) {
-    pace->own_reads++;
-    if (!copy->in_background || (pace->copied += length) < YIELD_EVERY)
+static void yield_to_readers(struct packer *packer, int64_t source, int64_t length) {
+    const struct copy *copy = packer->copy;
+    packer->own_reads++;
+    if (!copy->in_background || (packer->since_yield += length) < YIELD_EVERY)
         return;
-    unsigned others = count_reads(copy->table, source) - pace->own_reads;
-    if (others != pace->others && copy->table->source_count == 1)
+    unsigned others = count_reads(copy->table, source) - packer->own_reads;
+    if (others != packer->others_reads && copy->table->source_count == 1)
         usleep(YIELD_US);
-    *pace = (struct pace){.own_reads = pace->own_reads, .others = others};
+    packer->others_reads = others;
+    packer->since_yield = 0;
 }
 
-int copy_table(struct copy *copy, struct payload *extents) {
-    scoped_memory struct buffers *buffers = calloc(1, sizeof *buffers);
-    struct pace pace = {0};
-    if (!buffers)
-        return -1;
-    for (size_t i = 0; i < copy->table->extent_count; i++) {
-        struct extent extent = copy->table->extents[i];
-        if ((extent.offset | extent.length) % SECTOR) {
-            errno = EINVAL;
-            return -1;
-        }
+static int pack(struct packer *packer, const struct part *part) {
+    for (size_t i = 0; i < part->count; i++) {
+        struct extent extent = extent_in(part, i);
         if (extent.source == SOURCE_ZERO) {
-            put_extent(extents, extent);
+            put_extent(&packer->unplaced, extent);
             continue;
         }
         for (int64_t at = 0; at < extent.length; at += BATCH) {
             int64_t length = LESSER(BATCH, extent.length - at);
-            if (copy_batch(copy, buffers, extent.offset + at, length, extents) < 0)
+            if (copy_batch(packer, extent.offset + at, length) < 0)
                 return -1;
-            yield_to_readers(copy, &pace, extent.source, length);
+            yield_to_readers(packer, extent.source, length);
         }
     }
-    return flush(copy, buffers);
+    return flush(packer);
+}
+
+static int copy_part(const struct part *part) {
+    struct shared *shared = part->context;
+    scoped_memory struct packer *packer = calloc(1, sizeof *packer);
+    if (!packer)
+        return -1;
+    packer->copy = shared->copy;
+    packer->extents = &shared->extents[part->number];
+    int result = pack(packer, part), cause = errno;
+    release_payload(&packer->unplaced);
+    errno = cause;
+    return result;
+}
+
+int copy_table(struct copy *copy, struct payload *extents) {
+    const struct table *table = copy->table;
+    errno = EINVAL;
+    for (size_t i = 0; i < table->extent_count; i++)
+        if ((table->extents[i].offset | table->extents[i].length) % SECTOR)
+            return -1;
+    struct shared shared = {.copy = copy};
+    size_t threads = copy->in_background ? 1 : MOST_PARTS;
+    int result = work_in_parts(table->extents, table->extent_count, threads, copy_part, &shared);
+    int cause = errno;
+    for (size_t i = 0; i < MOST_PARTS; i++) {
+        move_extents(extents, &shared.extents[i], 0);
+        release_payload(&shared.extents[i]);
+    }
+    errno = cause;
+    return result;
 }

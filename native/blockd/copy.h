@@ -8,7 +8,7 @@ struct copy {
     /* Pages that equal this device's are left out. May be NULL. */
     struct device *baseline;
     int output;
-    uint64_t position;
+    _Atomic uint64_t position;
     /* The copy is abandoned when this socket's peer hangs up. */
     int requester;
     bool in_background;

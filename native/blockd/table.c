@@ -202,6 +202,38 @@ int read_table(const struct table *table, void *buffer, uint64_t offset, size_t 
     return 0;
 }
 
+/* Where a byte lies, and the offset up to which its neighbours follow it. Zeros lie nowhere. */
+struct place {
+    const struct source *source;
+    int64_t position, end;
+};
+
+static struct place place_of(const struct table *table, size_t *next, int64_t offset) {
+    const struct extent *extents = table->extents;
+    while (*next < table->extent_count && extents[*next].offset + extents[*next].length <= offset)
+        ++*next;
+    if (*next == table->extent_count)
+        return (struct place){.end = INT64_MAX};
+    struct extent extent = extents[*next];
+    if (extent.offset > offset)
+        return (struct place){.end = extent.offset};
+    if (extent.source == SOURCE_ZERO)
+        return (struct place){.end = extent.offset + extent.length};
+    return (struct place){table->sources[extent.source], extent.position + offset - extent.offset,
+                          extent.offset + extent.length};
+}
+
+void put_differences(const struct table *left, const struct table *right, int64_t start, int64_t end,
+                     struct payload *extents) {
+    size_t next_left = 0, next_right = 0;
+    for (int64_t at = start, stop; at < end; at = stop) {
+        struct place one = place_of(left, &next_left, at), other = place_of(right, &next_right, at);
+        stop = LESSER(LESSER(one.end, other.end), end);
+        if (one.source != other.source || one.position != other.position)
+            put_extent(extents, (struct extent){at, stop - at, 0, at});
+    }
+}
+
 unsigned count_reads(const struct table *table, int64_t source) {
     return table->sources[source]->reads;
 }

@@ -26,6 +26,10 @@ unsigned count_reads(const struct table *table, int64_t source);
 int announce_drop(const char *path);
 int read_table(const struct table *table, void *buffer, uint64_t offset, size_t length);
 
+/* Appends the ranges between two offsets where the tables do not name the same bytes. */
+void put_differences(const struct table *left, const struct table *right, int64_t start, int64_t end,
+                     struct payload *extents);
+
 /* Appends to an array of extents, joining neighbours. */
 void put_extent(struct payload *extents, struct extent extent);
 

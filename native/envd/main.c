@@ -77,6 +77,8 @@ static int dispatch(struct connection *connection, struct message *request) {
         return on_measure(fd);
     case MOUNT_REMOTE:
         return on_mount_remote(fd, request);
+    case RECLAIM:
+        return on_reclaim(fd, request);
     default:
         return send_error(fd, ENOSYS, "this sandbox's envd is too old for request %d",
                           request->kind);

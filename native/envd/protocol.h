@@ -32,6 +32,7 @@ enum {
     RESIZE,
     MEASURE,
     MOUNT_REMOTE,
+    RECLAIM,
 
     /* What follows it. */
     FRAME_DATA = 64,

@@ -29,3 +29,16 @@ int on_measure(int fd) {
     };
     return send_frame(fd, FRAME_OK, numbers, sizeof numbers);
 }
+
+/* Frees the least used of the file cache, which the balloon then gives to the host. The kernel
+   fails the write if it frees less, and that is no matter. */
+int on_reclaim(int fd, struct message *request) {
+    char amount[24];
+    long kept = take_number(request);
+    long cached = 1024 * (read_counter(AT_FDCWD, "/proc/meminfo", "Active(file):") +
+                          read_counter(AT_FDCWD, "/proc/meminfo", "Inactive(file):"));
+    snprintf(amount, sizeof amount, "%ld", cached - kept);
+    if (cached > kept)
+        write_setting(AT_FDCWD, "/sys/fs/cgroup/memory.reclaim", amount);
+    return send_ok(fd);
+}

@@ -64,7 +64,7 @@ class _Section(BaseModel):
     @classmethod
     def _refuse_booleans_as_numbers(cls, value: object, info: ValidationInfo) -> object:
         wanted = cls.model_fields[info.field_name or ""].annotation
-        if isinstance(value, bool) and wanted in (int, float):
+        if isinstance(value, bool) and wanted in (int, float, int | None):
             raise ValueError("must be a number")
         return value
 
@@ -220,6 +220,18 @@ class VolumeSettings(_Section):
 
 class PoolSettings(_Section):
     low_watermark: Annotated[int, Field(ge=0, le=1000)] = 2
+    high_watermark: Annotated[int, Field(ge=0, le=10_000)] = min(64, 8 * (os.cpu_count() or 1))
+    demand_secs: Annotated[float, Field(gt=0, le=10**6)] = 120
+
+
+class AdmissionSettings(_Section):
+    memory_limit_mib: Annotated[int | None, Field(ge=512)] = None
+    reserve_mib: Annotated[int | None, Field(ge=0)] = None
+    memory_stall_percent: Annotated[float, Field(ge=0, le=100)] = 25
+    runnable_per_cpu: Annotated[float, Field(ge=0)] = 32
+    # The SDKs give up after 60.
+    queue_secs: Annotated[float, Field(gt=0, le=10**6)] = 45
+    queue_length: Annotated[int, Field(ge=1)] = 4096
 
 
 class BlockdSettings(_Section):
@@ -246,6 +258,8 @@ class EnvdSettings(_Section):
 class SandboxSettings(_Section):
     access_token_hash_seed: Annotated[str | None, Field(min_length=1, repr=False)] = None
     metrics_interval_secs: Annotated[float, Field(ge=1)] = 60
+    hibernate_after_secs: Annotated[float, Field(ge=0, le=10**9)] = 0
+    reclaim_after_secs: Annotated[float, Field(ge=0, le=10**9)] = 60
 
 
 Goal = Literal["usable", "durable", "published"]
@@ -304,7 +318,8 @@ class SnapshotSettings(_Section):
     expiry_secs: Annotated[int | None, Field(ge=1, le=10**10)] = None
     gc_interval_secs: Annotated[float, Field(ge=0, le=10**9)] = 3600
     forget_nodes_days: Annotated[float, Field(ge=1, le=36500)] = 30
-    copy_limit_mib: Annotated[int, Field(ge=0)] = 64
+    copy_limit_mib: Annotated[int | None, Field(ge=0)] = None
+    overlay_limit_mib: Annotated[int, Field(ge=0)] = 48
     max_depth: Annotated[int, Field(ge=2, le=100)] = 12
 
 
@@ -315,11 +330,13 @@ class Settings(_Section):
     api_addr: str = "127.0.0.1:8000"
     api_key: Annotated[str | None, Field(pattern=r"^[!-~]+$", repr=False)] = None
     public_url: str | None = None
+    workers: Annotated[int, Field(ge=0, le=256)] = min(16, (os.cpu_count() or 1) // 2)
     machine: MachineSettings = MachineSettings()
     vmm: VmmSettings = VmmSettings()
     firecracker: FirecrackerSettings = FirecrackerSettings()
     qemu: QemuSettings = QemuSettings()
     pool: PoolSettings = PoolSettings()
+    admission: AdmissionSettings = AdmissionSettings()
     blockd: BlockdSettings = BlockdSettings()
     kernel: KernelSettings = KernelSettings()
     debian: DebianSettings = DebianSettings()

@@ -24,8 +24,8 @@ from agentenv.images.tools import Progress
 from agentenv.layers.blockd import Blockd
 from agentenv.layers.store import LayerStore
 from agentenv.network.hub import Hub
+from agentenv.sandboxes.host import Host
 from agentenv.sandboxes.lifecycle import Sandboxes
-from agentenv.sandboxes.microvm import Host
 from agentenv.snapshots.sharing import Sharing
 from agentenv.snapshots.store import SnapshotStore
 from agentenv.templates.base import ensure_base
@@ -76,14 +76,14 @@ def claimed(settings: Settings) -> Iterator[None]:
         yield
 
 
-def _assemble(host: Host, registries: Registries) -> Node:
+def _assemble(host: Host, registries: Registries, jailer: Jailer) -> Node:
     settings = host.settings
     staging = Staging(settings.home_path / "staging")
     images = Images(host, registries, staging)
     templates = Templates(host, images)
     uploads = Uploads(settings.home_path / "uploads", staging, settings.largest_upload)
     builds = Builds(host, images, templates, uploads)
-    return Node(settings, host, host.store, images, templates, builds, Sandboxes(host))
+    return Node(settings, host, host.store, images, templates, builds, Sandboxes(host, jailer))
 
 
 async def _recover(store: SnapshotStore, jailer: Jailer, sandboxes: Sandboxes) -> None:
@@ -115,6 +115,7 @@ async def _keep_blockd_alive(store: SnapshotStore, sandboxes: Sandboxes) -> None
         log.error("blockd ended: %s", blockd.process.last_words())
         try:
             await gather_all(*map(sandboxes.lose, sandboxes.on_disks()))
+            await sandboxes.pools.empty()
             await store.views.restart_blockd()
         except AenvError as error:
             log.error("cannot start blockd again: %s", error)
@@ -143,10 +144,10 @@ async def _publish_what_is_left(node: Node) -> None:
         log.error("some of it is durable here, and not published: %s", error)
 
 
-async def _wind_down(node: Node, drivers: Drivers, cgroups: Cgroups) -> None:
+async def _wind_down(node: Node, cgroups: Cgroups) -> None:
     """Leaves no process behind, unless one holds something that could not be stored."""
     await gather_all(node.builds.close(), node.templates.close(), node.images.close())
-    await gather_all(drivers.close(), node.host.sharing.stop())
+    await node.host.sharing.stop()
     try:
         await node.sandboxes.pause_all()
         await node.store.wind_down()
@@ -182,7 +183,7 @@ async def open_node(
         stack.callback(boot_files.initramfs.unlink)
         database = await stack.enter_async_context(Database.open(settings.home_path / "catalog.db"))
         blockd = Blockd(settings.runtime_path / "blockd", settings.blockd)
-        was_running = blockd.adopt()
+        was_running = await blockd.adopt()
         layers = LayerStore(settings.home_path / "layers", blockd)
         store = SnapshotStore(database, layers, settings.snapshot)
         registries = Registries(settings.image)
@@ -204,11 +205,11 @@ async def open_node(
         )
         await volumes.remove_strays()
         host = Host(store, sharing, drivers, boot_files, settings, hub, volumes)
-        node = _assemble(host, registries)
+        node = _assemble(host, registries, jailer)
         stack.push_async_callback(node.sandboxes.close)
 
         await _recover(store, jailer, node.sandboxes)
-        stack.push_async_callback(_wind_down, node, drivers, cgroups)
+        stack.push_async_callback(_wind_down, node, cgroups)
         tasks = Tasks()
         stack.push_async_callback(tasks.cancel)
         tasks.start(_keep_blockd_alive(store, node.sandboxes), "blockd's keeper")
@@ -222,6 +223,6 @@ async def open_node(
         await node.builds.open()
         if joins:
             sharing.start()
-        drivers.default.start_ahead(settings.pool.low_watermark)
+            node.sandboxes.pools.open()
         progress(f"Sandboxes run on {chosen}")
         yield node

@@ -270,7 +270,7 @@ class Server:
             *self.home.glob("uploads/*"),
             *self.home.glob("volumes/*"),
         ]
-        # Firecrackers that were started ahead, and have no guest.
+        # Firecrackers that were started ahead, each in a berth, and have no guest.
         spares = {
             f"vms/{path.parent.name}"
             for path in self.home.glob("run/vms/*/console")
@@ -285,7 +285,9 @@ class Server:
         assert {f"vms/{path.name}" for path in self.home.glob("run/vms/*")} == spares
         assert {f"vms/{path.name}" for top in self.cgroups for path in top.glob("*/")} <= spares
         hub = os.readlink(f"/proc/{self.helpers()['network/hub']}/ns/net")
-        assert self.namespaces() <= {hub}
+        pools = self.node()["pools"]
+        assert (pools["staged"], pools["warm"]) == (0, 0)
+        assert len(self.namespaces() - {hub}) == pools["berths"] <= 2
         templates = "select snapshot_id from tags union select snapshot_id from variants"
         needed = self.query(
             f"select layer_id from snapshot_layers where snapshot_id in ({templates})"

@@ -88,14 +88,23 @@ class StandIn:
 async def test_a_vms_life_keeps_to_the_apis_rules(tmp_path, monkeypatch, route):
     monkeypatch.setattr(firecracker, "mapped_regions", lambda *_: [Region(0, 4096, 4096)])
     jail = StandIn(tmp_path)
-    machine = SimpleNamespace(binary="firecracker", platform=None, runtime={}, route=route)
+    machine = SimpleNamespace(
+        binary="firecracker", platform=None, runtime={}, route=route, takes_overlays=False
+    )
     settings = MachineSettings(disk_rate_limit=DiskRateLimit(enabled=True, iops=505))
     driver = firecracker.FirecrackerDriver(machine, jail, settings)
-    hardware = Hardware(MachineSize(vcpus=2, memory_mib=512), None, Path(), Path(), Path())
+    hardware = Hardware(
+        MachineSize(vcpus=2, memory_mib=512),
+        SimpleNamespace(namespace=None),
+        Path(),
+        Path(),
+        Path(),
+    )
     if route == "boot":
         vm = await driver.boot(hardware, BootFiles(Path(), Path()))
     else:
-        vm = await driver.restore(hardware, b"saved")
+        vm = await driver.stage(hardware)
+        await vm.load(b"saved")
     assert jail.state != "Resumed"
     for _ in range(2):
         await vm.proceed()

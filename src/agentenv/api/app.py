@@ -8,24 +8,23 @@ from collections.abc import Iterator
 from starlette.datastructures import MutableHeaders
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from agentenv.api import files, filesystem, process, watching
-from agentenv.api.bodies import read_whole
-from agentenv.api.call import Call
+from agentenv.api import process, traffic
+from agentenv.api.bodies import read_whole, replaying
 from agentenv.api.control import control_app
 from agentenv.api.credentials import Credentials, Signature
-from agentenv.api.errors import error_response, gateway_response, plain_response
-from agentenv.api.ports import Forwarding
+from agentenv.api.errors import error_response, plain_response
 from agentenv.api.routing import Target, target_of
-from agentenv.errors import AenvError, TooLarge, TooMany, Unauthorized, Unsupported
+from agentenv.api.visits import Visit
+from agentenv.errors import AenvError, TooLarge, TooMany, Unauthorized
+from agentenv.guest.link import Link
 from agentenv.guest.protocol import PORT
 from agentenv.node import Node
 from agentenv.sandboxes import records
 
 LARGEST_CONTROL_BODY = 1 << 20
 MOST_OPEN_REQUESTS = 512
-SANDBOX_ROUTES = process.ROUTES | filesystem.ROUTES | watching.ROUTES | files.ROUTES
 # These carry tokens of their own.
 _KEYLESS = ("/uploads/", "/volumecontent/")
 _REMEMBERED_TOKENS = 10_000
@@ -46,17 +45,24 @@ class App:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         with contextlib.suppress(ClientDisconnect), contextlib.ExitStack() as stack:
-            try:
-                if target := target_of(request) or await self._implied_target(request):
-                    stack.enter_context(self._counted(target.sandbox_id))
-                    response = await self._answer_for_sandbox(request, target)
-                else:
-                    response = await self._answer_for_control(request)
-            except _Unowned as error:
-                response = plain_response(502, str(error))
-            except AenvError as error:
-                response = error_response(error)
-            await response(scope, receive, send)
+            outcome = await self.admit(request, stack)
+            if isinstance(outcome, tuple):
+                outcome = await traffic.answer(request, *outcome)
+            await outcome(scope, receive, send)
+
+    async def admit(
+        self, request: Request, stack: contextlib.ExitStack
+    ) -> ASGIApp | tuple[Visit, Link]:
+        """The answer, or what `traffic` needs to give one. `stack` lasts as long as the request."""
+        try:
+            if target := target_of(request) or await self._implied_target(request):
+                stack.enter_context(self._counted(target.sandbox_id))
+                return await self._admit_to_sandbox(request, target, stack)
+            return await self._answer_for_control(request)
+        except _Unowned as error:
+            return plain_response(502, str(error))
+        except AenvError as error:
+            return error_response(error)
 
     @contextlib.contextmanager
     def _counted(self, sandbox_id: str) -> Iterator[None]:
@@ -84,7 +90,7 @@ class App:
         """A signed URL under the server's own address names no sandbox. Nor do the requests of old
         SDKs after a connect, which have only its token."""
         path, token = request.scope["path"], request.headers.get("x-access-token")
-        if token and (path == "/health" or (request.method, path) in SANDBOX_ROUTES):
+        if token and (path == "/health" or (request.method, path) in traffic.ROUTES):
             return Target(await self._owner_of(token), PORT, path.encode())
         if path != "/files":
             return None
@@ -115,28 +121,36 @@ class App:
             keys.check_access_token(sandbox_id, None)
         return None
 
-    async def _answer_for_sandbox(self, request: Request, target: Target) -> ASGIApp:
-        sandbox_id, route = target.sandbox_id, (request.method, target.path.decode())
+    async def _admit_to_sandbox(
+        self, request: Request, target: Target, stack: contextlib.ExitStack
+    ) -> ASGIApp | tuple[Visit, Link]:
+        sandbox_id, sandboxes = target.sandbox_id, self._node.sandboxes
+        route = (request.method, target.path.decode()) if target.port == PORT else None
         try:
-            if (target.port, route) == (PORT, ("GET", "/health")):
-                await self._node.sandboxes.running(sandbox_id)
+            if route == ("GET", "/health"):
+                await sandboxes.running(sandbox_id)
                 return Response(status_code=204)
             await self._authorize(request, target)
-            running = await self._node.sandboxes.running(sandbox_id, wake=True)
-            if target.port != PORT:
-                query = request.scope["query_string"]
-                whole = b"?".join((target.path, query)) if query else target.path
-                return Forwarding(
-                    running, target.port, whole, self._credentials.secrets(sandbox_id)
-                )
-            if route not in SANDBOX_ROUTES:
-                raise Unsupported(" ".join(route)[:200])
-            return await SANDBOX_ROUTES[route].handle(Call(request, running, SANDBOX_ROUTES[route]))
-        except ClientDisconnect:
-            raise
+            running = await sandboxes.running(sandbox_id, wake=True)
+            stack.enter_context(running.visited())
+            await sandboxes.hibernation.wake(running)
+            machine, environment = running.machine, running.sandbox.environment
+            if route == process.START:
+                environment = await machine.environment() | environment
+            await machine.link.ready()
         except Exception as error:
-            is_rpc = target.port == PORT and route[1].startswith(("/process.", "/filesystem."))
-            return gateway_response(error, sandbox_id, is_rpc=is_rpc)
+            return traffic.refusal(error, target)
+        visit = Visit(
+            sandbox_id=sandbox_id,
+            port=target.port,
+            path=target.path,
+            options=running.sandbox.spec.options,
+            user=machine.defaults.user,
+            workdir=machine.defaults.workdir,
+            environment=environment,
+            secrets=() if route else self._credentials.secrets(sandbox_id),
+        )
+        return visit, machine.link
 
     async def _answer_for_control(self, request: Request) -> ASGIApp:
         path = request.scope["path"]
@@ -152,13 +166,8 @@ class App:
         body = await read_whole(request.stream(), LARGEST_CONTROL_BODY)
 
         async def forward(scope: Scope, receive: Receive, send: Send) -> None:
-            waiting: list[Message] = [{"type": "http.request", "body": body}]
-
-            async def replay() -> Message:
-                return waiting.pop() if waiting else await receive()
-
             # Every body here is JSON, whatever curl calls it.
             MutableHeaders(scope=scope)["content-type"] = "application/json"
-            await self._control(scope, replay, send)
+            await self._control(scope, replaying(body, receive), send)
 
         return forward

@@ -5,6 +5,7 @@ from typing import Annotated, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
 from pydantic.alias_generators import to_camel
+from starlette.types import Message, Receive
 
 from agentenv.api.errors import invalid_input
 from agentenv.errors import TooLarge
@@ -53,3 +54,13 @@ def parse(model: type[M], body: bytes) -> M:
         return model.model_validate_json(body or b"{}")
     except ValidationError as error:
         raise invalid_input(error.errors()) from None
+
+
+def replaying(body: bytes | None, receive: Receive) -> Receive:
+    """For a request whose body may have been read already."""
+    waiting: list[Message] = [] if body is None else [{"type": "http.request", "body": body}]
+
+    async def replay() -> Message:
+        return waiting.pop() if waiting else await receive()
+
+    return replay

@@ -16,10 +16,9 @@ from starlette.types import ASGIApp
 from agentenv.api import messages
 from agentenv.api.bodies import M, parse, read_whole
 from agentenv.api.uploads import decoded, once
+from agentenv.api.visits import Visit
 from agentenv.errors import InvalidRequest, TooLarge, Unauthorized
 from agentenv.guest.link import Link
-from agentenv.sandboxes.supervisor import Running
-from agentenv.snapshots.manifest import GuestDefaults
 
 LARGEST_MESSAGE = 32 << 20
 END_OF_STREAM = 2
@@ -45,28 +44,21 @@ class Route(NamedTuple):
 @dataclass(frozen=True)
 class Call:
     request: Request
-    running: Running
+    visit: Visit
+    link: Link
     route: Route
-
-    @property
-    def link(self) -> Link:
-        return self.running.machine.link
-
-    @property
-    def defaults(self) -> GuestDefaults:
-        return self.running.machine.defaults
 
     @property
     def user(self) -> str:
         """The Connect services name the user as Basic authentication does."""
         scheme, _, value = self.request.headers.get("authorization", "").partition(" ")
         if scheme.lower() != "basic":
-            return self.defaults.user
+            return self.visit.user
         try:
             name = base64.b64decode(value, validate=True).decode().partition(":")[0]
         except ValueError:
             raise Unauthorized("the Authorization header is not valid Basic") from None
-        return name or self.defaults.user
+        return name or self.visit.user
 
     def _number_header(self, name: str, default: int) -> int:
         value = self.request.headers.get(name)

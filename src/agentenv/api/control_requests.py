@@ -25,6 +25,7 @@ _LARGEST_VARIABLE = 128 * 1024 - 2
 _SHORTEST_WAKING = 300
 
 Seconds = Annotated[int, Field(ge=0, le=LONGEST_TIMEOUT)]
+IdleSeconds = Annotated[float, Field(ge=0, le=LONGEST_TIMEOUT)] | None
 DiskSize = Annotated[int | None, Field(alias="diskSizeMB", ge=1024, le=LARGEST_DISK_MIB)]
 MemorySize = Annotated[int | None, Field(alias="memoryMB")]
 MountPath = Annotated[Text, Field(pattern="^/.*[^/]", max_length=1000)]
@@ -105,6 +106,7 @@ class CreateRequest(StrictBody):
     auto_pause_memory: bool = True
     auto_resume: AutoResume | None = None
     paused_retention_seconds: Seconds | None = None
+    hibernate_after_seconds: IdleSeconds = None
     allow_internet_access: Internet = None
     network: Network | None = None
     volume_mounts: Annotated[list[VolumeMount], Field(max_length=MOST_DRIVES)] | None = None
@@ -138,6 +140,7 @@ class CreateRequest(StrictBody):
             wake_seconds=max(_SHORTEST_WAKING, self.timeout) if wakes else 0,
             pause_keeps_memory=self.auto_pause_memory,
             retention_seconds=self.paused_retention_seconds,
+            hibernate_seconds=self.hibernate_after_seconds,
             mounts=tuple(mounts),
             extension=self.custom_extension_params or {},
         )
@@ -212,6 +215,10 @@ class RefreshRequest(StrictBody):
 
 class RetentionRequest(StrictBody):
     paused_retention_seconds: Seconds | None
+
+
+class HibernationRequest(StrictBody):
+    hibernate_after_seconds: IdleSeconds
 
 
 class PauseRequest(StrictBody):

@@ -25,7 +25,7 @@ _BYTES = "application/octet-stream"
 
 
 def _user(call: Call) -> str:
-    return call.request.query_params.get("username") or call.defaults.user
+    return call.request.query_params.get("username") or call.visit.user
 
 
 async def _range(call: Call, path: str) -> tuple[range, int] | None:
@@ -58,7 +58,7 @@ async def _again(pieces: AsyncIterator[bytes], first: bytes) -> AsyncGenerator[b
 
 
 async def download(call: Call) -> ASGIApp:
-    path = call.request.query_params.get("path") or call.defaults.workdir
+    path = call.request.query_params.get("path") or call.visit.workdir
     headers, limits, rest = {"content-type": _BYTES, "accept-ranges": "bytes"}, [], _again
     if asked := await _range(call, path):
         part, size = asked
@@ -89,7 +89,7 @@ async def download(call: Call) -> ASGIApp:
                     await send({"type": "http.response.body", "body": piece, "more_body": True})
             except AenvError as error:
                 # Breaking the connection is the only way left to say that this is not the file.
-                log.warning("a download from sandbox %s failed: %s", call.running.sandbox.id, error)
+                log.warning("a download from sandbox %s failed: %s", call.visit.sandbox_id, error)
                 return abandon(scope)
         return await send({"type": "http.response.body"})
 

@@ -65,7 +65,7 @@ def describe(entry: files.Entry) -> dict[str, Any]:
 
 
 async def stat_path(call: Call) -> ASGIApp:
-    path = (await call.message(PathRequest)).path or call.defaults.workdir
+    path = (await call.message(PathRequest)).path or call.visit.workdir
     try:
         return call.reply({"entry": describe(await files.stat(call.link, call.user, path))})
     except GuestRefusal as error:
@@ -93,7 +93,7 @@ async def remove(call: Call) -> ASGIApp:
 
 async def list_directory(call: Call) -> ASGIApp:
     request = await call.message(ListRequest)
-    path, depth = request.path or call.defaults.workdir, request.depth or 1
+    path, depth = request.path or call.visit.workdir, request.depth or 1
     # Encoded as they come, so that a long listing does not hold up the event loop at its end.
     async with contextlib.aclosing(
         files.list_directory(call.link, call.user, path, depth)

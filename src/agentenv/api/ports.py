@@ -13,11 +13,12 @@ from starlette.types import Receive, Scope, Send
 
 from agentenv.api import peer
 from agentenv.api.errors import gateway_response
+from agentenv.api.visits import Visit
 from agentenv.errors import AenvError, GuestUnreachable, InvalidRequest
+from agentenv.guest.link import Link
 from agentenv.guest.ports import dialled
 from agentenv.host.tasks import cancel
 from agentenv.network.relay import Streams, relay
-from agentenv.sandboxes.supervisor import Running
 
 INTERPRETER_PORT = 49999
 
@@ -49,17 +50,15 @@ def _unverified() -> ssl.SSLContext:
 class Forwarding:
     """An ASGI response. Each request has a connection to the guest of its own."""
 
-    running: Running
-    port: int
+    visit: Visit
+    link: Link
     # With its query, as it came.
     target: bytes
-    # No header that holds one of these is passed on.
-    secrets: tuple[bytes, ...]
     _has_begun: bool = False
 
     def _request(self, scope: Scope) -> h11.Request:
-        given, spec = dict(scope["headers"]), self.running.sandbox.spec
-        mask = (spec.options.ingress.host_mask or "").replace("${PORT}", str(self.port))
+        given, secrets = dict(scope["headers"]), self.visit.secrets
+        mask = (self.visit.options.ingress.host_mask or "").replace("${PORT}", str(self.visit.port))
         host = given.get(b"host", b"localhost")
         headers = [
             (b"host", mask.encode() or host),
@@ -71,14 +70,14 @@ class Forwarding:
             *((b"x-forwarded-host", host), (b"x-forwarded-proto", scope["scheme"].encode())),
             *((b"x-forwarded-method", scope["method"].encode()), (b"x-forwarded-uri", self.target)),
         ]
-        headers = [pair for pair in headers if not any(each in pair[1] for each in self.secrets)]
+        headers = [pair for pair in headers if not any(each in pair[1] for each in secrets)]
         if b"transfer-encoding" in given:
             headers.append((b"transfer-encoding", b"chunked"))
         if given.get(b"upgrade", b"").lower() == b"websocket":
             headers += [(b"connection", b"upgrade"), (b"upgrade", b"websocket")]
-        if self.port == INTERPRETER_PORT:
+        if self.visit.port == INTERPRETER_PORT:
             # Its kernels were running before the sandbox had an identity.
-            variables = json.dumps(self.running.sandbox.environment).encode()
+            variables = json.dumps(self.visit.environment).encode()
             headers.append((b"x-agentenv-environment", base64.b64encode(variables)))
         try:
             return h11.Request(method=scope["method"], target=self.target, headers=headers)
@@ -86,17 +85,17 @@ class Forwarding:
             raise InvalidRequest(f"the request cannot be passed on: {error}") from None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        link, ingress = self.running.machine.link, self.running.sandbox.spec.options.ingress
+        link, ingress = self.link, self.visit.options.ingress
         try:
             request = self._request(scope)
-            async with dialled(link, self.port, loopback=ingress.reaches_loopback) as guest:
+            async with dialled(link, self.visit.port, loopback=ingress.reaches_loopback) as guest:
                 with link.translating():
-                    if self.port in ingress.tls_ports:
+                    if self.visit.port in ingress.tls_ports:
                         await guest[1].start_tls(_unverified())
                 await self._exchange(request, guest, scope, receive, send)
         except AenvError as error:
             if not self._has_begun:
-                refusal = gateway_response(error, self.running.sandbox.id, is_rpc=False)
+                refusal = gateway_response(error, self.visit.sandbox_id, is_rpc=False)
                 return await refusal(scope, receive, send)
             # Breaking the connection is the only way left to say that the answer is not whole.
             peer.abandon(scope)
@@ -131,10 +130,10 @@ class Forwarding:
     async def _next_event(self, http: h11.Connection, guest: Streams) -> object:
         try:
             while (event := http.next_event()) is h11.NEED_DATA:
-                with self.running.machine.link.translating():
+                with self.link.translating():
                     http.receive_data(await guest[0].read(_PIECE))
         except h11.RemoteProtocolError as error:
-            problem = f"port {self.port} did not answer in HTTP: {str(error)[:200]!r}"
+            problem = f"port {self.visit.port} did not answer in HTTP: {str(error)[:200]!r}"
             raise GuestUnreachable(problem) from None
         return event
 
@@ -146,7 +145,7 @@ class Forwarding:
                 await send({"type": "http.response.body", "body": event.data, "more_body": True})
             elif isinstance(event, h11.Response):
                 if event.status_code > 599:
-                    raise GuestUnreachable(f"port {self.port} answered {event.status_code}")
+                    raise GuestUnreachable(f"port {self.visit.port} answered {event.status_code}")
                 is_chunked = b"transfer-encoding" in dict(event.headers)
                 # The server writes a date of its own.
                 dropped = (b"date", b"content-length" * is_chunked)

@@ -14,6 +14,8 @@ from agentenv.api.streams import ServerStream
 from agentenv.errors import GuestUnreachable, InvalidRequest
 from agentenv.guest import commands
 
+START = "POST", "/process.Process/Start"
+
 _SIGNALS = {"SIGNAL_SIGKILL": signal.SIGKILL, "SIGNAL_SIGTERM": signal.SIGTERM}
 
 
@@ -96,12 +98,12 @@ class SignalRequest(Selecting):
 
 async def start(call: Call) -> ASGIApp:
     request = await call.streamed_message(StartRequest)
-    config, running = request.process, call.running
+    config = request.process
     launch = commands.Launch(
         arguments=[config.cmd, *config.args],
-        environment=await running.machine.environment() | running.sandbox.environment | config.envs,
+        environment=call.visit.environment | config.envs,
         user=call.user,
-        directory=config.cwd or call.defaults.workdir,
+        directory=config.cwd or call.visit.workdir,
         directory_must_exist=bool(config.cwd),
         with_input=request.stdin,
         timeout_ms=call.timeout_ms,
@@ -181,7 +183,7 @@ async def send_signal(call: Call) -> ASGIApp:
 
 
 ROUTES = {
-    ("POST", "/process.Process/Start"): Route(start, "Start", "ProcessNews"),
+    START: Route(start, "Start", "ProcessNews"),
     ("POST", "/process.Process/Connect"): Route(connect, "Select", "ProcessNews"),
     ("POST", "/process.Process/List"): Route(list_processes, "Empty", "Processes"),
     ("POST", "/process.Process/Update"): Route(update, "Update"),

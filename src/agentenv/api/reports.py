@@ -101,7 +101,16 @@ def report_routes(node: Node) -> APIRouter:
         found = await run(journal.refusals_of, sandbox_id)
         return JSONResponse([{"destination": place, "count": count} for place, count in found])
 
-    def describe_node(db: Connection) -> dict[str, Any]:
+    async def describe_node() -> dict[str, Any]:
+        admission = sandboxes.admission
+        room = {"freeBytes": admission.free_bytes, "reserveBytes": admission.reserve}
+        live = {
+            "pools": vars(sandboxes.pools.stock),
+            "admission": {"waiting": admission.waiting, **room},
+        }
+        return await run(from_catalog) | live
+
+    def from_catalog(db: Connection) -> dict[str, Any]:
         count, vcpus, memory = records.totals(db, State.RUNNING)
         paused = records.totals(db, State.PAUSED)
         disk, total = shutil.disk_usage(node.settings.home_path), probes.memory_mib() << 20
@@ -138,12 +147,12 @@ def report_routes(node: Node) -> APIRouter:
 
     @router.get("/nodes")
     async def list_nodes(cluster: Annotated[str, Query(alias="clusterID")] = "local") -> Response:
-        return JSONResponse([await run(describe_node)] if cluster == "local" else [])
+        return JSONResponse([await describe_node()] if cluster == "local" else [])
 
     @router.get("/nodes/{node_id}")
     async def find_node(node_id: str) -> Response:
         if node_id != platform.node():
             raise NotFound(f"node {node_id[:100]!r} not found")
-        return JSONResponse(await run(describe_node))
+        return JSONResponse(await describe_node())
 
     return router

@@ -52,6 +52,9 @@ def _listed(sandbox: Sandbox) -> dict[str, Any]:
         "metadata": sandbox.spec.metadata,
         "pausedRetentionSeconds": options.retention_seconds,
         "expiresAt": sandbox.expires_at and rfc3339(sandbox.expires_at),
+        "hibernateAfterSeconds": options.hibernate_seconds,
+        "hibernatedAt": sandbox.hibernated_at and rfc3339(sandbox.hibernated_at),
+        "hibernatedSeconds": round(sandbox.awake().hibernated_for / 10**6, 3),
         "volumeMounts": [{"name": each.name, "path": each.path} for each in options.mounts],
     }
 
@@ -127,7 +130,14 @@ def starting_routes(node: Node, views: Views) -> APIRouter:
                 disk_mib=manifest.root_size >> 20,
                 options=options,
             )
-            sandbox = await sandboxes.create(manifest.id, spec, body.timeout, key, is_cold=is_cold)
+            sandbox = await sandboxes.create(
+                manifest.id,
+                spec,
+                body.timeout,
+                key,
+                is_cold=is_cold,
+                is_template=tagged.recipe is not None,
+            )
         return JSONResponse(views.access(sandbox), 201, {"x-agentenv-sandbox-id": sandbox.id})
 
     @router.post("/v2/sandboxes")
@@ -250,6 +260,11 @@ def changing_routes(node: Node) -> APIRouter:
     async def set_retention(sandbox_id: str, body: bodies.RetentionRequest) -> None:
         seconds = body.paused_retention_seconds
         await sandboxes.reconfigure(sandbox_id, "its retention changed", retention_seconds=seconds)
+
+    @router.put("/hibernation", status_code=204)
+    async def set_hibernation(sandbox_id: str, body: bodies.HibernationRequest) -> None:
+        seconds = body.hibernate_after_seconds
+        await sandboxes.reconfigure(sandbox_id, "its idle time changed", hibernate_seconds=seconds)
 
     @router.patch("/custom-extension-params")
     async def patch_extension_params(sandbox_id: str, body: dict[str, Any]) -> Response:

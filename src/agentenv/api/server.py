@@ -2,28 +2,23 @@
 
 import asyncio
 import contextlib
+import gc
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 from urllib.parse import urlsplit
 
-import uvicorn
-
 from agentenv.api import tls
 from agentenv.api.app import App
 from agentenv.api.credentials import Credentials
-from agentenv.api.peer import HttpProtocol
+from agentenv.api.http import BACKLOG, HttpServer
+from agentenv.api.workers import Workers
 from agentenv.config import Settings
 from agentenv.errors import AenvError, HostError
+from agentenv.host.tasks import gather_all
 from agentenv.node import Node
-
-# Clients keep idle connections for minutes while a model thinks. If the server closed one first, a
-# request could be sent into the closing connection, and a command cannot safely be sent again.
-_IDLE_SECONDS = 24 * 3600
-_GRACE_SECONDS = 5
-_BACKLOG = 4096
 
 
 def bind(settings: Settings) -> socket.socket:
@@ -35,7 +30,7 @@ def bind(settings: Settings) -> socket.socket:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         listener.bind(address)
-        listener.listen(_BACKLOG)
+        listener.listen(BACKLOG)
     except OSError as error:
         raise HostError(
             f"cannot listen on {settings.api_addr}: {error.strerror}; set API_ADDR to another"
@@ -78,13 +73,6 @@ def sdk_environment(settings: Settings, url: str, credentials: Credentials) -> d
     return {**variables, "E2B_API_KEY": credentials.api_key}
 
 
-class _Server(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """They are the caller's: uvicorn would raise them again before sandboxes are paused."""
-        yield
-
-
 async def serve(
     node: Node,
     front: Front,
@@ -92,28 +80,31 @@ async def serve(
     announce: Callable[[dict[str, str]], None],
 ) -> None:
     credentials = Credentials.load(node.settings)
-    config = uvicorn.Config(
-        App(node, credentials, front.domain),
-        ssl_certfile=front.certificate,
-        ssl_keyfile=front.key,
-        http=HttpProtocol,
-        ws="none",
-        lifespan="off",
-        log_config=None,
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        backlog=_BACKLOG,
-        timeout_keep_alive=_IDLE_SECONDS,
-        timeout_graceful_shutdown=_GRACE_SECONDS,
-    )
-    server = _Server(config)
-    async with asyncio.TaskGroup() as tasks:
-        tasks.create_task(server.serve([front.listener]))
-        announce(sdk_environment(node.settings, front.url, credentials))
-        await stop.wait()
-        server.should_exit = True
-        # While HTTP still runs, so that open streams are told why they end. A failure is met
-        # again, and reported, when the node closes.
+    app = App(node, credentials, front.domain)
+
+    async def pause_all() -> None:
+        """While HTTP still runs, so that open streams are told why they end. A failure is met
+        again, and reported, when the node closes."""
         with contextlib.suppress(AenvError):
             await node.sandboxes.pause_all()
+
+    async def wait() -> None:
+        # What has been made so far stays, and would only lengthen every collection.
+        gc.freeze()
+        announce(sdk_environment(node.settings, front.url, credentials))
+        await stop.wait()
+
+    if node.settings.workers:
+        workers = Workers(app, front.certificate, front.key)
+        try:
+            await workers.start(node.settings.workers, front.listener)
+            await wait()
+        finally:
+            await gather_all(workers.stop(), pause_all())
+        return
+    server = HttpServer.of(app, front.certificate, front.key)
+    async with asyncio.TaskGroup() as tasks:
+        tasks.create_task(server.serve([front.listener]))
+        await wait()
+        server.should_exit = True
+        await pause_all()

@@ -153,6 +153,7 @@ def build_routes(node: Node, credentials: Credentials) -> APIRouter:
     async def prune(
         days: Annotated[float, Query(alias="unusedDays", ge=0, le=36500)] = 0,
     ) -> Response:
+        await node.sandboxes.pools.empty()
         await builds.prune(days)
         await node.host.sharing.tidy(days)
         await node.sandboxes.offers.tidy()

@@ -20,8 +20,8 @@ class WatchRequest(PathRequest):
     allow_network_mounts: bool = False
 
     def watch(self, call: Call) -> watchers.Watch:
-        path = self.path or call.defaults.workdir
-        for mount in () if self.allow_network_mounts else call.running.sandbox.spec.options.mounts:
+        path = self.path or call.visit.workdir
+        for mount in () if self.allow_network_mounts else call.visit.options.mounts:
             if re.match(rf"{re.escape(mount.path)}(/|$)", path):
                 raise InvalidRequest(
                     f"{path} is in a volume, where only this sandbox's own changes can be seen;"

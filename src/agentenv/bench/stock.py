@@ -99,7 +99,7 @@ class StockGuest:
             (jail.directory / name).symlink_to(path)
         self._vm = await stock.vmm.start(jail, slot, snapshot)
         self._running.push_async_callback(self._vm.kill)
-        self._link = Link(slot, BOOT_SECONDS, {})
+        self._link = Link(slot, BOOT_SECONDS)
         self._running.push_async_callback(self._link.cut, HostError("the guest has stopped"))
         await self._vm.proceed()
         if not snapshot:

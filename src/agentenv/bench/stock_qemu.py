@@ -27,11 +27,13 @@ class StockQemu:
         with await asyncio.to_thread((snapshot / _STREAM).open, "rb") as file:
             vm = await QemuVm.launch([*self._arguments, "-incoming", "defer"], {}, jail, slot)
             async with undone_on_failure(vm.kill):
-                await vm.migrate("migrate-incoming", file.fileno())
+                await vm.give(file.fileno())
+                await vm.migrate("migrate-incoming")
         return vm
 
     async def save(self, vm: Vm, snapshot: Path) -> None:
         assert isinstance(vm, QemuVm)
         await vm.execute("migrate-set-parameters", **{"max-bandwidth": _UNLIMITED})
         with await asyncio.to_thread((snapshot / _STREAM).open, "wb") as file:
-            await vm.migrate("migrate", file.fileno())
+            await vm.give(file.fileno())
+            await vm.migrate("migrate")

@@ -25,7 +25,7 @@ class Unconfined(Jail):
             linux.call("unshare", linux.CLONE_FS)
             os.chdir(self.directory)
             os.mkdir(SCRATCH)
-            seccomp.restrict_this_thread(seccomp.compiled_filter(_NO_SYNC))
+            seccomp.restrict_this_thread(seccomp.compiled_filter(_NO_SYNC + program.rules))
 
         await self.spawn(program, prepare)
 

@@ -191,14 +191,20 @@ sandboxes = Table(
     Column("expires_at", BigInteger, index=True),
     # Its latest checkpoint.
     Column("head", ForeignKey("snapshots.id"), nullable=False, index=True),
-    # While it runs: the snapshot that its VMM has mapped, its writable layer, and that VMM. A
-    # running sandbox without a VMM is exactly its head, and was on its way to a fresh one.
+    # The snapshot whose memory its VMM has mapped, or its last one had.
     Column("origin", ForeignKey("snapshots.id"), index=True),
+    # While it runs: its writable layer, its VMM, and its disk's name in blockd. A running sandbox
+    # without a VMM is exactly its head: it hibernates, or was on its way to a fresh one.
     Column("upper", Text),
     Column("vm_id", Text),
-    # While it is paused: how much of each command's output has reached a client.
+    Column("disk", Text),
+    # Since when it hibernates, and how long it had before that, in all.
+    Column("hibernated_at", BigInteger),
+    Column("hibernated_for", BigInteger, nullable=False, server_default="0"),
+    # While it has no VMM: how much of each command's output has reached a client.
     Column("received", JSON, nullable=False),
     Index("ix_sandboxes_order", "started_at", "id"),
+    Index("ix_sandboxes_state_order", "state", "started_at", "id"),
 )
 
 sandbox_metadata = Table(

@@ -13,7 +13,6 @@ from agentenv.cli.terminal import say
 from agentenv.config import Settings, load_settings
 from agentenv.errors import AenvError, HostError
 from agentenv.host import cgroups, probes, seccomp
-from agentenv.host.confinement import Access
 from agentenv.host.namespaces import NetworkNamespace
 from agentenv.images import tools
 from agentenv.images.dependencies import Dependencies
@@ -23,7 +22,6 @@ from agentenv.repository.store import Repository
 from agentenv.sandboxes import outfitting
 from agentenv.templates.self_test import Verdicts
 from agentenv.vmm.drivers import EMULATION, survey
-from agentenv.vmm.qemu_machine import QemuMachine
 
 _OLDEST_KERNEL = (6, 8)
 _LEAST_FREE_GIB = 5
@@ -87,9 +85,6 @@ def _vmm(settings: Settings) -> Iterator[Finding]:
     if not best.has_own_filter:
         text = f"this build of {best} has no seccomp filter of its own, only the jail's looser one"
         yield Finding("warning", "seccomp", f"{text}; use a release build (for Firecracker, musl)")
-    if isinstance(best, QemuMachine) and best.memory_access is Access.WRITE:
-        text = "QEMU before 8.2 opens shared memory for writing, so one that a guest has taken over"
-        yield Finding("warning", "jail", f"{text} could alter its siblings'; use a later one")
 
 
 def _jail() -> Iterator[Finding]:

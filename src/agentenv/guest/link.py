@@ -7,12 +7,13 @@ import os
 import socket
 import struct
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from typing import Any, Protocol
 
 from agentenv import wire
 from agentenv.errors import AenvError, GuestRefusal, GuestUnreachable, TooLarge
 from agentenv.guest.protocol import LARGEST_FRAME, PORT, PROTOCOL, Request
-from agentenv.host.tasks import cancel
+from agentenv.host.tasks import cancel, gather_all
 from agentenv.network.slot import CONTROL, Slot
 
 log = logging.getLogger(__name__)
@@ -67,25 +68,39 @@ class Channel:
         return wire.Fields(payload)
 
 
+class Mirror(Protocol):
+    """A link to the same guest in another process, which is held and cut with this one."""
+
+    async def hold(self) -> None:
+        """Returns once nothing passes there, and what it has received has been noted here."""
+
+    def release(self) -> None: ...
+
+    def cut(self, error: AenvError) -> None: ...
+
+
 class Link:
-    def __init__(self, slot: Slot, seconds: float, received: dict[int, int]) -> None:
-        """`received` is what the property of that name gave when the sandbox was paused."""
-        self._slot = slot
-        self._seconds = seconds
-        self._received = dict(received)
+    def __init__(self, slot: Slot, seconds: float) -> None:
+        self.slot = slot
+        self.seconds = seconds
+        # Whether the guest has been greeted over this link, and so knows only its connections.
+        self.is_known = False
+        self.mirrors: set[Mirror] = set()
+        self._holds = 0
+        self._received: dict[int, int] = {}
         self._sockets: set[socket.socket] = set()
         self._cut: AenvError | None = None
         self.passable = asyncio.Event()
         self.passable.set()
-        self._greeting: asyncio.Task[AenvError | None] | None = None
+        self._greeting: asyncio.Future[AenvError | None] | None = None
         self._clock_setting: asyncio.Task[None] | None = None
         self._before_greeting: Callable[[], Awaitable[None]] | None = None
         # Each open command stream notes its position when asked.
         self.reporters: set[Callable[[], None]] = set()
 
-    @property
-    def connections(self) -> int:
-        return len(self._sockets)
+    def resume_from(self, received: Mapping[int, int]) -> None:
+        """With what the property of that name gave when the sandbox was paused."""
+        self._received = dict(received)
 
     @contextlib.contextmanager
     def translating(self) -> Iterator[None]:
@@ -112,7 +127,7 @@ class Link:
         await self.passable.wait()
         with contextlib.ExitStack() as stack:
             with self.translating():
-                connection = stack.enter_context(self._slot.socket())
+                connection = stack.enter_context(self.slot.socket())
                 self._sockets.add(connection)
                 stack.callback(self._sockets.discard, connection)
                 async with asyncio.timeout(seconds):
@@ -131,7 +146,7 @@ class Link:
         if len(payload) > LARGEST_FRAME:
             raise TooLarge(f"the request is over the guest's limit of {LARGEST_FRAME} bytes")
         await self.greeted()
-        async with self.connected(self._seconds) as channel:
+        async with self.connected(self.seconds) as channel:
             await channel.send(request, payload)
             try:
                 yield channel
@@ -152,27 +167,46 @@ class Link:
     def greet(self, after: Callable[[], Awaitable[None]] | None = None) -> None:
         """Begins to give the guest the time and fresh randomness. Requests wait for that, and for
         `after`; the caller need not, so no operation depends on the guest's health."""
-        self._before_greeting = after
+        self._before_greeting, self.is_known = after, False
+        self.greet_again()
+
+    def greet_again(self) -> None:
+        """For a guest that has stood still. If it is known, it only needs the time."""
+        for task in self._chores():
+            task.cancel()
         self._greeting = asyncio.create_task(self._greet(), name="greeting")
+
+    def _chores(self) -> list[asyncio.Future[Any]]:
+        return [each for each in (self._greeting, self._clock_setting) if each is not None]
+
+    def skip_greeting(self) -> None:
+        """For a link whose guest has been greeted over another."""
+        self._greeting = asyncio.Future()
+        self._greeting.set_result(None)
 
     async def greeted(self) -> None:
         self._check()
         if self._greeting is None or (self._greeting.done() and self._greeting.result()):
-            self.greet(self._before_greeting)
+            self.greet_again()
         assert self._greeting is not None
         greeting = self._greeting
-        if not greeting.done():
+        while not greeting.done():
             await asyncio.wait([greeting])
-        self._check()
+            self._check()
+            greeting = self._greeting if greeting.cancelled() else greeting
         if error := greeting.result():
             raise error.with_traceback(None)
 
     async def _greet(self) -> AenvError | None:
         try:
+            if self.is_known:
+                await self._tell_time(Request.SET_CLOCK)
+                return None
             if self._before_greeting:
                 await self._before_greeting()
             seed, received = os.urandom(_SEED_SIZE), list(self._received.items())
             await self._tell_time(Request.GREET, seed, received)
+            self.is_known = True
         except AenvError as error:
             return error
         return None
@@ -180,23 +214,43 @@ class Link:
     async def _tell_time(self, request: Request, *fields: wire.Field) -> None:
         """The clock is late by however long the request took, so a slow one is followed up."""
         for _ in range(_CLOCK_ATTEMPTS):
-            async with self.connected(self._seconds) as channel:
+            async with self.connected(self.seconds) as channel:
                 began = time.monotonic()
                 await channel.send(request, wire.pack(PROTOCOL, time.time_ns(), *fields))
-                await channel.receive(self._seconds)
+                await channel.receive(self.seconds)
             if time.monotonic() - began < _CLOCK_TOLERANCE_SECONDS:
                 return
             request, fields = Request.SET_CLOCK, ()
 
-    @contextlib.asynccontextmanager
-    async def held(self) -> AsyncIterator[None]:
+    async def hold(self) -> None:
         """Operations wait while the VM is stopped: a lost SYN would cost a new one a second, and a
         stream must not get ahead of `received`."""
+        self._holds += 1
         self.passable.clear()
+        if self._holds == 1 and self.mirrors:
+            await gather_all(*(mirror.hold() for mirror in self.mirrors))
+
+    def release(self) -> None:
+        self._holds -= 1
+        if not self._holds or self._cut:
+            self.passable.set()
+            for mirror in self.mirrors:
+                mirror.release()
+
+    @contextlib.asynccontextmanager
+    async def held(self) -> AsyncIterator[None]:
         try:
+            await self.hold()
             yield
         finally:
-            self.passable.set()
+            self.release()
+
+    async def ready(self) -> None:
+        """Returns at a moment when a mirror can be added."""
+        await self.greeted()
+        while not self.passable.is_set():
+            await self.passable.wait()
+            await self.greeted()
 
     async def catch_up_clock(self) -> None:
         """Begins to give back the time that the guest stood still."""
@@ -229,8 +283,10 @@ class Link:
         """Every operation, now and later, raises `error`."""
         self._cut = self._cut or error
         self.passable.set()
+        for mirror in self.mirrors:
+            mirror.cut(self._cut)
         for connection in self._sockets:
             with contextlib.suppress(OSError):
                 connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
                 connection.shutdown(socket.SHUT_RDWR)
-        await cancel(*filter(None, (self._greeting, self._clock_setting)))
+        await cancel(*self._chores())

@@ -34,6 +34,7 @@ class Request(IntEnum):
     RESIZE = 38
     MEASURE = 39
     MOUNT_REMOTE = 40
+    RECLAIM = 41
 
 
 class Frame(IntEnum):

@@ -23,3 +23,8 @@ async def measure(link: Link) -> Usage:
     async with link.open(Request.MEASURE) as channel:
         answer = await channel.answer()
         return Usage(*(answer.number() for _ in fields(Usage)))
+
+
+async def reclaim(link: Link, kept_bytes: int) -> None:
+    """Has it drop the least used of its file cache."""
+    await link.call(Request.RECLAIM, kept_bytes)

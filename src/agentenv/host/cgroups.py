@@ -114,6 +114,10 @@ class Cgroups:
             raise HostError(f"cannot make a cgroup: {error}") from error
         return cls(version, groups, record)
 
+    @property
+    def memory_group(self) -> Path | None:
+        return self._groups.get("memory")
+
     def add(self, name: str, pid: int) -> None:
         for group in set(self._groups.values()):
             (group / name).mkdir()

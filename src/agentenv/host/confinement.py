@@ -131,8 +131,7 @@ def add_to_root(pid: int, files: Mapping[str, Shared]) -> None:
         _place(taken, os.stat(SCRATCH).st_uid)
 
 
-def drop_privileges(uid: int) -> None:
-    instructions = seccomp.compiled_filter(seccomp.JAIL)
+def drop_privileges(uid: int, instructions: bytes) -> None:
     with contextlib.suppress(OSError):  # Past the last capability.
         for capability in itertools.count():
             call("prctl", _PR_CAPBSET_DROP, capability)

@@ -7,6 +7,7 @@ import re
 import secrets
 import shutil
 import subprocess
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,6 +42,10 @@ class Program:
     outputs: Sequence[str] = ()
     pass_fds: Sequence[int] = ()
     stdout: int | None = None
+    # One of `files`.
+    stdin: str | None = None
+    # Beside the jail's own.
+    rules: tuple[seccomp.Rule, ...] = ()
 
 
 @contextlib.contextmanager
@@ -65,6 +70,7 @@ class Jail:
         self.process = await Process.start(
             program.arguments,
             self.directory,
+            stdin=Path(program.stdin) if program.stdin else None,
             stdout=program.stdout,
             pass_fds=program.pass_fds,
             prepare=prepare,
@@ -76,15 +82,22 @@ class Jail:
             uid = confinement.enter_new_root(
                 self.directory, program.files, program.outputs, self._first_uid
             )
-            confinement.drop_privileges(uid)
+            confinement.drop_privileges(uid, instructions)
 
-        seccomp.compiled_filter(seccomp.JAIL)  # While its library can still be found.
+        # While its library can still be found.
+        instructions = seccomp.compiled_filter(seccomp.JAIL + program.rules)
         try:
             await self.spawn(program, confine)
         except HostError as error:
             raise VmmError(f"{error} (in its jail, which has no shell for a script)") from error
         with _translating("put a VMM in its cgroup"):
-            await asyncio.to_thread(self._cgroups.add, self.directory.name, self.process.pid)
+            await asyncio.to_thread(self._enrol)
+
+    def _enrol(self) -> None:
+        self._cgroups.add(self.directory.name, self.process.pid)
+        # If the host does run out, one sandbox is lost rather than the server.
+        with contextlib.suppress(OSError):
+            Path(f"/proc/{self.process.pid}/oom_score_adj").write_text("500")
 
     async def share(self, files: Mapping[str, Shared]) -> None:
         with _translating("give a VMM its files"):
@@ -104,8 +117,13 @@ class Jail:
 
     def withdraw_if_device(self, name: str) -> None:
         """Once the program has opened it. A device's number can later be another sandbox's."""
-        if self.path(name).is_block_device():
-            self.path(name).unlink()
+        # The listing tells, and unlike a look at the file it cannot wait for blockd.
+        with (
+            contextlib.suppress(FileNotFoundError, ProcessLookupError),
+            os.scandir(self.path("")) as entries,
+        ):
+            if any(each.name == name and not each.is_file() for each in entries):
+                self.path(name).unlink()
 
     async def destroy(self) -> None:
         def remove() -> None:
@@ -122,9 +140,16 @@ class Jailer:
         self._directory = directory
         self._cgroups = cgroups
         self._first_uid = first_uid
+        self.memory_cgroup = cgroups.memory_group
+        self._jails: weakref.WeakSet[Jail] = weakref.WeakSet()
 
     def _jail(self, directory: Path) -> Jail:
-        return Jail(directory, self._cgroups, self._first_uid)
+        self._jails.add(jail := Jail(directory, self._cgroups, self._first_uid))
+        return jail
+
+    def processes(self) -> list[Process]:
+        """Some may have ended."""
+        return [jail.process for jail in self._jails if hasattr(jail, "process")]
 
     async def create(self) -> Jail:
         jail = self._jail(self._directory / secrets.token_hex(8))

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import mmap
 import os
 import signal
 import socket
@@ -10,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Self
 
-from agentenv.errors import HostError
+from agentenv.errors import HostError, VmmError
 from agentenv.host.tasks import in_thread
 
 # Each carries its own directory in its environment. Unlike a pid file, that is there from the
@@ -39,21 +40,25 @@ class Process:
         arguments: Sequence[str],
         directory: Path,
         *,
-        stdin: int | None = None,
+        stdin: int | Path | None = None,
         stdout: int | None = None,
         pass_fds: Sequence[int] = (),
         prepare: Callable[[], None] | None = None,
     ) -> Self:
         """Runs a program with a log in `directory`. It inherits whatever `prepare` does to the
-        thread that starts it, its working directory included."""
+        thread that starts it, its working directory included. A path as `stdin` is opened there."""
 
         def spawn() -> subprocess.Popen[bytes]:
-            with open(directory / _LOG, "ab") as log, open(os.devnull, "rb") as nothing:
+            with contextlib.ExitStack() as files:
+                log = files.enter_context(open(directory / _LOG, "ab"))
+                source = files.enter_context(open(os.devnull, "rb", 0))
                 if prepare:
                     prepare()
+                if isinstance(stdin, Path):
+                    source = files.enter_context(open(stdin, "rb", 0))
                 return subprocess.Popen(
                     arguments,
-                    stdin=nothing if stdin is None else stdin,
+                    stdin=stdin if isinstance(stdin, int) else source,
                     stdout=log if stdout is None else stdout,
                     stderr=log,
                     cwd=None if prepare else directory,
@@ -99,6 +104,24 @@ class Process:
             await asyncio.wait_for(self.exited.wait(), _KILL_SECONDS)
         except TimeoutError:
             raise HostError(f"process {self.pid} is stuck in the kernel and does not die") from None
+
+    @contextlib.contextmanager
+    def pinned(self) -> Iterator[str]:
+        """Its directory in /proc, by a path that never leads to a later owner of its pid."""
+        with contextlib.ExitStack() as stack:
+            try:
+                stack.callback(os.close, fd := os.open(f"/proc/{self.pid}", os.O_PATH))
+                signal.pidfd_send_signal(-1 if self.exited.is_set() else self._pidfd, 0)
+            except OSError:
+                raise VmmError(f"the VMM has ended: {self.last_words()}") from None
+            yield f"/proc/{os.getpid()}/fd/{fd}"
+
+    def private_bytes(self) -> int:
+        """The memory that only its end would free."""
+        with contextlib.suppress(OSError), open(f"/proc/{self.pid}/statm", "rb", 0) as file:
+            _, resident, shared, *_ = map(int, file.read().split())
+            return 0 if self.exited.is_set() else (resident - shared) * mmap.PAGESIZE
+        return 0
 
     async def ends_soon(self) -> bool:
         """For telling why a connection to it broke."""

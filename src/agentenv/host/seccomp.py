@@ -20,7 +20,7 @@ _REFUSED = """
     shmget swapoff swapon sync syncfs syslog umount2 unshare userfaultfd vmsplice
 """
 _ALLOW, _FAIL_WITH = 0x7FFF0000, 0x50000
-_DIFFERS, _MASKED_EQUALS = 1, 7
+DIFFERS, MASKED_EQUALS = 1, 7
 _CLONE_NEWUSER = 0x10000000
 _PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS, _MODE_FILTER = 22, 38, 2
 _INSTRUCTION_SIZE = 8
@@ -42,18 +42,18 @@ def number_of(name: str) -> int:
 
 
 class Rule(NamedTuple):
-    """The call is not made, and returns this errno."""
+    """The call is not made, and fails with this errno, or for 0 returns 0."""
 
     name: str
     code: int = errno.EPERM
-    # Only if its first argument compares so with these two numbers.
-    condition: tuple[int, int, int] | None = None
+    # Only if the argument in this place compares so with these two numbers.
+    condition: tuple[int, int, int, int] | None = None
 
 
 JAIL = (
     *map(Rule, _REFUSED.split()),
-    Rule("socket", condition=(_DIFFERS, socket.AF_UNIX, 0)),
-    Rule("clone", condition=(_MASKED_EQUALS, _CLONE_NEWUSER, _CLONE_NEWUSER)),
+    Rule("socket", condition=(0, DIFFERS, socket.AF_UNIX, 0)),
+    Rule("clone", condition=(0, MASKED_EQUALS, _CLONE_NEWUSER, _CLONE_NEWUSER)),
     # A filter cannot see its flags. C libraries fall back to clone.
     Rule("clone3", errno.ENOSYS),
 )
@@ -65,7 +65,7 @@ def compiled_filter(rules: tuple[Rule, ...]) -> bytes:
     context = ctypes.c_void_p(seccomp.seccomp_init(_ALLOW))
     try:
         for name, code, condition in rules:
-            packed = struct.pack("IIQQ", 0, *condition) if condition else None
+            packed = struct.pack("IIQQ", *condition) if condition else None
             rule = _FAIL_WITH | code, number_of(name), bool(packed), packed
             if number_of(name) >= 0 and seccomp.seccomp_rule_add_array(context, *rule):
                 raise HostError(f"libseccomp cannot filter {name}")

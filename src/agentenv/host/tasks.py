@@ -39,7 +39,7 @@ class Tasks:
         await cancel(*self._tasks)
 
 
-async def cancel(*tasks: asyncio.Task[Any]) -> None:
+async def cancel(*tasks: asyncio.Future[Any]) -> None:
     """Returns once they have stopped."""
     for task in tasks:
         task.cancel()

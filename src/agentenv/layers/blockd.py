@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
@@ -41,6 +42,7 @@ class _Request(IntEnum):
     FINISH = 24
     READS = 25
     DROP = 26
+    OVERLAY = 27
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,8 @@ def _table_fields(table: Table) -> wire.Field:
 
 class Blockd:
     process: Process
+    # One that an earlier release started cannot.
+    can_overlay = True
 
     def __init__(self, directory: Path, settings: BlockdSettings) -> None:
         self._uses_ublk = settings.transport == "ublk"
@@ -67,6 +71,7 @@ class Blockd:
 
     async def start(self) -> None:
         self._mountpoint.mkdir(parents=True, exist_ok=True)
+        self.can_overlay = True
         with listen_at(self._socket) as listener:
             arguments = [str(native_program("blockd")), str(self._mountpoint)]
             self.process = await Process.start(arguments, self._directory, stdin=listener.fileno())
@@ -76,10 +81,14 @@ class Blockd:
             await self.process.kill()
             raise StorageError(f"blockd did not start: {self.process.last_words()}") from None
 
-    def adopt(self) -> bool:
+    async def adopt(self) -> bool:
         """Whether an earlier server left one running."""
         if found := next(Process.find_under(self._directory), None):
             self.process = found
+            try:
+                await self._call(_Request.OVERLAY)
+            except StorageError as refusal:
+                self.can_overlay = "unknown request" not in str(refusal)
         return found is not None
 
     async def stop(self) -> None:
@@ -140,6 +149,19 @@ class Blockd:
         fields = wire.Fields(await self._call(_Request.CHANGES, name))
         return Changes(fields.number(), extents_from_bytes(fields.data()))
 
+    async def forget_cached(self, name: str, exposed_at: Path) -> None:
+        """After a disk's content has been replaced. Only a block device has a cache."""
+
+        def work() -> None:
+            with open(exposed_at, "rb", 0) as device:
+                os.posix_fadvise(device.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+        if exposed_at != self.path(name):
+            try:
+                await asyncio.to_thread(work)
+            except OSError as error:
+                raise StorageError(f"cannot open {name}: {error.strerror}") from error
+
     async def reads(self, view: str) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
         """The units that have been read, in order, and when each last was, in monotonic seconds."""
         pairs = np.frombuffer(await self._call(_Request.READS, view), np.int64).reshape(-1, 2)
@@ -159,6 +181,15 @@ class Blockd:
         equal the view `baseline`, and only notes zero pages."""
         fields = (str(output), baseline or "", HEADER_SIZE, background, _table_fields(table))
         return extents_from_bytes(await self._call(_Request.COPY, fields, seconds=_COPY_SECONDS))
+
+    async def overlay(
+        self, wanted: str, mapped: str, process: Process, regions: Sequence[tuple[int, int, int]]
+    ) -> None:
+        """Makes a process that has one view mapped privately see another. Each region is an offset
+        in the views, its address in the process, and a length."""
+        with process.pinned() as directory:
+            fields = wanted, mapped, f"{directory}/mem", list(regions)
+            await self._call(_Request.OVERLAY, fields, seconds=_COPY_SECONDS)
 
     async def _call(
         self, request: _Request, *fields: wire.Field, seconds: float = _ANSWER_SECONDS

@@ -44,6 +44,10 @@ class Egress:
         self._kernel_epoch, self._gate_epoch = "", secrets.token_hex(8)
         self._datagrams: asyncio.DatagramTransport
 
+    @property
+    def policy(self) -> Policy:
+        return self._gate.policy
+
     async def open(self) -> Self:
         def prepare() -> tuple[socket.socket, socket.socket]:
             is_new = not links.exists(rules.UPLINK)

@@ -5,10 +5,11 @@ guest's half of them.
 """
 
 import contextlib
+import errno
 import fcntl
+import io
 import socket
 import struct
-from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -62,7 +63,7 @@ _CARD_SETTINGS = {
 _TUNSETIFF, _TUNSETPERSIST, _TUNSETGROUP = 0x400454CA, 0x400454CB, 0x400454CE
 _SIOCSIFFLAGS, _SIOCSIFADDR, _SIOCSIFNETMASK = 0x8914, 0x8916, 0x891C
 _SIOCSIFHWADDR, _SIOCSARP = 0x8924, 0x8955
-_IFF_UP, _IFF_TAP, _IFF_NO_PI = 0x1, 0x2, 0x1000
+_IFF_UP, _IFF_TAP, _IFF_NO_PI, _IFF_VNET_HDR = 0x1, 0x2, 0x1000, 0x4000
 _ARPHRD_ETHER, _ATF_COMPLETE_AND_PERMANENT = 1, 0x6
 
 
@@ -74,12 +75,20 @@ def _ether(mac: bytes) -> bytes:
     return struct.pack("H14s", _ARPHRD_ETHER, mac)
 
 
+def _open_tap(card: Card) -> io.FileIO:
+    flags = struct.pack("H", _IFF_TAP | _IFF_NO_PI | _IFF_VNET_HDR)
+    with contextlib.ExitStack() as undo:
+        tun = undo.enter_context(io.FileIO("/dev/net/tun", "r+"))
+        fcntl.ioctl(tun, _TUNSETIFF, struct.pack("16s24s", card.tap.encode(), flags))
+        undo.pop_all()
+    return tun
+
+
 def _add_tap(control: socket.socket, card: Card) -> None:
     def request(value: bytes) -> bytes:
         return struct.pack("16s24s", card.tap.encode(), value)
 
-    with open("/dev/net/tun", "r+b", buffering=0) as tun:
-        fcntl.ioctl(tun, _TUNSETIFF, request(struct.pack("H", _IFF_TAP | _IFF_NO_PI)))
+    with _open_tap(card) as tun:
         fcntl.ioctl(tun, _TUNSETGROUP, TAP_GROUP)
         fcntl.ioctl(tun, _TUNSETPERSIST, 1)
     fcntl.ioctl(control, _SIOCSIFHWADDR, request(_ether(card.host_mac)))
@@ -95,6 +104,12 @@ def _add_taps() -> None:
         for card in CARDS:
             _add_tap(control, card)
     links.apply_settings(_CARD_SETTINGS)
+
+
+def _replace_taps() -> None:
+    for card in CARDS:
+        links.delete(card.tap)
+    _add_taps()
 
 
 def _prepare(limit: NetworkRateLimit) -> NetworkNamespace:
@@ -133,14 +148,30 @@ class Slot:
 
         def work() -> None:
             with self.namespace.entered():
-                for card in CARDS:
-                    links.delete(card.tap)
-                _add_taps()
+                _replace_taps()
 
         try:
             await in_thread(work)
         except OSError as error:
             raise HostError(f"cannot renew a sandbox's network: {error}") from error
+
+    async def open_taps(self) -> list[io.FileIO]:
+        """In the order of the cards. If another process still has them, they are replaced."""
+
+        def work() -> list[io.FileIO]:
+            with self.namespace.entered():
+                try:
+                    return list(map(_open_tap, CARDS))
+                except OSError as error:
+                    if error.errno != errno.EBUSY:
+                        raise
+                _replace_taps()
+                return list(map(_open_tap, CARDS))
+
+        try:
+            return await in_thread(work)
+        except OSError as error:
+            raise HostError(f"cannot open a sandbox's network: {error}") from error
 
     def socket(self) -> socket.socket:
         """A TCP socket that reaches this slot's guest, and what the hub lets through."""
@@ -149,16 +180,6 @@ class Slot:
 
     def close(self) -> None:
         self.namespace.close()
-
-
-@contextlib.asynccontextmanager
-async def slot_or_new(slot: Slot | None, limit: NetworkRateLimit) -> AsyncIterator[Slot]:
-    """A new one lasts beyond the body only if a process has been started in it."""
-    if slot:
-        yield slot
-    else:
-        with contextlib.closing(await Slot.create(limit)) as new:
-            yield new
 
 
 async def replace_taps_of(pid: int) -> None:

@@ -21,13 +21,13 @@ from agentenv.guest.protocol import Flush, Request
 from agentenv.host import probes
 from agentenv.host.tasks import cancel
 from agentenv.network.policy import Policy
-from agentenv.sandboxes.microvm import Host, MicroVm
+from agentenv.sandboxes.host import Host
+from agentenv.sandboxes.microvm import MicroVm
 from agentenv.sandboxes.options import Options
 from agentenv.sandboxes.scripts import run_script
 from agentenv.sandboxes.starting import start_up
 from agentenv.snapshots.holds import Hold
 from agentenv.snapshots.manifest import Manifest
-from agentenv.snapshots.names import new_id
 from agentenv.snapshots.store import Change, Record
 from agentenv.vmm.interface import MachineSize
 
@@ -77,13 +77,15 @@ async def _come_up(machine: MicroVm, manifest: Manifest) -> None:
 
 
 @contextlib.asynccontextmanager
-async def running(host: Host, snapshot_id: str, *, online: bool = False) -> AsyncIterator[MicroVm]:
+async def running(
+    host: Host, snapshot_id: str, *, online: bool = False, origin: str | None = None
+) -> AsyncIterator[MicroVm]:
     """Restored, or booted if it is only a disk. One that has been a sandbox is never `online`,
     which would be a way around its policy."""
     manifest = await host.store.manifest(snapshot_id)
-    machine = await MicroVm.start(host, f"build-{new_id()}", snapshot_id, {})
+    machine = await MicroVm.start(host, manifest, origin)
     try:
-        await machine.connect(Options(policy=Policy(internet=online)))
+        await machine.berth.connect(Options(policy=Policy(internet=online)))
         await machine.vm.proceed()
         if manifest.platform is None:
             await watched(machine, _come_up(machine, manifest), BOOT_SECONDS)

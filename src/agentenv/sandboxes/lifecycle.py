@@ -21,20 +21,27 @@ from agentenv.errors import (
     InvalidRequest,
     NotRunning,
     SnapshotLost,
+    TooMany,
     Unhealthy,
     VmmError,
 )
 from agentenv.guest.protocol import Flush, Request
 from agentenv.host.backlog import Backlog
+from agentenv.host.jail import Jailer
 from agentenv.host.tasks import Tasks, gather_all, undone_on_failure
 from agentenv.sandboxes import journal, outfitting, records
+from agentenv.sandboxes.admission import Admission
 from agentenv.sandboxes.booting import reboot
+from agentenv.sandboxes.hibernation import Hibernation
 from agentenv.sandboxes.hooks import Hooks
-from agentenv.sandboxes.microvm import Host, MicroVm, Placement, Stranded
+from agentenv.sandboxes.host import Host, Placement
+from agentenv.sandboxes.microvm import MicroVm, Stranded
 from agentenv.sandboxes.observing import Observer
 from agentenv.sandboxes.offers import Offers
 from agentenv.sandboxes.operations import Operations, Turns
+from agentenv.sandboxes.pools import Pools
 from agentenv.sandboxes.records import Filter, Sandbox, Spec, State
+from agentenv.sandboxes.relief import Relief
 from agentenv.sandboxes.supervisor import ENDINGS, Running, Supervisor
 from agentenv.snapshots import names
 from agentenv.snapshots.holds import Hold
@@ -51,17 +58,8 @@ _SWEEP_SECONDS = 1
 _HEALTH_SECONDS = 30
 
 
-def _new(snapshot_id: str, spec: Spec) -> Sandbox:
-    return Sandbox(names.new_id(), spec, State.PAUSED, now(), 0, Placement(snapshot_id))
-
-
-async def _flush(running: Running) -> None:
-    """Has the guest write out what it holds for its disk."""
-    try:
-        async with asyncio.timeout(_HEALTH_SECONDS):
-            await running.machine.link.call(Request.FLUSH, Flush.SYNC)
-    except (GuestUnreachable, TimeoutError):
-        raise Unhealthy(f"sandbox {running.sandbox.id} does not answer, and runs on") from None
+def _new(placement: Placement, spec: Spec) -> Sandbox:
+    return Sandbox(names.new_id(), spec, State.PAUSED, now(), 0, placement)
 
 
 def _deadline(seconds: int) -> int:
@@ -71,7 +69,7 @@ def _deadline(seconds: int) -> int:
 class Sandboxes:
     """A private method that changes a sandbox expects to be inside an operation on it."""
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, jailer: Jailer) -> None:
         self._host = host
         self._store = host.store
         self._database = host.store.database
@@ -80,8 +78,12 @@ class Sandboxes:
         self._tasks = Tasks()
         self._hooks = Hooks(host.settings.custom_extension)
         self._supervisor = Supervisor(self._operations, self._running, self._expire, self._end)
-        # More at once would only make each slower.
-        self._starts = Turns(2 * (os.cpu_count() or 1))
+        self.admission = Admission(host.settings.admission, jailer)
+        self.pools = Pools(host, self.admission)
+        self.hibernation = Hibernation(
+            host, self._operations, self._supervisor, self.admission, self._hooks, self._end
+        )
+        self._relief = Relief(host, self._running, self.admission, self.hibernation)
         self.offers = Offers(host.sharing.exchange, self._operations)
         host.sharing.chores.append(self.offers.tidy)
 
@@ -130,7 +132,11 @@ class Sandboxes:
         idempotency_key: str | None = None,
         *,
         is_cold: bool = False,
+        is_template: bool = False,
     ) -> Sandbox:
+        # A hook comes before the guest runs, and a user's snapshot goes on from its instant.
+        may_be_warm = is_template and not self._host.settings.custom_extension.url
+
         async def work() -> Sandbox:
             if idempotency_key and (
                 earlier := await self._database.run(records.with_key, idempotency_key)
@@ -138,9 +144,11 @@ class Sandboxes:
                 if earlier.spec != spec:
                     raise Conflict("this Idempotency-Key was used for a different sandbox")
                 return earlier
-            sandbox = replace(_new(snapshot_id, spec), idempotency_key=idempotency_key)
+            sandbox = replace(_new(Placement(snapshot_id), spec), idempotency_key=idempotency_key)
             async with self._operations.lock(sandbox.id):
-                sandbox = await self._start(sandbox, seconds, "created", is_fresh=is_cold)
+                sandbox = await self._start(
+                    sandbox, seconds, "created", is_fresh=is_cold, may_be_warm=may_be_warm
+                )
                 try:
                     await outfitting.mount(
                         self._running[sandbox.id].machine.link, spec.options.mounts
@@ -153,20 +161,26 @@ class Sandboxes:
         return await self._operations.run(f"key {idempotency_key or names.new_id()}", work)
 
     async def _start(
-        self, sandbox: Sandbox, seconds: int | None, event: str, *, is_fresh: bool = False
+        self,
+        sandbox: Sandbox,
+        seconds: int | None,
+        event: str,
+        *,
+        is_fresh: bool = False,
+        may_be_warm: bool = False,
+        siblings: int = 1,
     ) -> Sandbox:
         """The catalog learns of the VMM before it runs, so a crash never repeats a guest's past."""
         head, is_new = sandbox.placement.head, not sandbox.resumed_at
-        async with self._starts.one():
-            machine = await MicroVm.start(self._host, sandbox.id, head, sandbox.received)
+        async with self.admission.one():
+            machine = await self.pools.start(sandbox, may_be_warm=may_be_warm, users=siblings)
 
         def commit(db: Connection) -> bool:
             (records.add if is_new else records.save)(db, sandbox)
             journal.note(db, sandbox.id, event)
             return not is_new and is_durable(db, head)
 
-        async with undone_on_failure(lambda: machine.close(VmmError("the sandbox did not start"))):
-            await machine.connect(sandbox.spec.options)
+        async with undone_on_failure(machine.abandon):
             sandbox = replace(sandbox, placement=machine.placement, received={}, resumed_at=now())
             await self._hooks.start(sandbox, machine.vm.jail.process.pid, is_fresh=is_fresh)
             ends_at = sandbox.ends_at if seconds is None else _deadline(seconds)
@@ -180,12 +194,13 @@ class Sandboxes:
     async def _run(self, sandbox: Sandbox, machine: MicroVm, *, sync_first: bool) -> Sandbox:
         running = Running(sandbox, machine, Observer(self._database, sandbox.id, machine))
         machine.last_look = running.observer.record
-        try:
-            await machine.vm.proceed()
-        except VmmError as error:
-            await self._end(running, f"it was lost: {error}")
-            raise
-        machine.link.greet(self._database.sync if sync_first else None)
+        if not running.is_hibernating:
+            try:
+                await machine.vm.proceed()
+            except VmmError as error:
+                await self._end(running, f"it was lost: {error}")
+                raise
+            machine.link.greet(self._database.sync if sync_first else None)
         self._supervisor.add(running, self._host.settings.sandbox.metrics_interval_secs)
         return sandbox
 
@@ -237,8 +252,7 @@ class Sandboxes:
             await self._database.run(records.save, sandbox, event)
             if running:
                 running.sandbox = sandbox
-                if running.machine.egress and "policy" in changes:
-                    await running.machine.egress.change(sandbox.spec.options.policy)
+                await running.machine.berth.connect(sandbox.spec.options)
 
         await self._operations.run(sandbox_id, work)
 
@@ -269,22 +283,37 @@ class Sandboxes:
                 await self.get(sandbox_id)
                 raise Conflict(f"sandbox {sandbox_id} is already paused")
             if checked or not memory:
-                await _flush(self._running[sandbox_id])
+                await self._flush(self._running[sandbox_id])
             return await self._pause(self._running[sandbox_id], memory=memory)
 
         with await self._operations.run(sandbox_id, work) as snapshot:
             await self._wait_as_configured(snapshot.id, self.offers.backlog, sandbox_id)
 
+    async def _flush(self, running: Running) -> None:
+        """Has the guest write out what it holds for its disk."""
+        await self.hibernation.rouse(running)
+        try:
+            async with asyncio.timeout(_HEALTH_SECONDS):
+                await running.machine.link.call(Request.FLUSH, Flush.SYNC)
+        except (GuestUnreachable, TimeoutError):
+            raise Unhealthy(f"sandbox {running.sandbox.id} does not answer, and runs on") from None
+
     async def _pause(self, running: Running, *, memory: bool = True) -> Hold:
-        sandbox = replace(running.sandbox, state=State.PAUSED, ends_at=now())
+        sandbox = replace(running.sandbox.awake(), state=State.PAUSED, ends_at=now())
 
         def record(db: Connection, placement: Placement, received: dict[int, int]) -> None:
             records.save(db, replace(sandbox, placement=placement, received=received), "paused")
 
-        snapshot = await running.machine.pause(record, NotRunning(sandbox.id, _PAUSED))
+        if running.is_hibernating:
+            await self._database.run(records.save, sandbox, "paused")
+            snapshot = self._store.holds.take(sandbox.placement.head)
+            await running.machine.close(NotRunning(sandbox.id, _PAUSED))
+        else:
+            snapshot = await running.machine.pause(record, NotRunning(sandbox.id, _PAUSED))
         self._supervisor.let_go(running)
         await self._hooks.stop(sandbox)
         if memory:
+            await self.pools.expect(sandbox)
             return snapshot
         with snapshot:
             move = functools.partial(records.move_paused, sandbox)
@@ -296,8 +325,8 @@ class Sandboxes:
         memory = running.sandbox.spec.options.pause_keeps_memory
         try:
             if not memory:
-                await _flush(running)
-        except Unhealthy:
+                await self._flush(running)
+        except (Unhealthy, TooMany):
             memory = True
         return (await self._pause(running, memory=memory)).release()
 
@@ -319,7 +348,7 @@ class Sandboxes:
                 await self._database.run(names.check_usable, name)
             if memory:
                 return await self._snapshot(sandbox_id, bind)
-            await _flush(await self._require_running(sandbox_id))
+            await self._flush(await self._require_running(sandbox_id))
             with await self._snapshot(sandbox_id, lambda *_: None) as whole:
                 return await self._store.derive(whole.id, lambda manifest: manifest, bind)
 
@@ -330,8 +359,8 @@ class Sandboxes:
 
     async def _snapshot(self, sandbox_id: str, also: Callable[[Connection, str], None]) -> Hold:
         running = self._running.get(sandbox_id)
-        if running is None:
-            # A paused sandbox already is one.
+        if running is None or running.is_hibernating:
+            # It already is one.
             with contextlib.ExitStack() as undo:
                 head = (await self.get(sandbox_id)).placement.head
                 snapshot = undo.enter_context(self._store.holds.take(head))
@@ -365,19 +394,24 @@ class Sandboxes:
         await self._database.run(records.save, paused)
 
     async def fork(self, sandbox_id: str, count: int, seconds: int) -> list[Sandbox | AenvError]:
-        async def child(snapshot_id: str, spec: Spec) -> Sandbox | AenvError:
+        async def child(placement: Placement, spec: Spec) -> Sandbox | AenvError:
             try:
-                async with self._operations.lock((sandbox := _new(snapshot_id, spec)).id):
-                    return await self._start(sandbox, seconds, f"forked from {sandbox_id}")
+                async with self._operations.lock((sandbox := _new(placement, spec)).id):
+                    event = f"forked from {sandbox_id}"
+                    return await self._start(sandbox, seconds, event, siblings=count)
             except AenvError as error:
                 return error
 
         async def work() -> list[Sandbox | AenvError]:
-            async with self._operations.lock(sandbox_id):
-                spec = (await self._require_running(sandbox_id)).sandbox.spec
-                snapshot = await self._snapshot(sandbox_id, lambda *_: None)
-            with snapshot:
-                return await gather_all(*(child(snapshot.id, spec) for _ in range(count)))
+            with contextlib.ExitStack() as holds:
+                async with self._operations.lock(sandbox_id):
+                    parent = await self._require_running(sandbox_id)
+                    head = holds.enter_context(await self._snapshot(sandbox_id, lambda *_: None)).id
+                    spec, origin = parent.sandbox.spec, parent.sandbox.placement.origin or head
+                    placement = Placement(
+                        head, holds.enter_context(self._store.holds.take(origin)).id
+                    )
+                return await gather_all(*(child(placement, spec) for _ in range(count)))
 
         return await self._operations.run(f"fork {names.new_id()}", work)
 
@@ -417,38 +451,42 @@ class Sandboxes:
                     )
 
     def on_disks(self, disk_names: Container[str] | None = None) -> list[Running]:
-        """Those that are running, or those of them that have these disks."""
-        everyone = self._running.values()
+        """Those that have a VMM, or those of them that have these disks."""
+        everyone = (each for each in self._running.values() if not each.is_hibernating)
         return [r for r in everyone if disk_names is None or r.machine.disk_name in disk_names]
 
     async def lose(self, running: Running) -> None:
         """For when its disk has failed."""
         async with self._operations.lock(running.sandbox.id):
-            if self._supervisor.is_current(running):
+            if self._supervisor.is_current(running) and not running.is_hibernating:
                 await self._end(running, running.machine.explain(ENDINGS[Trouble.STORAGE_FAILED]))
 
     async def adopt(self, vms: dict[str, Vm]) -> list[MicroVm]:
         """Picks up where an earlier server stopped. Takes from `vms` those that are sandboxes."""
+        await self.admission.measure()
         for sandbox in await self._database.run(records.running):
             try:
                 await self._adopt(sandbox, vms)
             except AenvError as error:
                 log.warning("sandbox %s was not adopted: %s", sandbox.id, error)
-        return [running.machine for running in self._running.values()]
+        return [running.machine for running in self.on_disks()]
 
     async def _adopt(self, sandbox: Sandbox, vms: dict[str, Vm]) -> None:
         vm_id = sandbox.placement.vm_id
-        if vm_id is None:
+        if vm_id is None and not sandbox.hibernated_at:
             # Paused first, so that nothing is lost if no VMM will start.
             await self._mark_paused(sandbox)
             await self._start(sandbox, None, "moved to a fresh VMM")
             return
         try:
-            if vm_id not in vms:
+            if vm_id is None:
+                machine = await self.hibernation.adopt(sandbox)
+            elif vm_id in vms:
+                machine = await MicroVm.adopt(self._host, sandbox.placement, vms.pop(vm_id))
+                async with undone_on_failure(machine.abandon):
+                    await machine.berth.connect(sandbox.spec.options)
+            else:
                 raise VmmError("its VMM ended while the server was down, or the host restarted")
-            machine = await MicroVm.adopt(self._host, sandbox.id, sandbox.placement, vms.pop(vm_id))
-            async with undone_on_failure(lambda: machine.close(VmmError("it was not adopted"))):
-                await machine.connect(sandbox.spec.options)
         except AenvError as error:
             await self._forget(sandbox.id, f"it was lost: {error}")
             raise
@@ -457,6 +495,7 @@ class Sandboxes:
     def open(self) -> None:
         """Lets operations begin, those of deadlines that passed while the server was down too."""
         self._operations.is_open.set()
+        self._relief.start()
         self._tasks.start(self._sweep_forever(), "retention")
         for backlog in (self.offers.backlog, self.offers.clearing):
             self._tasks.start(backlog.run(), "publishing")
@@ -465,13 +504,17 @@ class Sandboxes:
         """For shutting down. Raises if one could not be paused, and leaves that one running."""
 
         async def pause(running: Running) -> None:
-            async with self._starts.one():
+            async with turns.one():
                 (await self._pause(running)).release()
 
+        turns = Turns(2 * (os.cpu_count() or 1))
         await self.close()
         await gather_all(*map(pause, list(self._running.values())))
 
     async def close(self) -> None:
+        self.admission.close()
         await self._operations.close()
+        await self._relief.close()
+        await self.pools.close()
         await self._tasks.cancel()
         await self._supervisor.close()

@@ -1,58 +1,31 @@
-"""One running guest and all that it holds: a VMM, a disk, a network slot and views."""
+"""One guest and all that it holds: a berth, and unless it hibernates, a VMM with its files."""
 
+import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass, replace
-from pathlib import Path
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from dataclasses import replace
 from typing import Self
 
 from sqlalchemy import Connection
 
-from agentenv.config import Settings
-from agentenv.errors import AenvError, IncompatibleSnapshot, StorageError, VmmError
+from agentenv.errors import AenvError, HostError, IncompatibleSnapshot, VmmError
 from agentenv.guest.link import Link
-from agentenv.host.tasks import gather_all
+from agentenv.host.tasks import gather_all, undone_on_failure
 from agentenv.layers.extents import data_size
 from agentenv.layers.store import Layer, new_layer_id
-from agentenv.network.egress import Egress
-from agentenv.network.hub import Hub
 from agentenv.network.slot import Slot
 from agentenv.sandboxes import outfitting
-from agentenv.sandboxes.options import Options
+from agentenv.sandboxes.backing import Backing
+from agentenv.sandboxes.berth import Berth
+from agentenv.sandboxes.host import Host, Placement
 from agentenv.snapshots.holds import Hold
 from agentenv.snapshots.manifest import Manifest, Role
 from agentenv.snapshots.settling import Frozen
-from agentenv.snapshots.sharing import Sharing
-from agentenv.snapshots.store import Checkpoint, SnapshotStore
-from agentenv.snapshots.views import FrozenPages, View
-from agentenv.vmm.drivers import Drivers
-from agentenv.vmm.interface import BootFiles, Driver, Hardware, Platform, Vm
-from agentenv.volumes.nfs import Exports
-from agentenv.volumes.store import Volumes
-
-
-@dataclass(frozen=True)
-class Host:
-    """What microVMs are made from."""
-
-    store: SnapshotStore
-    sharing: Sharing
-    drivers: Drivers
-    boot_files: BootFiles
-    settings: Settings
-    hub: Hub
-    volumes: Volumes
-
-
-@dataclass(frozen=True)
-class Placement:
-    """Enough to find a microVM again. The catalog's columns of the same names explain them."""
-
-    head: str
-    origin: str | None = None
-    upper: str | None = None
-    vm_id: str | None = None
-
+from agentenv.snapshots.store import Checkpoint
+from agentenv.snapshots.views import FrozenPages
+from agentenv.vmm.interface import Driver, Hardware, Platform, Vm
+from agentenv.vmm.pagemap import Region
 
 # Runs in the transaction that adds a snapshot. It is told what the microVM will then be, and how
 # much of each command's output has been received.
@@ -63,35 +36,47 @@ class Stranded(AenvError):
     """The checkpoint was committed, but the guest could not go on. All of it is in its head."""
 
 
+async def choose_origin(host: Host, head: Manifest, earlier: str | None, users: int) -> Manifest:
+    """Whose memory to map. Each snapshot's has a cache of its own, so where `head` differs little
+    from what was mapped before, writing the difference over that keeps its pages shared."""
+    store = host.store
+    limit = (store.settings.overlay_limit_mib << 20) // users
+    if not (earlier and head.platform and limit and store.layers.blockd.can_overlay):
+        return head
+    if earlier == head.id or not host.driver_for(head.platform).takes_overlays:
+        return head
+    origin = await store.manifest(earlier)
+    with contextlib.closing(await store.views.open(head.id, Role.MEMORY)) as view:
+        is_near = view.bytes_beyond(origin.stacks[Role.MEMORY].layers) <= limit
+    return origin if is_near and origin.platform else head
+
+
 class MicroVm:
-    def __init__(self, host: Host, name: str, manifest: Manifest) -> None:
+    """It is restored in two steps, `stage` and `load`, and runs after `vm.proceed`."""
+
+    def __init__(self, host: Host, berth: Berth, manifest: Manifest) -> None:
+        self.berth = berth
+        self.link = Link(berth.slot, host.settings.envd.init_timeout_secs)
         self.defaults = manifest.defaults
-        self.disk_name = f"{name}.upper"
+        # For the last look at its VMM and its network.
+        self.last_look: Callable[[], Awaitable[None]] | None = None
         self._host = host
         self._store = host.store
         self._layers = host.store.layers
         self._size = manifest.size
-        self._disk_size = manifest.stacks[Role.DISK].size
+        self._disk_size = manifest.disk_size
         self._head = manifest.id
-        self._resources = contextlib.AsyncExitStack()
-        # Each of these two is None once a snapshot has taken it over.
+        self._backing = Backing(host.store)
+        # None once a snapshot has taken it over.
         self._vm: Vm | None = None
         # The last that a snapshot took over.
         self._frozen: Vm | None = None
-        self._upper: str | None = None
-        self._views: dict[Role, View] = {}
         # None for an adopted VMM whose like this host can no longer start.
         self._driver: Driver | None = None
         self._platform: Platform
-        self._disk_path: Path
-        self._slot: Slot | None = None
         self._has_certificates = False
         # What it was restored from, until its first command.
         self._untraced: str | None = None
-        # For the last look at its VMM and its network.
-        self.last_look: Callable[[], Awaitable[None]] | None = None
-        self.link: Link
-        self.egress: Egress | None = None
 
     @property
     def vm(self) -> Vm:
@@ -99,72 +84,96 @@ class MicroVm:
             raise VmmError("the sandbox has no VMM")
         return self._vm
 
+    def runs_on(self, vm: Vm) -> bool:
+        return self._vm is vm
+
+    @property
+    def is_sound(self) -> bool:
+        return self._vm is not None and not self._vm.jail.process.exited.is_set()
+
+    @property
+    def can_move(self) -> bool:
+        """To a fresh VMM."""
+        return self._driver is not None
+
+    @property
+    def private_bytes(self) -> int:
+        return self._vm.jail.process.private_bytes() if self._vm else 0
+
+    @property
+    def disk_name(self) -> str:
+        return self._backing.disk_name
+
     @property
     def placement(self) -> Placement:
-        origin = self._views[Role.MEMORY].snapshot_id
-        return Placement(self._head, origin, self._upper, self.vm.jail.directory.name)
+        origin, vm_id = self._backing.views[Role.MEMORY].snapshot_id, self.vm.jail.directory.name
+        return Placement(self._head, origin, self._backing.upper, vm_id, self.disk_name)
 
     @classmethod
-    async def start(cls, host: Host, name: str, snapshot_id: str, received: dict[int, int]) -> Self:
-        """Restores a snapshot, or boots one that is only a disk. It runs after `vm.proceed`."""
-        manifest = await host.store.manifest(snapshot_id)
-        saved = manifest.platform
-        driver = host.drivers.for_snapshot(saved) if saved else host.drivers.default
-        self = cls(host, name, manifest)
-        self._driver, self._platform, self._upper = driver, driver.platform, new_layer_id()
-        async with self._assembling():
-            await self._layers.create(self._upper)
-            # At once, since each may have to be fetched.
-            await gather_all(*(self._switch(self._head, role) for role in Role))
-            host.store.traces.prefetch(manifest)
-            self._untraced = manifest.id if saved else None
-            await self._attach_disk(0)
-            self._disk_path = await self._layers.blockd.expose(
-                self.disk_name, patient=driver.passes_on_io_errors
-            )
-            await self._launch(None if saved else manifest.kernel_arguments)
-            self._join_slot(received)
+    async def start(cls, host: Host, head: Manifest, earlier: str | None = None) -> Self:
+        """Restores a snapshot, or boots one that is only a disk, with nothing from a pool."""
+        self = cls(host, await Berth.create(host), head)
+        async with undone_on_failure(self.abandon):
+            await self.restore(head, earlier)
         return self
 
     @classmethod
-    async def adopt(cls, host: Host, name: str, placement: Placement, vm: Vm) -> Self:
-        """Takes over from an earlier server, and finishes a checkpoint that it had committed."""
-        manifest, blockd = await host.store.manifest(placement.head), host.store.layers.blockd
+    async def adopt(cls, host: Host, placement: Placement, vm: Vm) -> Self:
+        """Takes over from an earlier server."""
+        manifest = await host.store.manifest(placement.head)
         assert manifest.platform
-        self = cls(host, name, manifest)
-        self._vm, self._upper, self._platform = vm, placement.upper, manifest.platform
+        self = cls(host, Berth(host, Slot.of_process(vm.jail.process.pid)), manifest)
+        self._vm, self._platform = vm, manifest.platform
         with contextlib.suppress(IncompatibleSnapshot):
             self._driver = host.drivers.for_snapshot(manifest.platform)
-        async with self._assembling():
-            self._join_slot({})
-            await self._switch(placement.origin or self._head, Role.MEMORY, Role.MODULES)
-            self._disk_path = await blockd.exposed_at(self.disk_name)
-            await self._attach_disk(
-                (await blockd.changes(self.disk_name, self._disk_path)).revision
-            )
+        async with undone_on_failure(self.abandon):
+            await self._backing.adopt(placement)
         return self
 
-    @contextlib.asynccontextmanager
-    async def _assembling(self) -> AsyncIterator[None]:
-        self._resources.push_async_callback(self._release_storage)
-        try:
-            yield
-        except BaseException:
-            await self.close(VmmError("the sandbox did not start"))
-            raise
+    async def restore(self, head: Manifest, earlier: str | None) -> None:
+        await self.stage(await choose_origin(self._host, head, earlier, 1))
+        await self.load(head)
 
-    def _join_slot(self, received: dict[int, int]) -> None:
-        self._slot = Slot.of_process(self.vm.jail.process.pid)
-        self._resources.callback(self._slot.close)
-        self.link = Link(self._slot, self._host.settings.envd.init_timeout_secs, received)
+    async def stage(self, origin: Manifest) -> None:
+        """Starts a VMM that maps this snapshot's memory."""
+        self._driver = driver = self._host.driver_for(origin.platform)
+        self._platform, self._head = driver.platform, origin.id
+        self._backing = Backing(self._store)
+        await self._backing.create(origin.id, patient=driver.passes_on_io_errors)
+        self._store.traces.prefetch(origin)
+        if origin.platform:
+            self._vm = await driver.stage(self._hardware())
+        else:
+            files = replace(self._host.boot_files, arguments=origin.kernel_arguments)
+            self._vm = await driver.boot(self._hardware(), files)
 
-    async def connect(self, options: Options) -> None:
-        """Until then, the guest has no way out."""
-        assert self._slot
-        exports = Exports(self._host.volumes, {mount.volume_id for mount in options.mounts})
-        self.egress = Egress(self._host.hub, self._slot, options.policy, exports.serve)
-        self._resources.push_async_callback(self.egress.close)
-        await self.egress.open()
+    def _hardware(self) -> Hardware:
+        views, empty, self.berth.empty = self._backing.views, self.berth.empty, None
+        paths = views[Role.MEMORY].path, self._backing.disk_path, views[Role.MODULES].path
+        return Hardware(self._size, self.berth.slot, *paths, empty)
+
+    async def load(self, head: Manifest) -> None:
+        """`head` is the snapshot that was staged, or descends from it."""
+        self.defaults, origin, self._head = head.defaults, self._head, head.id
+        if not head.platform:
+            return
+        self._untraced = head.id
+        if head.id == origin:
+            await self.vm.load(await self._store.device_state(head.id))
+            return
+        work = [self._load_over()]
+        if head.stacks[Role.DISK].layers != self._backing.views[Role.DISK].layers:
+            work.append(self._backing.replace_disk(head.id))
+        await gather_all(*work)
+        self._store.traces.prefetch(head)
+
+    async def _load_over(self) -> None:
+        async def overlay(regions: Sequence[Region]) -> None:
+            with contextlib.closing(await self._store.views.open(self._head, Role.MEMORY)) as view:
+                names = view.name, self._backing.views[Role.MEMORY].name
+                await self._layers.blockd.overlay(*names, self.vm.jail.process, regions)
+
+        await self.vm.load(await self._store.device_state(self._head), overlay)
 
     async def console_news(self) -> str:
         frozen, self._frozen = self._frozen, None
@@ -172,7 +181,7 @@ class MicroVm:
 
     def explain(self, loss: str) -> str:
         """Adds the cause, if a read of one of its layers has just been given up."""
-        layers = (layer for view in self._views.values() for layer in view.layers)
+        layers = (layer for view in self._backing.views.values() for layer in view.layers)
         cause = self._store.fetcher.recent_failure(layers)
         return f"it was lost: the server's storage failed: {cause}" if cause else loss
 
@@ -187,61 +196,51 @@ class MicroVm:
             self._has_certificates = True
         return self.defaults.environment | outfitting.variables(network)
 
-    async def _switch(self, snapshot_id: str, *roles: Role) -> None:
-        for role in roles:
-            view = await self._store.views.open(snapshot_id, role)
-            if role in self._views:
-                self._views[role].close()
-            self._views[role] = view
+    async def drop_vmm(self) -> None:
+        """And its files. Whatever no snapshot has is lost."""
+        vm, self._vm = self._vm, None
+        try:
+            # First, since a VMM cannot die while blockd holds its I/O back.
+            await self._backing.detach()
+            if vm:
+                await vm.kill()
+        finally:
+            await self._backing.release()
 
-    async def _attach_disk(self, revision: int) -> None:
-        assert self._upper
-        await self._switch(self._head, Role.DISK)
-        view, upper = self._views[Role.DISK].name, self._layers.path(self._upper)
-        await self._layers.blockd.put_disk(self.disk_name, view, upper, revision)
-
-    async def _launch(self, kernel_arguments: str | None = None) -> None:
-        """It boots if it is given those."""
-        assert self._driver
-        hardware = Hardware(
-            size=self._size,
-            slot=self._slot,
-            memory=self._views[Role.MEMORY].path,
-            disk=self._disk_path,
-            modules=self._views[Role.MODULES].path,
-        )
-        if kernel_arguments is not None:
-            files = replace(self._host.boot_files, arguments=kernel_arguments)
-            self._vm = await self._driver.boot(hardware, files)
-        else:
-            state = await self._store.device_state(self._head)
-            self._vm = await self._driver.restore(hardware, state)
-
-    async def _release_storage(self) -> None:
-        for view in self._views.values():
-            view.close()
-        await self._layers.remove(filter(None, [self._upper]))
+    async def _look_for_the_last_time(self) -> None:
+        if self.last_look:
+            await self.last_look()
 
     async def close(self, error: AenvError) -> None:
         """Operations on the guest, under way or later, raise `error`."""
-        async with self._resources:
-            if hasattr(self, "link"):
-                await self.link.cut(error)
-            if self.last_look:
-                last_look, self.last_look = self.last_look, None
-                await last_look()
-            # First, since a VMM cannot die while blockd holds its I/O back. If blockd has died, its
-            # devices have gone with it.
-            with contextlib.suppress(StorageError):
-                await self._layers.blockd.remove(self.disk_name)
-            if self._vm:
-                await self._vm.kill()
+        async with contextlib.AsyncExitStack() as stack:
+            stack.push_async_callback(self.berth.abandon)
+            stack.push_async_callback(self.drop_vmm)
+            await self.link.cut(error)
+            await self._look_for_the_last_time()
+            self.last_look = None
+
+    async def abandon(self) -> None:
+        await self.close(VmmError("the sandbox did not start"))
 
     async def pause(self, record: Record, error: AenvError, *, is_template: bool = False) -> Hold:
         """A checkpoint, and the end of this microVM. If it fails, the guest runs on."""
         async with self._checkpoint(record, None, is_template) as (snapshot, _):
+            self.last_look = None
             await self.close(error)
             return snapshot
+
+    async def hibernate(self, record: Record) -> None:
+        """A checkpoint, and the end of the VMM alone. Connections stay open, and wait until
+        whoever has called `restore` releases the link."""
+        old = self.vm
+        async with self._checkpoint(record, None, False) as (snapshot, _):
+            snapshot.release()
+            await self.link.hold()
+            # A VMM that has died is found out by the restore.
+            with contextlib.suppress(VmmError, HostError):
+                await old.release_network()
+            await self.drop_vmm()
 
     async def snapshot(self, record: Record, moved: Callable[[Placement], Awaitable[None]]) -> Hold:
         """A checkpoint, after which the guest goes on. If that takes a fresh VMM, `moved` is
@@ -249,15 +248,10 @@ class MicroVm:
         old = self.vm
         async with self._checkpoint(record, new_layer_id(), False) as (snapshot, revision):
             try:
-                await self._attach_disk(revision)
-                if self._vm is None:
-                    await gather_all(
-                        old.release_network(), self._switch(self._head, Role.MEMORY, Role.MODULES)
-                    )
-                    await self._launch()
-                    # Before the old one is drained and killed.
-                    if self.last_look:
-                        await self.last_look()
+                if self._vm:
+                    await self._backing.attach_disk(self._head, revision)
+                else:
+                    await self._move(old, revision)
                     await moved(self.placement)
                 await self.vm.proceed()
             except AenvError as error:
@@ -265,17 +259,30 @@ class MicroVm:
         await self.link.catch_up_clock()
         return snapshot
 
+    async def _move(self, old: Vm, revision: int) -> None:
+        assert self._driver
+        began = time.monotonic()
+        # The look comes before the old one is drained and killed.
+        await gather_all(
+            old.release_network(),
+            self._backing.attach_disk(self._head, revision),
+            self._backing.switch(self._head, Role.MEMORY, Role.MODULES),
+            self._look_for_the_last_time(),
+        )
+        self._vm = await self._driver.stage(self._hardware())
+        await self._vm.load(await self._store.device_state(self._head))
+        self._host.pace.note_move(time.monotonic() - began)
+
     async def seal_disk(self) -> Hold:
         """A snapshot of the disk alone, which the guest has frozen. It goes on, but its memory can
         never be checkpointed again."""
-        assert self._upper
-        old, new = self._upper, new_layer_id()
-        disk, revision = await self._seal(old)
+        old, new = self._backing.upper or "", new_layer_id()
+        disk, revision = await self._backing.seal(self._disk_size)
         checkpoint = Checkpoint(self._head, None, b"", disk, None, None, is_template=True)
         async with self._store.committed(checkpoint, lambda *_: None) as snapshot:
-            self._head, self._upper = snapshot.id, new
+            self._head, self._backing.upper = snapshot.id, new
             await self._layers.create(new)
-            await self._attach_disk(revision)
+            await self._backing.attach_disk(self._head, revision)
             await self._layers.remove([] if disk else [old])
         return snapshot
 
@@ -284,34 +291,43 @@ class MicroVm:
         self, record: Record, next_upper: str | None, is_template: bool
     ) -> AsyncIterator[tuple[Hold, int]]:
         """Yields the new snapshot and the disk's revision in it, with the guest stopped."""
-        vm, before, limit = self.vm, self.placement, self._store.settings.copy_limit_mib << 20
-        assert self._upper
+        vm, before, backing = self.vm, self.placement, self._backing
         async with self.link.held(), contextlib.AsyncExitStack() as stack:
             async with contextlib.AsyncExitStack() as undo:
                 baseline = await self._store.views.open(self._head, Role.MEMORY)
                 undo.callback(baseline.close)
                 # A frozen VMM keeps all its memory, so a line of snapshots may have only one.
-                may_freeze = not await self._store.has_frozen_layer(self._head)
+                may_freeze = self._store.views.frozen.keys().isdisjoint(baseline.layers)
                 if stall := (await self._layers.blockd.stalled()).get(self.disk_name):
                     raise stall
                 if next_upper:
-                    may_freeze &= self._driver is not None
+                    may_freeze &= self.can_move
                     undo.push_async_callback(self._layers.remove, [next_upper])
                     await self._layers.create(next_upper)
 
                 undo.push_async_callback(self._proceed_if_able)
                 await vm.stop()
+                if not next_upper:
+                    look = asyncio.ensure_future(self._look_for_the_last_time())
+                    undo.push_async_callback(asyncio.wait, [look])
                 state = await vm.save_state()
                 # Only now: saving devices can write to the guest's memory.
-                disk, revision = await self._seal(self._upper)
-                changed = await vm.changed_memory() if next_upper or not may_freeze else None
+                scan = asyncio.ensure_future(
+                    vm.changed_memory() if next_upper or not may_freeze else asyncio.sleep(0)
+                )
+                await gather_all(
+                    scan, sealing := asyncio.ensure_future(backing.seal(self._disk_size))
+                )
+                changed, (disk, revision) = scan.result(), sealing.result()
                 memory = Layer(new_layer_id(), data_size(changed.extents) if changed else 0)
-                freeze = may_freeze and (not changed or memory.stored_bytes > limit)
+                freeze = may_freeze and (not changed or memory.stored_bytes > self._copy_limit)
                 if changed and not freeze:
                     undo.push_async_callback(self._layers.remove, [memory.id])
+                    began, size = time.monotonic(), memory.stored_bytes
                     memory = await self._layers.pack(
                         memory.id, self._size.memory_bytes, changed, baseline=baseline.name
                     )
+                    self._host.pace.note_copy(size, time.monotonic() - began)
                 frozen = Frozen(vm, self._size.memory_bytes, baseline)
                 checkpoint = Checkpoint(
                     parent=self._head,
@@ -326,7 +342,7 @@ class MicroVm:
                 received = self.link.received
 
                 def record_placement(db: Connection, snapshot_id: str) -> None:
-                    after = Placement(snapshot_id)
+                    after = Placement(snapshot_id, None if next_upper else before.origin)
                     if next_upper and not freeze:
                         after = replace(before, head=snapshot_id, upper=next_upper)
                     record(db, after, received)
@@ -335,20 +351,21 @@ class MicroVm:
                 snapshot = await stack.enter_async_context(committed)
                 undo.pop_all()
 
+            if not next_upper:
+                await look
             if freeze:
-                self._vm, self._frozen = None, vm
+                self._vm, self._frozen = None, vm if next_upper else None
             else:
                 baseline.close()
             if disk is None:
-                stack.push_async_callback(self._layers.remove, [self._upper])
-            self._head, self._upper = snapshot.id, next_upper
+                stack.push_async_callback(self._layers.remove, [backing.upper or ""])
+            self._head, backing.upper = snapshot.id, next_upper
             yield snapshot, revision
 
-    async def _seal(self, upper: str) -> tuple[Layer | None, int]:
-        changes = await self._layers.blockd.changes(self.disk_name, self._disk_path)
-        if not len(changes.extents):
-            return None, changes.revision
-        return await self._layers.seal_upper(upper, self._disk_size, changes), changes.revision
+    @property
+    def _copy_limit(self) -> int:
+        fixed = self._store.settings.copy_limit_mib
+        return self._host.pace.copy_limit if fixed is None else fixed << 20
 
     async def _proceed_if_able(self) -> None:
         with contextlib.suppress(VmmError):

@@ -50,7 +50,7 @@ class Observer:
             journal.count_refusals(db, self._sandbox_id, counted)
 
         with contextlib.suppress(AenvError):
-            counted = await self._machine.egress.refusals() if self._machine.egress else {}
+            counted = await egress.refusals() if (egress := self._machine.berth.egress) else {}
             if any(counted.values()) and counted != self._counted:
                 await self._database.run(record)
                 self._counted = counted
@@ -60,8 +60,10 @@ class Observer:
         await gather_all(self._record_console(), self._record_refusals())
 
     async def sample(self) -> None:
-        """A guest that does not answer gets none."""
+        """A guest that hibernates, or does not answer, gets none."""
         async with self._sampling:
+            if not self._machine.is_sound:
+                return
             if self.samples and now() < self.samples[-1].time + _FRESH_MICROSECONDS:
                 return
             with contextlib.suppress(AenvError, TimeoutError):
@@ -81,4 +83,5 @@ class Observer:
     async def keep_observing(self, seconds: float) -> None:
         while True:
             await asyncio.sleep(seconds)
-            await gather_all(self.record(), self.sample())
+            if self._machine.is_sound:
+                await gather_all(self.record(), self.sample())

@@ -15,7 +15,7 @@ from functools import partial
 from typing import Any
 
 from pydantic import TypeAdapter
-from sqlalchemy import Connection, Row, delete, exists, insert, or_, select
+from sqlalchemy import Connection, Row, bindparam, delete, exists, insert, or_, select
 
 from agentenv.catalog.schema import endings, now, offers, sandboxes, volumes
 from agentenv.errors import Conflict, NotFound, NotRunning, RepositoryUnreachable
@@ -24,6 +24,7 @@ from agentenv.host.tasks import each_of
 from agentenv.repository import documents
 from agentenv.repository.documents import Commit, Member, Turn
 from agentenv.sandboxes import journal, records
+from agentenv.sandboxes.host import Placement
 from agentenv.sandboxes.operations import Operations
 from agentenv.sandboxes.records import Sandbox, State
 from agentenv.snapshots.exchange import Exchange
@@ -52,10 +53,15 @@ class _Contested(NotRunning):
 
 
 _OURS = Offer.TAKEN, Offer.HELD
+_OFFER = select(offers).filter_by(sandbox_id=bindparam("key"))
+_IS_KNOWN = select(
+    exists().where(sandboxes.c.id == bindparam("key"))
+    | exists().where(endings.c.sandbox_id == bindparam("key"))
+)
 
 
 def _offer(db: Connection, sandbox_id: str) -> Row[Any] | None:
-    return db.execute(select(offers).filter_by(sandbox_id=sandbox_id)).first()
+    return db.execute(_OFFER, {"key": sandbox_id}).first()
 
 
 def _set(db: Connection, sandbox_id: str, state: Offer | None, generation: int = 0) -> None:
@@ -170,7 +176,11 @@ class Offers:
             generation = offer.generation + (offer.state != Offer.SENT) if offer else 1
             await self._database.run(_set, sandbox_id, Offer.SENT, generation)
             await self._database.sync()
-            subject = SANDBOX.dump_python(replace(sandbox, idempotency_key=None), mode="json")
+            # Its key and its origin mean something only here.
+            sandbox = replace(
+                sandbox, idempotency_key=None, placement=Placement(commit.snapshot_id)
+            )
+            subject = SANDBOX.dump_python(sandbox, mode="json")
             commit = commit.model_copy(
                 update={"subject": subject, "expires_at": sandbox.expires_at}
             )
@@ -233,8 +243,7 @@ class Offers:
         def look(db: Connection) -> bool:
             if offer := _offer(db, sandbox_id):
                 return offer.state not in _OURS
-            known = (table.primary_key.columns[0] == sandbox_id for table in (sandboxes, endings))
-            return not any(db.scalar(select(exists().where(each))) for each in known)
+            return not db.scalar(_IS_KNOWN, {"key": sandbox_id})
 
         return bool(_ID.fullmatch(sandbox_id)) and await self._database.run(look)
 

@@ -35,6 +35,8 @@ class Options(_Frozen):
     wake_seconds: int = 0
     # At its timeout.
     pause_keeps_memory: bool = True
+    # How long it may be idle before it hibernates. 0 for ever, and None as the server has it.
+    hibernate_seconds: float | None = None
     retention_seconds: int | None = None
     mounts: tuple[Mount, ...] = ()
     extension: dict[str, Any] = Field(default_factory=dict)

@@ -1,18 +1,31 @@
 """Sandboxes in the catalog. Each function is part of a transaction."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from enum import StrEnum
 from typing import Any, Literal
 
-from sqlalchemy import Connection, Row, delete, exists, func, insert, or_, select, update
+from sqlalchemy import Connection, Row, bindparam, delete, exists, func, insert, or_, select, update
 
 from agentenv.catalog.paging import Page, PageRequest, fetch_page
 from agentenv.catalog.schema import endings, now, sandbox_metadata, sandboxes, templates
 from agentenv.errors import NotRunning
 from agentenv.sandboxes import journal
-from agentenv.sandboxes.microvm import Placement
+from agentenv.sandboxes.host import Placement
 from agentenv.sandboxes.options import Options
+
+# Building a statement takes longer than running it, and these are in every operation.
+_BY_ID = sandboxes.c.id == bindparam("key")
+_GET, _SAVE, _ADD = (
+    select(sandboxes).where(_BY_ID),
+    update(sandboxes).where(_BY_ID),
+    insert(sandboxes),
+)
+_COUNT_SPAWN = (
+    update(templates)
+    .where(templates.c.id == bindparam("key"))
+    .values(spawn_count=templates.c.spawn_count + 1, spawned_at=bindparam("time"))
+)
 
 
 class State(StrEnum):
@@ -46,6 +59,8 @@ class Sandbox:
     idempotency_key: str | None = None
     received: dict[int, int] = field(default_factory=dict)
     resumed_at: int = 0
+    hibernated_at: int | None = None
+    hibernated_for: int = 0
 
     @property
     def environment(self) -> dict[str, str]:
@@ -57,6 +72,10 @@ class Sandbox:
         """`ends_at` is when a paused one was paused."""
         kept = self.spec.options.retention_seconds
         return None if kept is None or self.state is State.RUNNING else self.ends_at + kept * 10**6
+
+    def awake(self) -> "Sandbox":
+        slept = now() - self.hibernated_at if self.hibernated_at else 0
+        return replace(self, hibernated_at=None, hibernated_for=self.hibernated_for + slept)
 
     def with_options(self, **changes: object) -> "Sandbox":
         options = self.spec.options.model_copy(update=changes)
@@ -81,7 +100,9 @@ def _sandbox(row: Row[Any]) -> Sandbox:
         state=State(row.state),
         started_at=row.started_at,
         ends_at=row.ends_at,
-        placement=Placement(row.head, row.origin, row.upper, row.vm_id),
+        placement=Placement(row.head, row.origin, row.upper, row.vm_id, row.disk),
+        hibernated_at=row.hibernated_at,
+        hibernated_for=row.hibernated_for,
         idempotency_key=row.idempotency_key,
         received=dict(row.received),
     )
@@ -91,23 +112,23 @@ def _changeable(sandbox: Sandbox) -> dict[str, Any]:
     received = list(sandbox.received.items())
     values = {"state": sandbox.state, "ends_at": sandbox.ends_at, "received": received}
     times = {"resumed_at": sandbox.resumed_at, "expires_at": sandbox.expires_at}
+    times |= {"hibernated_at": sandbox.hibernated_at, "hibernated_for": sandbox.hibernated_for}
     spec = vars(sandbox.spec) | {"options": sandbox.spec.options.model_dump(mode="json")}
-    return values | times | spec | asdict(sandbox.placement)
+    return values | times | spec | vars(sandbox.placement)
 
 
 def add(db: Connection, sandbox: Sandbox) -> None:
     values = {"started_at": sandbox.started_at, "idempotency_key": sandbox.idempotency_key}
     values |= {"id": sandbox.id} | _changeable(sandbox)
-    db.execute(insert(sandboxes), values)
-    spawns = {"spawn_count": templates.c.spawn_count + 1, "spawned_at": sandbox.started_at}
-    db.execute(update(templates).where(templates.c.id == sandbox.spec.template_id).values(spawns))
+    db.execute(_ADD, values)
+    db.execute(_COUNT_SPAWN, {"key": sandbox.spec.template_id, "time": sandbox.started_at})
     pairs = sandbox.spec.metadata.items()
     if rows := [{"sandbox_id": sandbox.id, "key": key, "value": value} for key, value in pairs]:
         db.execute(insert(sandbox_metadata), rows)
 
 
 def save(db: Connection, sandbox: Sandbox, *events: str) -> None:
-    db.execute(update(sandboxes).where(sandboxes.c.id == sandbox.id), _changeable(sandbox))
+    db.execute(_SAVE, {"key": sandbox.id, **_changeable(sandbox)})
     journal.note(db, sandbox.id, *events)
 
 
@@ -123,7 +144,7 @@ def end(db: Connection, sandbox_id: str, reason: str) -> None:
 
 
 def get(db: Connection, sandbox_id: str) -> Sandbox:
-    if row := db.execute(select(sandboxes).where(sandboxes.c.id == sandbox_id)).first():
+    if row := db.execute(_GET, {"key": sandbox_id}).first():
         return _sandbox(row)
     reason = db.scalar(select(endings.c.reason).where(endings.c.sandbox_id == sandbox_id))
     raise NotRunning(sandbox_id, reason or "this server knows no such sandbox")

@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import functools
 import logging
-from collections.abc import Awaitable, Callable, Coroutine
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -35,6 +36,27 @@ class Running:
     machine: MicroVm
     observer: Observer
     chores: dict[str, asyncio.Task[None]] = field(default_factory=dict)
+    # Clients' requests to its guest that are open, and when the last one ended.
+    visits: int = 0
+    idle_since: float = field(default_factory=time.monotonic)
+    reclaimed_at: float = 0
+
+    @property
+    def is_hibernating(self) -> bool:
+        return self.sandbox.hibernated_at is not None
+
+    @property
+    def idle_seconds(self) -> float:
+        return 0 if self.visits else time.monotonic() - self.idle_since
+
+    @contextlib.contextmanager
+    def visited(self) -> Iterator[None]:
+        self.visits += 1
+        try:
+            yield
+        finally:
+            self.visits -= 1
+            self.idle_since = time.monotonic()
 
 
 class Supervisor:
@@ -55,9 +77,10 @@ class Supervisor:
 
     def add(self, running: Running, observing_seconds: float) -> None:
         self._running[running.sandbox.id] = running
-        self.watch(running)
+        if not running.is_hibernating:
+            self.watch(running)
         self.set_alarm(running)
-        self._begin(running, "observer", running.observer.keep_observing(observing_seconds))
+        self.begin_chore(running, "observer", running.observer.keep_observing(observing_seconds))
 
     def let_go(self, running: Running) -> None:
         self._running.pop(running.sandbox.id, None)
@@ -67,9 +90,12 @@ class Supervisor:
     def is_current(self, running: Running) -> bool:
         return self._running.get(running.sandbox.id) is running
 
-    def _begin(self, running: Running, name: str, chore: Coroutine[Any, Any, None]) -> None:
+    def end_chore(self, running: Running, name: str) -> None:
         if name in running.chores:
-            running.chores[name].cancel()
+            running.chores.pop(name).cancel()
+
+    def begin_chore(self, running: Running, name: str, chore: Coroutine[Any, Any, None]) -> None:
+        self.end_chore(running, name)
         running.chores[name] = self._tasks.start(chore, f"{name} of {running.sandbox.id}")
 
     def set_alarm(self, running: Running) -> None:
@@ -86,13 +112,13 @@ class Supervisor:
                     log.warning("sandbox %s is past its timeout: %s", running.sandbox.id, error)
                     await asyncio.sleep(_RETRY_SECONDS)
 
-        self._begin(running, "deadline", wait())
+        self.begin_chore(running, "deadline", wait())
 
     def watch(self, running: Running) -> None:
         vm, sandbox_id = running.machine.vm, running.sandbox.id
 
         async def react(trouble: Trouble) -> None:
-            if not self.is_current(running) or running.machine.vm is not vm:
+            if not self.is_current(running) or not running.machine.runs_on(vm):
                 return
             if trouble is Trouble.STORAGE_FULL:
                 with contextlib.suppress(VmmError):
@@ -119,4 +145,4 @@ class Supervisor:
                         await asyncio.sleep(_RETRY_SECONDS)
                     await self._operations.run(sandbox_id, functools.partial(react, trouble))
 
-        self._begin(running, "watcher", watch())
+        self.begin_chore(running, "watcher", watch())

@@ -1,10 +1,10 @@
 """Snapshots and their layers in the catalog. Each function is part of a transaction."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Sequence
 from enum import StrEnum
 
 import cramjam
-from sqlalchemy import ColumnElement, Connection, delete, exists, insert, select, update
+from sqlalchemy import ColumnElement, Connection, bindparam, delete, exists, insert, select, update
 
 from agentenv.catalog.schema import (
     layers,
@@ -29,6 +29,28 @@ class LayerState(StrEnum):
     WRITTEN = "written"
     DURABLE = "durable"
     LOST = "lost"
+
+
+def is_lost(snapshot_id: ColumnElement[str]) -> ColumnElement[bool]:
+    lost = select(layers.c.id).filter_by(state=LayerState.LOST)
+    links = snapshot_layers.c
+    return exists().where(links.snapshot_id == snapshot_id, links.layer_id.in_(lost))
+
+
+# Building a statement takes longer than running it, and these are in every operation.
+_BY_ID = snapshots.c.id == bindparam("key")
+_MANIFEST = select(snapshots.c.manifest, is_lost(snapshots.c.id)).where(_BY_ID)
+_DEVICE_STATE, _TRACE = (
+    select(snapshots.c[name]).where(_BY_ID) for name in ("device_state", "trace")
+)
+_LAYERS = (
+    select(layers.c.id, layers.c.state, layers.c.stored_bytes)
+    .join(snapshot_layers)
+    .where(snapshot_layers.c.snapshot_id == bindparam("key"))
+)
+_UNNAMED = select(snapshots.c.id).where(
+    *(~exists().where(column == snapshots.c.id) for column in snapshot_references)
+)
 
 
 def add_layer(db: Connection, layer: Layer, state: LayerState, vm_id: str | None = None) -> None:
@@ -57,18 +79,12 @@ def layer_ids(db: Connection) -> set[str]:
 
 def layers_of(db: Connection, snapshot_id: str) -> dict[str, tuple[LayerState, int]]:
     """The state and stored size of each."""
-    query = select(layers).join(snapshot_layers).where(snapshot_layers.c.snapshot_id == snapshot_id)
-    return {row.id: (LayerState(row.state), row.stored_bytes) for row in db.execute(query)}
+    rows = db.execute(_LAYERS, {"key": snapshot_id})
+    return {layer_id: (LayerState(state), size) for layer_id, state, size in rows}
 
 
 def is_durable(db: Connection, snapshot_id: str) -> bool:
     return all(state is LayerState.DURABLE for state, _ in layers_of(db, snapshot_id).values())
-
-
-def is_lost(snapshot_id: ColumnElement[str]) -> ColumnElement[bool]:
-    lost = select(layers.c.id).filter_by(state=LayerState.LOST)
-    links = snapshot_layers.c
-    return exists().where(links.snapshot_id == snapshot_id, links.layer_id.in_(lost))
 
 
 def _link(db: Connection, manifest: Manifest) -> None:
@@ -79,30 +95,41 @@ def _link(db: Connection, manifest: Manifest) -> None:
 def add_snapshot(db: Connection, manifest: Manifest, device_state: bytes) -> None:
     values = {"id": manifest.id, "manifest": manifest.model_dump_json()}
     packed = bytes(cramjam.zstd.compress(device_state, level=1))
-    parents = select(snapshots.c.trace).filter_by(id=manifest.parent)
-    trace = {"trace": (manifest.platform and db.scalar(parents)) or b"", "has_own_trace": False}
+    trace = {
+        "trace": trace_of(db, manifest.parent) if manifest.platform else b"",
+        "has_own_trace": False,
+    }
     db.execute(insert(snapshots), {**values, **trace, "device_state": packed})
     _link(db, manifest)
 
 
-def manifest_of(db: Connection, snapshot_id: str) -> Manifest:
-    text = db.scalar(select(snapshots.c.manifest).where(snapshots.c.id == snapshot_id))
-    if text is None:
+def _manifest_of(db: Connection, snapshot_id: str) -> tuple[Manifest, bool]:
+    if not (row := db.execute(_MANIFEST, {"key": snapshot_id}).first()):
         raise NotFound(f"snapshot {snapshot_id} does not exist")
-    return Manifest.parse(text)
+    return Manifest.parse(row[0]), row[1]
+
+
+def manifest_of(db: Connection, snapshot_id: str) -> Manifest:
+    return _manifest_of(db, snapshot_id)[0]
 
 
 def whole_manifest_of(db: Connection, snapshot_id: str) -> Manifest:
-    if any(state is LayerState.LOST for state, _ in layers_of(db, snapshot_id).values()):
+    manifest, has_lost_layer = _manifest_of(db, snapshot_id)
+    if has_lost_layer:
         raise SnapshotLost(
             "the snapshot is lost: the host or the VMM that held it stopped before it was durable"
         )
-    return manifest_of(db, snapshot_id)
+    return manifest
 
 
 def device_state_of(db: Connection, snapshot_id: str) -> bytes:
-    query = select(snapshots.c.device_state).where(snapshots.c.id == snapshot_id)
-    return bytes(cramjam.zstd.decompress(db.execute(query).scalar_one()))
+    return bytes(
+        cramjam.zstd.decompress(db.execute(_DEVICE_STATE, {"key": snapshot_id}).scalar_one())
+    )
+
+
+def trace_of(db: Connection, snapshot_id: str | None) -> bytes:
+    return db.scalar(_TRACE, {"key": snapshot_id}) or b""
 
 
 def _users_of(db: Connection, layer_id: str) -> Sequence[str]:
@@ -133,14 +160,15 @@ def replace_run(db: Connection, role: Role, run: tuple[str, ...], merged: Layer)
         _link(db, manifest)
 
 
+def unreferenced_among(db: Connection, snapshot_ids: Collection[str]) -> set[str]:
+    return set(db.scalars(_UNNAMED.where(snapshots.c.id.in_(snapshot_ids))))
+
+
 def delete_unreferenced(db: Connection, held: Container[str]) -> tuple[set[str], set[str]]:
     """Returns the snapshots and the layers that went."""
-    unnamed = select(snapshots.c.id).where(
-        *(~exists().where(column == snapshots.c.id) for column in snapshot_references)
-    )
     gone: set[str] = set()
     # Again, because a snapshot takes its variants' references with it.
-    while doomed := [each for each in db.scalars(unnamed).all() if each not in held]:
+    while doomed := [each for each in db.scalars(_UNNAMED).all() if each not in held]:
         for snapshot_id in doomed:
             db.execute(delete(snapshots).where(snapshots.c.id == snapshot_id))
         gone.update(doomed)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from agentenv.catalog.database import Database
 from agentenv.errors import AenvError, StorageError
+from agentenv.host.processes import Process
 from agentenv.host.tasks import Tasks, cancel
 from agentenv.layers.store import LayerStore
 from agentenv.snapshots import records
@@ -60,6 +61,10 @@ class Settler:
     @property
     def pending(self) -> list[str]:
         return list(self._jobs)
+
+    @property
+    def processes(self) -> list[Process]:
+        return [job.frozen.vm.jail.process for job in self._jobs.values() if job.frozen]
 
     async def wait(self, layer_ids: Iterable[str]) -> None:
         """Raises if an attempt fails. Attempts go on all the same."""

@@ -14,6 +14,7 @@ from agentenv.catalog.database import Database
 from agentenv.config import SnapshotSettings
 from agentenv.errors import AenvError, NotFound
 from agentenv.guest.protocol import PROTOCOL
+from agentenv.host.processes import Process
 from agentenv.host.tasks import Tasks
 from agentenv.layers.extents import data_size
 from agentenv.layers.store import Layer, LayerStore
@@ -133,10 +134,9 @@ class SnapshotStore:
     async def device_state(self, snapshot_id: str) -> bytes:
         return await self.database.run(records.device_state_of, snapshot_id)
 
-    async def has_frozen_layer(self, snapshot_id: str) -> bool:
-        if not self.views.frozen:
-            return False
-        return not (await self.manifest(snapshot_id)).layers.isdisjoint(self.views.frozen)
+    def frozen_processes(self) -> list[Process]:
+        """Stopped VMMs, whose memory is free once they have been drained."""
+        return self._settler.processes
 
     async def add_disk(
         self, files: Mapping[Role, Layer], size: MachineSize, defaults: GuestDefaults

@@ -14,7 +14,7 @@ from agentenv.catalog.database import Database
 from agentenv.errors import SnapshotLost, StorageError, VmmError
 from agentenv.layers.blockd import UNIT
 from agentenv.layers.copies import CHUNK
-from agentenv.layers.extents import LENGTH, POSITION, SOURCE, Table, no_extents, stack
+from agentenv.layers.extents import LENGTH, POSITION, SOURCE, Table, data_size, no_extents, stack
 from agentenv.layers.store import LayerStore
 from agentenv.snapshots import records
 from agentenv.snapshots.copies import LayerCache
@@ -84,6 +84,12 @@ class View:
     @property
     def layers(self) -> tuple[str, ...]:
         return self._device.layers
+
+    def bytes_beyond(self, layers: Container[str]) -> int:
+        """How much of its data comes from other layers than these."""
+        table = self._device.table
+        others = [n for n, path in enumerate(table.sources) if Path(path).name not in layers]
+        return data_size(table.extents[np.isin(table.extents[:, SOURCE], others)])
 
     def close(self) -> None:
         self._device.users.discard(self)

@@ -10,7 +10,7 @@ from agentenv.images import debian
 from agentenv.images.dependencies import Dependencies
 from agentenv.images.tools import Progress
 from agentenv.sandboxes.booting import boot_and_snapshot, check_size
-from agentenv.sandboxes.microvm import Host
+from agentenv.sandboxes.host import Host
 from agentenv.snapshots import names
 from agentenv.snapshots.holds import Hold
 from agentenv.snapshots.manifest import DEFAULT_PATH, GuestDefaults, Role

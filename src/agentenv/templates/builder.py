@@ -9,7 +9,8 @@ from agentenv.guest import usage
 from agentenv.images.debian import USER
 from agentenv.images.logins import Login
 from agentenv.sandboxes.booting import reboot, watched
-from agentenv.sandboxes.microvm import Host, MicroVm
+from agentenv.sandboxes.host import Host
+from agentenv.sandboxes.microvm import MicroVm
 from agentenv.snapshots import cache, names
 from agentenv.snapshots.holds import Hold
 from agentenv.snapshots.manifest import Manifest

@@ -10,7 +10,7 @@ from sqlalchemy import Connection
 from agentenv.catalog.schema import now
 from agentenv.errors import AenvError
 from agentenv.host.tasks import Tasks
-from agentenv.sandboxes.microvm import Host
+from agentenv.sandboxes.host import Host
 from agentenv.snapshots import cache
 from agentenv.templates import records
 from agentenv.templates.builder import Builder, Log, Recipe

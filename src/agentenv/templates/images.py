@@ -16,7 +16,7 @@ from agentenv.images.registry import Registries
 from agentenv.images.staging import Staging, receive
 from agentenv.programs import ARCHITECTURES
 from agentenv.sandboxes.booting import reboot
-from agentenv.sandboxes.microvm import Host
+from agentenv.sandboxes.host import Host
 from agentenv.sandboxes.operations import Operations
 from agentenv.snapshots import cache, names
 from agentenv.snapshots.holds import Hold

@@ -13,7 +13,7 @@ from agentenv.host import durable
 from agentenv.images.dependencies import Dependencies
 from agentenv.images.tools import Progress
 from agentenv.sandboxes.booting import boot_and_snapshot, running
-from agentenv.sandboxes.microvm import Host
+from agentenv.sandboxes.host import Host
 from agentenv.sandboxes.scripts import run_script
 from agentenv.templates.base import base_disk
 from agentenv.vmm.drivers import Drivers, Machine
@@ -73,7 +73,8 @@ async def _round_trip(host: Host, dependencies: Dependencies) -> None:
             await run_script(machine, f"echo {word} | tee /dev/shm/word >word; sync")
             snapshot = await machine.pause(lambda *_: None, AenvError("it is paused"))
         with snapshot:
-            async with running(host, snapshot.id) as machine:
+            # Over the first one's memory, where the VMM allows that.
+            async with running(host, snapshot.id, origin=booted.id) as machine:
                 found = await run_script(machine, "cat /dev/shm/word; dd if=word iflag=direct")
     if found.count(word.encode()) != 2:
         raise VmmError(f"the guest's memory or disk changed across a checkpoint: {found[:200]!r}")

@@ -11,7 +11,7 @@ from agentenv.catalog.schema import variants
 from agentenv.config import LARGEST_DISK_MIB
 from agentenv.errors import InvalidRequest, NotFound, naming
 from agentenv.sandboxes.booting import reboot
-from agentenv.sandboxes.microvm import Host
+from agentenv.sandboxes.host import Host
 from agentenv.sandboxes.operations import Operations
 from agentenv.snapshots import cache, names
 from agentenv.snapshots.manifest import Drive, Manifest, Role

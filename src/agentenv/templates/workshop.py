@@ -5,7 +5,8 @@ from collections.abc import AsyncIterator
 
 from agentenv.guest.protocol import Flush, Request
 from agentenv.sandboxes.booting import running, watched
-from agentenv.sandboxes.microvm import Host, MicroVm
+from agentenv.sandboxes.host import Host
+from agentenv.sandboxes.microvm import MicroVm
 from agentenv.snapshots import cache
 from agentenv.snapshots.holds import Hold
 from agentenv.snapshots.names import Tagged

@@ -67,6 +67,8 @@ def survey(settings: Settings) -> Survey:
         consider(wants_firecracker, lambda: FirecrackerMachine.probe(settings, "diff"))
         consider(wants_qemu and accelerator != "tcg", lambda: QemuMachine.probe(settings, "kvm"))
     consider(wants_qemu and accelerator != "kvm", lambda: QemuMachine.probe(settings, "tcg"))
+    for machine in (*found.candidates, *found.others):
+        found.others.extend(machine.earlier() if isinstance(machine, QemuMachine) else ())
     return found
 
 
@@ -107,7 +109,3 @@ class Drivers:
             f"the snapshot was taken on {saved}, and this host has {self.default.platform}."
             " Its disk can still be booted: ask for memory: false"
         )
-
-    async def close(self) -> None:
-        for driver in self._drivers:
-            await driver.close()

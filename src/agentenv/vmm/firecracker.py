@@ -9,19 +9,18 @@ import aiohttp
 
 from agentenv.config import MachineSettings
 from agentenv.errors import VmmError
-from agentenv.host.confinement import SCRATCH
+from agentenv.host.confinement import SCRATCH, Shared
 from agentenv.host.jail import Jail, Jailer, Program
 from agentenv.host.sparse import allocated_ranges
 from agentenv.host.tasks import gather_all, undone_on_failure
 from agentenv.layers.extents import Table, make_extents
-from agentenv.network.slot import Slot, replace_taps_of, slot_or_new
+from agentenv.network.slot import Slot, replace_taps_of
 from agentenv.vmm import firecracker_machine as requests
 from agentenv.vmm import hardware as parts
 from agentenv.vmm.console import Console
 from agentenv.vmm.firecracker_machine import FirecrackerMachine, Request
-from agentenv.vmm.interface import ANSWER_SECONDS, BootFiles, Hardware, Trouble, read_state
-from agentenv.vmm.pagemap import Region, changed_pages, mapped_regions
-from agentenv.vmm.spares import Spares
+from agentenv.vmm.interface import ANSWER_SECONDS, BootFiles, Hardware, Overlay, Trouble, read_state
+from agentenv.vmm.pagemap import Region, changed_pages, mapped_regions, without
 
 CONSOLE = "console"
 
@@ -41,6 +40,8 @@ class FirecrackerVm:
         self._session: aiohttp.ClientSession | None = None
         self._regions: list[Region] = []
         self._to_proceed = [requests.RESUME]
+        self._takes_diffs = False
+        self._once_loaded: list[Request] = []
 
     @classmethod
     async def launch(cls, machine: FirecrackerMachine, jail: Jail, slot: Slot) -> Self:
@@ -104,14 +105,21 @@ class FirecrackerVm:
         await self._remember([])
         self._to_proceed = [requests.START, *once_started]
 
-    async def load(self, *, takes_diffs: bool) -> None:
-        await self.send(requests.load_request(track_dirty_pages=takes_diffs))
+    def stage(self, once_loaded: list[Request], *, takes_diffs: bool) -> None:
+        self._once_loaded, self._takes_diffs = once_loaded, takes_diffs
+
+    async def load(self, state: bytes, overlay: Overlay | None = None) -> None:
+        await self.jail.write(parts.STATE, state)
+        load = requests.load_request(track_dirty_pages=self._takes_diffs)
+        await self.send(load, *self._once_loaded)
         regions = []
-        if not takes_diffs:
+        if not self._takes_diffs:
             # Before it runs: its balloon cuts holes in the mapping.
             regions = await asyncio.to_thread(mapped_regions, self.jail.process.pid, parts.MEMORY)
             if not regions:
                 raise VmmError("Firecracker has not mapped the memory file")
+        if overlay:
+            await overlay(without(regions, requests.OWN_MEMORY))
         await self._remember(regions)
 
     async def _remember(self, regions: list[Region]) -> None:
@@ -191,43 +199,32 @@ class FirecrackerDriver:
     ) -> None:
         self.machine = machine
         self.platform = machine.platform
+        self.takes_overlays = machine.takes_overlays
         self._jailer = jailer
-        self._settings = settings
         self._limit = requests.limit_request(settings.disk_rate_limit)
-        self._spares = Spares(lambda: self._launch(None))
 
-    async def _launch(self, slot: Slot | None) -> FirecrackerVm:
-        async with slot_or_new(slot, self._settings.network_rate_limit) as used:
-            return await FirecrackerVm.launch(self.machine, await self._jailer.create(), used)
+    async def start_empty(self, slot: Slot) -> FirecrackerVm:
+        return await FirecrackerVm.launch(self.machine, await self._jailer.create(), slot)
 
-    async def _empty_vm(self, hardware: Hardware) -> FirecrackerVm:
-        spare = None if hardware.slot else self._spares.take()
-        return spare or await self._launch(hardware.slot)
+    async def _fitted(self, hardware: Hardware, files: dict[str, Shared]) -> FirecrackerVm:
+        vm = hardware.empty or await self.start_empty(hardware.slot)
+        assert isinstance(vm, FirecrackerVm)
+        async with undone_on_failure(vm.kill):
+            await gather_all(
+                vm.jail.limit(parts.limits(hardware.size)),
+                vm.jail.share(parts.storage(hardware) | files),
+            )
+        return vm
 
     async def boot(self, hardware: Hardware, files: BootFiles) -> FirecrackerVm:
-        vm = await self._empty_vm(hardware)
+        vm = await self._fitted(hardware, parts.boot_files(files))
         async with undone_on_failure(vm.kill):
-            await vm.jail.limit(parts.limits(hardware.size))
-            await vm.jail.share(parts.storage(hardware) | parts.boot_files(files))
             # Its memory is anonymous, so only a diff can find what it holds.
             asked = requests.boot_requests(hardware.size, files.arguments, track_dirty_pages=True)
             await vm.boot(asked, [self._limit])
         return vm
 
-    async def restore(self, hardware: Hardware, state: bytes) -> FirecrackerVm:
-        vm = await self._empty_vm(hardware)
-        async with undone_on_failure(vm.kill):
-            await gather_all(
-                vm.jail.limit(parts.limits(hardware.size)),
-                vm.jail.share(parts.storage(hardware)),
-                vm.jail.write(parts.STATE, state),
-            )
-            await vm.load(takes_diffs=self.machine.route == "diff")
-            await vm.send(self._limit)
+    async def stage(self, hardware: Hardware) -> FirecrackerVm:
+        vm = await self._fitted(hardware, {})
+        vm.stage([self._limit], takes_diffs=self.machine.route == "diff")
         return vm
-
-    def start_ahead(self, count: int) -> None:
-        self._spares.keep(count)
-
-    async def close(self) -> None:
-        await self._spares.close()

@@ -20,6 +20,8 @@ MOST_VCPUS = 32
 _HARDWARE = 1
 _OLDEST = (1, 16)
 _REFILLS_PER_SECOND = 10
+# Where a load writes the guest's new generation ID and clock, on x86-64. Guests only read it.
+OWN_MEMORY = range(0xA0000, 0xE0000)
 
 # How a checkpoint finds changed memory. docs/architecture.md compares them.
 Route = Literal["pagemap", "diff"]
@@ -67,7 +69,7 @@ class FirecrackerMachine:
             cpu=hardware.host_cpu(),
             clock_khz=0,
         )
-        runtime = runtime_of(binary) | hardware.devices(kvm=True)
+        runtime = runtime_of(binary) | hardware.devices("/dev/net/tun", "/dev/kvm")
         if platform.architecture == "aarch64":
             # It describes the host's caches and CPU to the guest.
             runtime["/sys/devices/system/cpu"] = Shared(Path("/sys/devices/system/cpu"))
@@ -76,6 +78,13 @@ class FirecrackerMachine:
     def __str__(self) -> str:
         slower = ", with diff snapshots" if self.route == "diff" else ""
         return f"Firecracker {self.platform.version}{slower}"
+
+    @property
+    def takes_overlays(self) -> bool:
+        """Its memory is mapped only by the load, which must therefore read none of it. That is
+        known of this series. On arm64, KVM reads the interrupt controller's tables."""
+        is_known = self.platform.version.startswith("1.16.")
+        return is_known and self.route == "pagemap" and self.platform.architecture == "x86_64"
 
     @property
     def has_own_filter(self) -> bool:

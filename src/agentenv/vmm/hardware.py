@@ -28,14 +28,13 @@ _VMM_BYTES = 384 << 20
 _VMM_TASKS = 256
 
 
-def devices(*, kvm: bool) -> dict[str, Shared]:
-    paths = ("/dev/null", "/dev/urandom", "/dev/net/tun", *(["/dev/kvm"] if kvm else []))
-    return {path: Shared(Path(path)) for path in paths}
+def devices(*more: str) -> dict[str, Shared]:
+    return {path: Shared(Path(path)) for path in ("/dev/null", "/dev/urandom", *more)}
 
 
-def storage(hardware: Hardware, memory: Access = Access.READ) -> dict[str, Shared]:
+def storage(hardware: Hardware) -> dict[str, Shared]:
     return {
-        MEMORY: Shared(hardware.memory, memory),
+        MEMORY: Shared(hardware.memory),
         DISK: Shared(hardware.disk, Access.WRITE),
         MODULES: Shared(hardware.modules),
     }

@@ -1,6 +1,7 @@
 """What every VMM driver offers."""
 
 import asyncio
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
@@ -12,12 +13,16 @@ from agentenv.errors import VmmError
 from agentenv.host.jail import Jail
 from agentenv.layers.extents import Table
 from agentenv.network.slot import Slot
+from agentenv.vmm.pagemap import Region
 
 # Two calibrations of one clock differ a little.
 _CLOCK_TOLERANCE = 0.01
 _LARGEST_STATE = 64 << 20
 
 ANSWER_SECONDS = 120
+
+# Writes a snapshot's pages over those that a VMM has mapped in these regions.
+Overlay = Callable[[Sequence[Region]], Awaitable[None]]
 
 
 class MachineSize(BaseModel):
@@ -68,12 +73,13 @@ class Platform(BaseModel):
 @dataclass(frozen=True)
 class Hardware:
     size: MachineSize
-    # None for a new one, which `Slot.of_process` then finds.
-    slot: Slot | None
+    slot: Slot
     # Mapped privately: the VMM's own pages then hold every change.
     memory: Path
     disk: Path
     modules: Path
+    # What `Driver.start_empty` gave for this slot.
+    empty: "Vm | None" = None
 
 
 @dataclass(frozen=True)
@@ -99,6 +105,9 @@ class Vm(Protocol):
     """One VMM process. It is named by its jail's directory."""
 
     jail: Jail
+
+    async def load(self, state: bytes, overlay: Overlay | None = None) -> None:
+        """Makes a staged VM a snapshot's guest, stopped."""
 
     async def stop(self) -> None:
         """Stops the vCPUs."""
@@ -138,16 +147,15 @@ class Driver(Protocol):
     most_vcpus: int
     # If so, the guest would take the host's I/O errors for its own, and must not be shown them.
     passes_on_io_errors: bool
+    takes_overlays: bool
+
+    async def start_empty(self, slot: Slot) -> Vm | None:
+        """None unless the VMM can start before it knows anything of its guest."""
 
     async def boot(self, hardware: Hardware, files: BootFiles) -> Vm: ...
 
-    async def restore(self, hardware: Hardware, state: bytes) -> Vm: ...
-
-    def start_ahead(self, count: int) -> None:
-        """Keeps that many processes ready, if the VMM can start before it knows its guest."""
-
-    async def close(self) -> None:
-        """Ends the processes that are only kept ready."""
+    async def stage(self, hardware: Hardware) -> Vm:
+        """Does all of a restore that needs no device state. The disk's content may yet change."""
 
 
 async def read_state(path: Path) -> bytes:

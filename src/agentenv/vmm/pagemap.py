@@ -43,6 +43,15 @@ def mapped_regions(pid: int, name: str) -> list[Region]:
     return sorted(regions)
 
 
+def without(regions: Sequence[Region], offsets: range) -> list[Region]:
+    pieces = []
+    for offset, address, length in regions:
+        after = max(offset, offsets.stop)
+        pieces.append(Region(offset, address, min(length, offsets.start - offset)))
+        pieces.append(Region(after, address + after - offset, offset + length - after))
+    return [piece for piece in pieces if piece.length > 0]
+
+
 def _private_runs(pagemap: int, region: Region) -> Extents:
     page = mmap.PAGESIZE
     wanted = region.length // page * 8

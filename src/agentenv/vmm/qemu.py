@@ -3,9 +3,11 @@
 import asyncio
 import base64
 import contextlib
+import io
 import os
 import socket
 from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self
 
 from qemu.qmp import EventListener, QMPClient, QMPError
@@ -17,12 +19,12 @@ from agentenv.host.jail import Jail, Jailer, Program
 from agentenv.host.processes import connect_to, listen_at
 from agentenv.host.tasks import cancel, gather_all, undone_on_failure
 from agentenv.layers.extents import Table
-from agentenv.network.slot import CARDS, Slot, replace_taps_of, slot_or_new
+from agentenv.network.slot import CARDS, Slot
 from agentenv.vmm import hardware as parts
 from agentenv.vmm.console import Tail
-from agentenv.vmm.interface import ANSWER_SECONDS, BootFiles, Hardware, Trouble, read_state
-from agentenv.vmm.pagemap import changed_pages
-from agentenv.vmm.qemu_machine import QemuMachine
+from agentenv.vmm.interface import ANSWER_SECONDS, BootFiles, Hardware, Overlay, Trouble, read_state
+from agentenv.vmm.pagemap import Region, changed_pages, mapped_regions
+from agentenv.vmm.qemu_machine import MEMORY_RULES, QemuMachine
 
 _SOCKET = "qmp"
 _CONSOLE_PIECE = 16384
@@ -46,6 +48,9 @@ class QemuVm:
         self._monitor = _Monitor()
         self._console = Tail()
         self._socket: socket.socket
+        # While it is staged: the file that it will load, and where its memory is.
+        self._state: io.FileIO | None = None
+        self._regions: list[Region] = []
 
     @classmethod
     async def launch(
@@ -53,10 +58,16 @@ class QemuVm:
     ) -> Self:
         self = cls(jail)
         async with undone_on_failure(self.kill):
-            with listen_at(jail.directory / _SOCKET) as listener:
-                chardev = f"socket,id=qmp,fd={listener.fileno()},server=on,wait=off"
+            with contextlib.ExitStack() as stack:
+                taps = [stack.enter_context(tap).fileno() for tap in await slot.open_taps()]
+                listener = stack.enter_context(listen_at(jail.directory / _SOCKET)).fileno()
+                chardev = f"socket,id=qmp,fd={listener},server=on,wait=off"
                 arguments = [*arguments, "-chardev", chardev, "-mon", "chardev=qmp,mode=control"]
-                program = Program(arguments, files, [parts.STATE], [listener.fileno()])
+                for card, tap in zip(CARDS, taps, strict=True):
+                    arguments += ["-netdev", f"tap,id={card.tap},fd={tap}"]
+                program = Program(arguments, files, [parts.STATE], [listener, *taps])
+                if parts.MEMORY in files:
+                    program = replace(program, stdin=parts.MEMORY, rules=MEMORY_RULES)
                 await jail.start(program, slot.namespace)
             await self._connect()
             jail.withdraw_if_device(parts.DISK)
@@ -99,13 +110,32 @@ class QemuVm:
         finally:
             await cancel(event, exited)
 
-    async def migrate(self, command: str, fd: int) -> None:
-        """Runs `migrate` or `migrate-incoming` on an open file, to its end."""
+    async def give(self, fd: int) -> None:
+        """An open file for the next migration."""
         events = [{"capability": "events", "state": True}]
         await self.execute("migrate-set-capabilities", capabilities=events)
         async with self._talking("getfd"):
             socket.send_fds(self._socket, [b" "], [fd])
         await self.execute("getfd", fdname=parts.STATE)
+
+    async def stage(self) -> None:
+        self._state = io.FileIO(os.memfd_create("state"), "r+")
+        await self.give(self._state.fileno())
+        self._regions = await asyncio.to_thread(mapped_regions, self.jail.process.pid, parts.MEMORY)
+
+    async def load(self, state: bytes, overlay: Overlay | None = None) -> None:
+        assert self._state
+        with self._state:
+            os.pwrite(self._state.fileno(), state, 0)
+        if overlay:
+            if not self._regions:
+                raise VmmError("QEMU has not mapped the memory file")
+            # First, since its devices read their queues as they load.
+            await overlay(self._regions)
+        await self.migrate("migrate-incoming")
+
+    async def migrate(self, command: str) -> None:
+        """Runs `migrate` or `migrate-incoming` to its end."""
         await self.execute(command, uri=f"fd:{parts.STATE}")
         async with self._talking(command):
             while event := await self._event(self._monitor.migration):
@@ -130,10 +160,8 @@ class QemuVm:
         return await asyncio.to_thread(changed_pages, self.jail.process.pid, parts.MEMORY)
 
     async def release_network(self) -> None:
-        for card in CARDS:
-            await self.execute("netdev_del", id=card.tap)
-        # Later versions go on holding them.
-        await replace_taps_of(self.jail.process.pid)
+        # Later versions go on holding them, until `open_taps` replaces them.
+        await gather_all(*(self.execute("netdev_del", id=card.tap) for card in CARDS))
 
     async def next_trouble(self) -> Trouble:
         event = await self._event(self._monitor.troubles)
@@ -165,6 +193,8 @@ class QemuVm:
         return (await self._tail()).news()
 
     async def kill(self) -> None:
+        if self._state:
+            self._state.close()
         await self.jail.destroy()
         # It raises whatever ended the connection, which here is the kill.
         with contextlib.suppress(QMPError, OSError, EOFError):
@@ -174,6 +204,7 @@ class QemuVm:
 class QemuDriver:
     most_vcpus = MOST_VCPUS
     passes_on_io_errors = False
+    takes_overlays = True
 
     def __init__(self, machine: QemuMachine, jailer: Jailer, settings: MachineSettings) -> None:
         self.machine = machine
@@ -187,31 +218,21 @@ class QemuDriver:
         machine, settings = self.machine, self._settings
         is_direct = await asyncio.to_thread(hardware.disk.is_block_device)
         arguments[:0] = machine.arguments(hardware.size, settings.disk_rate_limit, direct=is_direct)
-        files |= machine.runtime | parts.storage(hardware, machine.memory_access)
-        async with slot_or_new(hardware.slot, settings.network_rate_limit) as slot:
-            return await QemuVm.launch(arguments, files, await self._jailer.create(), slot)
-
-    async def boot(self, hardware: Hardware, files: BootFiles) -> QemuVm:
-        arguments = self.machine.boot_arguments(files.arguments)
-        vm = await self._launch(hardware, arguments, parts.boot_files(files))
+        files |= machine.runtime | parts.storage(hardware)
+        vm = await QemuVm.launch(arguments, files, await self._jailer.create(), hardware.slot)
         async with undone_on_failure(vm.kill):
             await vm.jail.limit(parts.limits(hardware.size))
         return vm
 
-    async def restore(self, hardware: Hardware, state: bytes) -> QemuVm:
-        with os.fdopen(os.memfd_create("state"), "w+b") as file:
-            file.write(state)
-            file.seek(0)
-            vm = await self._launch(hardware, ["-incoming", "defer"], {})
-            async with undone_on_failure(vm.kill):
-                await gather_all(
-                    vm.jail.limit(parts.limits(hardware.size)),
-                    vm.migrate("migrate-incoming", file.fileno()),
-                )
-        return vm
-
-    def start_ahead(self, count: int) -> None:
+    async def start_empty(self, slot: Slot) -> None:
         """QEMU needs its guest's size and files from the start."""
 
-    async def close(self) -> None:
-        """It keeps none."""
+    async def boot(self, hardware: Hardware, files: BootFiles) -> QemuVm:
+        arguments = self.machine.boot_arguments(files.arguments)
+        return await self._launch(hardware, arguments, parts.boot_files(files))
+
+    async def stage(self, hardware: Hardware) -> QemuVm:
+        vm = await self._launch(hardware, ["-incoming", "defer"], {})
+        async with undone_on_failure(vm.kill):
+            await vm.stage()
+        return vm

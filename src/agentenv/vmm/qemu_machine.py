@@ -1,24 +1,25 @@
 """Which QEMU to run, and the virtual hardware to ask it for."""
 
+import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, Self
 
 from agentenv.config import DiskRateLimit, Settings
 from agentenv.errors import HostError
 from agentenv.host import probes
-from agentenv.host.confinement import Access, Shared
+from agentenv.host.confinement import Shared
 from agentenv.host.jail import runtime_of
+from agentenv.host.seccomp import MASKED_EQUALS, Rule
 from agentenv.network.slot import CARDS
 from agentenv.programs import ARCHITECTURES
 from agentenv.vmm import hardware
 from agentenv.vmm.interface import MachineSize, Platform
 
-_HARDWARE = 1
+# The first had no balloon.
+_HARDWARE = 2
 _OLDEST = (7, 2)
-# The first that can map a file privately without opening it for writing.
-_MAPS_READ_ONLY = (8, 2)
 # Before it, an emulated CPU can go on running code that another has just changed. Linux patches
 # itself, and now and then panics.
 _EMULATES_IN_PARALLEL = (8, 1)
@@ -26,6 +27,16 @@ _EMULATES_IN_PARALLEL = (8, 1)
 # operand. Linux allocates memory with it, and on a busy host a restored guest now and then panics.
 _EMULATES_WIDE_EXCHANGE = (8, 0)
 _SANDBOX = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"
+
+# QEMU frees what its balloon reports only if it has opened the memory file for writing, and has
+# punched a hole in it. Siblings share that file, so QEMU is only let believe so. It gets the file
+# read-only as descriptor 0, which is what its one plain `open` for writing then returns.
+_PLAINLY_WRITING = MASKED_EQUALS, os.O_ACCMODE | os.O_CLOEXEC | os.O_CREAT, os.O_RDWR
+MEMORY_RULES = (
+    Rule("open", 0, (1, *_PLAINLY_WRITING)),
+    Rule("openat", 0, (2, *_PLAINLY_WRITING)),
+    Rule("fallocate", 0, (0, MASKED_EQUALS, 0xFFFFFFFF, 0)),
+)
 
 
 @dataclass(frozen=True)
@@ -52,7 +63,6 @@ class QemuMachine:
     platform: Platform
     runtime: dict[str, Shared]
     has_own_filter: bool
-    memory_access: Access
     emulator_threads: Literal["single", "multi"]
     has_faulty_wide_exchange: bool
 
@@ -85,14 +95,18 @@ class QemuMachine:
             ),
             runtime_of(binary)
             | {str(path): Shared(path) for path in directories}
-            | hardware.devices(kvm=not emulated),
+            | hardware.devices(*["/dev/kvm"] * (not emulated)),
             has_own_filter="\n-sandbox" in usage,
-            memory_access=Access.READ if series >= _MAPS_READ_ONLY else Access.WRITE,
             emulator_threads="multi" if series >= _EMULATES_IN_PARALLEL else "single",
             has_faulty_wide_exchange=(
                 emulated and architecture == "x86_64" and series < _EMULATES_WIDE_EXCHANGE
             ),
         )
+
+    def earlier(self) -> list[Self]:
+        """With the hardware that earlier releases took snapshots of."""
+        platforms = (self.platform.model_copy(update={"hardware": n}) for n in range(1, _HARDWARE))
+        return [replace(self, platform=platform) for platform in platforms]
 
     def __str__(self) -> str:
         return f"QEMU {self.platform.version} {'under emulation' if self._emulated else 'on KVM'}"
@@ -109,7 +123,6 @@ class QemuMachine:
         memory = "memory-backend-ram"
         if maps_memory:
             memory = f"memory-backend-file,mem-path={hardware.MEMORY},share=off"
-            memory += ",readonly=on,rom=off" if self.memory_access is Access.READ else ""
         emulator = f"tcg,tb-size=128,thread={self.emulator_threads}"
         console = f"ringbuf,id=console,size={hardware.CONSOLE_SIZE}"
         arguments = [
@@ -141,14 +154,17 @@ class QemuMachine:
         arguments += ["-drive", f"file={hardware.MODULES},{drive},id=modules,readonly=on"]
         devices = ["virtio-blk-device,drive=disk", "virtio-blk-device,drive=modules"]
         for card in CARDS:
-            arguments += ["-netdev", f"tap,id={card.tap},ifname={card.tap},script=no,downscript=no"]
             devices.append(f"virtio-net-device,netdev={card.tap},mac={card.guest_mac.hex(':')}")
+        if self.platform.hardware > 1:
+            devices.append("virtio-balloon-device,free-page-reporting=on,page-poison=off")
         for device in reversed(devices) if board.numbers_backwards else devices:
             arguments += ["-device", device]
         return arguments
 
     def boot_arguments(self, extra: str = "") -> list[str]:
         line = f"{_BOARDS[self.platform.architecture].kernel_arguments} {hardware.KERNEL_ARGUMENTS}"
+        # Free memory is given back in pieces of 128 KiB, where the default is 2 MiB.
+        line += " page_reporting.page_reporting_order=5"
         if self.platform.clock_khz:
             # The emulator has no timer to calibrate against.
             line += f" tsc_early_khz={self.platform.clock_khz} tsc=reliable no_timer_check"

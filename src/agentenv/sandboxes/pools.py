@@ -1,0 +1,242 @@
+"""Starts microVMs, from the furthest stage that has been prepared: warm, staged, or a berth."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import math
+import os
+import time
+from dataclasses import dataclass
+from typing import Any
+
+from agentenv.errors import AenvError, GuestUnreachable
+from agentenv.guest import commands
+from agentenv.host import pressure
+from agentenv.host.tasks import Tasks, gather_all, undone_on_failure
+from agentenv.network.policy import Policy
+from agentenv.sandboxes.admission import Admission
+from agentenv.sandboxes.berth import Berth
+from agentenv.sandboxes.host import Host
+from agentenv.sandboxes.microvm import MicroVm, choose_origin
+from agentenv.sandboxes.options import Options
+from agentenv.sandboxes.records import Sandbox
+from agentenv.sandboxes.shelves import Shelf
+from agentenv.snapshots import records
+from agentenv.snapshots.manifest import Manifest
+
+log = logging.getLogger(__name__)
+
+# A template with this many creates in the time that demand is remembered.
+_BUSY = 3
+# The second runs on what the first has left behind, as later ones will.
+_WARM_UPS = 2
+_WARM_UP_SECONDS = 120
+_TICK_SECONDS = 1
+# So that a refill does not compete with the start that it is to replace.
+_DELAY_SECONDS = 0.1
+
+
+@dataclass(frozen=True)
+class Stock:
+    berths: int
+    staged: int
+    warm: int
+    # How many of all three are yet to be made.
+    missing: int
+
+
+class Pools:
+    def __init__(self, host: Host, admission: Admission) -> None:
+        self._host, self._admission, self._settings = host, admission, host.settings.pool
+        self._berths = Shelf(self._make_berth, self._settings.demand_secs)
+        # Both by the snapshot that they have mapped.
+        self._staged: dict[str, Shelf[MicroVm]] = {}
+        self._warm: dict[str, Shelf[MicroVm]] = {}
+        self._was_used = asyncio.Event()
+        self._tending = asyncio.Lock()
+        self._tasks = Tasks()
+        self._is_open = False
+
+    def open(self) -> None:
+        self._is_open = True
+        self._tasks.start(self._tend_forever(), "pools")
+
+    async def start(self, sandbox: Sandbox, *, may_be_warm: bool, users: int) -> MicroVm:
+        """Stopped, and with its way out. `users` are starting from this head together."""
+        options, head = (
+            sandbox.spec.options,
+            await self._host.store.manifest(sandbox.placement.head),
+        )
+        self._host.driver_for(head.platform)
+        origin = await choose_origin(self._host, head, sandbox.placement.origin, users)
+        machine = None
+        if may_be_warm and head.platform:
+            machine = (warm := self._shelf(head, is_warm=True)).take()
+            self._note(warm, options.policy)
+        if not machine:
+            machine = await self._take_staged(origin, options, is_noted=may_be_warm)
+            async with undone_on_failure(machine.abandon):
+                await machine.load(head)
+        async with undone_on_failure(machine.abandon):
+            await machine.berth.connect(options)
+        machine.link.resume_from(sandbox.received)
+        return machine
+
+    async def expect(self, sandbox: Sandbox) -> None:
+        """For one that has been paused, and will likely be resumed."""
+        if origin := sandbox.placement.origin:
+            with contextlib.suppress(AenvError):
+                shelf = self._staged.get(origin) or self._shelf(
+                    await self._host.store.manifest(origin), is_warm=False
+                )
+                if not shelf.peak:
+                    self._note(shelf, sandbox.spec.options.policy)
+
+    def _note(self, shelf: Shelf[Any], policy: Policy) -> None:
+        shelf.note_demand(policy)
+        self._was_used.set()
+
+    def _shelf(self, manifest: Manifest, *, is_warm: bool) -> Shelf[MicroVm]:
+        shelves, make = (
+            (self._warm, self._make_warm) if is_warm else (self._staged, self._make_staged)
+        )
+        if manifest.id not in shelves:
+            shelves[manifest.id] = Shelf(
+                functools.partial(make, manifest), self._settings.demand_secs
+            )
+        return shelves[manifest.id]
+
+    async def _take_staged(self, origin: Manifest, options: Options, *, is_noted: bool) -> MicroVm:
+        if origin.platform:
+            machine = (shelf := self._shelf(origin, is_warm=False)).take()
+            if not is_noted:
+                self._note(shelf, options.policy)
+            if machine:
+                return machine
+        berth = None
+        if self._host.driver_for(origin.platform) is self._host.drivers.default:
+            berth = self._berths.take()
+            self._note(self._berths, options.policy)
+        return await self._stage(berth or await Berth.create(self._host), origin, options)
+
+    async def _stage(self, berth: Berth, origin: Manifest, options: Options) -> MicroVm:
+        machine = MicroVm(self._host, berth, origin)
+        async with undone_on_failure(machine.abandon):
+            await gather_all(machine.stage(origin), berth.connect(options))
+        return machine
+
+    async def _make_berth(self, policy: Policy) -> Berth:
+        return await Berth.prepare(self._host, self._host.drivers.default, policy)
+
+    async def _make_staged(self, origin: Manifest, policy: Policy) -> MicroVm:
+        return await self._stage(await Berth.create(self._host), origin, Options(policy=policy))
+
+    async def _make_warm(self, template: Manifest, policy: Policy) -> MicroVm:
+        """It runs with no way out, and then waits stopped, so the template's programs go no further
+        and use no CPU."""
+        machine, defaults = await MicroVm.start(self._host, template), template.defaults
+        context = defaults.environment, defaults.user, defaults.workdir
+        launch = commands.Launch(["/bin/bash", "-l", "-c", "true"], *context)
+        async with undone_on_failure(machine.abandon):
+            await machine.vm.proceed()
+            try:
+                async with asyncio.timeout(_WARM_UP_SECONDS):
+                    for _ in range(_WARM_UPS):
+                        await commands.run(machine.link, launch)
+            except TimeoutError:
+                raise GuestUnreachable("the guest did not finish a short command") from None
+            await machine.vm.stop()
+            await machine.berth.connect(Options(policy=policy))
+        return machine
+
+    def _plan(self) -> dict[Shelf[Any], int]:
+        """How many each shelf is to have. The busiest are served first, and then all in turn."""
+        asked = [(s, s.peak * (s.requests >= _BUSY)) for s in self._warm.values()]
+        asked += [(shelf, shelf.peak) for shelf in self._staged.values()]
+        asked.sort(key=lambda pair: -pair[0].requests)
+        most, plan = self._settings.high_watermark, dict.fromkeys([s for s, _ in asked], 0)
+        if not self._is_open or self._admission.shortfall > 0:
+            return plan | {self._berths: 0}
+        turns = (shelf for turn in range(most) for shelf, count in asked if count > turn)
+        for _, shelf in zip(range(most), turns, strict=False):
+            plan[shelf] += 1
+        return {
+            self._berths: max(self._settings.low_watermark, min(most, self._berths.peak)),
+            **plan,
+        }
+
+    @property
+    def stock(self) -> Stock:
+        missing = sum(max(0, count - len(shelf.ready)) for shelf, count in self._plan().items())
+        staged, warm = (
+            sum(len(s.ready) for s in each.values()) for each in (self._staged, self._warm)
+        )
+        return Stock(len(self._berths.ready), staged, warm, missing)
+
+    async def _trim(self) -> None:
+        self._berths.forget_demand()
+        if ids := [*self._staged, *self._warm]:
+            # Or a pool would keep a deleted template's layers.
+            gone = await self._host.store.database.run(records.unreferenced_among, ids)
+            for snapshot_id, shelf in (*self._staged.items(), *self._warm.items()):
+                shelf.forget_demand(math.inf if snapshot_id in gone else None)
+        await self._discard_surplus()
+
+    async def _discard_surplus(self) -> None:
+        surplus = [item for s, count in self._plan().items() for item in s.take_surplus(count)]
+        for shelves in (self._staged, self._warm):
+            for snapshot_id in [key for key, shelf in shelves.items() if not shelf.requests]:
+                del shelves[snapshot_id]
+        await gather_all(*(item.abandon() for item in surplus))
+
+    async def _refill(self) -> bool:
+        """Some of it, and only with memory and CPUs that nobody else wants. False if it is full."""
+        lacking = [s for s, count in self._plan().items() for _ in range(count - len(s.ready))]
+        if not lacking or not self._admission.has_spare_memory:
+            return False
+        if self._admission.waiting or pressure.runnable_per_cpu() > 1:
+            await asyncio.sleep(_DELAY_SECONDS)
+            return True
+
+        async def add(shelf: Shelf[Any]) -> None:
+            shelf.ready.append(await shelf.make(shelf.policy))
+
+        lacking.sort(key=lambda shelf: len(shelf.ready))
+        shelves = lacking[: max(1, (os.cpu_count() or 1) // 2)]
+        try:
+            await gather_all(*map(add, shelves))
+        except AenvError as error:
+            log.warning("cannot prepare a VMM ahead of need: %s", error)
+            for shelf in shelves:
+                shelf.forget_demand(math.inf)
+            return False
+        return True
+
+    async def _tend_forever(self) -> None:
+        trimmed_at = -math.inf
+        while True:
+            if self._was_used.is_set():
+                self._was_used.clear()
+                await asyncio.sleep(_DELAY_SECONDS)
+            async with self._tending:
+                if time.monotonic() >= trimmed_at + _TICK_SECONDS:
+                    trimmed_at = time.monotonic()
+                    with contextlib.suppress(AenvError):
+                        await self._trim()
+                is_unfinished = await self._refill()
+            if not is_unfinished:
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._was_used.wait(), _TICK_SECONDS)
+
+    async def empty(self) -> None:
+        """Forgets all demand, and leaves only `pool.low_watermark` berths."""
+        async with self._tending:
+            for shelf in self._plan():
+                shelf.forget_demand(math.inf)
+            await self._discard_surplus()
+
+    async def close(self) -> None:
+        self._is_open = False
+        await self.empty()
+        await self._tasks.cancel()
