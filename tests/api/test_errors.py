@@ -3,6 +3,7 @@
 import pytest
 from e2b import AuthenticationException, SandboxException
 from harness.guest import output
+from harness.waiting import eventually
 
 CREATE = "POST /v2/sandboxes"
 REFUSED = [
@@ -56,6 +57,7 @@ REFUSED_BY_GUEST = [
 
 def state_of(server):
     tables = ("sandboxes", "tags", "templates", "variants")
+    eventually(server.full_pools)
     return [server.query(f"select * from {table}") for table in tables], server.helpers()
 
 

@@ -101,13 +101,14 @@ def test_one_huge_line_reaches_a_slow_reader_while_the_servers_memory_stays_flat
     blocks = [b"%07d" % number * 15000 for number in range(1000)]
     code = "import sys\nfor n in range(1000): sys.stdout.buffer.write(b'%07d' % n * 15000)"
     handle = sandbox.commands.run(script(code), background=True, timeout=0)
-    before, most = memory_of(server.process.pid), 0
+    pids = [server.process.pid, *server.workers()]
+    before, most = sum(map(memory_of, pids)), 0
     digest = hashlib.sha256()
     for number, (text, _, _) in enumerate(handle):
         digest.update(text.encode())
         if number < 5:
             time.sleep(1)
-        most = max(most, memory_of(server.process.pid))
+        most = max(most, sum(map(memory_of, pids)))
     assert digest.digest() == hashlib.sha256(b"".join(blocks)).digest()
     assert most - before < 20 << 20
 

@@ -56,4 +56,5 @@ class Keeper:
 def serve_files(sandbox, port, address="0.0.0.0"):
     """Those in the user's home."""
     command = f"python3 -um http.server {port} --bind {address}"
-    next(iter(sandbox.commands.run(command, background=True, timeout=0)))
+    next(iter(handle := sandbox.commands.run(command, background=True, timeout=0)))
+    return handle

@@ -162,7 +162,7 @@ class Server:
         return contextlib.closing(connection)
 
     def guest_headers(self, sandbox):
-        token = self.request("GET", f"/sandboxes/{sandbox.sandbox_id}").json()["envdAccessToken"]
+        token = self.info(sandbox)["envdAccessToken"]
         return {"E2b-Sandbox-Id": sandbox.sandbox_id, "X-Access-Token": token}
 
     def create(self, template=None, **arguments):
@@ -207,6 +207,20 @@ class Server:
     def node(self):
         return self.request("GET", "/nodes").json()[0]
 
+    def full_pools(self):
+        pools = self.node()["pools"]
+        return None if pools["missing"] else pools
+
+    def info(self, sandbox):
+        return self.request("GET", f"/sandboxes/{sandbox.sandbox_id}").json()
+
+    def hibernate(self, sandbox):
+        """Once, as soon as it is idle."""
+        path = f"/sandboxes/{sandbox.sandbox_id}/hibernation"
+        self.request("PUT", path, json={"hibernateAfterSeconds": 0.1}).raise_for_status()
+        eventually(lambda: self.info(sandbox)["hibernatedAt"])
+        self.request("PUT", path, json={"hibernateAfterSeconds": None}).raise_for_status()
+
     def aenv(self, *arguments):
         """A command that has this server's settings."""
         environment = clean_environment(**self.variables)
@@ -237,6 +251,18 @@ class Server:
                     directory = Path(os.fsdecode(marked[1]))
                     if directory.is_relative_to(self.home):
                         found[str(directory.relative_to(self.home / "run"))] = int(entry)
+        return found
+
+    def vmms(self):
+        return {pid for name, pid in self.helpers().items() if name.startswith("vms/")}
+
+    def workers(self):
+        found = []
+        for entry in filter(str.isdecimal, os.listdir("/proc")):
+            with contextlib.suppress(OSError):
+                if b"agentenv.api.worker" in Path("/proc", entry, "cmdline").read_bytes():
+                    parent = Path("/proc", entry, "stat").read_text().split()[3]
+                    found += [int(entry)] * (int(parent) == self.process.pid)
         return found
 
     def vmm_of(self, sandbox):

@@ -127,11 +127,10 @@ def test_a_dead_vmm_takes_only_its_own_sandbox(server, sandbox):
 
 def test_a_create_takes_a_vmm_that_was_started_ahead_unless_it_has_died(server):
     if server.variables["AENV_VMM_DRIVER"] != "firecracker":
-        pytest.skip("only Firecracker is started ahead")
+        pytest.skip("only Firecracker starts before it knows its guest")
 
     def spares_beside(*sandboxes):
-        vmms = {pid for name, pid in server.helpers().items() if name.startswith("vms/")}
-        spares = vmms - set(map(server.vmm_of, sandboxes))
+        spares = server.vmms() - set(map(server.vmm_of, sandboxes))
         return spares if len(spares) == 2 else None
 
     waiting = eventually(spares_beside)
@@ -179,6 +178,53 @@ def test_a_vmm_is_confined(server, sandbox):
     assert not mine.can_signal_others
 
 
+def test_no_vmm_can_write_the_memory_that_siblings_share(server, sandbox):
+    process = Path(f"/proc/{server.vmm_of(sandbox)}")
+    with pytest.raises(OSError, match="Read-only file system"):
+        os.open(process / "root" / "memory", os.O_RDWR)
+
+
+def test_sandboxes_have_equal_shares_of_the_cpus_and_go_before_the_server_does(server, sandbox):
+    vmms, shares = [server.vmm_of(each) for each in (sandbox, *fork(sandbox))], []
+    for group in (group for top in server.cgroups for group in top.glob("*/")):
+        if members := set(vmms) & set(map(int, (group / "cgroup.procs").read_text().split())):
+            for file in (*group.glob("cpu.weight"), *group.glob("cpu.shares")):
+                shares.append((len(members), file.read_text()))
+    assert shares == [(1, shares[0][1])] * 2
+    scores = [
+        int(Path(f"/proc/{pid}/oom_score_adj").read_text()) for pid in (server.process.pid, *vmms)
+    ]
+    assert scores[0] < min(scores[1:])
+
+
+def test_a_resume_takes_a_staged_vmm_and_keeps_the_templates_memory_shared(server, sandbox):
+    if server.variables.get("AENV_FIRECRACKER_SNAPSHOT_ROUTE") == "diff":
+        pytest.skip("a diff has no mapping to write over")
+
+    def mapped():
+        return os.stat(f"/proc/{server.vmm_of(sandbox)}/root/memory").st_ino
+
+    Keeper.start(sandbox, 2)
+    templates = mapped()
+    # From a stopped VMM, then from a file, then from a hibernation.
+    for number in range(3):
+        expected = Keeper.checksum(sandbox, after_changing_every=4099 + number)
+        output(sandbox, f"echo {number} >>f")
+        if number == 2:
+            server.hibernate(sandbox)
+        else:
+            sandbox.pause()
+            if number:
+                server.request("GET", f"/sandboxes/{sandbox.sandbox_id}?wait=durable")
+                eventually(server.full_pools, 600)
+            waiting = server.vmms()
+            sandbox.connect()
+            assert not number or server.vmm_of(sandbox) in waiting
+        assert Keeper.checksum(sandbox) == expected
+        assert mapped() == templates
+    assert output(sandbox, f"{REREAD}; cat f").split() == ["0", "1", "2"]
+
+
 def test_reading_keeps_memory_shared(server, sandbox):
     """KVM can make a page private on a mere read, if it has to wait for it."""
     output(sandbox, "yes | head -c 128M >/dev/shm/big")
@@ -195,8 +241,6 @@ def test_reading_keeps_memory_shared(server, sandbox):
 
 
 def test_freed_memory_goes_back_to_the_host_and_harms_nobody(server, sandbox):
-    if server.variables["AENV_VMM_DRIVER"] == "qemu":
-        pytest.skip("QEMU's guests have no balloon")
     Keeper.start(sandbox, 16)
     expected = Keeper.checksum(sandbox)
     output(sandbox, "yes | head -c 128M >/dev/shm/big")

@@ -1,11 +1,15 @@
 """Turns samples into figures, and holds them against the targets."""
 
+import math
+import re
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Literal, Self
 
 import numpy as np
 
-from agentenv.bench.scenarios import HEAVY_PAUSE, READ_BACK, SECOND_SNAPSHOT, Samples
+from agentenv.bench import samples as names
+from agentenv.bench.samples import Samples
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class Measure:
     unit: str
     aenv: Figures
     stock: Figures | None
+    floor: Figures | None
 
 
 @dataclass(frozen=True)
@@ -44,33 +49,86 @@ def _target(
     return Target(name, round(value, 2), bound, limit, met)
 
 
-def measures(ours: Samples, stock: Samples) -> list[Measure]:
+@dataclass(frozen=True)
+class Sides:
+    aenv: Samples
+    stock: Samples
+    floor: Samples
+
+
+def measures(sides: Sides) -> list[Measure]:
+    def figures(samples: Samples, name: str) -> Figures | None:
+        return Figures.of(samples[name]) if name in samples else None
+
     return [
         Measure(
             name,
-            "MiB" if name == SECOND_SNAPSHOT else "ms",
+            names.UNITS.get(name, "ms"),
             Figures.of(values),
-            Figures.of(stock[name]) if name in stock else None,
+            figures(sides.stock, name),
+            figures(sides.floor, name),
         )
-        for name, values in ours.items()
+        for name, values in sides.aenv.items()
     ]
 
 
-def targets(ours: Samples, stock: Samples) -> list[Target]:
-    """Each is a ratio of medians from this one run, or a size."""
-    our, their = (
-        {name: float(np.median(values)) for name, values in samples.items()}
-        for samples in (ours, stock)
+def _medians(samples: Samples) -> dict[str, float]:
+    """What has not been measured is not a number."""
+    found = {name: float(np.median(values)) for name, values in samples.items()}
+    return defaultdict(
+        lambda: math.nan, {re.sub(r"^fork \d+$", "fork", n): found[n] for n in found}
     )
-    return [
-        _target("heavy pause / idle pause", our[HEAVY_PAUSE] / our["pause"], "at most", 2),
-        _target("heavy pause, stock / aenv", their[HEAVY_PAUSE] / our[HEAVY_PAUSE], "at least", 10),
-        _target("read back, stock / aenv", their[READ_BACK] / our[READ_BACK], "at least", 1),
-        _target("second snapshot, MiB", our[SECOND_SNAPSHOT], "under", 16),
+
+
+def targets(sides: Sides, *, is_firecracker: bool) -> list[Target]:
+    """Each is a ratio of medians from this one run, a size, or a time that others publish."""
+    our, stock, floor = map(_medians, (sides.aenv, sides.stock, sides.floor))
+
+    def over(name: str, first: str, second: str, limit: float) -> Target:
+        return _target(name, our[first] / our[second], "at most", limit)
+
+    def over_floor(name: str, measure: str) -> Target:
+        return _target(f"{name}, aenv / floor", our[measure] / floor[measure], "at most", 1.5)
+
+    def under_stock(name: str, measure: str, limit: float) -> Target:
+        return _target(f"{name}, stock / aenv", stock[measure] / our[measure], "at least", limit)
+
+    found = [
+        over(
+            "create and command / later command", names.CREATE_AND_COMMAND, names.LATER_COMMAND, 2
+        ),
+        over_floor("resume", "resume"),
+        under_stock("resume", "resume", 1 if is_firecracker else 5),
+        over_floor("burst", names.BURST),
+        over("heavy pause / idle pause", names.HEAVY_PAUSE, "pause", 2),
+        over("heavy snapshot / idle snapshot", names.HEAVY_SNAPSHOT, "snapshot", 4),
+        under_stock("heavy pause", names.HEAVY_PAUSE, 20),
+        under_stock("heavy snapshot", names.HEAVY_SNAPSHOT, 20),
+        under_stock("read back", names.READ_BACK, 1.2),
+        _target("second snapshot, MiB", our[names.SECOND_SNAPSHOT], "under", 16),
+        over("last / first steps of the loop", names.LAST_STEPS, names.FIRST_STEPS, 1.2),
+        under_stock("loop", names.LOOP, 10),
+        over_floor("wide fork", "fork"),
+        under_stock("wide fork", "fork", 10),
         *(
-            _target(
-                f"last / first {each}", our[f"last {each}"] / our[f"first {each}"], "at most", 2
-            )
+            over(f"last / first {each}", f"last {each}", f"first {each}", 2)
             for each in ("fork of one parent", "fork in a chain")
         ),
+        over_floor("later command", names.LATER_COMMAND),
+        *(_target(f"{n}, aenv / raw file", our[n] / stock[n], "at least", 0.8) for n in names.DISK),
+        _target(
+            "idle memory, MiB", our[names.IDLE_MEMORY], "at most", 12 if is_firecracker else 40
+        ),
+        _target("idle CPU, % of a core", our[names.IDLE_CPU] / 10, "at most", 0.2),
+        over("resumed / idle memory", names.RESUMED_MEMORY, names.IDLE_MEMORY, 1.5),
+        _target("overcommit", our[names.OVERCOMMIT], "at least", 15),
+        *(
+            over(f"{each}, many / few paused", f"{each}, many paused", f"{each}, few paused", 1.5)
+            for each in names.CATALOG
+        ),
+        *(
+            _target(f"{name}, ms", our[name], "under", limit)
+            for name, limit in (("create", 50), ("resume", 50), ("pause", 100), ("snapshot", 100))
+        ),
     ]
+    return [target for target in found if not math.isnan(target.value)]

@@ -5,22 +5,29 @@ import functools
 import os
 import socket
 import tempfile
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from agentenv.bench import report, scenarios
+from agentenv.bench import catalog, crowds, report, scenarios
+from agentenv.bench.floor import Floor
+from agentenv.bench.parts import Part
+from agentenv.bench.samples import Samples, scaled
 from agentenv.bench.served import Served
 from agentenv.bench.stock import Stock, StockVmm
 from agentenv.bench.stock_firecracker import StockFirecracker
-from agentenv.bench.stock_qemu import StockQemu
+from agentenv.bench.stock_qemu import BareQemu, StockQemu
+from agentenv.bench.subject import Subject
 from agentenv.config import Settings
 from agentenv.host import probes
 from agentenv.images.dependencies import Dependencies
 from agentenv.images.tools import Progress
 from agentenv.templates.self_test import Verdicts
-from agentenv.vmm.drivers import survey
+from agentenv.vmm.drivers import Machine, survey
 from agentenv.vmm.interface import MachineSize
 from agentenv.vmm.qemu_machine import QemuMachine
+
+Scenario = Callable[[Subject, Samples], Awaitable[None]]
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,7 @@ class Plan:
     rounds: int
     heavy_rounds: int
     scale: float
+    parts: tuple[Part, ...]
 
 
 @dataclass(frozen=True)
@@ -45,26 +53,74 @@ def _free_address() -> str:
         return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
-async def _sample(
-    served: Served, stock: Stock, plan: Plan, progress: Progress
-) -> tuple[scenarios.Samples, scenarios.Samples]:
-    ours, theirs = scenarios.Samples(), scenarios.Samples()
-    wide = functools.partial(scenarios.wide_fork, scale=plan.scale)
-    heavy = functools.partial(scenarios.heavy_changes, scale=plan.scale)
-    for title, scenario, rounds in (
-        ("An idle guest", scenarios.idle_guest, plan.rounds),
-        ("A wide fork", wide, plan.heavy_rounds),
-        ("Heavy changes", heavy, plan.heavy_rounds),
-    ):
-        progress(title)
-        # In turns, so that a change in the host's load touches both alike.
+@dataclass(frozen=True)
+class _Run:
+    plan: Plan
+    sides: report.Sides
+    served: Served
+    stock: Stock
+    floor: Floor
+
+    async def _in_turns(
+        self, scenario: Scenario, rounds: int, on_floor: Scenario | None = None
+    ) -> None:
+        """So that a change in the host's load touches all alike."""
         for _ in range(rounds):
-            await scenario(served, ours)
-            await scenario(stock, theirs)
-    progress("Repeated forks")
-    for chain in [False, True] * plan.heavy_rounds:
-        await scenarios.repeated_forks(served, ours, plan.scale, chain=chain)
-    return ours, theirs
+            await scenario(self.served, self.sides.aenv)
+            await scenario(self.stock, self.sides.stock)
+            if on_floor:
+                await on_floor(self.floor, self.sides.floor)
+
+    async def _compared(self, scenario: Callable[..., Awaitable[None]], rounds: int = 0) -> None:
+        sized = functools.partial(scenario, scale=self.plan.scale)
+        is_on_floor = scenario is scenarios.wide_fork
+        await self._in_turns(
+            sized, rounds or self.plan.heavy_rounds, sized if is_on_floor else None
+        )
+
+    async def _idle(self) -> None:
+        async def on_floor(subject: Subject, samples: Samples) -> None:
+            await (await scenarios.start_and_resume(subject, samples)).kill()
+            del samples["pause"], samples["pause, until durable"]
+
+        await self.served.prime()
+        await self._in_turns(scenarios.idle_guest, self.plan.rounds, on_floor)
+        for _ in range(self.plan.rounds):
+            await crowds.cold_create(self.served, self.sides.aenv)
+
+    async def part(self, part: Part) -> None:
+        served, ours, scale = self.served, self.sides.aenv, self.plan.scale
+        await served.empty_pools()
+        match part:
+            case Part.LIFECYCLE:
+                await self._idle()
+            case Part.FORKS:
+                await self._compared(scenarios.wide_fork)
+            case Part.HEAVY:
+                await self._compared(scenarios.heavy_changes)
+            case Part.LOOP:
+                await self._compared(scenarios.snapshot_loop, 1)
+            case Part.CHAINS:
+                for chain in [False, True] * self.plan.heavy_rounds:
+                    await scenarios.repeated_forks(served, ours, scale, chain=chain)
+            case Part.DISK:
+                await self._compared(scenarios.disk)
+            case Part.BURST:
+                await crowds.burst(served, ours, scale)
+                await served.empty_pools()
+                await crowds.burst_on_the_floor(self.floor, self.sides.floor, scale)
+            case Part.IDLE:
+                await crowds.idle_crowd(served, ours, scale)
+            case Part.OVERCOMMIT:
+                await crowds.overcommit(served, ours, scale)
+            case Part.CATALOG:
+                await (await served.create()).pause()
+
+
+def _baselines(machine: Machine, size: MachineSize) -> tuple[StockVmm, StockVmm]:
+    if isinstance(machine, QemuMachine):
+        return StockQemu(machine, size), BareQemu(machine, size)
+    return StockFirecracker(machine, size), StockFirecracker(machine, size)
 
 
 async def measure(
@@ -72,6 +128,7 @@ async def measure(
 ) -> Results:
     """The caller has fetched the dependencies."""
     size = MachineSize(vcpus=settings.machine.vcpu_count, memory_mib=scenarios.GUEST_MIB)
+    sides = report.Sides(Samples(), Samples(), Samples())
     async with contextlib.AsyncExitStack() as stack:
         # In the home, since its file system is part of what is measured.
         settings.home_path.mkdir(0o700, parents=True, exist_ok=True)
@@ -86,25 +143,35 @@ async def measure(
             "AENV_MACHINE_MEM_SIZE_MIB": str(size.memory_mib),
             "API_ADDR": _free_address(),
         }
-        progress("Starting a server")
-        served = await stack.enter_async_context(Served.start(variables, root / "log"))
+        serving = functools.partial(Served.start, variables, root / "log")
+        async with contextlib.AsyncExitStack() as running:
+            progress("Starting a server")
+            served = await running.enter_async_context(serving())
+            progress("Booting the baselines")
+            dependencies = Dependencies(settings.model_copy(update={"runtime_path": root}))
+            machine = Verdicts(root / "home").best_of(survey(settings).candidates)
+            assert machine
+            usual, bare = _baselines(machine, size)
+            stock = await running.enter_async_context(
+                Stock.start(usual, root / "stock", dependencies)
+            )
+            floor = await running.enter_async_context(
+                Floor.start(bare, root / "floor", dependencies)
+            )
+            for part in filter(plan.parts.__contains__, Part):
+                progress(f"Measuring: {part}")
+                await _Run(plan, sides, served, stock, floor).part(part)
 
-        progress("Booting the baseline")
-        dependencies = Dependencies(settings.model_copy(update={"runtime_path": root}))
-        machine = Verdicts(root / "home").best_of(survey(settings).candidates)
-        assert machine
-        vmm: StockVmm = (
-            StockQemu(machine, size)
-            if isinstance(machine, QemuMachine)
-            else StockFirecracker(machine, size)
-        )
-        stock = await stack.enter_async_context(Stock.start(vmm, root / "stock", dependencies))
-        ours, theirs = await _sample(served, stock, plan, progress)
+        path, sizes = root / "home" / "catalog.db", {"few": catalog.FEW, "many": catalog.MANY}
+        for label, count in sizes.items() if Part.CATALOG in plan.parts else ():
+            ids = await catalog.multiply(path, scaled(count, plan.scale))
+            async with serving() as served:
+                await catalog.ask(served, sides.aenv, path, ids, plan.rounds, label)
     return Results(
         host=f"{probes.cpu_name()}, {os.cpu_count()} CPUs, Linux {os.uname().release}",
         platform=str(machine.platform),
         guest=f"{size.vcpus} vCPUs, {size.memory_mib} MiB",
         plan=plan,
-        measures=report.measures(ours, theirs),
-        targets=report.targets(ours, theirs),
+        measures=report.measures(sides),
+        targets=report.targets(sides, is_firecracker=not isinstance(machine, QemuMachine)),
     )

@@ -14,9 +14,11 @@ from typing import Any, Self
 import aiohttp
 
 from agentenv.api.call import envelope
+from agentenv.bench.subject import QUIET_SECONDS
 from agentenv.errors import HostError
+from agentenv.sandboxes.pools import BUSY
 
-_LIFETIME = {"timeout": 3600}
+_LIFETIME = {"timeout": 24 * 3600}
 _ANSWER_SECONDS = 3600
 
 
@@ -47,6 +49,7 @@ class Served:
                 f"http://{variables['API_ADDR']}",
                 headers={"X-API-Key": exports["E2B_API_KEY"]},
                 timeout=aiohttp.ClientTimeout(_ANSWER_SECONDS),
+                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_ANSWER_SECONDS),
             ) as session:
                 yield cls(session)
         finally:
@@ -61,8 +64,24 @@ class Served:
             raise HostError(f"{method} {path} failed: {text}")
         return json.loads(text or "null")
 
-    async def create(self) -> "ServedGuest":
-        return ServedGuest(self, await self.call("POST", "/v2/sandboxes", _LIFETIME))
+    async def create(self, template: str = "base") -> "ServedGuest":
+        body = {"templateID": template, **_LIFETIME}
+        return ServedGuest(self, await self.call("POST", "/v2/sandboxes", body))
+
+    async def settle(self) -> None:
+        """Until the pools are full."""
+        while (await self.call("GET", "/nodes"))[0]["pools"]["missing"]:
+            await asyncio.sleep(QUIET_SECONDS)
+        await asyncio.sleep(QUIET_SECONDS)
+
+    async def empty_pools(self) -> None:
+        await self.call("DELETE", "/cache")
+        await self.settle()
+
+    async def prime(self) -> None:
+        """Makes `base` a busy template."""
+        for _ in range(BUSY):
+            await (await self.create()).kill()
 
 
 class ServedGuest:
@@ -74,7 +93,8 @@ class ServedGuest:
             "X-Access-Token": access["envdAccessToken"],
             "Content-Type": "application/connect+json",
         }
-        self._snapshots: list[str] = []
+        self.snapshots: list[str] = []
+        self._latest = self._path
 
     async def run(self, command: str) -> str:
         start = {"process": {"cmd": "/bin/bash", "args": ["-l", "-c", command]}, "stdin": False}
@@ -96,17 +116,22 @@ class ServedGuest:
 
     async def pause(self) -> None:
         await self._server.call("POST", f"{self._path}/pause")
+        self._latest = self._path
 
     async def resume(self) -> None:
         await self._server.call("POST", f"/v2{self._path}/connect", _LIFETIME)
 
     async def snapshot(self) -> None:
         taken = await self._server.call("POST", f"{self._path}/snapshots")
-        self._snapshots.append(taken["snapshotID"])
+        self.snapshots.append(taken["snapshotID"])
+        self._latest = f"/snapshots/{taken['snapshotID']}"
+
+    async def make_durable(self) -> None:
+        await self._server.call("GET", f"{self._latest}?wait=durable")
 
     async def snapshot_bytes(self) -> int:
         sizes = [0]
-        for snapshot in self._snapshots[-2:]:
+        for snapshot in self.snapshots[-2:]:
             status = await self._server.call("GET", f"/snapshots/{snapshot}?wait=durable")
             sizes.append(status["storedBytes"])
         return sizes[-1] - sizes[-2]
@@ -120,5 +145,5 @@ class ServedGuest:
 
     async def kill(self) -> None:
         await self._server.call("DELETE", self._path)
-        for snapshot in self._snapshots:
+        for snapshot in self.snapshots:
             await self._server.call("DELETE", f"/templates/{snapshot}")

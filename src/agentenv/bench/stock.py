@@ -1,6 +1,7 @@
 """The baseline: the same VMM and guest, with its own snapshots and plain disk files.
 
-Commands go straight to envd, with no HTTP server in between, and nothing is synced.
+Commands go straight to envd, with no HTTP server in between, and nothing is synced unless
+that is what is measured.
 """
 
 import asyncio
@@ -11,11 +12,13 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Protocol, Self
 
+from agentenv.bench.subject import QUIET_SECONDS
 from agentenv.bench.unconfined import Unconfined
 from agentenv.config import NetworkRateLimit
 from agentenv.errors import HostError
 from agentenv.guest import commands
 from agentenv.guest.link import Link
+from agentenv.host import durable
 from agentenv.host.jail import Jail
 from agentenv.host.tasks import Tasks, gather_all
 from agentenv.images.dependencies import Dependencies
@@ -30,8 +33,10 @@ from agentenv.vmm.interface import BootFiles, Vm
 class StockVmm(Protocol):
     """A snapshot is a directory of the VMM's own files. VMs are returned stopped."""
 
-    async def start(self, jail: Jail, slot: Slot, snapshot: Path | None) -> Vm:
+    async def launch(self, jail: Jail, slot: Slot, snapshot: Path | None) -> Vm:
         """The jail's directory has the disks and the boot files. With no snapshot, it boots."""
+
+    async def load(self, vm: Vm, snapshot: Path) -> None: ...
 
     async def save(self, vm: Vm, snapshot: Path) -> None: ...
 
@@ -50,7 +55,7 @@ class Stock:
         self.tasks = Tasks()
         self._root = root
         self._numbers = itertools.count()
-        self._template: Path
+        self.template: Path
 
     @classmethod
     @contextlib.asynccontextmanager
@@ -65,7 +70,8 @@ class Stock:
             await builder.launch(None)
             await builder.run(WARM_UP)
             await builder.snapshot()
-            self._template = builder.snapshots.pop()
+            await builder.make_durable()
+            self.template = builder.snapshots.pop()
             await builder.kill()
             yield self
         finally:
@@ -77,31 +83,42 @@ class Stock:
         return path
 
     async def create(self) -> "StockGuest":
-        return await StockGuest(self).start_from(self._template)
+        return await StockGuest(self).start_from(self.template)
+
+    async def settle(self) -> None:
+        await asyncio.sleep(QUIET_SECONDS)
 
 
 class StockGuest:
     def __init__(self, stock: Stock) -> None:
         self.directory = stock.new_directory()
         self.snapshots: list[Path] = []
-        self._stock = stock
-        self._running = contextlib.AsyncExitStack()
+        self.stock = stock
+        self.running = contextlib.AsyncExitStack()
         self._stopping: asyncio.Task[None] | None = None
-        self._vm: Vm
+        self.vm: Vm
         self._link: Link
         stock.guests.add(self)
 
     async def launch(self, snapshot: Path | None) -> None:
-        stock, slot = self._stock, await Slot.create(NetworkRateLimit())
-        self._running.callback(slot.close)
+        await self.prepare(snapshot)
+        await self.go_on(snapshot)
+
+    async def prepare(self, snapshot: Path | None) -> None:
+        stock, slot = self.stock, await Slot.create(NetworkRateLimit())
+        self.running.callback(slot.close)
         jail = Unconfined(stock.new_directory())
         for name, path in {**stock.files, DISK: self.directory / DISK}.items():
             (jail.directory / name).symlink_to(path)
-        self._vm = await stock.vmm.start(jail, slot, snapshot)
-        self._running.push_async_callback(self._vm.kill)
+        self.vm = await stock.vmm.launch(jail, slot, snapshot)
+        self.running.push_async_callback(self.vm.kill)
         self._link = Link(slot, BOOT_SECONDS)
-        self._running.push_async_callback(self._link.cut, HostError("the guest has stopped"))
-        await self._vm.proceed()
+        self.running.push_async_callback(self._link.cut, HostError("the guest has stopped"))
+
+    async def go_on(self, snapshot: Path | None) -> None:
+        if snapshot:
+            await self.stock.vmm.load(self.vm, snapshot)
+        await self.vm.proceed()
         if not snapshot:
             await asyncio.wait_for(self._link.wait_for_boot(), BOOT_SECONDS)
         self._link.greet()
@@ -120,14 +137,14 @@ class StockGuest:
         return output.decode()
 
     async def _save(self) -> None:
-        self.snapshots.append(self._stock.new_directory())
-        await self._vm.stop()
-        await self._stock.vmm.save(self._vm, self.snapshots[-1])
+        self.snapshots.append(self.stock.new_directory())
+        await self.vm.stop()
+        await self.stock.vmm.save(self.vm, self.snapshots[-1])
 
     async def pause(self) -> None:
         await self._save()
         # The caller need not wait for the process to end.
-        self._stopping = self._stock.tasks.start(self._running.pop_all().aclose(), "stopping")
+        self._stopping = self.stock.tasks.start(self.running.pop_all().aclose(), "stopping")
 
     async def resume(self) -> None:
         await self.launch(self.snapshots[-1])
@@ -135,20 +152,29 @@ class StockGuest:
     async def snapshot(self) -> None:
         await self._save()
         await _copy_disk(self.directory, self.snapshots[-1])
-        await self._vm.proceed()
+        await self.vm.proceed()
+        # A loop of whole copies would fill the host's disk.
+        while len(self.snapshots) > 2:
+            self.stock.tasks.start(
+                asyncio.to_thread(shutil.rmtree, self.snapshots.pop(0)), "removing"
+            )
+
+    async def make_durable(self) -> None:
+        for path in (*self.snapshots[-1].iterdir(), self.directory / DISK):
+            await asyncio.to_thread(durable.sync, path)
 
     async def snapshot_bytes(self) -> int:
         return sum(path.stat().st_blocks * 512 for path in self.snapshots[-1].iterdir())
 
     async def fork(self, count: int) -> list[Self]:
         await self.snapshot()
-        children = [type(self)(self._stock) for _ in range(count)]
+        children = [type(self)(self.stock) for _ in range(count)]
         return await gather_all(*(child.start_from(self.snapshots[-1]) for child in children))
 
     async def kill(self) -> None:
         if self._stopping:
             await self._stopping
-        await self._running.aclose()
-        self._stock.guests.discard(self)
+        await self.running.aclose()
+        self.stock.guests.discard(self)
         for directory in (self.directory, *self.snapshots):
             await asyncio.to_thread(shutil.rmtree, directory)

@@ -20,16 +20,18 @@ class StockFirecracker:
     def __init__(self, machine: FirecrackerMachine, size: MachineSize) -> None:
         self._machine, self._size = machine, size
 
-    async def start(self, jail: Jail, slot: Slot, snapshot: Path | None) -> Vm:
+    async def launch(self, jail: Jail, slot: Slot, snapshot: Path | None) -> Vm:
         for name in (MEMORY, STATE) if snapshot else ():
             (jail.directory / name).symlink_to(f"{snapshot}/{name}")
         vm = await FirecrackerVm.launch(self._machine, jail, slot)
-        async with undone_on_failure(vm.kill):
-            if snapshot:
-                await vm.send(load_request(track_dirty_pages=False))
-            else:
+        if not snapshot:
+            async with undone_on_failure(vm.kill):
                 await vm.boot(boot_requests(self._size, track_dirty_pages=False), [])
         return vm
+
+    async def load(self, vm: Vm, snapshot: Path) -> None:
+        assert isinstance(vm, FirecrackerVm)
+        await vm.send(load_request(track_dirty_pages=False))
 
     async def save(self, vm: Vm, snapshot: Path) -> None:
         assert isinstance(vm, FirecrackerVm)

@@ -1,7 +1,10 @@
-"""What the benchmark drives: our server, or the stock VMM."""
+"""What the benchmark drives: our server, the stock VMM, or the bare one."""
 
 from collections.abc import Sequence
 from typing import Protocol, Self
+
+# Between two steps, so that the one does not run into the other.
+QUIET_SECONDS = 0.2
 
 
 class Guest(Protocol):
@@ -14,6 +17,9 @@ class Guest(Protocol):
 
     async def snapshot(self) -> None: ...
 
+    async def make_durable(self) -> None:
+        """Waits until the latest pause or snapshot would survive a crash of the host."""
+
     async def snapshot_bytes(self) -> int:
         """What the latest snapshot added to the store."""
 
@@ -25,3 +31,6 @@ class Guest(Protocol):
 
 class Subject(Protocol):
     async def create(self) -> Guest: ...
+
+    async def settle(self) -> None:
+        """Waits for what it does between requests."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 from pathlib import Path
 
 import uvloop
@@ -9,12 +10,14 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
+from agentenv.bench.plot import draw
 from agentenv.bench.report import Figures
 from agentenv.bench.run import Plan, Results, measure
 from agentenv.cli.doctor import require_usable_host, require_vmm
 from agentenv.cli.serving import stop_on_signals
 from agentenv.cli.terminal import progress
 from agentenv.config import config_path, load_settings
+from agentenv.errors import ConfigError
 from agentenv.host.tasks import unless
 from agentenv.images.dependencies import Dependencies
 
@@ -28,9 +31,14 @@ def _cells(figures: Figures | None) -> list[str]:
 
 
 def _print(results: Results) -> None:
-    measures = _table("measure", "samples", "p50", "p99", "stock p50", "stock p99")
+    measures = _table("measure", "samples", "p50", "p99", "stock p50", "stock p99", "floor p50")
     for each in results.measures:
-        cells = str(each.aenv.samples), *_cells(each.aenv), *_cells(each.stock)
+        cells = (
+            str(each.aenv.samples),
+            *_cells(each.aenv),
+            *_cells(each.stock),
+            _cells(each.floor)[0],
+        )
         measures.add_row(f"{each.name}, {each.unit}", *cells)
     targets = _table("target", "value", "goal", "met")
     for target in results.targets:
@@ -42,16 +50,15 @@ def _print(results: Results) -> None:
     Console(width=120, markup=False).print(measures, targets)
 
 
-def run(
-    config: Path | None, *, as_json: bool, rounds: int, heavy_rounds: int, scale: float
-) -> None:
+def run(config: Path | None, plan: Plan, *, as_json: bool, plot: Path | None) -> None:
+    if plot and (plot.is_dir() or not os.access(plot if plot.exists() else plot.parent, os.W_OK)):
+        raise ConfigError(f"--plot: cannot write {plot}")
     settings = load_settings(config)
     require_usable_host(settings)
     Dependencies(settings).fetch(progress)
     require_vmm(settings)
 
     async def work() -> Results:
-        plan = Plan(rounds, heavy_rounds, scale)
         return await unless(
             stop_on_signals(), measure(settings, config_path(config), plan, progress)
         )
@@ -61,3 +68,5 @@ def run(
         print(json.dumps(dataclasses.asdict(results), indent=2))
     else:
         _print(results)
+    if plot:
+        plot.write_text(draw(results.measures, f"{results.guest}, on {results.host}"), "utf-8")

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from agentenv.bench.parts import Part
 from agentenv.errors import AenvError
 
 app = typer.Typer(
@@ -55,11 +56,15 @@ def bench(
     scale: Annotated[
         float, typer.Option(min=0.01, max=1, help="Shrinks the workloads, for a quick try.")
     ] = 1,
+    only: Annotated[list[Part] | None, typer.Option(help="A part to run. Default: all.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="An SVG file to draw the times in.")] = None,
 ) -> None:
     """Measure a server of its own beside the stock VMM."""
+    from agentenv.bench.run import Plan
     from agentenv.cli import benchmark
 
-    benchmark.run(config, as_json=as_json, rounds=rounds, heavy_rounds=heavy_rounds, scale=scale)
+    plan = Plan(rounds, heavy_rounds, scale, tuple(only or Part))
+    benchmark.run(config, plan, as_json=as_json, plot=plot)
 
 
 @app.command()

@@ -28,7 +28,7 @@ from agentenv.snapshots.manifest import Manifest
 log = logging.getLogger(__name__)
 
 # A template with this many creates in the time that demand is remembered.
-_BUSY = 3
+BUSY = 3
 # The second runs on what the first has left behind, as later ones will.
 _WARM_UPS = 2
 _WARM_UP_SECONDS = 120
@@ -152,7 +152,7 @@ class Pools:
 
     def _plan(self) -> dict[Shelf[Any], int]:
         """How many each shelf is to have. The busiest are served first, and then all in turn."""
-        asked = [(s, s.peak * (s.requests >= _BUSY)) for s in self._warm.values()]
+        asked = [(s, s.peak * (s.requests >= BUSY)) for s in self._warm.values()]
         asked += [(shelf, shelf.peak) for shelf in self._staged.values()]
         asked.sort(key=lambda pair: -pair[0].requests)
         most, plan = self._settings.high_watermark, dict.fromkeys([s for s, _ in asked], 0)

@@ -61,6 +61,8 @@ class QemuVm:
             with contextlib.ExitStack() as stack:
                 taps = [stack.enter_context(tap).fileno() for tap in await slot.open_taps()]
                 listener = stack.enter_context(listen_at(jail.directory / _SOCKET)).fileno()
+                # Two of its threads may accept an early connection, and the loser must not wait.
+                os.set_blocking(listener, False)
                 chardev = f"socket,id=qmp,fd={listener},server=on,wait=off"
                 arguments = [*arguments, "-chardev", chardev, "-mon", "chardev=qmp,mode=control"]
                 for card, tap in zip(CARDS, taps, strict=True):

@@ -1,0 +1,43 @@
+"""The measures' names, and their samples."""
+
+import contextlib
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+
+CREATE_AND_COMMAND = "create and first command"
+LATER_COMMAND = "later command"
+HEAVY_PAUSE = "pause after heavy changes"
+HEAVY_SNAPSHOT = "snapshot after heavy changes"
+READ_BACK = "that pause, resume and read back"
+SECOND_SNAPSHOT = "second snapshot stores"
+LOOP, FIRST_STEPS, LAST_STEPS = "loop of snapshots", "its first steps", "its last steps"
+BURST = "burst of creates, each with a command"
+DISK = ("sequential write", "sequential read", "random write", "random read")
+IDLE_MEMORY, IDLE_CPU = "memory of an idle sandbox", "CPU of an idle sandbox"
+RESUMED_MEMORY = "memory of one that was paused and resumed"
+OVERCOMMIT, LEAST_OVERCOMMIT = "overcommit afterwards", "overcommit at the peak"
+CATALOG = ("list", "info", "create")
+
+# The others are in milliseconds.
+UNITS = {
+    **dict.fromkeys((SECOND_SNAPSHOT, IDLE_MEMORY, RESUMED_MEMORY), "MiB"),
+    **dict.fromkeys((OVERCOMMIT, LEAST_OVERCOMMIT), "times"),
+    **dict.fromkeys(DISK, "MiB/s"),
+    IDLE_CPU: "‰ of a core",
+}
+
+
+class Samples(defaultdict[str, list[float]]):
+    def __init__(self) -> None:
+        super().__init__(list)
+
+    @contextlib.contextmanager
+    def timing(self, measure: str) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        self[measure].append((time.perf_counter() - began) * 1000)
+
+
+def scaled(amount: int, scale: float, least: int = 2) -> int:
+    return max(least, round(amount * scale))
