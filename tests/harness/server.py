@@ -266,7 +266,9 @@ class Server:
         return found
 
     def vmm_of(self, sandbox):
-        ((vm_id,),) = self.query("select vm_id from sandboxes where id = ?", sandbox.sandbox_id)
+        """It may be on its way to a fresh one."""
+        query = "select vm_id from sandboxes where id = ?"
+        vm_id = eventually(lambda: self.query(query, sandbox.sandbox_id)[0][0])
         return self.helpers()[f"vms/{vm_id}"]
 
     def namespaces(self):

@@ -55,7 +55,8 @@ def test_a_users_snapshot_is_staged_but_never_run_ahead_nor_kept_once_deleted(se
     for pid in (dead := server.vmms()):
         os.kill(pid, signal.SIGKILL)
     eventually(lambda: dead.isdisjoint(server.vmms()))
-    assert output(child := server.create(snapshot), "echo ok") == "ok"
+    child = server.create(snapshot)
+    assert output(child, "echo ok") == "ok"
 
     child.kill()
     layers = len(server.query("select id from layers"))

@@ -40,7 +40,7 @@ def _identity(sandbox: Sandbox) -> dict[str, Any]:
 
 
 def _listed(sandbox: Sandbox) -> dict[str, Any]:
-    options = sandbox.spec.options
+    options, since = sandbox.spec.options, sandbox.hibernated_at
     return {
         **_identity(sandbox),
         "state": sandbox.state,
@@ -53,7 +53,7 @@ def _listed(sandbox: Sandbox) -> dict[str, Any]:
         "pausedRetentionSeconds": options.retention_seconds,
         "expiresAt": sandbox.expires_at and rfc3339(sandbox.expires_at),
         "hibernateAfterSeconds": options.hibernate_seconds,
-        "hibernatedAt": sandbox.hibernated_at and rfc3339(sandbox.hibernated_at),
+        "hibernatedAt": rfc3339(since) if since and not sandbox.is_moving else None,
         "hibernatedSeconds": round(sandbox.awake().hibernated_for / 10**6, 3),
         "volumeMounts": [{"name": each.name, "path": each.path} for each in options.mounts],
     }

@@ -194,7 +194,7 @@ sandboxes = Table(
     # The snapshot whose memory its VMM has mapped, or its last one had.
     Column("origin", ForeignKey("snapshots.id"), index=True),
     # While it runs: its writable layer, its VMM, and its disk's name in blockd. A running sandbox
-    # without a VMM is exactly its head: it hibernates, or was on its way to a fresh one.
+    # without a VMM hibernates, and is exactly its head. With no origin, it wakes at once.
     Column("upper", Text),
     Column("vm_id", Text),
     Column("disk", Text),

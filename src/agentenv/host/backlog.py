@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
+from asyncio import FIRST_COMPLETED
 from collections.abc import Awaitable, Callable, Sequence
 
 from agentenv.errors import AenvError, ShuttingDown
@@ -15,6 +16,8 @@ _POLL_SECONDS = 1
 _FIRST_RETRY_SECONDS = 2
 _LONGEST_RETRY_SECONDS = 30
 _AT_ONCE = 8
+# A long list takes longer to look through, and must still leave the catalog to others.
+_REST_PER_LOOK, _LONGEST_REST_SECONDS = 20, 5
 
 
 class Backlog:
@@ -29,22 +32,22 @@ class Backlog:
         self._running: dict[str, asyncio.Task[None]] = {}
         # When each that has failed may be tried again, and how long that wait is.
         self._retries: dict[str, tuple[float, float]] = {}
-        self._progress = asyncio.Event()
 
     async def run(self) -> None:
         try:
             while True:
-                self._progress.clear()
+                began, due = time.monotonic(), list[str]()
                 with contextlib.suppress(AenvError):
-                    due, now = await self._due(), time.monotonic()
+                    due += await self._due()
                     self._retries = {s: self._retries[s] for s in self._retries.keys() & due}
-                    for subject in due:
-                        is_rested = self._retries.get(subject, (now,))[0] <= now
-                        if is_rested and len(self._running) < _AT_ONCE:
-                            self._begin(subject)
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(_POLL_SECONDS):
-                        await self._progress.wait()
+                now = time.monotonic()
+                rested = [s for s in due if self._retries.get(s, (now,))[0] <= now]
+                for subject in (fresh := [s for s in rested if s not in self._running]):
+                    while len(self._running) >= _AT_ONCE:
+                        await asyncio.wait(self._running.values(), return_when=FIRST_COMPLETED)
+                    self._begin(subject)
+                rest = min(_LONGEST_REST_SECONDS, _REST_PER_LOOK * (now - began))
+                await asyncio.sleep(max(rest, _POLL_SECONDS / 10 if fresh else _POLL_SECONDS))
         finally:
             await cancel(*self._running.values())
 
@@ -60,7 +63,6 @@ class Backlog:
                 self._retries[subject] = time.monotonic() + wait, wait
             else:
                 self._retries.pop(subject, None)
-                self._progress.set()
 
         if subject not in self._running:
             self._running[subject] = asyncio.ensure_future(self._work(subject))

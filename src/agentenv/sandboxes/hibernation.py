@@ -60,15 +60,18 @@ class Hibernation:
 
             await running.machine.hibernate(record)
             running.sandbox = sandbox
-            self._supervisor.end_chore(running, "watcher")
-            if running.visits:
-                self._supervisor.begin_chore(running, "waking", self._wake_for_visitors(running))
+            self.attend(running)
 
         await self._operations.run(running.sandbox.id, work)
 
-    async def _wake_for_visitors(self, running: Running) -> None:
-        """Those whose requests were open already."""
-        while running.visits and running.is_hibernating:
+    def attend(self, running: Running) -> None:
+        """For one that has just lost its VMM."""
+        self._supervisor.end_chore(running, "watcher")
+        self._supervisor.begin_chore(running, "waking", self._wake_if_wanted(running))
+
+    async def _wake_if_wanted(self, running: Running) -> None:
+        """As by requests that were open already."""
+        while (running.visits or running.sandbox.is_moving) and running.is_hibernating:
             try:
                 await self.wake(running)
             except ShuttingDown:
@@ -79,6 +82,7 @@ class Hibernation:
 
     async def wake(self, running: Running) -> None:
         if running.is_hibernating:
+            await self._operations.is_open.wait()
             await self._operations.share(running.sandbox.id, functools.partial(self.rouse, running))
 
     async def rouse(self, running: Running) -> None:
@@ -112,11 +116,10 @@ class Hibernation:
             await self._hooks.start(asleep, machine.vm.jail.process.pid, is_fresh=False)
         awake = replace(asleep.awake(), placement=machine.placement, received={})
         seconds = (awake.hibernated_for - asleep.hibernated_for) / 10**6
+        events = [f"woken after {seconds:.1f} s, in which its programs stood still"] * bool(seconds)
 
         def commit(db: Connection) -> bool:
-            records.save(
-                db, awake, f"woken after {seconds:.1f} s, in which its programs stood still"
-            )
+            records.save(db, awake, *events)
             return is_durable(db, head.id)
 
         could_go_back = await self._database.run(commit)

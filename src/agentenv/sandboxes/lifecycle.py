@@ -146,9 +146,8 @@ class Sandboxes:
                 return earlier
             sandbox = replace(_new(Placement(snapshot_id), spec), idempotency_key=idempotency_key)
             async with self._operations.lock(sandbox.id):
-                sandbox = await self._start(
-                    sandbox, seconds, "created", is_fresh=is_cold, may_be_warm=may_be_warm
-                )
+                machine = await self._obtain(sandbox, may_be_warm=may_be_warm)
+                sandbox = await self._start(sandbox, machine, seconds, "created", is_fresh=is_cold)
                 try:
                     await outfitting.mount(
                         self._running[sandbox.id].machine.link, spec.options.mounts
@@ -160,20 +159,23 @@ class Sandboxes:
 
         return await self._operations.run(f"key {idempotency_key or names.new_id()}", work)
 
+    async def _obtain(
+        self, sandbox: Sandbox, *, may_be_warm: bool = False, siblings: int = 1
+    ) -> MicroVm:
+        async with self.admission.one():
+            return await self.pools.start(sandbox, may_be_warm=may_be_warm, users=siblings)
+
     async def _start(
         self,
         sandbox: Sandbox,
-        seconds: int | None,
+        machine: MicroVm,
+        seconds: int,
         event: str,
         *,
         is_fresh: bool = False,
-        may_be_warm: bool = False,
-        siblings: int = 1,
     ) -> Sandbox:
         """The catalog learns of the VMM before it runs, so a crash never repeats a guest's past."""
         head, is_new = sandbox.placement.head, not sandbox.resumed_at
-        async with self.admission.one():
-            machine = await self.pools.start(sandbox, may_be_warm=may_be_warm, users=siblings)
 
         def commit(db: Connection) -> bool:
             (records.add if is_new else records.save)(db, sandbox)
@@ -183,8 +185,7 @@ class Sandboxes:
         async with undone_on_failure(machine.abandon):
             sandbox = replace(sandbox, placement=machine.placement, received={}, resumed_at=now())
             await self._hooks.start(sandbox, machine.vm.jail.process.pid, is_fresh=is_fresh)
-            ends_at = sandbox.ends_at if seconds is None else _deadline(seconds)
-            sandbox = replace(sandbox, state=State.RUNNING, ends_at=ends_at)
+            sandbox = replace(sandbox, state=State.RUNNING, ends_at=_deadline(seconds))
             could_go_back = await self._database.run(commit)
         # Were this commit lost in a crash of the host, a resumed sandbox would come back paused,
         # silently without its later work. So no request reaches the guest until it is synced. A
@@ -202,6 +203,8 @@ class Sandboxes:
                 raise
             machine.link.greet(self._database.sync if sync_first else None)
         self._supervisor.add(running, self._host.settings.sandbox.metrics_interval_secs)
+        if running.is_hibernating:
+            self.hibernation.attend(running)
         return sandbox
 
     async def connect(
@@ -222,7 +225,8 @@ class Sandboxes:
                 return running.sandbox, False
             if reboots:
                 sandbox = await self._reboot(replace(sandbox, spec=spec))
-            sandbox = await self._start(sandbox, seconds, "booted again" if reboots else "resumed")
+            event = "booted again" if reboots else "resumed"
+            sandbox = await self._start(sandbox, await self._obtain(sandbox), seconds, event)
             if reboots:
                 await outfitting.mount(self._running[sandbox_id].machine.link, spec.options.mounts)
             return sandbox, True
@@ -313,7 +317,7 @@ class Sandboxes:
         self._supervisor.let_go(running)
         await self._hooks.stop(sandbox)
         if memory:
-            await self.pools.expect(sandbox)
+            self.pools.expect(sandbox)
             return snapshot
         with snapshot:
             move = functools.partial(records.move_paused, sandbox)
@@ -368,16 +372,18 @@ class Sandboxes:
                 undo.pop_all()
             return snapshot
 
-        def record(db: Connection, placement: Placement, _: dict[int, int]) -> None:
-            records.save(db, replace(running.sandbox, placement=placement))
+        sandbox = running.sandbox
+
+        def record(db: Connection, placement: Placement, received: dict[int, int]) -> None:
+            nonlocal sandbox
+            sandbox = replace(sandbox, placement=placement)
+            if not placement.vm_id:
+                sandbox = replace(sandbox, hibernated_at=now(), received=received)
+            records.save(db, sandbox)
             also(db, placement.head)
 
-        async def moved(placement: Placement) -> None:
-            await self._save(running, replace(running.sandbox, placement=placement))
-            self._supervisor.watch(running)
-
         try:
-            snapshot = await running.machine.snapshot(record, moved)
+            snapshot = await running.machine.snapshot(record)
         except Stranded as error:
             self._supervisor.let_go(running)
             await running.machine.close(NotRunning(sandbox_id, _PAUSED))
@@ -385,7 +391,9 @@ class Sandboxes:
             raise VmmError(
                 f"sandbox {sandbox_id} could not go on, and is paused with nothing lost: {error}"
             ) from error
-        running.sandbox = replace(running.sandbox, placement=running.machine.placement)
+        running.sandbox = sandbox
+        if running.is_hibernating:
+            self.hibernation.attend(running)
         return snapshot
 
     async def _mark_paused(self, sandbox: Sandbox) -> None:
@@ -394,11 +402,18 @@ class Sandboxes:
         await self._database.run(records.save, paused)
 
     async def fork(self, sandbox_id: str, count: int, seconds: int) -> list[Sandbox | AenvError]:
+        # A guest that runs takes the CPU from those that are still to be restored.
+        restored = asyncio.Barrier(count)
+
         async def child(placement: Placement, spec: Spec) -> Sandbox | AenvError:
+            sandbox = _new(placement, spec)
             try:
-                async with self._operations.lock((sandbox := _new(placement, spec)).id):
-                    event = f"forked from {sandbox_id}"
-                    return await self._start(sandbox, seconds, event, siblings=count)
+                try:
+                    machine = await self._obtain(sandbox, siblings=count)
+                finally:
+                    await restored.wait()
+                async with self._operations.lock(sandbox.id):
+                    return await self._start(sandbox, machine, seconds, f"forked from {sandbox_id}")
             except AenvError as error:
                 return error
 
@@ -473,11 +488,6 @@ class Sandboxes:
 
     async def _adopt(self, sandbox: Sandbox, vms: dict[str, Vm]) -> None:
         vm_id = sandbox.placement.vm_id
-        if vm_id is None and not sandbox.hibernated_at:
-            # Paused first, so that nothing is lost if no VMM will start.
-            await self._mark_paused(sandbox)
-            await self._start(sandbox, None, "moved to a fresh VMM")
-            return
         try:
             if vm_id is None:
                 machine = await self.hibernation.adopt(sandbox)

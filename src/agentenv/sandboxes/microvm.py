@@ -45,8 +45,8 @@ async def choose_origin(host: Host, head: Manifest, earlier: str | None, users: 
         return head
     if earlier == head.id or not host.driver_for(head.platform).takes_overlays:
         return head
-    origin = await store.manifest(earlier)
     with contextlib.closing(await store.views.open(head.id, Role.MEMORY)) as view:
+        origin = await store.manifest(earlier)
         is_near = view.bytes_beyond(origin.stacks[Role.MEMORY].layers) <= limit
     return origin if is_near and origin.platform else head
 
@@ -69,8 +69,6 @@ class MicroVm:
         self._backing = Backing(host.store)
         # None once a snapshot has taken it over.
         self._vm: Vm | None = None
-        # The last that a snapshot took over.
-        self._frozen: Vm | None = None
         # None for an adopted VMM whose like this host can no longer start.
         self._driver: Driver | None = None
         self._platform: Platform
@@ -131,8 +129,10 @@ class MicroVm:
         return self
 
     async def restore(self, head: Manifest, earlier: str | None) -> None:
+        began = time.monotonic()
         await self.stage(await choose_origin(self._host, head, earlier, 1))
         await self.load(head)
+        self._host.pace.note_move(time.monotonic() - began)
 
     async def stage(self, origin: Manifest) -> None:
         """Starts a VMM that maps this snapshot's memory."""
@@ -159,6 +159,7 @@ class MicroVm:
             return
         self._untraced = head.id
         if head.id == origin:
+            self._store.traces.warm(head, self._backing.views[Role.MEMORY])
             await self.vm.load(await self._store.device_state(head.id))
             return
         work = [self._load_over()]
@@ -176,8 +177,7 @@ class MicroVm:
         await self.vm.load(await self._store.device_state(self._head), overlay)
 
     async def console_news(self) -> str:
-        frozen, self._frozen = self._frozen, None
-        return "".join([await vm.console_news() for vm in (frozen, self._vm) if vm])
+        return await self._vm.console_news() if self._vm else ""
 
     def explain(self, loss: str) -> str:
         """Adds the cause, if a read of one of its layers has just been given up."""
@@ -236,42 +236,30 @@ class MicroVm:
         old = self.vm
         async with self._checkpoint(record, None, False) as (snapshot, _):
             snapshot.release()
-            await self.link.hold()
-            # A VMM that has died is found out by the restore.
-            with contextlib.suppress(VmmError, HostError):
-                await old.release_network()
-            await self.drop_vmm()
+            await self._fall_asleep(old)
 
-    async def snapshot(self, record: Record, moved: Callable[[Placement], Awaitable[None]]) -> Hold:
-        """A checkpoint, after which the guest goes on. If that takes a fresh VMM, `moved` is
-        awaited before it runs."""
+    async def _fall_asleep(self, old: Vm) -> None:
+        await self.link.hold()
+        # A VMM that has died is found out by the restore.
+        with contextlib.suppress(VmmError, HostError):
+            await old.release_network()
+        await self.drop_vmm()
+
+    async def snapshot(self, record: Record) -> Hold:
+        """A checkpoint, after which the guest goes on. But if the snapshot takes the VMM over, the
+        guest is left as by `hibernate`."""
         old = self.vm
         async with self._checkpoint(record, new_layer_id(), False) as (snapshot, revision):
+            if not self._vm:
+                await self._fall_asleep(old)
+                return snapshot
             try:
-                if self._vm:
-                    await self._backing.attach_disk(self._head, revision)
-                else:
-                    await self._move(old, revision)
-                    await moved(self.placement)
+                await self._backing.attach_disk(self._head, revision)
                 await self.vm.proceed()
             except AenvError as error:
                 raise Stranded(str(error)) from error
         await self.link.catch_up_clock()
         return snapshot
-
-    async def _move(self, old: Vm, revision: int) -> None:
-        assert self._driver
-        began = time.monotonic()
-        # The look comes before the old one is drained and killed.
-        await gather_all(
-            old.release_network(),
-            self._backing.attach_disk(self._head, revision),
-            self._backing.switch(self._head, Role.MEMORY, Role.MODULES),
-            self._look_for_the_last_time(),
-        )
-        self._vm = await self._driver.stage(self._hardware())
-        await self._vm.load(await self._store.device_state(self._head))
-        self._host.pace.note_move(time.monotonic() - began)
 
     async def seal_disk(self) -> Hold:
         """A snapshot of the disk alone, which the guest has frozen. It goes on, but its memory can
@@ -307,9 +295,6 @@ class MicroVm:
 
                 undo.push_async_callback(self._proceed_if_able)
                 await vm.stop()
-                if not next_upper:
-                    look = asyncio.ensure_future(self._look_for_the_last_time())
-                    undo.push_async_callback(asyncio.wait, [look])
                 state = await vm.save_state()
                 # Only now: saving devices can write to the guest's memory.
                 scan = asyncio.ensure_future(
@@ -321,6 +306,10 @@ class MicroVm:
                 changed, (disk, revision) = scan.result(), sealing.result()
                 memory = Layer(new_layer_id(), data_size(changed.extents) if changed else 0)
                 freeze = may_freeze and (not changed or memory.stored_bytes > self._copy_limit)
+                if freeze or not next_upper:
+                    # Meanwhile, and before the VMM is given up.
+                    look = asyncio.ensure_future(self._look_for_the_last_time())
+                    undo.push_async_callback(asyncio.wait, [look])
                 if changed and not freeze:
                     undo.push_async_callback(self._layers.remove, [memory.id])
                     began, size = time.monotonic(), memory.stored_bytes
@@ -351,10 +340,10 @@ class MicroVm:
                 snapshot = await stack.enter_async_context(committed)
                 undo.pop_all()
 
-            if not next_upper:
+            if freeze or not next_upper:
                 await look
             if freeze:
-                self._vm, self._frozen = None, vm if next_upper else None
+                self._vm = None
             else:
                 baseline.close()
             if disk is None:

@@ -23,7 +23,7 @@ from agentenv.sandboxes.options import Options
 from agentenv.sandboxes.records import Sandbox
 from agentenv.sandboxes.shelves import Shelf
 from agentenv.snapshots import records
-from agentenv.snapshots.manifest import Manifest
+from agentenv.snapshots.manifest import Manifest, Role
 
 log = logging.getLogger(__name__)
 
@@ -83,15 +83,21 @@ class Pools:
         machine.link.resume_from(sandbox.received)
         return machine
 
-    async def expect(self, sandbox: Sandbox) -> None:
+    def expect(self, sandbox: Sandbox) -> None:
         """For one that has been paused, and will likely be resumed."""
-        if origin := sandbox.placement.origin:
+        store, placement = self._host.store, sandbox.placement
+
+        async def work(origin: str) -> None:
             with contextlib.suppress(AenvError):
-                shelf = self._staged.get(origin) or self._shelf(
-                    await self._host.store.manifest(origin), is_warm=False
-                )
-                if not shelf.peak:
+                manifest = await store.manifest(origin)
+                if not (shelf := self._shelf(manifest, is_warm=False)).peak:
                     self._note(shelf, sandbox.spec.options.policy)
+                # A view that nobody uses is kept for a while, but not across a drain.
+                await store.until_settled(await store.manifest(placement.head))
+                (await store.views.open(placement.head, Role.MEMORY)).close()
+
+        if placement.origin and self._is_open:
+            self._tasks.start(work(placement.origin), "preparing a resume")
 
     def _note(self, shelf: Shelf[Any], policy: Policy) -> None:
         shelf.note_demand(policy)

@@ -73,8 +73,13 @@ class Sandbox:
         kept = self.spec.options.retention_seconds
         return None if kept is None or self.state is State.RUNNING else self.ends_at + kept * 10**6
 
+    @property
+    def is_moving(self) -> bool:
+        """A snapshot has taken its VMM over, and it hibernates only until it has a fresh one."""
+        return self.hibernated_at is not None and self.placement.origin is None
+
     def awake(self) -> "Sandbox":
-        slept = now() - self.hibernated_at if self.hibernated_at else 0
+        slept = now() - self.hibernated_at if self.hibernated_at and not self.is_moving else 0
         return replace(self, hibernated_at=None, hibernated_for=self.hibernated_for + slept)
 
     def with_options(self, **changes: object) -> "Sandbox":

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Mapping, Set
 from dataclasses import dataclass
@@ -35,6 +36,8 @@ log = logging.getLogger(__name__)
 
 # One collection serves a whole burst of changes.
 _COLLECTION_DELAY_SECONDS = 0.5
+# Its search grows with the number of snapshots, and must still leave the catalog to others.
+_REST_PER_SEARCH = 50
 
 Change = Callable[[Manifest], Manifest]
 # Runs in the transaction that adds a snapshot, and is told its ID.
@@ -80,6 +83,7 @@ class SnapshotStore:
         self._fetching = Tasks()
         self._settler = Settler(database, layers, self.views)
         self._collecting = asyncio.Lock()
+        self._search_seconds = 0.0
         self._to_compact: asyncio.Queue[str] = asyncio.Queue()
         self._tasks = Tasks()
 
@@ -292,12 +296,21 @@ class SnapshotStore:
             await self._settler.wait((await self.manifest(snapshot_id)).layers)
             await self.manifest(snapshot_id)  # Raises if it was lost meanwhile.
 
+    async def until_settled(self, manifest: Manifest) -> None:
+        """Unlike `wait_until_durable`, it does not keep the snapshot from being deleted."""
+        await self._settler.wait(manifest.layers)
+
     def collect_soon(self) -> None:
         self._may_have_garbage.set()
 
     async def _collect(self) -> None:
+        def search(db: Connection) -> tuple[set[str], set[str]]:
+            began, found = time.thread_time(), records.delete_unreferenced(db, self.holds)
+            self._search_seconds = time.thread_time() - began
+            return found
+
         async with self._collecting:
-            snapshots, layers = await self.database.run(records.delete_unreferenced, self.holds)
+            snapshots, layers = await self.database.run(search)
             await self._settler.abandon(layers)
             await self.views.trim(snapshots)
             if layers:
@@ -308,7 +321,9 @@ class SnapshotStore:
     async def _collect_forever(self) -> None:
         while True:
             await self._may_have_garbage.wait()
-            await asyncio.sleep(_COLLECTION_DELAY_SECONDS)
+            await asyncio.sleep(
+                max(_COLLECTION_DELAY_SECONDS, _REST_PER_SEARCH * self._search_seconds)
+            )
             self._may_have_garbage.clear()
             try:
                 # Shielded: stopping between the catalog and the files would leave a frozen VMM.

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 from collections.abc import Awaitable, Callable
 
 import numpy as np
@@ -13,11 +14,15 @@ from sqlalchemy import Connection, exists, select, update
 from agentenv.catalog.database import Database
 from agentenv.catalog.schema import snapshots, tags
 from agentenv.errors import AenvError
+from agentenv.host import probes
 from agentenv.host.tasks import Tasks, gather_all
 from agentenv.layers.blockd import UNIT
+from agentenv.layers.extents import LENGTH, ZERO, join_neighbours, make_extents
 from agentenv.snapshots.copies import LayerCache
 from agentenv.snapshots.manifest import Manifest, Role
-from agentenv.snapshots.views import Views
+from agentenv.snapshots.records import trace_of
+from agentenv.snapshots.views import View, Views
+from agentenv.snapshots.warming import read_ahead
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +42,12 @@ def _encode(units: NDArray[np.int64]) -> bytes:
 
 def _decode(trace: bytes) -> NDArray[np.int64]:
     return np.cumsum(np.frombuffer(zstandard.decompress(trace), "<i8"))
+
+
+def _units_of(trace: bytes, role: Role) -> NDArray[np.int64]:
+    units = _decode(trace) if trace else np.empty(0, np.int64)
+    units = units[units >> _ROLE_SHIFT == _ROLES.index(role)]
+    return units % (1 << _ROLE_SHIFT)
 
 
 def _with_gaps(chunks: NDArray[np.int64]) -> list[int]:
@@ -59,6 +70,7 @@ class Traces:
         self.on_recorded: Callable[[str, bytes], Awaitable[None]]
         self._under_way: set[str] = set()
         self._tasks = Tasks()
+        self._warming = asyncio.Semaphore(max(1, (os.cpu_count() or 1) // 4))
 
     async def close(self) -> None:
         await self._tasks.cancel()
@@ -67,13 +79,32 @@ class Traces:
         """For a snapshot that is about to be restored, and has its views open."""
 
         async def work() -> None:
-            query = select(snapshots.c.trace).filter_by(id=manifest.id)
-            trace = await self._database.run(lambda db: db.scalar(query))
-            await gather_all(*(self._prefetch(manifest, role, trace or b"") for role in _ROLES))
+            trace = await self._database.run(trace_of, manifest.id)
+            await gather_all(*(self._prefetch(manifest, role, trace) for role in _ROLES))
             await asyncio.sleep(FIRST_SECONDS)
 
         if manifest.platform and not all(map(self._cache.is_whole, manifest.layers)):
             self._begin(f"prefetching snapshot {manifest.id}", work)
+
+    def warm(self, manifest: Manifest, view: View) -> None:
+        """For a memory view that a guest is about to run on, the first time. What a stopped VMM
+        has just handed over is likelier to be touched than anything that a trace has."""
+
+        async def work() -> None:
+            ranges = view.frozen_extents()
+            if not len(ranges):
+                units = _units_of(await self._database.run(trace_of, manifest.id), Role.MEMORY)
+                ranges = join_neighbours(make_extents(units * UNIT, UNIT, ZERO, 0))
+            async with self._warming:
+                # It must not push out what others are using.
+                if ranges[:, LENGTH].sum() < await asyncio.to_thread(probes.available_bytes) / 4:
+                    await asyncio.to_thread(read_ahead, view.path, ranges, lambda: view.is_open)
+
+        is_local = all(
+            each in self._views.frozen or self._cache.is_whole(each) for each in view.layers
+        )
+        if view.claim_warming() and is_local:
+            self._begin(f"warming snapshot {manifest.id}", work)
 
     def record_soon(self, snapshot_id: str) -> None:
         """For when one of its guests is given a first command. An idle guest reads too little."""
@@ -100,8 +131,7 @@ class Traces:
 
     async def _prefetch(self, manifest: Manifest, role: Role, trace: bytes) -> None:
         if trace:
-            units = _decode(trace)
-            units = units[units >> _ROLE_SHIFT == _ROLES.index(role)] % (1 << _ROLE_SHIFT)
+            units = _units_of(trace, role)
         elif role is Role.MEMORY:
             units = np.arange(manifest.size.memory_bytes // UNIT)
         else:

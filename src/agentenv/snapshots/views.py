@@ -14,7 +14,16 @@ from agentenv.catalog.database import Database
 from agentenv.errors import SnapshotLost, StorageError, VmmError
 from agentenv.layers.blockd import UNIT
 from agentenv.layers.copies import CHUNK
-from agentenv.layers.extents import LENGTH, POSITION, SOURCE, Table, data_size, no_extents, stack
+from agentenv.layers.extents import (
+    LENGTH,
+    POSITION,
+    SOURCE,
+    Extents,
+    Table,
+    data_size,
+    no_extents,
+    stack,
+)
 from agentenv.layers.store import LayerStore
 from agentenv.snapshots import records
 from agentenv.snapshots.copies import LayerCache
@@ -33,6 +42,7 @@ class _Device:
     layers: tuple[str, ...] = ()
     table: Table = field(default_factory=lambda: Table((), no_extents()))
     users: set["View"] = field(default_factory=set)
+    is_warmed: bool = False
 
     @property
     def name(self) -> str:
@@ -84,6 +94,21 @@ class View:
     @property
     def layers(self) -> tuple[str, ...]:
         return self._device.layers
+
+    @property
+    def is_open(self) -> bool:
+        return self in self._device.users
+
+    def claim_warming(self) -> bool:
+        """True for only the first of its device's users to ask."""
+        was_warmed, self._device.is_warmed = self._device.is_warmed, True
+        return not was_warmed
+
+    def frozen_extents(self) -> Extents:
+        """Those that are read from a stopped VMM."""
+        table = self._device.table
+        frozen = [n for n, path in enumerate(table.sources) if path.startswith("/proc/")]
+        return table.extents[np.isin(table.extents[:, SOURCE], frozen)]
 
     def bytes_beyond(self, layers: Container[str]) -> int:
         """How much of its data comes from other layers than these."""

@@ -14,4 +14,7 @@ def upgrade() -> None:
         "sandboxes", Column("hibernated_for", BigInteger, nullable=False, server_default="0")
     )
     op.execute("UPDATE sandboxes SET disk = id || '.upper' WHERE vm_id IS NOT NULL")
+    op.execute(
+        "UPDATE sandboxes SET hibernated_at = resumed_at WHERE state = 'running' AND vm_id IS NULL"
+    )
     op.create_index("ix_sandboxes_state_order", "sandboxes", ["state", "started_at", "id"])
