@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from e2b import RateLimitException
-from harness.guest import output, script
+from harness.guest import Keeper, output, script
 from harness.server import memory_of
 from harness.waiting import eventually
 
@@ -20,14 +20,14 @@ SMALL = {
     "AENV_ADMISSION_RESERVE_MIB": 160,
     "AENV_POOL_HIGH_WATERMARK": 0,
 }
-FILL = "yes | head -c {}M >/dev/shm/big"
 
 
 def test_starts_go_by_memory_in_use_and_make_room_by_hibernating_the_idlest(own_server):
     server = own_server(**SMALL)
-    # Together they are three times the limit, in name.
+    # Together they are over twice the limit, in name.
     first, *others = (server.create() for _ in range(4))
-    output(first, FILL.format(260))
+    Keeper.start(first, 290)
+    expected = Keeper.checksum(first)
     for each in others:
         output(each, "true")
     assert not any(server.info(each)["hibernatedAt"] for each in (first, *others))
@@ -35,7 +35,7 @@ def test_starts_go_by_memory_in_use_and_make_room_by_hibernating_the_idlest(own_
     assert output(server.create(), "echo ok") == "ok"
     asleep = [bool(server.info(each)["hibernatedAt"]) for each in (first, *others)]
     assert asleep == [True, False, False, False]
-    assert output(first, "yes | head -c 260M | cmp - /dev/shm/big") == ""
+    assert Keeper.checksum(first) == expected
 
 
 def test_guests_that_outgrow_the_node_take_turns_and_their_clients_notice_nothing(own_server):
@@ -70,11 +70,10 @@ def test_guests_that_outgrow_the_node_take_turns_and_their_clients_notice_nothin
 
 
 def test_with_no_room_a_start_queues_and_then_gets_429(own_server):
-    server = own_server(**SMALL, AENV_ADMISSION_QUEUE_SECS=8, AENV_ADMISSION_QUEUE_LENGTH=1)
+    server = own_server(**SMALL, AENV_ADMISSION_QUEUE_SECS=5, AENV_ADMISSION_QUEUE_LENGTH=1)
     busy = server.create()
-    handle = busy.commands.run(
-        f"{FILL.format(380)}; echo full; sleep 900", background=True, timeout=0
-    )
+    fill = "dd if=/dev/zero bs=400M count=1 iflag=fullblock | (head -c 1; sleep 900)"
+    handle = busy.commands.run(fill, background=True, timeout=0)
     next(iter(handle))
     time.sleep(1)
     with ThreadPoolExecutor(1) as pool:

@@ -36,7 +36,7 @@ def test_an_idle_sandbox_gives_up_its_vmm_and_any_request_wakes_it(server, sandb
     ):
         server.hibernate(sandbox)
         assert is_whole()
-    logs = server.request("GET", f"/sandboxes/{sandbox.sandbox_id}/logs").text
+    logs = server.request("GET", f"/v2/sandboxes/{sandbox.sandbox_id}/logs").text
     assert logs.count("hibernated: it was idle") == logs.count("its programs stood still") == 4
 
 

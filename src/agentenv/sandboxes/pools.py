@@ -10,10 +10,10 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from agentenv.errors import AenvError, GuestUnreachable
+from agentenv.errors import AenvError, GuestUnreachable, ShuttingDown
 from agentenv.guest import commands
 from agentenv.host import pressure
-from agentenv.host.tasks import Tasks, gather_all, undone_on_failure
+from agentenv.host.tasks import Tasks, gather_all, undone_on_failure, unless
 from agentenv.network.policy import Policy
 from agentenv.sandboxes.admission import Admission
 from agentenv.sandboxes.berth import Berth
@@ -35,6 +35,7 @@ _WARM_UP_SECONDS = 120
 _TICK_SECONDS = 1
 # So that a refill does not compete with the start that it is to replace.
 _DELAY_SECONDS = 0.1
+_RETRY_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,17 @@ class Stock:
     warm: int
     # How many of all three are yet to be made.
     missing: int
+
+
+async def _warm_up(machine: MicroVm) -> None:
+    context = machine.defaults.environment, machine.defaults.user, machine.defaults.workdir
+    launch = commands.Launch(["/bin/bash", "-l", "-c", "true"], *context)
+    try:
+        async with asyncio.timeout(_WARM_UP_SECONDS):
+            for _ in range(_WARM_UPS):
+                await commands.run(machine.link, launch)
+    except TimeoutError:
+        raise GuestUnreachable("the guest did not finish a short command") from None
 
 
 class Pools:
@@ -57,6 +69,8 @@ class Pools:
         self._tending = asyncio.Lock()
         self._tasks = Tasks()
         self._is_open = False
+        self._is_emptying = asyncio.Event()
+        self._failed_at = -math.inf
 
     def open(self) -> None:
         self._is_open = True
@@ -141,17 +155,10 @@ class Pools:
     async def _make_warm(self, template: Manifest, policy: Policy) -> MicroVm:
         """It runs with no way out, and then waits stopped, so the template's programs go no further
         and use no CPU."""
-        machine, defaults = await MicroVm.start(self._host, template), template.defaults
-        context = defaults.environment, defaults.user, defaults.workdir
-        launch = commands.Launch(["/bin/bash", "-l", "-c", "true"], *context)
+        machine = await MicroVm.start(self._host, template)
         async with undone_on_failure(machine.abandon):
             await machine.vm.proceed()
-            try:
-                async with asyncio.timeout(_WARM_UP_SECONDS):
-                    for _ in range(_WARM_UPS):
-                        await commands.run(machine.link, launch)
-            except TimeoutError:
-                raise GuestUnreachable("the guest did not finish a short command") from None
+            await unless(self._is_emptying, _warm_up(machine))
             await machine.vm.stop()
             await machine.berth.connect(Options(policy=policy))
         return machine
@@ -172,13 +179,17 @@ class Pools:
             **plan,
         }
 
+    def _lacking(self) -> list[Shelf[Any]]:
+        """Each as often as it lacks one, and none if there is no memory to spare."""
+        plan = self._plan() if self._admission.has_spare_memory else {}
+        return [shelf for shelf, count in plan.items() for _ in range(count - len(shelf.ready))]
+
     @property
     def stock(self) -> Stock:
-        missing = sum(max(0, count - len(shelf.ready)) for shelf, count in self._plan().items())
         staged, warm = (
             sum(len(s.ready) for s in each.values()) for each in (self._staged, self._warm)
         )
-        return Stock(len(self._berths.ready), staged, warm, missing)
+        return Stock(len(self._berths.ready), staged, warm, len(self._lacking()))
 
     async def _trim(self) -> None:
         self._berths.forget_demand()
@@ -198,8 +209,7 @@ class Pools:
 
     async def _refill(self) -> bool:
         """Some of it, and only with memory and CPUs that nobody else wants. False if it is full."""
-        lacking = [s for s, count in self._plan().items() for _ in range(count - len(s.ready))]
-        if not lacking or not self._admission.has_spare_memory:
+        if not (lacking := self._lacking()) or time.monotonic() < self._failed_at + _RETRY_SECONDS:
             return False
         if self._admission.waiting or pressure.runnable_per_cpu() > 1:
             await asyncio.sleep(_DELAY_SECONDS)
@@ -212,8 +222,11 @@ class Pools:
         shelves = lacking[: max(1, (os.cpu_count() or 1) // 2)]
         try:
             await gather_all(*map(add, shelves))
+        except ShuttingDown:
+            return False
         except AenvError as error:
             log.warning("cannot prepare a VMM ahead of need: %s", error)
+            self._failed_at = time.monotonic()
             for shelf in shelves:
                 shelf.forget_demand(math.inf)
             return False
@@ -237,7 +250,9 @@ class Pools:
 
     async def empty(self) -> None:
         """Forgets all demand, and leaves only `pool.low_watermark` berths."""
+        self._is_emptying.set()
         async with self._tending:
+            self._is_emptying.clear()
             for shelf in self._plan():
                 shelf.forget_demand(math.inf)
             await self._discard_surplus()

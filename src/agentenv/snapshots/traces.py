@@ -46,8 +46,7 @@ def _decode(trace: bytes) -> NDArray[np.int64]:
 
 def _units_of(trace: bytes, role: Role) -> NDArray[np.int64]:
     units = _decode(trace) if trace else np.empty(0, np.int64)
-    units = units[units >> _ROLE_SHIFT == _ROLES.index(role)]
-    return units % (1 << _ROLE_SHIFT)
+    return np.asarray(units[units >> _ROLE_SHIFT == _ROLES.index(role)] % (1 << _ROLE_SHIFT))
 
 
 def _with_gaps(chunks: NDArray[np.int64]) -> list[int]:
