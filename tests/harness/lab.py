@@ -168,7 +168,7 @@ async def run(directory, settings, command):
         vm = await QemuVm.launch(qemu_arguments(settings), {}, Unconfined(directory), slot)
         stack.push_async_callback(vm.kill)
         await vm.proceed()
-        running = asyncio.create_task(relay(Link(slot, 600, {}), command))
+        running = asyncio.create_task(relay(Link(slot, 600), command))
         trouble = asyncio.create_task(vm.next_trouble())
         stack.push_async_callback(cancel, running, trouble)
         await asyncio.wait([running, trouble], timeout=SECONDS, return_when="FIRST_COMPLETED")
