@@ -14,12 +14,9 @@ from agentenv.errors import AenvError, ShuttingDown, SnapshotLost
 from agentenv.host.tasks import undone_on_failure
 from agentenv.sandboxes import records
 from agentenv.sandboxes.admission import Admission
-from agentenv.sandboxes.berth import Berth
 from agentenv.sandboxes.hooks import Hooks
 from agentenv.sandboxes.host import Host, Placement
-from agentenv.sandboxes.microvm import MicroVm
 from agentenv.sandboxes.operations import Operations
-from agentenv.sandboxes.records import Sandbox
 from agentenv.sandboxes.supervisor import Running, Supervisor
 from agentenv.snapshots.records import is_durable
 
@@ -125,13 +122,3 @@ class Hibernation:
         could_go_back = await self._database.run(commit)
         running.sandbox = awake
         return could_go_back
-
-    async def adopt(self, sandbox: Sandbox) -> MicroVm:
-        """One that an earlier server left asleep."""
-        head = await self._host.store.manifest(sandbox.placement.head)
-        machine = MicroVm(self._host, await Berth.create(self._host), head)
-        async with undone_on_failure(machine.abandon):
-            await machine.berth.connect(sandbox.spec.options)
-        machine.link.resume_from(sandbox.received)
-        await machine.link.hold()
-        return machine

@@ -28,15 +28,15 @@ from agentenv.errors import (
 from agentenv.guest.protocol import Flush, Request
 from agentenv.host.backlog import Backlog
 from agentenv.host.jail import Jailer
-from agentenv.host.tasks import Tasks, gather_all, undone_on_failure
+from agentenv.host.tasks import Tasks, gather_all
 from agentenv.sandboxes import journal, outfitting, records
 from agentenv.sandboxes.admission import Admission
 from agentenv.sandboxes.booting import reboot
 from agentenv.sandboxes.hibernation import Hibernation
 from agentenv.sandboxes.hooks import Hooks
 from agentenv.sandboxes.host import Host, Placement
+from agentenv.sandboxes.launching import Launcher
 from agentenv.sandboxes.microvm import MicroVm, Stranded
-from agentenv.sandboxes.observing import Observer
 from agentenv.sandboxes.offers import Offers
 from agentenv.sandboxes.operations import Operations, Turns
 from agentenv.sandboxes.pools import Pools
@@ -45,12 +45,10 @@ from agentenv.sandboxes.relief import Relief
 from agentenv.sandboxes.supervisor import ENDINGS, Running, Supervisor
 from agentenv.snapshots import names
 from agentenv.snapshots.holds import Hold
-from agentenv.snapshots.records import is_durable
 from agentenv.vmm.interface import MachineSize, Trouble, Vm
 
 log = logging.getLogger(__name__)
 
-_MICROSECONDS = 10**6
 _PAUSED = "it is paused"
 # As the SDKs word it when E2B drops a request that is under way.
 _OVER = "the sandbox was killed or reached its end of life"
@@ -60,10 +58,6 @@ _HEALTH_SECONDS = 30
 
 def _new(placement: Placement, spec: Spec) -> Sandbox:
     return Sandbox(names.new_id(), spec, State.PAUSED, now(), 0, placement)
-
-
-def _deadline(seconds: int) -> int:
-    return now() + seconds * _MICROSECONDS
 
 
 class Sandboxes:
@@ -82,6 +76,9 @@ class Sandboxes:
         self.pools = Pools(host, self.admission)
         self.hibernation = Hibernation(
             host, self._operations, self._supervisor, self.admission, self._hooks, self._end
+        )
+        self._launcher = Launcher(
+            host, self._supervisor, self.admission, self.pools, self._hooks, self._end
         )
         self._relief = Relief(host, self._running, self.admission, self.hibernation)
         self.offers = Offers(host.sharing.exchange, self._operations)
@@ -146,66 +143,18 @@ class Sandboxes:
                 return earlier
             sandbox = replace(_new(Placement(snapshot_id), spec), idempotency_key=idempotency_key)
             async with self._operations.lock(sandbox.id):
-                machine = await self._obtain(sandbox, may_be_warm=may_be_warm)
-                sandbox = await self._start(sandbox, machine, seconds, "created", is_fresh=is_cold)
+                machine = await self._launcher.obtain(sandbox, may_be_warm=may_be_warm)
+                running = await self._launcher.start(
+                    sandbox, machine, seconds, "created", is_fresh=is_cold
+                )
                 try:
-                    await outfitting.mount(
-                        self._running[sandbox.id].machine.link, spec.options.mounts
-                    )
+                    await outfitting.mount(machine.link, spec.options.mounts)
                 except AenvError as error:
-                    await self._end(self._running[sandbox.id], f"it did not start: {error}")
+                    await self._end(running, f"it did not start: {error}")
                     raise
-            return sandbox
+                return running.sandbox
 
         return await self._operations.run(f"key {idempotency_key or names.new_id()}", work)
-
-    async def _obtain(
-        self, sandbox: Sandbox, *, may_be_warm: bool = False, siblings: int = 1
-    ) -> MicroVm:
-        async with self.admission.one():
-            return await self.pools.start(sandbox, may_be_warm=may_be_warm, users=siblings)
-
-    async def _start(
-        self,
-        sandbox: Sandbox,
-        machine: MicroVm,
-        seconds: int,
-        event: str,
-        *,
-        is_fresh: bool = False,
-    ) -> Sandbox:
-        """The catalog learns of the VMM before it runs, so a crash never repeats a guest's past."""
-        head, is_new = sandbox.placement.head, not sandbox.resumed_at
-
-        def commit(db: Connection) -> bool:
-            (records.add if is_new else records.save)(db, sandbox)
-            journal.note(db, sandbox.id, event)
-            return not is_new and is_durable(db, head)
-
-        async with undone_on_failure(machine.abandon):
-            sandbox = replace(sandbox, placement=machine.placement, received={}, resumed_at=now())
-            await self._hooks.start(sandbox, machine.vm.jail.process.pid, is_fresh=is_fresh)
-            sandbox = replace(sandbox, state=State.RUNNING, ends_at=_deadline(seconds))
-            could_go_back = await self._database.run(commit)
-        # Were this commit lost in a crash of the host, a resumed sandbox would come back paused,
-        # silently without its later work. So no request reaches the guest until it is synced. A
-        # snapshot that is not durable yet becomes so in a later commit, and would be lost too.
-        return await self._run(sandbox, machine, sync_first=could_go_back)
-
-    async def _run(self, sandbox: Sandbox, machine: MicroVm, *, sync_first: bool) -> Sandbox:
-        running = Running(sandbox, machine, Observer(self._database, sandbox.id, machine))
-        machine.last_look = running.observer.record
-        if not running.is_hibernating:
-            try:
-                await machine.vm.proceed()
-            except VmmError as error:
-                await self._end(running, f"it was lost: {error}")
-                raise
-            machine.link.greet(self._database.sync if sync_first else None)
-        self._supervisor.add(running, self._host.settings.sandbox.metrics_interval_secs)
-        if running.is_hibernating:
-            self.hibernation.attend(running)
-        return sandbox
 
     async def connect(
         self, sandbox_id: str, seconds: int, memory: bool, size: Mapping[str, int | None]
@@ -221,14 +170,15 @@ class Sandboxes:
             if (spec := replace(sandbox.spec, **changes)) != sandbox.spec and not reboots:
                 raise InvalidRequest("a sandbox changes its size only as it boots again")
             if running:
-                await self._set_deadline(running, max(sandbox.ends_at, _deadline(seconds)))
+                await self._set_deadline(running, max(sandbox.ends_at, records.deadline(seconds)))
                 return running.sandbox, False
             if reboots:
                 sandbox = await self._reboot(replace(sandbox, spec=spec))
             event = "booted again" if reboots else "resumed"
-            sandbox = await self._start(sandbox, await self._obtain(sandbox), seconds, event)
+            machine = await self._launcher.obtain(sandbox)
+            sandbox = (await self._launcher.start(sandbox, machine, seconds, event)).sandbox
             if reboots:
-                await outfitting.mount(self._running[sandbox_id].machine.link, spec.options.mounts)
+                await outfitting.mount(machine.link, spec.options.mounts)
             return sandbox, True
 
         async def unless_lost() -> tuple[Sandbox, bool]:
@@ -269,7 +219,7 @@ class Sandboxes:
         async def work() -> None:
             running = await self._require_running(sandbox_id)
             earliest = 0 if may_shorten else running.sandbox.ends_at
-            await self._set_deadline(running, max(earliest, _deadline(seconds)))
+            await self._set_deadline(running, max(earliest, records.deadline(seconds)))
 
         await self._operations.run(sandbox_id, work)
 
@@ -409,11 +359,12 @@ class Sandboxes:
             sandbox = _new(placement, spec)
             try:
                 try:
-                    machine = await self._obtain(sandbox, siblings=count)
+                    machine = await self._launcher.obtain(sandbox, siblings=count)
                 finally:
                     await restored.wait()
                 async with self._operations.lock(sandbox.id):
-                    return await self._start(sandbox, machine, seconds, f"forked from {sandbox_id}")
+                    event = f"forked from {sandbox_id}"
+                    return (await self._launcher.start(sandbox, machine, seconds, event)).sandbox
             except AenvError as error:
                 return error
 
@@ -423,10 +374,10 @@ class Sandboxes:
                     parent = await self._require_running(sandbox_id)
                     head = holds.enter_context(await self._snapshot(sandbox_id, lambda *_: None)).id
                     spec, origin = parent.sandbox.spec, parent.sandbox.placement.origin or head
-                    placement = Placement(
-                        head, holds.enter_context(self._store.holds.take(origin)).id
-                    )
-                return await gather_all(*(child(placement, spec) for _ in range(count)))
+                    holds.enter_context(self._store.holds.take(origin))
+                return await gather_all(
+                    *(child(Placement(head, origin), spec) for _ in range(count))
+                )
 
         return await self._operations.run(f"fork {names.new_id()}", work)
 
@@ -487,20 +438,16 @@ class Sandboxes:
         return [running.machine for running in self.on_disks()]
 
     async def _adopt(self, sandbox: Sandbox, vms: dict[str, Vm]) -> None:
-        vm_id = sandbox.placement.vm_id
         try:
-            if vm_id is None:
-                machine = await self.hibernation.adopt(sandbox)
-            elif vm_id in vms:
-                machine = await MicroVm.adopt(self._host, sandbox.placement, vms.pop(vm_id))
-                async with undone_on_failure(machine.abandon):
-                    await machine.berth.connect(sandbox.spec.options)
-            else:
-                raise VmmError("its VMM ended while the server was down, or the host restarted")
+            machine = await self._launcher.recover(sandbox, vms)
         except AenvError as error:
-            await self._forget(sandbox.id, f"it was lost: {error}")
+            if sandbox.placement.vm_id or isinstance(error, SnapshotLost):
+                await self._forget(sandbox.id, f"it was lost: {error}")
+            else:
+                await self._mark_paused(sandbox.awake())
             raise
-        await self._run(sandbox, machine, sync_first=True)
+        if (running := await self._launcher.run(sandbox, machine, sync_first=True)).is_hibernating:
+            self.hibernation.attend(running)
 
     def open(self) -> None:
         """Lets operations begin, those of deadlines that passed while the server was down too."""

@@ -95,6 +95,10 @@ class Filter:
     started_after: int | None = None
 
 
+def deadline(seconds: int) -> int:
+    return now() + seconds * 10**6
+
+
 def _sandbox(row: Row[Any]) -> Sandbox:
     values = {each.name: getattr(row, each.name) for each in fields(Spec)}
     values["options"] = Options.model_validate(row.options)

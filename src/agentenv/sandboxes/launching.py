@@ -1,0 +1,97 @@
+"""Makes a sandbox run: on a microVM from the pools, or on one that an earlier server left."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+
+from sqlalchemy import Connection
+
+from agentenv.catalog.schema import now
+from agentenv.errors import VmmError
+from agentenv.host.tasks import undone_on_failure
+from agentenv.sandboxes import journal, records
+from agentenv.sandboxes.admission import Admission
+from agentenv.sandboxes.berth import Berth
+from agentenv.sandboxes.hooks import Hooks
+from agentenv.sandboxes.host import Host
+from agentenv.sandboxes.microvm import MicroVm
+from agentenv.sandboxes.observing import Observer
+from agentenv.sandboxes.pools import Pools
+from agentenv.sandboxes.records import Sandbox, State
+from agentenv.sandboxes.supervisor import Running, Supervisor
+from agentenv.snapshots.records import is_durable
+from agentenv.vmm.interface import Vm
+
+
+class Launcher:
+    def __init__(
+        self,
+        host: Host,
+        supervisor: Supervisor,
+        admission: Admission,
+        pools: Pools,
+        hooks: Hooks,
+        end: Callable[[Running, str], Awaitable[None]],
+    ) -> None:
+        self._host, self._database, self._supervisor = host, host.store.database, supervisor
+        self._admission, self._pools, self._hooks, self._end = admission, pools, hooks, end
+
+    async def obtain(
+        self, sandbox: Sandbox, *, may_be_warm: bool = False, siblings: int = 1
+    ) -> MicroVm:
+        async with self._admission.one():
+            return await self._pools.start(sandbox, may_be_warm=may_be_warm, users=siblings)
+
+    async def start(
+        self,
+        sandbox: Sandbox,
+        machine: MicroVm,
+        seconds: int,
+        event: str,
+        *,
+        is_fresh: bool = False,
+    ) -> Running:
+        """The catalog learns of the VMM before it runs, so a crash never repeats a guest's past."""
+        head, is_new = sandbox.placement.head, not sandbox.resumed_at
+
+        def commit(db: Connection) -> bool:
+            (records.add if is_new else records.save)(db, sandbox)
+            journal.note(db, sandbox.id, event)
+            return not is_new and is_durable(db, head)
+
+        async with undone_on_failure(machine.abandon):
+            sandbox = replace(sandbox, placement=machine.placement, received={}, resumed_at=now())
+            await self._hooks.start(sandbox, machine.vm.jail.process.pid, is_fresh=is_fresh)
+            sandbox = replace(sandbox, state=State.RUNNING, ends_at=records.deadline(seconds))
+            could_go_back = await self._database.run(commit)
+        # Were this commit lost in a crash of the host, a resumed sandbox would come back paused,
+        # silently without its later work. So no request reaches the guest until it is synced. A
+        # snapshot that is not durable yet becomes so in a later commit, and would be lost too.
+        return await self.run(sandbox, machine, sync_first=could_go_back)
+
+    async def run(self, sandbox: Sandbox, machine: MicroVm, *, sync_first: bool) -> Running:
+        running = Running(sandbox, machine, Observer(self._database, sandbox.id, machine))
+        machine.last_look = running.observer.record
+        if not running.is_hibernating:
+            try:
+                await machine.vm.proceed()
+            except VmmError as error:
+                await self._end(running, f"it was lost: {error}")
+                raise
+            machine.link.greet(self._database.sync if sync_first else None)
+        self._supervisor.add(running, self._host.settings.sandbox.metrics_interval_secs)
+        return running
+
+    async def recover(self, sandbox: Sandbox, vms: dict[str, Vm]) -> MicroVm:
+        """Takes its VMM from `vms`, unless it hibernates."""
+        if (vm_id := sandbox.placement.vm_id) is None:
+            head = await self._host.store.manifest(sandbox.placement.head)
+            machine = MicroVm(self._host, await Berth.create(self._host), head)
+            machine.link.resume_from(sandbox.received)
+            await machine.link.hold()
+        elif vm_id in vms:
+            machine = await MicroVm.adopt(self._host, sandbox.placement, vms.pop(vm_id))
+        else:
+            raise VmmError("its VMM ended while the server was down, or the host restarted")
+        async with undone_on_failure(machine.abandon):
+            await machine.berth.connect(sandbox.spec.options)
+        return machine
