@@ -12,18 +12,19 @@ from pathlib import Path
 from agentenv.bench import samples as names
 from agentenv.bench.samples import Samples, scaled
 from agentenv.bench.scenarios import GUEST_MIB
-from agentenv.bench.served import Served
+from agentenv.bench.served import Served, ServedGuest
 from agentenv.bench.subject import Guest, Subject
 from agentenv.host.tasks import cancel, each_of, gather_all
 
 BURST, TEMPLATES = 128, 16
 IDLE = 100
 USERS, USED_MIB = 64, 500
-# A guest's kernel takes about 35 s to report all its free memory.
-_SETTLING_SECONDS = 45
+# For guests to report the memory that they have freed.
+_SETTLING_SECONDS = 20
 # Every periodic chore of the server's falls into it.
 _IDLE_SECONDS = 60
 _AT_ONCE = 2
+_WAKES = 10
 _PING_SECONDS = 0.05
 
 
@@ -106,15 +107,27 @@ async def idle_crowd(served: Served, samples: Samples, scale: float) -> None:
         await guest.resume()
         await guest.run("true")
 
-    count, before = scaled(IDLE, scale), await _at_rest(served, scale / 4)
-    guests = await each_of(_start, [served.create] * count, _AT_ONCE)
-    samples[names.IDLE_MEMORY].append((await _at_rest(served, scale) - before) / count)
+    async def weigh(measure: str) -> None:
+        samples[measure].append((await _at_rest(served, scale) - before) / count)
+
+    async def wake(guest: ServedGuest) -> None:
+        with samples.timing("wake and first command"):
+            await guest.run("true")
+
+    count, before = scaled(IDLE, scale), await _at_rest(served, scale / 2)
+    guests = await each_of(served.create, ["base"] * count, _AT_ONCE)
+    await weigh(names.IDLE_MEMORY)
+    await each_of(lambda guest: guest.run("true"), guests, _AT_ONCE)
+    await weigh(names.USED_MEMORY)
     began, busy = time.monotonic(), _busy_seconds()
     await asyncio.sleep(_IDLE_SECONDS * scale)
     share = (_busy_seconds() - busy) / (time.monotonic() - began)
     samples[names.IDLE_CPU].append(1000 * share / count)
     await each_of(pause_and_resume, guests, _AT_ONCE)
-    samples[names.RESUMED_MEMORY].append((await _at_rest(served, scale) - before) / count)
+    await weigh(names.RESUMED_MEMORY)
+    await each_of(ServedGuest.hibernate, guests, 4 * _AT_ONCE)
+    await weigh(names.HIBERNATING_MEMORY)
+    await each_of(wake, guests[:_WAKES], 1)
     await _kill(guests)
 
 
@@ -124,7 +137,7 @@ async def overcommit(served: Served, samples: Samples, scale: float) -> None:
             readings.append(used_mib())
             await asyncio.sleep(_PING_SECONDS * 4)
 
-    count, before = scaled(USERS, scale), await _at_rest(served, scale / 4)
+    count, before = scaled(USERS, scale), await _at_rest(served, scale / 2)
     guests = await each_of(_start, [served.create] * count, _AT_ONCE)
     readings, watching = list[float](), asyncio.create_task(watch())
     try:

@@ -116,11 +116,15 @@ def targets(sides: Sides, *, is_firecracker: bool) -> list[Target]:
         ),
         over_floor("later command", names.LATER_COMMAND),
         *(_target(f"{n}, aenv / raw file", our[n] / stock[n], "at least", 0.8) for n in names.DISK),
-        _target(
-            "idle memory, MiB", our[names.IDLE_MEMORY], "at most", 12 if is_firecracker else 40
+        *(
+            _target(f"{name}, MiB", our[measure], "at most", 12 if is_firecracker else 40)
+            for name, measure in (
+                ("idle memory", names.IDLE_MEMORY),
+                ("idle memory after a command", names.USED_MEMORY),
+            )
         ),
         _target("idle CPU, % of a core", our[names.IDLE_CPU] / 10, "at most", 0.2),
-        over("resumed / idle memory", names.RESUMED_MEMORY, names.IDLE_MEMORY, 1.5),
+        over("resumed / idle memory", names.RESUMED_MEMORY, names.USED_MEMORY, 1.5),
         _target("overcommit", our[names.OVERCOMMIT], "at least", 15),
         *(
             over(f"{each}, many / few paused", f"{each}, many paused", f"{each}, few paused", 1.5)

@@ -15,13 +15,16 @@ LOOP, FIRST_STEPS, LAST_STEPS = "loop of snapshots", "its first steps", "its las
 BURST = "burst of creates, each with a command"
 DISK = ("sequential write", "sequential read", "random write", "random read")
 IDLE_MEMORY, IDLE_CPU = "memory of an idle sandbox", "CPU of an idle sandbox"
-RESUMED_MEMORY = "memory of one that was paused and resumed"
+USED_MEMORY = "the same, after a command"
+RESUMED_MEMORY = "the same, after a pause, a resume and a command"
+HIBERNATING_MEMORY = "the same, hibernating"
 OVERCOMMIT, LEAST_OVERCOMMIT = "overcommit afterwards", "overcommit at the peak"
 CATALOG = ("list", "info", "create")
 
 # The others are in milliseconds.
 UNITS = {
-    **dict.fromkeys((SECOND_SNAPSHOT, IDLE_MEMORY, RESUMED_MEMORY), "MiB"),
+    **dict.fromkeys((IDLE_MEMORY, USED_MEMORY, RESUMED_MEMORY, HIBERNATING_MEMORY), "MiB"),
+    SECOND_SNAPSHOT: "MiB",
     **dict.fromkeys((OVERCOMMIT, LEAST_OVERCOMMIT), "times"),
     **dict.fromkeys(DISK, "MiB/s"),
     IDLE_CPU: "‰ of a core",

@@ -126,6 +126,14 @@ class ServedGuest:
         self.snapshots.append(taken["snapshotID"])
         self._latest = f"/snapshots/{taken['snapshotID']}"
 
+    async def hibernate(self) -> None:
+        """Once, as soon as it is idle."""
+        path = f"{self._path}/hibernation"
+        await self._server.call("PUT", path, {"hibernateAfterSeconds": QUIET_SECONDS})
+        while not (await self._server.call("GET", self._path))["hibernatedAt"]:
+            await asyncio.sleep(QUIET_SECONDS)
+        await self._server.call("PUT", path, {"hibernateAfterSeconds": None})
+
     async def make_durable(self) -> None:
         await self._server.call("GET", f"{self._latest}?wait=durable")
 

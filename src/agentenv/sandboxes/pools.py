@@ -35,6 +35,8 @@ _WARM_UP_SECONDS = 120
 _TICK_SECONDS = 1
 # So that a refill does not compete with the start that it is to replace.
 _DELAY_SECONDS = 0.1
+# Other programs may keep the host busy for good.
+_LONGEST_YIELD_SECONDS = 3
 _RETRY_SECONDS = 10
 
 
@@ -70,7 +72,7 @@ class Pools:
         self._tasks = Tasks()
         self._is_open = False
         self._is_emptying = asyncio.Event()
-        self._failed_at = -math.inf
+        self._failed_at = self._filled_at = -math.inf
 
     def open(self) -> None:
         self._is_open = True
@@ -208,15 +210,17 @@ class Pools:
         await gather_all(*(item.abandon() for item in surplus))
 
     async def _refill(self) -> bool:
-        """Some of it, and only with memory and CPUs that nobody else wants. False if it is full."""
+        """Some of it, with memory and CPUs that nobody else wants. False if that was all."""
         if not (lacking := self._lacking()) or time.monotonic() < self._failed_at + _RETRY_SECONDS:
             return False
-        if self._admission.waiting or pressure.runnable_per_cpu() > 1:
+        is_overdue = time.monotonic() > self._filled_at + _LONGEST_YIELD_SECONDS
+        if self._admission.waiting or (pressure.runnable_per_cpu() > 1 and not is_overdue):
             await asyncio.sleep(_DELAY_SECONDS)
             return True
 
         async def add(shelf: Shelf[Any]) -> None:
             shelf.ready.append(await shelf.make(shelf.policy))
+            self._filled_at = time.monotonic()
 
         lacking.sort(key=lambda shelf: len(shelf.ready))
         shelves = lacking[: max(1, (os.cpu_count() or 1) // 2)]

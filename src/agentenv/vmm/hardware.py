@@ -20,6 +20,8 @@ KERNEL_ARGUMENTS = (
     " nowatchdog psi=0 sysctl.vm.compaction_proactiveness=0 sysctl.vm.stat_interval=60"
     # These keep it from touching pages that it does not need, each of which a snapshot would store.
     " init_on_alloc=0 transparent_hugepage=madvise"
+    # Or each CPU would keep tens of MiB of freed pages, out of the balloon's sight.
+    " sysctl.vm.percpu_pagelist_high_fraction=512"
     # With it on, Docker in a guest would want the image to have AppArmor's tools.
     " apparmor=0"
 )

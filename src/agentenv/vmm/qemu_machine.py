@@ -1,5 +1,6 @@
 """Which QEMU to run, and the virtual hardware to ask it for."""
 
+import mmap
 import os
 import re
 from dataclasses import dataclass, replace
@@ -36,6 +37,8 @@ MEMORY_RULES = (
     Rule("open", 0, (1, *_PLAINLY_WRITING)),
     Rule("openat", 0, (2, *_PLAINLY_WRITING)),
     Rule("fallocate", 0, (0, MASKED_EQUALS, 0xFFFFFFFF, 0)),
+    # It asks for huge pages for translated code, and would leave much of them unused.
+    Rule("madvise", 0, (2, MASKED_EQUALS, 0xFFFFFFFF, mmap.MADV_HUGEPAGE)),
 )
 
 
