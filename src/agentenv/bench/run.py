@@ -141,6 +141,8 @@ async def measure(
             "AENV_RUNTIME_PATH": str(root / "run"),
             "AENV_DEPS_PATH": str(settings.deps_path),
             "AENV_MACHINE_MEM_SIZE_MIB": str(size.memory_mib),
+            # On a slow host the floor itself takes longer over a burst than the SDKs would wait.
+            "AENV_ADMISSION_QUEUE_SECS": "3600",
             "API_ADDR": _free_address(),
         }
         serving = functools.partial(Served.start, variables, root / "log")
