@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
-from qemu.qmp import EventListener, QMPClient, QMPError
+from qemu.qmp import ConnectError, EventListener, QMPClient, QMPError
 
 from agentenv.config import MOST_VCPUS, MachineSettings
 from agentenv.errors import VmmError
@@ -95,8 +95,17 @@ class QemuVm:
 
     async def _connect(self) -> None:
         async with self._talking("start-up"):
-            self._socket = connect_to(self.jail.directory / _SOCKET)
-            await self._monitor.connect(self._socket)
+            # Now and then it muddles a connection that comes while it sets its monitor up.
+            try:
+                await self._dial()
+            except ConnectError:
+                self._socket.close()
+                self._monitor = _Monitor()
+                await self._dial()
+
+    async def _dial(self) -> None:
+        self._socket = connect_to(self.jail.directory / _SOCKET)
+        await self._monitor.connect(self._socket)
 
     async def execute(self, command: str, **arguments: object) -> Any:
         async with self._talking(command):
