@@ -73,10 +73,7 @@ class _Run:
 
     async def _compared(self, scenario: Callable[..., Awaitable[None]], rounds: int = 0) -> None:
         sized = functools.partial(scenario, scale=self.plan.scale)
-        is_on_floor = scenario is scenarios.wide_fork
-        await self._in_turns(
-            sized, rounds or self.plan.heavy_rounds, sized if is_on_floor else None
-        )
+        await self._in_turns(sized, rounds or self.plan.heavy_rounds)
 
     async def _idle(self) -> None:
         async def on_floor(subject: Subject, samples: Samples) -> None:
@@ -95,7 +92,9 @@ class _Run:
             case Part.LIFECYCLE:
                 await self._idle()
             case Part.FORKS:
-                await self._compared(scenarios.wide_fork)
+                fork = functools.partial(scenarios.wide_fork, scale=scale)
+                on_floor = functools.partial(fork, inherits=False)
+                await self._in_turns(fork, self.plan.heavy_rounds, on_floor)
             case Part.HEAVY:
                 await self._compared(scenarios.heavy_changes)
             case Part.LOOP:

@@ -88,14 +88,20 @@ async def idle_guest(subject: Subject, samples: Samples) -> None:
     await guest.kill()
 
 
-async def wide_fork(subject: Subject, samples: Samples, scale: float) -> None:
+async def wide_fork(
+    subject: Subject, samples: Samples, scale: float, *, inherits: bool = True
+) -> None:
+    """The floor's children start from the template, and so inherit nothing."""
     guest, count = await subject.create(), scaled(FORKS, scale)
-    await guest.run("true")
+    await guest.run("echo parent >file")
     await subject.settle()
     with samples.timing(f"fork {count} and a command in each"):
         with samples.timing(f"fork {count}"):
             children = await guest.fork(count)
         await gather_all(*(child.run("true") for child in children))
+    if inherits:
+        for child in children:
+            await child.run("grep parent file")
     for each in (*children, guest):
         await each.kill()
 
