@@ -20,7 +20,7 @@ _REFUSED = """
     shmget swapoff swapon sync syncfs syslog umount2 unshare userfaultfd vmsplice
 """
 _ALLOW, _FAIL_WITH = 0x7FFF0000, 0x50000
-DIFFERS, MASKED_EQUALS = 1, 7
+_DIFFERS, MASKED_EQUALS = 1, 7
 _CLONE_NEWUSER = 0x10000000
 _PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS, _MODE_FILTER = 22, 38, 2
 _INSTRUCTION_SIZE = 8
@@ -52,7 +52,7 @@ class Rule(NamedTuple):
 
 JAIL = (
     *map(Rule, _REFUSED.split()),
-    Rule("socket", condition=(0, DIFFERS, socket.AF_UNIX, 0)),
+    Rule("socket", condition=(0, _DIFFERS, socket.AF_UNIX, 0)),
     Rule("clone", condition=(0, MASKED_EQUALS, _CLONE_NEWUSER, _CLONE_NEWUSER)),
     # A filter cannot see its flags. C libraries fall back to clone.
     Rule("clone3", errno.ENOSYS),
