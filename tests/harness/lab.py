@@ -17,7 +17,7 @@ from pathlib import Path
 
 from agentenv.bench.unconfined import Unconfined
 from agentenv.cli.serving import stop_on_signals
-from agentenv.cli.terminal import configure_logging, progress
+from agentenv.cli.terminal import progress
 from agentenv.config import DiskRateLimit, NetworkRateLimit
 from agentenv.errors import AenvError, VmmError
 from agentenv.guest import commands
@@ -28,6 +28,7 @@ from agentenv.host.processes import listen_at
 from agentenv.host.tasks import cancel, unless
 from agentenv.images import tools
 from agentenv.layers.conversion import raw_from_layer
+from agentenv.logs import configure_logging
 from agentenv.network.slot import Slot
 from agentenv.vmm import hardware
 from agentenv.vmm.interface import MachineSize

@@ -7,7 +7,6 @@ the token and leaves the rest to it.
 import asyncio
 import contextlib
 import gc
-import logging
 import os
 import signal
 import socket
@@ -29,6 +28,7 @@ from agentenv.errors import GuestUnreachable, ShuttingDown
 from agentenv.guest.link import Link
 from agentenv.host.namespaces import NetworkNamespace
 from agentenv.host.tasks import Tasks, cancel
+from agentenv.logs import configure_logging
 from agentenv.network.slot import Slot
 
 READY, STOP, SOCKET = b"ready", b"stop", b"socket"
@@ -160,6 +160,6 @@ if __name__ == "__main__":
     # It stops when the server says so, which is after open streams have been told why they end.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    configure_logging()
     certificate, key = (Path(each) if each else None for each in sys.argv[1:])
     uvloop.run(_serve(certificate, key))

@@ -129,10 +129,10 @@ def build_interpreter(
 
 
 def _run() -> int:
-    from agentenv.cli.terminal import configure_logging
+    from agentenv.logs import configure_logging
 
-    configure_logging()
     try:
+        configure_logging()
         app(prog_name="aenv")
     except AenvError as error:
         print(f"aenv: {error}", file=sys.stderr)

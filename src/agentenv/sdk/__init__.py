@@ -1,0 +1,1 @@
+"""What E2B's SDK lacks, for its `Sandbox` objects."""
