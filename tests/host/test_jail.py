@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from agentenv.host.cgroups import Cgroups
+from agentenv.host.cgroups import Cgroups, Limits
 from agentenv.host.confinement import Shared
 from agentenv.host.jail import Jailer, Program, runtime_of
 from agentenv.host.namespaces import NetworkNamespace
@@ -42,3 +42,21 @@ async def test_a_jailed_program_has_only_what_it_was_given(tmp_path, command, sa
         assert not cgroups.names()
     assert said in last_words
     assert (tmp_path / "given").read_text() == "shared"
+
+
+@pytest.mark.parametrize(("width", "is_killed"), [(1 << 10, False), (1 << 28, True)])
+async def test_a_jail_tells_whether_its_program_was_killed_for_memory(tmp_path, width, is_killed):
+    command = f"until [ -e /go ]; do :; done; printf -v text %{width}s"
+    with (
+        contextlib.closing(Cgroups.open(tmp_path / "cgroups")) as cgroups,
+        contextlib.closing(NetworkNamespace.create()) as network,
+    ):
+        jail = await Jailer(tmp_path / "jails", cgroups, 100_000).create()
+        program = Program([str(PROGRAMS[0]), "-c", command], runtime_of(PROGRAMS[0]))
+        await jail.start(program, network)
+        await jail.limit(Limits(cpus=1, memory_bytes=16 << 20, tasks=10))
+        await jail.write("go", b"")
+        await jail.process.exited.wait()
+        verdict = jail.was_killed_for_memory()
+        await jail.destroy()
+    assert (jail.process.status, verdict) == (-9 * is_killed, is_killed)

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -139,6 +140,14 @@ class Cgroups:
                 # v1 refuses a quota above the parent's, which then is the limit.
                 if file != "cpu.cfs_quota_us":
                     raise
+
+    def has_had_oom_kill(self, name: str) -> bool:
+        """Whether for its own limit, for one above it, or because the host ran out."""
+        file = "memory.events" if self._version == 2 else "memory.oom_control"
+        with contextlib.suppress(KeyError, OSError):
+            counts = (self._groups["memory"] / name / file).read_text()
+            return bool(re.search(r"^oom_kill [1-9]", counts, re.MULTILINE))
+        return False
 
     def names(self) -> set[str]:
         return {path.name for group in self._groups.values() for path in group.glob("*/")}

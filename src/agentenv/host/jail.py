@@ -107,6 +107,10 @@ class Jail:
         with _translating("limit a VMM"):
             await asyncio.to_thread(self._cgroups.limit, self.directory.name, limits)
 
+    def was_killed_for_memory(self) -> bool:
+        """Known only where there are cgroups, and only until `destroy`."""
+        return self._cgroups.has_had_oom_kill(self.directory.name)
+
     def path(self, name: str) -> Path:
         """Where the server reaches one of the program's files."""
         return Path(f"/proc/{self.process.pid}/root/{name}")
