@@ -1,18 +1,31 @@
+import os
+import signal
 import subprocess
 import sys
 
 from harness.fetch import ROOT
 from harness.server import clean_environment
+from harness.waiting import eventually
 
 CASES = [([1, 2, 9], 2), ([9, 1, 2], 2), ([1, 2, 4, 9], 3), ([4, 9, 1, 2], 3)]
 
 
-def test_each_rollout_gets_the_reward_that_its_own_patch_earns(server):
-    printed = subprocess.check_output(
-        [sys.executable, ROOT / "examples" / "rollouts.py"],
-        env=clean_environment(**server.exports),
-        text=True,
+def start(server, name):
+    command, variables = (
+        [sys.executable, ROOT / "examples" / name],
+        clean_environment(**server.exports),
     )
+    return subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, text=True)
+
+
+def printed_by(process):
+    printed, _ = process.communicate()
+    assert process.returncode == 0
+    return printed
+
+
+def test_each_rollout_gets_the_reward_that_its_own_patch_earns(server):
+    printed = printed_by(start(server, "rollouts.py"))
     before, *rollouts = [line.split("  ") for line in printed.splitlines()]
     assert before == ["0.25", "before any patch"]
     assert len({attempt for _, attempt in rollouts}) == 16
@@ -21,3 +34,30 @@ def test_each_rollout_gets_the_reward_that_its_own_patch_earns(server):
         assert float(reward) == sum(passed) / 4
     assert "1.00" in dict(rollouts)
     assert server.sandbox_ids() == []
+
+
+def test_a_grpo_group_scores_a_wrecked_guest_but_runs_a_crashed_vmm_again(server):
+    def first_attempt():
+        for (key,) in server.query("select sandbox_id from sandbox_metadata"):
+            if "uniq" in server.request("GET", f"/sandboxes/{key}/commands").text:
+                return server.query("select vm_id from sandboxes where id = ?", key)[0][0]
+        return None
+
+    earlier = server.query("select count(*) from endings where kind = 'vmm_crash'")[0][0]
+    process = start(server, "grpo.py")
+    vm_id = eventually(first_attempt)
+    os.kill(server.helpers()[f"vms/{vm_id}"], signal.SIGKILL)
+    rows = [line.split()[1:4:2] for line in printed_by(process).splitlines()[1:]]
+    assert rows == [["1.00", "+1.63"], ["0.33", "+0.00"], ["0.00", "-0.82"], ["0.00", "-0.82"]]
+    assert server.query("select count(*) from endings where kind = 'vmm_crash'")[0][0] > earlier
+    assert server.sandbox_ids() == []
+
+
+def test_a_tree_search_finds_the_way_and_leaves_nothing(server):
+    assert printed_by(start(server, "tree_search.py")).splitlines() == [
+        "explored 7 states",
+        "kept 4",
+        "moves: * 3, * 3, + 1",
+        "added /home/user/moves",
+    ]
+    assert (server.sandbox_ids(), server.snapshot_ids()) == ([], [])

@@ -10,6 +10,8 @@ import pytest
 from harness.fetch import ROOT
 from harness.guest import REREAD, Keeper, fork, output
 
+from agentenv import sdk
+
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 # Catalog 1, and QEMU's hardware 1.
@@ -35,6 +37,12 @@ def test_a_home_of_the_first_release_opens_whole(own_server, tmp_path):
     output(running, "echo disk >f")
     snapshot, (paused,) = running.create_snapshot().snapshot_id, fork(running)
     paused.pause()
+    (killed,) = fork(running)
+    killed.kill()
+    volume = server.request("POST", "/volumes", json={"name": "kept"}).json()
+    content = f"/volumecontent/{volume['volumeID']}/file?path=/f"
+    token = {"Authorization": f"Bearer {volume['token']}"}
+    server.request("PUT", content, token, content="stored").raise_for_status()
 
     def check(sandbox):
         assert (Keeper.checksum(sandbox), output(sandbox, f"{REREAD}; cat f")) == (expected, "disk")
@@ -43,7 +51,14 @@ def test_a_home_of_the_first_release_opens_whole(own_server, tmp_path):
     del server.variables["PYTHONPATH"]
     for number in (signal.SIGKILL, signal.SIGTERM):
         server.restart(number)
-        assert server.query("select * from alembic_version") == [("2",)]
+        assert server.query("select * from alembic_version") == [("3",)]
+        assert server.query("pragma foreign_key_check") == []
+        assert server.request("GET", content, token).text == "stored"
+        assert (sdk.ending(killed).reason, sdk.ending(killed).fault) == ("killed", "workload")
+        sdk.rewind(running, snapshot)
+        assert [(each.snapshot_id, each.parent_id) for each in sdk.tree(running)] == [
+            (snapshot, None)
+        ]
         for each in (running.connect(), paused.connect(), server.create(snapshot)):
             check(each)
             each.pause()

@@ -76,11 +76,19 @@ class Conflict(AenvError):
 
 
 class Forbidden(AenvError):
-    """A sandbox's port asks for its traffic token."""
+    """A sandbox's port asks for its traffic token, or a route for the operator's key."""
 
 
 class TooMany(AenvError):
     """Too many requests are open. Nothing has changed."""
+
+
+class OverQuota(TooMany):
+    """The key has as much as it may. Nothing has changed."""
+
+
+class Rewound(AenvError):
+    """A request was under way in a guest that its sandbox has left behind."""
 
 
 class Unhealthy(AenvError):

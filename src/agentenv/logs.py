@@ -4,8 +4,10 @@ import json
 import logging
 import os
 import re
+from collections.abc import MutableMapping
 from contextvars import ContextVar
 from datetime import UTC, datetime
+from typing import Any
 
 from agentenv.errors import ConfigError
 
@@ -16,6 +18,14 @@ sandbox_id: ContextVar[str] = ContextVar("sandbox_id", default="")
 _FORMATS = "text", "json", "compact", "pretty"
 _LEVELS = "debug", "info", "warning", "error"
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+
+def with_request_id(message: MutableMapping[str, Any], key: str) -> MutableMapping[str, Any]:
+    """An ASGI message, which tells the client the ID if it is the one that has the headers."""
+    if message["type"] != "http.response.start":
+        return message
+    others = [pair for pair in message.get("headers", ()) if pair[0] != b"x-request-id"]
+    return {**message, "headers": [*others, (b"x-request-id", key.encode())]}
 
 
 def _fields(record: logging.LogRecord) -> dict[str, object]:

@@ -31,6 +31,7 @@ from agentenv.snapshots.store import SnapshotStore
 from agentenv.templates.base import ensure_base
 from agentenv.templates.builds import Builds
 from agentenv.templates.copying import Uploads
+from agentenv.templates.differences import Differences
 from agentenv.templates.images import Images
 from agentenv.templates.self_test import choose_driver
 from agentenv.templates.sizes import Templates
@@ -52,6 +53,7 @@ class Node:
     templates: Templates
     builds: Builds
     sandboxes: Sandboxes
+    differences: Differences
 
 
 def _claim(stack: contextlib.ExitStack, directory: Path, setting: str) -> None:
@@ -83,7 +85,8 @@ def _assemble(host: Host, registries: Registries, jailer: Jailer) -> Node:
     templates = Templates(host, images)
     uploads = Uploads(settings.home_path / "uploads", staging, settings.largest_upload)
     builds = Builds(host, images, templates, uploads)
-    return Node(settings, host, host.store, images, templates, builds, Sandboxes(host, jailer))
+    parts = images, templates, builds, Sandboxes(host, jailer), Differences(host)
+    return Node(settings, host, host.store, *parts)
 
 
 async def _recover(store: SnapshotStore, jailer: Jailer, sandboxes: Sandboxes) -> None:

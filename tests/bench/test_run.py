@@ -9,7 +9,10 @@ from harness.server import AENV, Server, clean_environment
 
 @pytest.mark.parametrize(
     ("parts", "targets"),
-    [(["lifecycle", "forks", "heavy"], 16), pytest.param([], 33, marks=pytest.mark.slow)],
+    [
+        (["lifecycle", "rewind", "client", "forks", "heavy"], 18),
+        pytest.param([], 35, marks=pytest.mark.slow),
+    ],
 )
 def test_a_small_run_measures_every_side_and_leaves_nothing(tmp_path, parts, targets):
     plot = tmp_path / "plot.svg"

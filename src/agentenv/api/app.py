@@ -10,13 +10,17 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from agentenv import logs
 from agentenv.api import process, traffic
 from agentenv.api.bodies import read_whole, replaying
 from agentenv.api.control import control_app
 from agentenv.api.credentials import Credentials, Signature
 from agentenv.api.errors import error_response, plain_response
+from agentenv.api.keys import Keys
+from agentenv.api.monitoring import Exchange
 from agentenv.api.routing import Target, target_of
 from agentenv.api.visits import Visit
+from agentenv.catalog import owners
 from agentenv.errors import AenvError, TooLarge, TooMany, Unauthorized
 from agentenv.guest.link import Link
 from agentenv.guest.protocol import PORT
@@ -25,6 +29,7 @@ from agentenv.sandboxes import records
 
 LARGEST_CONTROL_BODY = 1 << 20
 MOST_OPEN_REQUESTS = 512
+_OPEN = ("/openapi.json", "/metrics")
 # These carry tokens of their own.
 _KEYLESS = ("/uploads/", "/volumecontent/")
 _REMEMBERED_TOKENS = 10_000
@@ -34,28 +39,45 @@ class _Unowned(AenvError):
     pass
 
 
+def _operation(method: str, target: Target) -> str:
+    if target.port != PORT:
+        return "port"
+    route = traffic.ROUTES.get((method, target.path.decode(errors="replace")))
+    return f"sandbox_{route.handle.__name__}" if route else "sandbox_other"
+
+
 class App:
-    def __init__(self, node: Node, credentials: Credentials, domain: str) -> None:
+    def __init__(self, node: Node, credentials: Credentials, keys: Keys, domain: str) -> None:
         self._node = node
         self._credentials = credentials
-        self._control = control_app(node, credentials, domain)
+        self._keys = keys
+        self._control = control_app(node, credentials, keys, domain)
         self._open: Counter[str] = Counter()
         self._owners: dict[str, str] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         with contextlib.suppress(ClientDisconnect), contextlib.ExitStack() as stack:
-            outcome = await self.admit(request, stack)
+            exchange, outcome = await self.admit(request, stack)
             if isinstance(outcome, tuple):
                 outcome = await traffic.answer(request, *outcome)
-            await outcome(scope, receive, send)
+            await exchange.answered_by(outcome)(scope, receive, send)
 
     async def admit(
         self, request: Request, stack: contextlib.ExitStack
-    ) -> ASGIApp | tuple[Visit, Link]:
+    ) -> tuple[Exchange, ASGIApp | tuple[Visit, Link]]:
         """The answer, or what `traffic` needs to give one. `stack` lasts as long as the request."""
+        owners.current.set(owners.OPERATOR)
+        exchange = stack.enter_context(contextlib.closing(Exchange(request)))
+        return exchange, await self._admit(request, exchange, stack)
+
+    async def _admit(
+        self, request: Request, exchange: Exchange, stack: contextlib.ExitStack
+    ) -> ASGIApp | tuple[Visit, Link]:
         try:
             if target := target_of(request) or await self._implied_target(request):
+                logs.sandbox_id.set(target.sandbox_id)
+                exchange.operation = _operation(request.method, target)
                 stack.enter_context(self._counted(target.sandbox_id))
                 return await self._admit_to_sandbox(request, target, stack)
             return await self._answer_for_control(request)
@@ -133,8 +155,9 @@ class App:
             await self._authorize(request, target)
             running = await sandboxes.running(sandbox_id, wake=True)
             stack.enter_context(running.visited())
+            machine, stalled = running.machine, running.machine.link.stall
             await sandboxes.hibernation.wake(running)
-            machine, environment = running.machine, running.sandbox.environment
+            environment = running.sandbox.environment
             if route == process.START:
                 environment = await machine.environment() | environment
             await machine.link.ready()
@@ -148,16 +171,26 @@ class App:
             user=machine.defaults.user,
             workdir=machine.defaults.workdir,
             environment=environment,
-            secrets=() if route else self._credentials.secrets(sandbox_id),
+            secrets=() if route else self._secrets_in(request, sandbox_id),
+            request_id=logs.request_id.get(),
+            stall=machine.link.stall - stalled,
         )
         return visit, machine.link
+
+    def _secrets_in(self, request: Request, sandbox_id: str) -> tuple[bytes, ...]:
+        keys = self._keys.found_in(b" ".join(value for _, value in request.headers.raw))
+        return *self._credentials.secrets(sandbox_id), *keys
 
     async def _answer_for_control(self, request: Request) -> ASGIApp:
         path = request.scope["path"]
         if path == "/health":
             return Response(status_code=204)
-        if path != "/openapi.json" and not path.startswith(_KEYLESS):
-            self._credentials.check_api_key(request.headers.get("x-api-key"))
+        if path not in _OPEN and not path.startswith(_KEYLESS):
+            key = request.headers.get("x-api-key")
+            if owner := self._keys.owner_of(key or ""):
+                owners.current.set(owner)
+            else:
+                self._credentials.check_api_key(key)
         is_upload = path.startswith(("/uploads/", "/images/")) or path.endswith("/file")
         if request.method == "PUT" and is_upload:
             return self._control

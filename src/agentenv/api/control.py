@@ -2,7 +2,7 @@
 
 from importlib.metadata import version
 
-from fastapi import FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -11,13 +11,19 @@ from agentenv.api import sandboxes
 from agentenv.api.credentials import Credentials
 from agentenv.api.errors import error_response, invalid_input, plain_response
 from agentenv.api.images import image_routes
+from agentenv.api.inspection import inspection_routes
+from agentenv.api.keys import Keys, key_routes
+from agentenv.api.monitoring import metrics_routes
 from agentenv.api.reports import report_routes
 from agentenv.api.repository import repository_routes
 from agentenv.api.snapshots import snapshot_routes
 from agentenv.api.templates import build_routes, catalog_routes
+from agentenv.api.tree import tree_routes
 from agentenv.api.volumes import content_routes, volume_routes
+from agentenv.catalog import owners
 from agentenv.errors import AenvError
 from agentenv.node import Node
+from agentenv.sandboxes import endings
 
 
 def _new_app() -> FastAPI:
@@ -56,7 +62,17 @@ def _new_app() -> FastAPI:
     return app
 
 
-def control_app(node: Node, credentials: Credentials, domain: str) -> FastAPI:
+def control_app(node: Node, credentials: Credentials, keys: Keys, domain: str) -> FastAPI:
+    async def require_own_sandbox(request: Request) -> None:
+        """Another owner's is no different from one that never was."""
+        sandbox_id = request.path_params.get("sandbox_id")
+        if sandbox_id and owners.current.get() != owners.OPERATOR:
+            running = node.sandboxes.if_running(sandbox_id)
+            if not running:
+                await node.sandboxes.ending_of(sandbox_id)
+            elif not owners.may_see(running.sandbox.spec.owner):
+                raise endings.unknown(sandbox_id)
+
     app, views = _new_app(), sandboxes.Views(credentials, domain)
     has_domain = node.settings.sandbox_proxy.domains
     # The first has a path that the third would take for a sandbox's ID.
@@ -65,6 +81,10 @@ def control_app(node: Node, credentials: Credentials, domain: str) -> FastAPI:
         sandboxes.starting_routes(node, views),
         sandboxes.finding_routes(node, views),
         sandboxes.changing_routes(node),
+        inspection_routes(node),
+        tree_routes(node),
+        key_routes(keys),
+        metrics_routes(node),
         snapshot_routes(node),
         repository_routes(node),
         build_routes(node, credentials),
@@ -73,5 +93,5 @@ def control_app(node: Node, credentials: Credentials, domain: str) -> FastAPI:
         volume_routes(node.host.volumes, credentials, domain if has_domain else None),
         content_routes(node.host.volumes, credentials),
     ):
-        app.include_router(router)
+        app.include_router(router, dependencies=[Depends(require_own_sandbox)])
     return app

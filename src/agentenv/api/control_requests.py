@@ -229,6 +229,13 @@ class PauseRequest(StrictBody):
 class ForkRequest(StrictBody):
     count: Annotated[int, Field(ge=1, le=MOST_FORKS)] = 1
     timeout: Seconds = 15
+    # Not E2B's. It is added to the parent's.
+    metadata: dict[Text, Text] | None = None
+
+
+class RewindRequest(StrictBody):
+    snapshot_id: Annotated[Text, Field(alias="snapshotID")]
+    timeout: Seconds | None = None
 
 
 Expiry = Annotated[int, Field(ge=1, le=10**10)] | None

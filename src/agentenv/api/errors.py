@@ -26,6 +26,7 @@ _BY_TYPE: tuple[tuple[type[Exception], int, str], ...] = (
     (errors.NotRunning, 404, "unavailable"),
     (errors.NotFound, 404, "not_found"),
     (errors.Conflict, 409, "already_exists"),
+    (errors.Rewound, 409, "aborted"),
     (errors.GuestUnreachable, 502, "unavailable"),
     (errors.RegistryUnreachable, 502, "unavailable"),
     (errors.RepositoryUnreachable, 502, "unavailable"),

@@ -8,7 +8,8 @@ from starlette.concurrency import iterate_in_threadpool
 from starlette.responses import JSONResponse, StreamingResponse
 
 from agentenv.api.template_requests import ExportRequest
-from agentenv.errors import ImageError, naming
+from agentenv.catalog import owners
+from agentenv.errors import Forbidden, ImageError, naming
 from agentenv.images import oci
 from agentenv.node import Node
 
@@ -39,6 +40,8 @@ def image_routes(node: Node) -> APIRouter:
         target = images.registries.candidates(body.target)[0]
         if target.is_digest:
             raise ImageError("the target is named with a tag, and not a digest")
+        if not body.registry and owners.current.get() != owners.OPERATOR:
+            raise Forbidden("only the operator pushes with the server's logins; give `registry`")
         login = await body.registry.login(body.target) if body.registry else None
         repository = images.registries.open(target, login)
         with contextlib.ExitStack() as holds:

@@ -5,6 +5,7 @@ import fcntl
 import socket
 import sys
 import termios
+import time
 
 from starlette.types import Receive, Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -13,7 +14,7 @@ from agentenv.network.relay import Streams
 
 LARGEST_HEAD = 64 * 1024
 
-_PROTOCOL = "agentenv.protocol"
+_PROTOCOL, _ARRIVAL = "agentenv.protocol", "agentenv.arrival"
 # Where struct tcp_info keeps tcpi_bytes_acked.
 _BYTES_ACKED = slice(120, 128)
 
@@ -42,7 +43,7 @@ class HttpProtocol(HttpToolsProtocol):
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
-        self.scope["state"][_PROTOCOL] = self
+        self.scope["state"] |= {_PROTOCOL: self, _ARRIVAL: time.monotonic()}
 
     def on_headers_complete(self) -> None:
         self._head_size = None
@@ -59,6 +60,11 @@ class HttpProtocol(HttpToolsProtocol):
 def _protocol_of(scope: Scope) -> HttpProtocol:
     protocol: HttpProtocol = scope["state"][_PROTOCOL]
     return protocol
+
+
+def arrival_of(scope: Scope) -> float:
+    """On the monotonic clock."""
+    return float(scope["state"][_ARRIVAL])
 
 
 def transport_of(scope: Scope) -> asyncio.Transport:

@@ -111,12 +111,12 @@ async def start(call: Call) -> ASGIApp:
         label=Label(config=config, tag=request.tag).model_dump_json(exclude_none=True),
         terminal=request.pty.columns_and_rows if request.pty else None,
     )
-    return ProcessStream(call, commands.start(call.link, launch), started_it=True)
+    return ProcessStream(call, commands.start(call.link, launch), launch)
 
 
 async def connect(call: Call) -> ASGIApp:
     request = await call.streamed_message(Selecting)
-    return ProcessStream(call, commands.attach(call.link, request.selector), started_it=False)
+    return ProcessStream(call, commands.attach(call.link, request.selector), None)
 
 
 async def update(call: Call) -> ASGIApp:

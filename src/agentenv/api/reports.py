@@ -9,7 +9,9 @@ from fastapi import APIRouter, Query, Response
 from sqlalchemy import Connection
 from starlette.responses import JSONResponse
 
+from agentenv.api.keys import FOR_THE_OPERATOR
 from agentenv.api.wording import Several, rfc3339, words_of
+from agentenv.catalog import owners
 from agentenv.errors import NotFound
 from agentenv.host import probes
 from agentenv.host.tasks import gather_all
@@ -46,7 +48,8 @@ def report_routes(node: Node) -> APIRouter:
     router, sandboxes, run = APIRouter(), node.sandboxes, node.store.database.run
 
     async def metrics_of(sandbox_id: str) -> list[dict[str, Any]]:
-        if not (running := sandboxes.if_running(sandbox_id)):
+        running = sandboxes.if_running(sandbox_id)
+        if not running or not owners.may_see(running.sandbox.spec.owner):
             return []
         await running.observer.sample()
         return [_metric(each, running.sandbox.spec.vcpus) for each in running.observer.samples]
@@ -145,11 +148,11 @@ def report_routes(node: Node) -> APIRouter:
             "cachedBuilds": names.build_ids(db),
         }
 
-    @router.get("/nodes")
+    @router.get("/nodes", dependencies=FOR_THE_OPERATOR)
     async def list_nodes(cluster: Annotated[str, Query(alias="clusterID")] = "local") -> Response:
         return JSONResponse([await describe_node()] if cluster == "local" else [])
 
-    @router.get("/nodes/{node_id}")
+    @router.get("/nodes/{node_id}", dependencies=FOR_THE_OPERATOR)
     async def find_node(node_id: str) -> Response:
         if node_id != platform.node():
             raise NotFound(f"node {node_id[:100]!r} not found")

@@ -6,6 +6,7 @@ from typing import Any
 
 from fastapi import APIRouter, Response
 
+from agentenv.api.keys import FOR_THE_OPERATOR
 from agentenv.api.wording import Cursor, Limit, paged, rfc3339
 from agentenv.catalog.paging import Page
 from agentenv.errors import InvalidRequest
@@ -36,7 +37,8 @@ def _sandbox(commit: Commit) -> dict[str, Any]:
 
 
 def repository_routes(node: Node) -> APIRouter:
-    router, repository = APIRouter(prefix="/repository"), node.host.sharing.repository
+    router = APIRouter(prefix="/repository", dependencies=FOR_THE_OPERATOR)
+    repository = node.host.sharing.repository
 
     async def page_of(
         prefix: str, describe: Callable[[Commit], dict[str, Any]], limit: int, cursor: str | None

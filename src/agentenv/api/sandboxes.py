@@ -23,6 +23,7 @@ from agentenv.api.wording import (
     rfc3339,
     words_of,
 )
+from agentenv.catalog import owners
 from agentenv.catalog.paging import PageRequest
 from agentenv.errors import AenvError, Conflict, InvalidRequest, Unsupported
 from agentenv.node import Node
@@ -50,6 +51,7 @@ def _listed(sandbox: Sandbox) -> dict[str, Any]:
         "memoryMB": sandbox.spec.memory_mib,
         "diskSizeMB": sandbox.spec.disk_mib,
         "metadata": sandbox.spec.metadata,
+        **({"key": sandbox.spec.owner} if sandbox.spec.owner else {}),
         "pausedRetentionSeconds": options.retention_seconds,
         "expiresAt": sandbox.expires_at and rfc3339(sandbox.expires_at),
         "hibernateAfterSeconds": options.hibernate_seconds,
@@ -129,6 +131,7 @@ def starting_routes(node: Node, views: Views) -> APIRouter:
                 memory_mib=manifest.size.memory_mib,
                 disk_mib=manifest.root_size >> 20,
                 options=options,
+                owner=owners.current.get(),
             )
             sandbox = await sandboxes.create(
                 manifest.id,
@@ -147,7 +150,7 @@ def starting_routes(node: Node, views: Views) -> APIRouter:
         body = body or bodies.CreateRequest()
         return await start(body.template_id, body.shape, body, idempotency_key)
 
-    @router.post("/sandboxes")
+    @router.post("/sandboxes", name="create")
     async def create_v1(body: bodies.FirstCreateRequest, idempotency_key: Key = None) -> Response:
         return await create(body, idempotency_key)
 
@@ -176,7 +179,7 @@ def starting_routes(node: Node, views: Views) -> APIRouter:
     @router.post("/sandboxes/{sandbox_id}/fork")
     async def fork(sandbox_id: str, body: bodies.ForkRequest | None = None) -> Response:
         body = body or bodies.ForkRequest()
-        children = await sandboxes.fork(sandbox_id, body.count, body.timeout)
+        children = await sandboxes.fork(sandbox_id, body.count, body.timeout, body.metadata or {})
         results = [
             {"error": error_body(child)}
             if isinstance(child, AenvError)
@@ -184,6 +187,12 @@ def starting_routes(node: Node, views: Views) -> APIRouter:
             for child in children
         ]
         return JSONResponse(results, 201)
+
+    @router.post("/sandboxes/{sandbox_id}/rewind")
+    async def rewind(sandbox_id: str, body: bodies.RewindRequest) -> Response:
+        async with node.templates.resolved(body.snapshot_id, Shape()) as (tagged, manifest):
+            sandbox = await sandboxes.rewind(sandbox_id, manifest, tagged.reference, body.timeout)
+        return JSONResponse(views.access(sandbox))
 
     return router
 
@@ -213,9 +222,10 @@ def finding_routes(node: Node, views: Views) -> APIRouter:
         order: Literal["asc", "desc"] = "desc",
         limit: Limit = 100,
         cursor: Cursor = None,
+        id_prefix: Annotated[str, Query(alias="idPrefix")] = "",
     ) -> Response:
         since = microseconds_of(started_after) if started_after else None
-        wanted = Filter(_parse_states(state), _parse_metadata(metadata), template, since)
+        wanted = Filter(_parse_states(state), _parse_metadata(metadata), template, since, id_prefix)
         page = await sandboxes.search(wanted, PageRequest(limit, cursor, order == "asc"))
         return paged(page, [_listed(sandbox) for sandbox in page.items])
 

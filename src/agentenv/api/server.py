@@ -14,6 +14,7 @@ from agentenv.api import tls
 from agentenv.api.app import App
 from agentenv.api.credentials import Credentials
 from agentenv.api.http import BACKLOG, HttpServer
+from agentenv.api.keys import Keys
 from agentenv.api.workers import Workers
 from agentenv.config import Settings
 from agentenv.errors import AenvError, HostError
@@ -80,7 +81,7 @@ async def serve(
     announce: Callable[[dict[str, str]], None],
 ) -> None:
     credentials = Credentials.load(node.settings)
-    app = App(node, credentials, front.domain)
+    app = App(node, credentials, await Keys.load(node.store.database), front.domain)
 
     async def pause_all() -> None:
         """While HTTP still runs, so that open streams are told why they end. A failure is met

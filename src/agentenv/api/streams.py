@@ -21,11 +21,13 @@ class ServerStream:
         self._call, self._keepalive = call, keepalive
         self._keepalive_seconds, seconds = call.keepalive_seconds, call.timeout_ms / 1000
         self._deadline = time.monotonic() + seconds if seconds else None
-        self._timed_out = DeadlineExceeded(f"the timeout of {seconds:g} s has passed")
         self._last_sent = time.monotonic()
         self._is_complete = False
         self._receive: Receive
         self._send: Send
+
+    def _timeout(self) -> DeadlineExceeded:
+        return DeadlineExceeded(f"the timeout of {self._call.timeout_ms / 1000:g} s has passed")
 
     async def run(self, scope: Scope) -> None:
         raise NotImplementedError
@@ -70,5 +72,5 @@ class ServerStream:
         if not tasks[0].cancelled():
             tasks[0].result()
         elif not done:
-            raise self._timed_out
+            raise self._timeout()
         return not tasks[0].cancelled()

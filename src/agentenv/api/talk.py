@@ -16,10 +16,13 @@ _FULL_SECONDS = 0.002
 
 class Say(IntEnum):
     # From the worker: a request's scope, and its body if that is small; a message for `receive`;
-    # how much of each command's output has gone to the client.
+    # how much of each command's output has gone to the client; a command's start or end; the
+    # status that it has answered with.
     REQUEST = auto()
     RECEIVED = auto()
     DELIVERED = auto()
+    COMMAND = auto()
+    STATUS = auto()
     # From the server, answering by itself: a call of `receive`, or of `send`.
     RECEIVE = auto()
     SEND = auto()
@@ -27,6 +30,7 @@ class Say(IntEnum):
     VISIT = auto()
     HOLD = auto()
     RELEASE = auto()
+    STALL = auto()
     CUT = auto()
     # Never sent: the other end has closed.
     OVER = auto()

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from typing import Annotated, Any
+from urllib.parse import quote
 
 from fastapi import APIRouter, Query, Request, Response
 from sqlalchemy import Connection
@@ -10,6 +11,7 @@ from starlette.responses import JSONResponse
 
 from agentenv.api import template_requests as bodies
 from agentenv.api.credentials import Credentials
+from agentenv.api.keys import FOR_THE_OPERATOR
 from agentenv.api.wording import (
     ENVD_VERSION,
     EVERYTHING,
@@ -20,6 +22,7 @@ from agentenv.api.wording import (
     rfc3339,
     words_of,
 )
+from agentenv.catalog import owners
 from agentenv.catalog.paging import PageRequest
 from agentenv.errors import InvalidRequest, NotFound, RepositoryUnreachable
 from agentenv.node import Node
@@ -118,12 +121,14 @@ def build_routes(node: Node, credentials: Credentials) -> APIRouter:
         if not key.isalnum() or not key.isascii():
             raise InvalidRequest("a hash of files is letters and digits")
         origin = node.settings.public_url or str(request.base_url).rstrip("/")
-        url = f"{origin}/uploads/{key}?token={credentials.upload_token(key)}"
+        whose = f"&owner={quote(owner)}" if (owner := owners.current.get()) else ""
+        url = f"{origin}/uploads/{key}?token={credentials.upload_token(owners.scoped(key))}{whose}"
         return JSONResponse({"present": bool(builds.uploads.find(key)), "url": url}, 201)
 
     @router.put("/uploads/{key}")
-    async def upload_files(key: str, token: str, request: Request) -> Response:
-        credentials.check_upload_token(key, token)
+    async def upload_files(key: str, token: str, request: Request, owner: str = "") -> Response:
+        owners.current.set(owner)
+        credentials.check_upload_token(owners.scoped(key), token)
         await builds.uploads.add(key, request.stream())
         return Response()
 
@@ -149,7 +154,7 @@ def build_routes(node: Node, credentials: Credentials) -> APIRouter:
         ids = {"templateID": build.template_id, "buildID": build.id, "status": build.status}
         return JSONResponse(ids | logs | ({"reason": build.reason} if build.reason else {}))
 
-    @router.delete("/cache")
+    @router.delete("/cache", dependencies=FOR_THE_OPERATOR)
     async def prune(
         days: Annotated[float, Query(alias="unusedDays", ge=0, le=36500)] = 0,
     ) -> Response:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from agentenv.guest.history import Stall
 from agentenv.sandboxes.options import Options
 
 
@@ -18,3 +19,6 @@ class Visit:
     environment: dict[str, str] = field(repr=False)
     # No header that holds one of these is passed on to the guest.
     secrets: tuple[bytes, ...] = field(repr=False)
+    request_id: str
+    # How long the host kept it waiting before it got this far.
+    stall: Stall

@@ -14,6 +14,7 @@ from starlette.responses import JSONResponse, StreamingResponse
 from agentenv.api.bodies import StrictBody, Text
 from agentenv.api.credentials import Credentials
 from agentenv.api.wording import rfc3339
+from agentenv.catalog import owners
 from agentenv.errors import InvalidRequest, TooLarge
 from agentenv.volumes.store import Volume, Volumes
 from agentenv.volumes.tree import Node, Tree, refusal
@@ -127,7 +128,8 @@ def volume_routes(volumes: Volumes, credentials: Credentials, domain: str | None
 
     @router.get("/volumes")
     async def list_volumes() -> Response:
-        return JSONResponse([{"volumeID": v.id, "name": v.name} for v in await volumes.listed()])
+        own = await volumes.listed(owner=owners.current.get())
+        return JSONResponse([{"volumeID": each.id, "name": each.name} for each in own])
 
     @router.get("/volumes/{volume_id}")
     async def describe_volume(volume_id: str) -> Response:

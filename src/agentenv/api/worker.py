@@ -6,6 +6,7 @@ the token and leaves the rest to it.
 
 import asyncio
 import contextlib
+import functools
 import gc
 import os
 import signal
@@ -17,6 +18,7 @@ import uvloop
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import Message, Receive, Scope, Send
 
+from agentenv import logs
 from agentenv.api import traffic
 from agentenv.api.bodies import read_whole, replaying
 from agentenv.api.errors import error_response
@@ -28,7 +30,6 @@ from agentenv.errors import GuestUnreachable, ShuttingDown
 from agentenv.guest.link import Link
 from agentenv.host.namespaces import NetworkNamespace
 from agentenv.host.tasks import Tasks, cancel
-from agentenv.logs import configure_logging
 from agentenv.network.slot import Slot
 
 READY, STOP, SOCKET = b"ready", b"stop", b"socket"
@@ -58,9 +59,11 @@ def _namespace(fd: int, inode: int) -> NetworkNamespace | None:
 
 
 async def _mirror(talk: Talk, link: Link) -> None:
-    while (heard := await talk.hear())[0] in (Say.HOLD, Say.RELEASE):
+    while (heard := await talk.hear())[0] in (Say.HOLD, Say.RELEASE, Say.STALL):
         if heard[0] is Say.RELEASE:
             link.release()
+        elif heard[0] is Say.STALL:
+            link.add_stall(heard[1])
         else:
             await link.hold()
             talk.say(Say.DELIVERED, link.received)
@@ -70,17 +73,25 @@ async def _mirror(talk: Talk, link: Link) -> None:
 async def _visit(
     talk: Talk, request: Request, send: Send, visit: Visit, place: tuple[int, int], seconds: float
 ) -> None:
+    async def sending(message: Message) -> None:
+        await send(logs.with_request_id(message, visit.request_id))
+        if status := message.get("status"):
+            talk.say(Say.STATUS, status)
+
+    logs.request_id.set(visit.request_id)
+    logs.sandbox_id.set(visit.sandbox_id)
     namespace = _namespace(*place)
     with contextlib.closing(Slot(namespace or NetworkNamespace(-1))) as slot:
         link = Link(slot, seconds)
         link.skip_greeting()
+        link.note_command = functools.partial(talk.say, Say.COMMAND)
         mirroring = asyncio.create_task(_mirror(talk, link))
         try:
             if not namespace:
                 # Word of the sandbox's end is on its way.
                 await asyncio.wait([mirroring], timeout=seconds)
             response = await traffic.answer(request, visit, link)
-            await response(request.scope, request.receive, send)
+            await response(request.scope, request.receive, sending)
         finally:
             talk.say(Say.DELIVERED, link.received)
             await cancel(mirroring)
@@ -91,7 +102,7 @@ async def _relay(talk: Talk, request: Request, body: bytes | None, send: Send) -
         talk.say(Say.RECEIVED, await request.receive())
 
     tasks = Tasks()
-    last: Message | None = None
+    has_begun = False
     try:
         while (heard := await talk.hear())[0] is not Say.OVER:
             if heard[0] is Say.VISIT:
@@ -101,12 +112,12 @@ async def _relay(talk: Talk, request: Request, body: bytes | None, send: Send) -
                 tasks.start(receive(), "receiving")
                 continue
             await send(message := heard[1])
-            last = message
+            has_begun = True
             if message["type"] == "http.response.body" and not message.get("more_body"):
                 return None
     finally:
         await tasks.cancel()
-    if last:
+    if has_begun:
         return abandon(request.scope)
     refusal = error_response(ShuttingDown("the server is shutting down"))
     return await refusal(request.scope, request.receive, send)
@@ -160,6 +171,6 @@ if __name__ == "__main__":
     # It stops when the server says so, which is after open streams have been told why they end.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
-    configure_logging()
+    logs.configure_logging()
     certificate, key = (Path(each) if each else None for each in sys.argv[1:])
     uvloop.run(_serve(certificate, key))

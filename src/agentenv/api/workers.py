@@ -17,9 +17,11 @@ from agentenv.api import worker
 from agentenv.api.app import App
 from agentenv.api.bodies import replaying
 from agentenv.api.http import GRACE_SECONDS
+from agentenv.api.monitoring import Exchange
 from agentenv.api.talk import Channel, Say, Talk
 from agentenv.api.visits import Visit
 from agentenv.errors import AenvError, HostError
+from agentenv.guest.history import Stall
 from agentenv.guest.link import Link
 from agentenv.host.tasks import Tasks
 
@@ -50,16 +52,24 @@ class _Mirror:
     def cut(self, error: AenvError) -> None:
         self._talk.say(Say.CUT, error)
 
-    async def attend(self, visit: Visit) -> None:
+    def add_stall(self, stall: Stall) -> None:
+        self._talk.say(Say.STALL, stall)
+
+    async def attend(self, visit: Visit, exchange: Exchange) -> None:
         """Until the worker is done."""
         link, fd = self._link, self._link.slot.namespace.fd
         self._talk.say(Say.VISIT, (visit, (fd, os.fstat(fd).st_ino), link.seconds))
         link.mirrors.add(self)
         try:
-            while (heard := await self._talk.hear())[0] is Say.DELIVERED:
-                for pid, frames in heard[1].items():
-                    link.note_received(pid, frames)
-                self._has_reported.set()
+            while (heard := await self._talk.hear())[0] is not Say.OVER:
+                if heard[0] is Say.COMMAND:
+                    link.note_command(heard[1])
+                elif heard[0] is Say.STATUS:
+                    exchange.status = heard[1]
+                else:
+                    for pid, frames in heard[1].items():
+                        link.note_received(pid, frames)
+                    self._has_reported.set()
         finally:
             link.mirrors.discard(self)
             self._has_reported.set()
@@ -80,11 +90,11 @@ async def _hear_out(app: App, connection: socket.socket) -> None:
         if kind is Say.REQUEST:
             scope, body = content
             request = Request(scope, replaying(body, receive))
-            outcome = await app.admit(request, stack)
+            exchange, outcome = await app.admit(request, stack)
             if isinstance(outcome, tuple):
-                await _Mirror(talk, outcome[1]).attend(outcome[0])
+                await _Mirror(talk, outcome[1]).attend(outcome[0], exchange)
             else:
-                await outcome(scope, request.receive, send)
+                await exchange.answered_by(outcome)(scope, request.receive, send)
 
 
 class Workers:

@@ -5,6 +5,8 @@ from enum import StrEnum, auto
 
 class Part(StrEnum):
     LIFECYCLE = auto()
+    REWIND = auto()
+    CLIENT = auto()
     FORKS = auto()
     HEAVY = auto()
     LOOP = auto()

@@ -99,6 +99,8 @@ def targets(sides: Sides, *, is_firecracker: bool) -> list[Target]:
         ),
         over_floor("resume", "resume"),
         under_stock("resume", "resume", 1 if is_firecracker else 5),
+        over("rewind / resume", names.REWIND, names.RESUME_BESIDE, 1.2),
+        over("aenv ls / Python's own start", names.LISTING, names.PYTHON, 4),
         over_floor("burst", names.BURST),
         over("heavy pause / idle pause", names.HEAVY_PAUSE, "pause", 2),
         over("heavy snapshot / idle snapshot", names.HEAVY_SNAPSHOT, "snapshot", 4),

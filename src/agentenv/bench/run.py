@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from agentenv.bench import catalog, crowds, report, scenarios
+from agentenv.bench import catalog, clients, crowds, report, scenarios
 from agentenv.bench.floor import Floor
 from agentenv.bench.parts import Part
 from agentenv.bench.samples import Samples, scaled
@@ -91,6 +91,10 @@ class _Run:
         match part:
             case Part.LIFECYCLE:
                 await self._idle()
+            case Part.REWIND:
+                await clients.rewinds(served, ours, self.plan.rounds)
+            case Part.CLIENT:
+                await clients.listings(served, ours, self.plan.rounds)
             case Part.FORKS:
                 fork = functools.partial(scenarios.wide_fork, scale=scale)
                 on_floor = functools.partial(fork, inherits=False)

@@ -19,6 +19,8 @@ USED_MEMORY = "the same, after a command"
 RESUMED_MEMORY = "the same, after a pause, a resume and a command"
 HIBERNATING_MEMORY = "the same, hibernating"
 OVERCOMMIT, LEAST_OVERCOMMIT = "overcommit afterwards", "overcommit at the peak"
+REWIND, RESUME_BESIDE = "rewind", "resume, in turn with it"
+LISTING, PYTHON = "aenv ls", "Python with json and http.client"
 CATALOG = ("list", "info", "create")
 
 # The others are in milliseconds.

@@ -23,8 +23,10 @@ _ANSWER_SECONDS = 3600
 
 
 class Served:
-    def __init__(self, session: aiohttp.ClientSession) -> None:
+    def __init__(self, session: aiohttp.ClientSession, exports: Mapping[str, str]) -> None:
         self.session = session
+        # The variables that point a client at it.
+        self.exports = exports
 
     @classmethod
     @contextlib.asynccontextmanager
@@ -51,7 +53,7 @@ class Served:
                 timeout=aiohttp.ClientTimeout(_ANSWER_SECONDS),
                 connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_ANSWER_SECONDS),
             ) as session:
-                yield cls(session)
+                yield cls(session, exports)
         finally:
             with contextlib.suppress(ProcessLookupError):
                 process.terminate()
@@ -125,6 +127,10 @@ class ServedGuest:
         taken = await self._server.call("POST", f"{self._path}/snapshots")
         self.snapshots.append(taken["snapshotID"])
         self._latest = f"/snapshots/{taken['snapshotID']}"
+
+    async def rewind(self) -> None:
+        """To its latest snapshot."""
+        await self._server.call("POST", f"{self._path}/rewind", {"snapshotID": self.snapshots[-1]})
 
     async def hibernate(self) -> None:
         """Once, as soon as it is idle."""

@@ -17,7 +17,7 @@ from agentenv.bench.unconfined import Unconfined
 from agentenv.config import NetworkRateLimit
 from agentenv.errors import HostError
 from agentenv.guest import commands
-from agentenv.guest.link import Link
+from agentenv.guest.link import PATIENCE_SECONDS, Link
 from agentenv.host import durable
 from agentenv.host.jail import Jail
 from agentenv.host.tasks import Tasks, gather_all
@@ -131,7 +131,12 @@ class StockGuest:
     async def run(self, command: str) -> str:
         arguments = ["/bin/bash", "-l", "-c", command]
         launch = commands.Launch(arguments, DEFAULTS.environment, DEFAULTS.user)
-        ending, output = await commands.run(self._link, launch)
+        try:
+            ending, output = await asyncio.wait_for(
+                commands.run(self._link, launch), PATIENCE_SECONDS
+            )
+        except TimeoutError:
+            raise HostError("a guest of the baseline has stopped answering") from None
         if ending.wait_status:
             raise HostError(f"a command failed in the baseline: {output!r}")
         return output.decode()

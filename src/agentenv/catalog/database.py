@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import sqlite3
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -23,7 +24,6 @@ P = ParamSpec("P")
 _PRAGMAS = (
     "journal_mode=WAL",
     "synchronous=NORMAL",
-    "foreign_keys=ON",
     # The commit that moves the log into the database waits for the disk, so that is made rare.
     "wal_autocheckpoint=16384",
 )
@@ -58,6 +58,11 @@ def _migrate(connection: Connection, path: Path) -> None:
         raise FormatError(f"{path} comes from a later release; upgrade ({error})") from error
 
 
+def _enforce_references(connection: Connection) -> None:
+    """Only after the migrations: one that rebuilds a table would delete all that refers to it."""
+    connection.connection.cursor().execute("PRAGMA foreign_keys=ON")
+
+
 class Database:
     """A commit survives the server's death at once, and the host's after the next `sync`."""
 
@@ -75,6 +80,7 @@ class Database:
             try:
                 database = cls(path, thread, connection)
                 await database.run(_migrate, path)
+                await loop.run_in_executor(thread, _enforce_references, connection)
                 await asyncio.to_thread(durable.sync, path.parent)
                 yield database
             finally:
@@ -90,8 +96,12 @@ class Database:
             with self._connection.begin():
                 return work(self._connection, *args, **kwargs)
 
+        # It says who the work is for.
+        context = contextvars.copy_context()
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._thread, transaction)
+            return await asyncio.get_running_loop().run_in_executor(
+                self._thread, context.run, transaction
+            )
         except DatabaseError as error:
             if getattr(error.orig, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
                 raise StorageFull("the server's disk is full: cannot write the catalog") from error

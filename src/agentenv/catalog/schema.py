@@ -23,6 +23,21 @@ def now() -> int:
     return time.time_ns() // 1000
 
 
+def _owner() -> Column[str]:
+    """The name of an API key. Empty for the operator's."""
+    return Column("owner", Text, nullable=False, server_default="")
+
+
+api_keys = Table(
+    "api_keys",
+    metadata,
+    Column("name", Text, primary_key=True),
+    # The key's SHA-256.
+    Column("digest", Text, nullable=False, unique=True),
+    Column("quotas", JSON, nullable=False),
+    Column("created_at", BigInteger, nullable=False),
+)
+
 layers = Table(
     "layers",
     metadata,
@@ -47,6 +62,8 @@ snapshots = Table(
     # What its first moments read, or else what an ancestor's did.
     Column("trace", LargeBinary, nullable=False),
     Column("has_own_trace", Boolean, nullable=False),
+    # Its nearest ancestor that has not been deleted here. Another node may have it.
+    Column("parent_id", Text, index=True),
 )
 
 snapshot_layers = Table(
@@ -60,12 +77,14 @@ templates = Table(
     "templates",
     metadata,
     Column("id", Text, primary_key=True),
-    Column("name", Text, unique=True),
+    Column("name", Text),
     # "build", "image", "upload", or what `base` was made from. NULL if taken from a sandbox.
     Column("recipe", Text),
     Column("created_at", BigInteger, nullable=False, index=True),
     Column("spawn_count", BigInteger, nullable=False),
     Column("spawned_at", BigInteger),
+    _owner(),
+    Index("ix_templates_name", "name", "owner", unique=True),
 )
 
 tags = Table(
@@ -203,6 +222,8 @@ sandboxes = Table(
     Column("hibernated_for", BigInteger, nullable=False, server_default="0"),
     # While it has no VMM: how much of each command's output has reached a client.
     Column("received", JSON, nullable=False),
+    _owner(),
+    Index("ix_sandboxes_owner_order", "owner", "started_at", "id"),
     Index("ix_sandboxes_order", "started_at", "id"),
     Index("ix_sandboxes_state_order", "state", "started_at", "id"),
 )
@@ -221,6 +242,21 @@ endings = Table(
     Column("sandbox_id", Text, primary_key=True),
     Column("reason", Text, nullable=False),
     Column("ended_at", BigInteger, nullable=False, index=True),
+    _owner(),
+    # `reason` is in words. sandboxes/endings.py has the values of these two.
+    Column("kind", Text, nullable=False, server_default="unknown"),
+    Column("fault", Text),
+)
+
+commands = Table(
+    "commands",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("sandbox_id", Text, nullable=False, index=True),
+    Column("pid", BigInteger, nullable=False),
+    # guest/history.py has their fields. Only an end that a client waited for is known.
+    Column("start", JSON, nullable=False),
+    Column("finish", JSON(none_as_null=True)),
 )
 
 events = Table(
@@ -247,8 +283,10 @@ volumes = Table(
     "volumes",
     metadata,
     Column("id", Text, primary_key=True),
-    Column("name", Text, nullable=False, unique=True),
+    Column("name", Text, nullable=False),
     *(Column(name, BigInteger, nullable=False) for name in ("root", "used_bytes")),
+    _owner(),
+    Index("ix_volumes_name", "name", "owner", unique=True),
 )
 
 # As inodes are. These two times are in nanoseconds.

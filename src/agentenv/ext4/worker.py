@@ -4,6 +4,7 @@ works on files that its parent has opened."""
 import contextlib
 import functools
 import hashlib
+import itertools
 import json
 import os
 import resource
@@ -14,6 +15,7 @@ from isal import igzip
 
 from agentenv.errors import ImageError
 from agentenv.ext4 import library
+from agentenv.ext4.comparing import Comparison
 from agentenv.ext4.draft import Draft
 from agentenv.ext4.inodes import ROOT
 from agentenv.ext4.packing import pack
@@ -69,6 +71,12 @@ def _pack(job: dict[str, Any]) -> dict[str, Any]:
     return {"digest": f"sha256:{digest.hexdigest()}"}
 
 
+def _compare(job: dict[str, Any]) -> dict[str, Any]:
+    comparison = Comparison(_Disk(job["old"]), _Disk(job["new"]), job["unlike"])
+    found = comparison.differences(job["path"].encode())
+    return {"differences": list(itertools.islice(found, job["limit"]))}
+
+
 def main() -> None:
     job = json.load(sys.stdin)
     library.load()
@@ -78,7 +86,7 @@ def main() -> None:
         os.setgid(_NOBODY)
         os.setuid(_NOBODY)
     try:
-        answer = {"unpack": _unpack, "pack": _pack}[job["kind"]](job)
+        answer = {"unpack": _unpack, "pack": _pack, "compare": _compare}[job["kind"]](job)
     except ImageError as error:
         answer = {"error": str(error)}
     except MemoryError:

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 from agentenv import wire
 from agentenv.errors import AenvError, GuestRefusal, GuestUnreachable, TooLarge
+from agentenv.guest.history import Finish, Stall, Start
 from agentenv.guest.protocol import LARGEST_FRAME, PORT, PROTOCOL, Request
 from agentenv.host.tasks import cancel, gather_all
 from agentenv.network.slot import CONTROL, Slot
@@ -78,6 +79,8 @@ class Mirror(Protocol):
 
     def cut(self, error: AenvError) -> None: ...
 
+    def add_stall(self, stall: Stall) -> None: ...
+
 
 class Link:
     def __init__(self, slot: Slot, seconds: float) -> None:
@@ -86,6 +89,10 @@ class Link:
         # Whether the guest has been greeted over this link, and so knows only its connections.
         self.is_known = False
         self.mirrors: set[Mirror] = set()
+        # In all, while requests were open.
+        self.stall = Stall()
+        # It is told of clients' commands.
+        self.note_command: Callable[[Start | Finish], None] = lambda _: None
         self._holds = 0
         self._received: dict[int, int] = {}
         self._sockets: set[socket.socket] = set()
@@ -265,6 +272,11 @@ class Link:
         if self._clock_setting:
             await cancel(self._clock_setting)
         self._clock_setting = asyncio.create_task(work(), name="clock")
+
+    def add_stall(self, stall: Stall) -> None:
+        self.stall += stall
+        for mirror in self.mirrors:
+            mirror.add_stall(stall)
 
     def note_received(self, pid: int, frames: int) -> None:
         self._received[pid] = max(frames, self._received.pop(pid, 0))

@@ -5,7 +5,9 @@ import contextlib
 import logging
 import time
 from asyncio import FIRST_COMPLETED
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from contextvars import Context
+from typing import Any
 
 from agentenv.errors import AenvError, ShuttingDown
 from agentenv.host.tasks import cancel
@@ -25,7 +27,7 @@ class Backlog:
         self,
         name: str,
         due: Callable[[], Awaitable[Sequence[str]]],
-        work: Callable[[str], Awaitable[None]],
+        work: Callable[[str], Coroutine[Any, Any, None]],
     ) -> None:
         """`work` does all that is left for one subject, which may be nothing."""
         self._name, self._due, self._work = name, due, work
@@ -65,7 +67,8 @@ class Backlog:
                 self._retries.pop(subject, None)
 
         if subject not in self._running:
-            self._running[subject] = asyncio.ensure_future(self._work(subject))
+            # It is the node's work, whoever has asked for it.
+            self._running[subject] = asyncio.create_task(self._work(subject), context=Context())
             self._running[subject].add_done_callback(finish)
         return self._running[subject]
 

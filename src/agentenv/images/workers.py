@@ -10,12 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from agentenv.errors import HostError, ImageError, StorageError
+from agentenv.errors import HostError, ImageError, StorageError, TooLarge
+from agentenv.ext4.comparing import Difference
 from agentenv.ext4.writing import FEATURES
 from agentenv.images import tools
 from agentenv.layers import lsmt
 from agentenv.layers.conversion import layer_from_raw
 from agentenv.layers.extents import SOURCE, Table, make_extents, stack
+
+_MOST_DIFFERENCES = 200_000
+# A guest can leave a file system that takes for ever to read.
+_COMPARING_SECONDS = 600
 
 
 async def _work(job: dict[str, Any], fds: Sequence[int]) -> dict[str, Any]:
@@ -87,3 +92,20 @@ async def pack(disk: Path, archive: Path) -> str:
     ):
         ends = {"input": source.fileno(), "output": target.fileno()}
         return str((await _work({"kind": "pack", **ends}, list(ends.values())))["digest"])
+
+
+async def compare(old: Path, new: Path, unlike: list[list[int]], path: str) -> list[Difference]:
+    """The disks are equal outside `unlike`."""
+    with (
+        await asyncio.to_thread(old.open, "rb", 0) as before,
+        await asyncio.to_thread(new.open, "rb", 0) as after,
+    ):
+        ends = {"old": before.fileno(), "new": after.fileno()}
+        job = {"kind": "compare", "unlike": unlike, "path": path, "limit": _MOST_DIFFERENCES + 1}
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_COMPARING_SECONDS):
+                found = (await _work(job | ends, list(ends.values())))["differences"]
+            if len(found) <= _MOST_DIFFERENCES:
+                return [Difference(*each) for each in found]
+    limits = f"over {_MOST_DIFFERENCES} files differ, or comparing takes {_COMPARING_SECONDS} s"
+    raise TooLarge(f"{limits}; give a narrower path")

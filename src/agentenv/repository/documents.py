@@ -84,6 +84,8 @@ class Commit(Document):
     # By the names that the manifest uses.
     layers: dict[str, StoredLayer]
     trace: bytes = b""
+    # Its nearest ancestor that had a name.
+    parent_id: str | None = None
     subject: dict[str, Any] = Field(default_factory=dict)
     # Unix microseconds.
     expires_at: int | None = None

@@ -7,6 +7,7 @@ import os
 import time
 from collections.abc import AsyncIterator
 
+from agentenv import metrics
 from agentenv.config import AdmissionSettings
 from agentenv.errors import ShuttingDown, TooMany
 from agentenv.host import pressure
@@ -107,9 +108,10 @@ class Admission:
         async with contextlib.AsyncExitStack() as turn:
             self.waiting += 1
             try:
-                async with asyncio.timeout(self._settings.queue_secs), self._lines[is_waking]:
-                    await turn.enter_async_context(self._turns.one())
-                    await self._wait_for_room(is_waking)
+                with metrics.timing("queue"):
+                    async with asyncio.timeout(self._settings.queue_secs), self._lines[is_waking]:
+                        await turn.enter_async_context(self._turns.one())
+                        await self._wait_for_room(is_waking)
             except TimeoutError:
                 raise self._refusal(is_waking) from None
             finally:

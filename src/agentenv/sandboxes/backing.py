@@ -21,6 +21,10 @@ class Backing:
         self.disk_path: Path
         self._store, self._layers, self._blockd = store, store.layers, store.layers.blockd
 
+    @property
+    def layers(self) -> list[str]:
+        return [layer for view in self.views.values() for layer in view.layers]
+
     async def create(self, snapshot_id: str, *, patient: bool) -> None:
         self.upper = new_layer_id()
         # At once, since each may have to be fetched.

@@ -9,11 +9,13 @@ from dataclasses import replace
 
 from sqlalchemy import Connection
 
+from agentenv import metrics
 from agentenv.catalog.schema import now
 from agentenv.errors import AenvError, ShuttingDown, SnapshotLost
 from agentenv.host.tasks import undone_on_failure
 from agentenv.sandboxes import records
 from agentenv.sandboxes.admission import Admission
+from agentenv.sandboxes.endings import Ending
 from agentenv.sandboxes.hooks import Hooks
 from agentenv.sandboxes.host import Host, Placement
 from agentenv.sandboxes.operations import Operations
@@ -33,7 +35,7 @@ class Hibernation:
         supervisor: Supervisor,
         admission: Admission,
         hooks: Hooks,
-        end: Callable[[Running, str], Awaitable[None]],
+        end: Callable[[Running, Ending], Awaitable[None]],
     ) -> None:
         self._host, self._database = host, host.store.database
         self._operations, self._supervisor, self._admission = operations, supervisor, admission
@@ -55,7 +57,8 @@ class Hibernation:
                 sandbox = replace(sandbox, placement=placement, received=received)
                 records.save(db, sandbox, f"hibernated: {why}")
 
-            await running.machine.hibernate(record)
+            with metrics.timing("hibernate"):
+                await running.machine.hibernate(record)
             running.sandbox = sandbox
             self.attend(running)
 
@@ -89,16 +92,17 @@ class Hibernation:
         machine = running.machine
         try:
             async with self._admission.one(is_waking=True), undone_on_failure(machine.drop_vmm):
-                could_go_back = await self._restore(running)
+                with metrics.timing("wake"):
+                    could_go_back = await self._restore(running)
         except SnapshotLost as error:
-            return await self._end(running, str(error))
+            return await self._end(running, Ending.of_loss(error))
         try:
             await machine.vm.proceed()
             if could_go_back:
                 # Or a crash of the host could bring it back asleep, without its later work.
                 await self._database.sync()
         except AenvError as error:
-            return await self._end(running, f"it was lost: {error}")
+            return await self._end(running, Ending.of_loss(error))
         running.idle_since = time.monotonic()
         machine.link.greet_again()
         machine.link.release()

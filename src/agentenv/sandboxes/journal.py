@@ -6,7 +6,7 @@ from typing import NamedTuple
 from sqlalchemy import Connection, delete, func, insert, select
 from sqlalchemy.dialects.sqlite import insert as upsert
 
-from agentenv.catalog.schema import endings, events, now, refusals
+from agentenv.catalog.schema import commands, endings, events, now, refusals
 
 KEPT = 7 * 24 * 3600 * 10**6
 LIFECYCLE, CONSOLE = "lifecycle", "console"
@@ -59,5 +59,5 @@ def refusals_of(db: Connection, sandbox_id: str) -> Iterable[tuple[str, int]]:
 
 def prune(db: Connection) -> None:
     old = select(endings.c.sandbox_id).where(endings.c.ended_at < now() - KEPT)
-    for table in (events, refusals, endings):
+    for table in (events, refusals, commands, endings):
         db.execute(delete(table).where(table.c.sandbox_id.in_(old)))

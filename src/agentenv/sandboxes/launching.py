@@ -1,25 +1,31 @@
 """Makes a sandbox run: on a microVM from the pools, or on one that an earlier server left."""
 
+import asyncio
+import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 from sqlalchemy import Connection
 
 from agentenv.catalog.schema import now
-from agentenv.errors import VmmError
-from agentenv.host.tasks import undone_on_failure
+from agentenv.errors import AenvError, Rewound, VmmError
+from agentenv.host.tasks import gather_all, undone_on_failure
 from agentenv.sandboxes import journal, records
 from agentenv.sandboxes.admission import Admission
 from agentenv.sandboxes.berth import Berth
+from agentenv.sandboxes.endings import Ending
 from agentenv.sandboxes.hooks import Hooks
-from agentenv.sandboxes.host import Host
+from agentenv.sandboxes.host import Host, Placement
 from agentenv.sandboxes.microvm import MicroVm
 from agentenv.sandboxes.observing import Observer
 from agentenv.sandboxes.pools import Pools
 from agentenv.sandboxes.records import Sandbox, State
 from agentenv.sandboxes.supervisor import Running, Supervisor
+from agentenv.snapshots.manifest import Manifest
 from agentenv.snapshots.records import is_durable
 from agentenv.vmm.interface import Vm
+
+log = logging.getLogger(__name__)
 
 
 class Launcher:
@@ -30,14 +36,17 @@ class Launcher:
         admission: Admission,
         pools: Pools,
         hooks: Hooks,
-        end: Callable[[Running, str], Awaitable[None]],
+        end: Callable[[Running, Ending], Awaitable[None]],
     ) -> None:
         self._host, self._database, self._supervisor = host, host.store.database, supervisor
         self._admission, self._pools, self._hooks, self._end = admission, pools, hooks, end
+        self._discards: set[asyncio.Task[None]] = set()
 
     async def obtain(
         self, sandbox: Sandbox, *, may_be_warm: bool = False, siblings: int = 1
     ) -> MicroVm:
+        if sandbox.spec.owner:
+            await self._database.run(records.require_quota, sandbox)
         async with self._admission.one():
             return await self._pools.start(sandbox, may_be_warm=may_be_warm, users=siblings)
 
@@ -50,23 +59,62 @@ class Launcher:
         *,
         is_fresh: bool = False,
     ) -> Running:
-        """The catalog learns of the VMM before it runs, so a crash never repeats a guest's past."""
-        head, is_new = sandbox.placement.head, not sandbox.resumed_at
-
-        def commit(db: Connection) -> bool:
-            (records.add if is_new else records.save)(db, sandbox)
-            journal.note(db, sandbox.id, event)
-            return not is_new and is_durable(db, head)
-
-        async with undone_on_failure(machine.abandon):
-            sandbox = replace(sandbox, placement=machine.placement, received={}, resumed_at=now())
-            await self._hooks.start(sandbox, machine.vm.jail.process.pid, is_fresh=is_fresh)
-            sandbox = replace(sandbox, state=State.RUNNING, ends_at=records.deadline(seconds))
-            could_go_back = await self._database.run(commit)
-        # Were this commit lost in a crash of the host, a resumed sandbox would come back paused,
+        sandbox, could_go_back = await self._commit(sandbox, machine, seconds, event, is_fresh)
+        # Were that commit lost in a crash of the host, a resumed sandbox would come back paused,
         # silently without its later work. So no request reaches the guest until it is synced. A
         # snapshot that is not durable yet becomes so in a later commit, and would be lost too.
         return await self.run(sandbox, machine, sync_first=could_go_back)
+
+    async def _commit(
+        self, before: Sandbox, machine: MicroVm, seconds: int | None, event: str, is_fresh: bool
+    ) -> tuple[Sandbox, bool]:
+        """The catalog learns of the VMM before it runs, so a crash never repeats a guest's past."""
+        is_new = not before.resumed_at
+
+        def commit(db: Connection) -> bool:
+            records.require_quota(db, before)
+            (records.add if is_new else records.save)(db, sandbox)
+            journal.note(db, sandbox.id, event)
+            return not is_new and is_durable(db, before.placement.head)
+
+        async with undone_on_failure(machine.abandon):
+            sandbox = replace(before, placement=machine.placement, received={}, resumed_at=now())
+            await self._hooks.start(sandbox, machine.vm.jail.process.pid, is_fresh=is_fresh)
+            ends_at = before.ends_at if seconds is None else records.deadline(seconds)
+            sandbox = replace(sandbox, state=State.RUNNING, ends_at=ends_at)
+            return sandbox, await self._database.run(commit)
+
+    async def rewind(
+        self, sandbox: Sandbox, old: Running | None, head: Manifest, seconds: int | None, event: str
+    ) -> Running:
+        """Gives it another guest. Until that is ready to run, the one it has is left as it is."""
+        spec = replace(sandbox.spec, vcpus=head.size.vcpus, memory_mib=head.size.memory_mib)
+        spec = replace(spec, disk_mib=head.root_size >> 20)
+        placement = Placement(head.id, sandbox.placement.origin)
+        target = replace(sandbox.awake(), spec=spec, placement=placement, received={})
+        last_look = asyncio.ensure_future(old.observer.record() if old else asyncio.sleep(0))
+        try:
+            machine = await self.obtain(target)
+            target, _ = await self._commit(target, machine, seconds, event, False)
+        finally:
+            await last_look
+        if old:
+            self._supervisor.let_go(old)
+            error = Rewound(f"sandbox {sandbox.id} was rewound while this was under way")
+            self._discards.add(task := asyncio.create_task(self._discard(old, error)))
+            task.add_done_callback(self._discards.discard)
+        return await self.run(target, machine, sync_first=True)
+
+    async def _discard(self, old: Running, error: Rewound) -> None:
+        try:
+            await old.machine.discard(error)
+        except AenvError as failure:
+            log.warning("the guest that sandbox %s left is not gone: %s", old.sandbox.id, failure)
+        self._host.store.collect_soon()
+        await self._hooks.stop(old.sandbox)
+
+    async def close(self) -> None:
+        await gather_all(*self._discards)
 
     async def run(self, sandbox: Sandbox, machine: MicroVm, *, sync_first: bool) -> Running:
         running = Running(sandbox, machine, Observer(self._database, sandbox.id, machine))
@@ -75,7 +123,7 @@ class Launcher:
             try:
                 await machine.vm.proceed()
             except VmmError as error:
-                await self._end(running, f"it was lost: {error}")
+                await self._end(running, Ending.of_loss(error))
                 raise
             machine.link.greet(self._database.sync if sync_first else None)
         self._supervisor.add(running, self._host.settings.sandbox.metrics_interval_secs)

@@ -1,4 +1,4 @@
-"""Create, pause, resume, snapshot, fork and kill."""
+"""Create, pause, resume, snapshot, fork, rewind and kill."""
 
 import asyncio
 import contextlib
@@ -6,17 +6,20 @@ import functools
 import logging
 import math
 import os
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
 from typing import Any
 
 from sqlalchemy import Connection
 
+from agentenv import logs, metrics
+from agentenv.catalog import owners
 from agentenv.catalog.paging import Page, PageRequest
 from agentenv.catalog.schema import now
 from agentenv.errors import (
     AenvError,
     Conflict,
+    GuestRefusal,
     GuestUnreachable,
     InvalidRequest,
     NotRunning,
@@ -29,9 +32,10 @@ from agentenv.guest.protocol import Flush, Request
 from agentenv.host.backlog import Backlog
 from agentenv.host.jail import Jailer
 from agentenv.host.tasks import Tasks, gather_all
-from agentenv.sandboxes import journal, outfitting, records
+from agentenv.sandboxes import endings, journal, outfitting, records, stalls
 from agentenv.sandboxes.admission import Admission
 from agentenv.sandboxes.booting import reboot
+from agentenv.sandboxes.endings import Ended, Ending, Fault, Reason
 from agentenv.sandboxes.hibernation import Hibernation
 from agentenv.sandboxes.hooks import Hooks
 from agentenv.sandboxes.host import Host, Placement
@@ -42,10 +46,12 @@ from agentenv.sandboxes.operations import Operations, Turns
 from agentenv.sandboxes.pools import Pools
 from agentenv.sandboxes.records import Filter, Sandbox, Spec, State
 from agentenv.sandboxes.relief import Relief
-from agentenv.sandboxes.supervisor import ENDINGS, Running, Supervisor
+from agentenv.sandboxes.supervisor import Running, Supervisor
 from agentenv.snapshots import names
 from agentenv.snapshots.holds import Hold
-from agentenv.vmm.interface import MachineSize, Trouble, Vm
+from agentenv.snapshots.manifest import Manifest
+from agentenv.snapshots.store import Record
+from agentenv.vmm.interface import MachineSize, Vm
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +60,8 @@ _PAUSED = "it is paused"
 _OVER = "the sandbox was killed or reached its end of life"
 _SWEEP_SECONDS = 1
 _HEALTH_SECONDS = 30
+# For a paused sandbox that is rewound, as for one that is connected to.
+_USUAL_SECONDS = 300
 
 
 def _new(placement: Placement, spec: Spec) -> Sandbox:
@@ -70,6 +78,7 @@ class Sandboxes:
         self._running: dict[str, Running] = {}
         self._operations = Operations(is_open=False)
         self._tasks = Tasks()
+        self._opened_at = 0
         self._hooks = Hooks(host.settings.custom_extension)
         self._supervisor = Supervisor(self._operations, self._running, self._expire, self._end)
         self.admission = Admission(host.settings.admission, jailer)
@@ -95,6 +104,15 @@ class Sandboxes:
             return running.sandbox
         await self.offers.take(sandbox_id)
         return await self._database.run(records.get, sandbox_id)
+
+    async def ending_of(self, sandbox_id: str) -> Ended | None:
+        """None while it lives. A client can hear of an end before the catalog does."""
+        if sandbox_id not in self._running:
+            async with self._operations.lock(sandbox_id):
+                if ended := await self._database.run(endings.find, sandbox_id):
+                    return ended
+        await self.get(sandbox_id)
+        return None
 
     async def search(self, wanted: Filter, request: PageRequest) -> Page[Sandbox]:
         return await self._database.run(records.search, wanted, request)
@@ -134,6 +152,8 @@ class Sandboxes:
         # A hook comes before the guest runs, and a user's snapshot goes on from its instant.
         may_be_warm = is_template and not self._host.settings.custom_extension.url
 
+        idempotency_key = idempotency_key and owners.scoped(idempotency_key)
+
         async def work() -> Sandbox:
             if idempotency_key and (
                 earlier := await self._database.run(records.with_key, idempotency_key)
@@ -142,6 +162,7 @@ class Sandboxes:
                     raise Conflict("this Idempotency-Key was used for a different sandbox")
                 return earlier
             sandbox = replace(_new(Placement(snapshot_id), spec), idempotency_key=idempotency_key)
+            logs.sandbox_id.set(sandbox.id)
             async with self._operations.lock(sandbox.id):
                 machine = await self._launcher.obtain(sandbox, may_be_warm=may_be_warm)
                 running = await self._launcher.start(
@@ -150,7 +171,10 @@ class Sandboxes:
                 try:
                     await outfitting.mount(machine.link, spec.options.mounts)
                 except AenvError as error:
-                    await self._end(running, f"it did not start: {error}")
+                    # A guest refuses a mount at a path that its client should not have given.
+                    fault = Fault.WORKLOAD if isinstance(error, GuestRefusal) else Fault.PLATFORM
+                    why = f"it did not start: {error}"
+                    await self._end(running, Ending(Reason.START_FAILURE, fault, why))
                     raise
                 return running.sandbox
 
@@ -185,10 +209,24 @@ class Sandboxes:
             try:
                 return await work()
             except SnapshotLost as error:
-                await self._forget(sandbox_id, str(error))
-                raise NotRunning(sandbox_id, str(error)) from error
+                await self._forget(sandbox_id, ending := Ending.of_loss(error))
+                raise NotRunning(sandbox_id, str(ending)) from error
 
         return await self._operations.run(sandbox_id, unless_lost)
+
+    async def rewind(
+        self, sandbox_id: str, head: Manifest, name: str, seconds: int | None
+    ) -> Sandbox:
+        """The caller holds the snapshot. With no `seconds`, a running one keeps its deadline."""
+
+        async def work() -> Sandbox:
+            old, sandbox = self._running.get(sandbox_id), await self._take(sandbox_id)
+            lifetime = _USUAL_SECONDS if seconds is None and not old else seconds
+            new = await self._launcher.rewind(sandbox, old, head, lifetime, f"rewound to {name}")
+            await outfitting.mount(new.machine.link, sandbox.spec.options.mounts)
+            return new.sandbox
+
+        return await self._operations.run(sandbox_id, work)
 
     async def _reboot(self, paused: Sandbox) -> Sandbox:
         size = MachineSize(vcpus=paused.spec.vcpus, memory_mib=paused.spec.memory_mib)
@@ -275,7 +313,9 @@ class Sandboxes:
 
     async def _expire(self, running: Running) -> None:
         if running.sandbox.spec.on_timeout == "kill":
-            return await self._end(running, "it reached its timeout")
+            was_served = running.sandbox.ends_at > self._opened_at
+            ending = endings.TIMED_OUT if was_served else endings.TIMED_OUT_UNSERVED
+            return await self._end(running, ending)
         memory = running.sandbox.spec.options.pause_keeps_memory
         try:
             if not memory:
@@ -311,16 +351,10 @@ class Sandboxes:
             await self._wait_as_configured(snapshot.id, backlog, tagged[0].template_id)
         return tagged[0]
 
-    async def _snapshot(self, sandbox_id: str, also: Callable[[Connection, str], None]) -> Hold:
+    async def _snapshot(self, sandbox_id: str, also: Record) -> Hold:
         running = self._running.get(sandbox_id)
         if running is None or running.is_hibernating:
-            # It already is one.
-            with contextlib.ExitStack() as undo:
-                head = (await self.get(sandbox_id)).placement.head
-                snapshot = undo.enter_context(self._store.holds.take(head))
-                await self._database.run(also, head)
-                undo.pop_all()
-            return snapshot
+            return await self._snapshot_at_rest(await self.get(sandbox_id), also)
 
         sandbox = running.sandbox
 
@@ -346,17 +380,40 @@ class Sandboxes:
             self.hibernation.attend(running)
         return snapshot
 
+    async def _snapshot_at_rest(self, sandbox: Sandbox, also: Record) -> Hold:
+        """It already is one. If that has a name, the tree needs a member for the next."""
+        with self._store.holds.take(sandbox.placement.head) as head:
+            if not await self._database.run(names.has_tag, head.id):
+                await self._database.run(also, head.id)
+                return head.again()
+            running = self._running.get(sandbox.id)
+
+            def record(db: Connection, twin_id: str) -> None:
+                nonlocal sandbox
+                if running:
+                    sandbox = replace(sandbox, placement=replace(sandbox.placement, head=twin_id))
+                    records.save(db, sandbox)
+                also(db, twin_id)
+
+            twin = await self._store.twin_of(head.id, record)
+        if running:
+            running.sandbox = sandbox
+        return twin
+
     async def _mark_paused(self, sandbox: Sandbox) -> None:
         placement = Placement(sandbox.placement.head)
         paused = replace(sandbox, state=State.PAUSED, ends_at=now(), placement=placement)
         await self._database.run(records.save, paused)
 
-    async def fork(self, sandbox_id: str, count: int, seconds: int) -> list[Sandbox | AenvError]:
+    async def fork(
+        self, sandbox_id: str, count: int, seconds: int, more_metadata: Mapping[str, str]
+    ) -> list[Sandbox | AenvError]:
         # A guest that runs takes the CPU from those that are still to be restored.
         restored = asyncio.Barrier(count)
 
         async def child(placement: Placement, spec: Spec) -> Sandbox | AenvError:
-            sandbox = _new(placement, spec)
+            sandbox = _new(placement, replace(spec, metadata={**spec.metadata, **more_metadata}))
+            logs.sandbox_id.set(sandbox.id)
             try:
                 try:
                     machine = await self._launcher.obtain(sandbox, siblings=count)
@@ -384,27 +441,30 @@ class Sandboxes:
     async def kill(self, sandbox_id: str) -> None:
         async def work() -> None:
             if running := self._running.get(sandbox_id):
-                await self._end(running, "it was killed")
+                await self._end(running, endings.KILLED)
             else:
                 await self._take(sandbox_id)
-                await self._forget(sandbox_id, "it was killed")
+                await self._forget(sandbox_id, endings.KILLED)
 
         await self._operations.run(sandbox_id, work)
 
-    async def _forget(self, sandbox_id: str, reason: str) -> None:
-        await self._database.run(records.end, sandbox_id, reason)
+    async def _forget(self, sandbox_id: str, ending: Ending) -> None:
+        await self._database.run(records.end, sandbox_id, ending)
+        metrics.ENDINGS.labels(ending.reason, ending.fault).inc()
+        cause = {"sandboxID": sandbox_id, "reason": ending.reason, "fault": ending.fault}
+        log.info("a sandbox ended: %s", ending.message, extra={"fields": cause})
         self._store.collect_soon()
 
-    async def _end(self, running: Running, reason: str) -> None:
+    async def _end(self, running: Running, ending: Ending) -> None:
         """The VMM goes first: on a full disk, that is what makes room for the catalog."""
         self._supervisor.let_go(running)
-        await running.machine.close(NotRunning(running.sandbox.id, f"{reason} ({_OVER})"))
-        await self._forget(running.sandbox.id, reason)
+        await running.machine.close(NotRunning(running.sandbox.id, f"{ending} ({_OVER})"))
+        await self._forget(running.sandbox.id, ending)
         await self._hooks.stop(running.sandbox)
 
     async def _delete_if_expired(self, sandbox_id: str) -> None:
         if ((await self._take(sandbox_id)).expires_at or math.inf) <= now():
-            await self._forget(sandbox_id, "it was paused for longer than its retention")
+            await self._forget(sandbox_id, endings.NOT_RETAINED)
 
     async def _sweep_forever(self) -> None:
         while True:
@@ -425,7 +485,7 @@ class Sandboxes:
         """For when its disk has failed."""
         async with self._operations.lock(running.sandbox.id):
             if self._supervisor.is_current(running) and not running.is_hibernating:
-                await self._end(running, running.machine.explain(ENDINGS[Trouble.STORAGE_FAILED]))
+                await self._end(running, running.machine.explain(endings.STORAGE_FAILED))
 
     async def adopt(self, vms: dict[str, Vm]) -> list[MicroVm]:
         """Picks up where an earlier server stopped. Takes from `vms` those that are sandboxes."""
@@ -442,7 +502,7 @@ class Sandboxes:
             machine = await self._launcher.recover(sandbox, vms)
         except AenvError as error:
             if sandbox.placement.vm_id or isinstance(error, SnapshotLost):
-                await self._forget(sandbox.id, f"it was lost: {error}")
+                await self._forget(sandbox.id, Ending.of_loss(error, Reason.NODE_LOST))
             else:
                 await self._mark_paused(sandbox.awake())
             raise
@@ -451,7 +511,9 @@ class Sandboxes:
 
     def open(self) -> None:
         """Lets operations begin, those of deadlines that passed while the server was down too."""
+        self._opened_at = now()
         self._operations.is_open.set()
+        self._tasks.start(stalls.measure_forever(self._running), "measuring stalls")
         self._relief.start()
         self._tasks.start(self._sweep_forever(), "retention")
         for backlog in (self.offers.backlog, self.offers.clearing):
@@ -471,6 +533,7 @@ class Sandboxes:
     async def close(self) -> None:
         self.admission.close()
         await self._operations.close()
+        await self._launcher.close()
         await self._relief.close()
         await self.pools.close()
         await self._tasks.cancel()

@@ -18,6 +18,7 @@ from agentenv.network.slot import Slot
 from agentenv.sandboxes import outfitting
 from agentenv.sandboxes.backing import Backing
 from agentenv.sandboxes.berth import Berth
+from agentenv.sandboxes.endings import STORAGE_FAILED, Ending
 from agentenv.sandboxes.host import Host, Placement
 from agentenv.snapshots.holds import Hold
 from agentenv.snapshots.manifest import Manifest, Role
@@ -45,10 +46,11 @@ async def choose_origin(host: Host, head: Manifest, earlier: str | None, users: 
         return head
     if earlier == head.id or not host.driver_for(head.platform).takes_overlays:
         return head
+    # After a rewind it may be a later snapshot, or another machine's.
+    if not head.extends(origin := await store.manifest(earlier)):
+        return head
     with contextlib.closing(await store.views.open(head.id, Role.MEMORY)) as view:
-        origin = await store.manifest(earlier)
-        is_near = view.bytes_beyond(origin.stacks[Role.MEMORY].layers) <= limit
-    return origin if is_near and origin.platform else head
+        return origin if view.bytes_beyond(origin.stacks[Role.MEMORY].layers) <= limit else head
 
 
 class MicroVm:
@@ -97,6 +99,15 @@ class MicroVm:
     @property
     def private_bytes(self) -> int:
         return self._vm.jail.process.private_bytes() if self._vm else 0
+
+    @property
+    def pid(self) -> int | None:
+        return self.vm.jail.process.pid if self.is_sound else None
+
+    @property
+    def is_fetching(self) -> bool:
+        """Or a guest that shares a layer with it is."""
+        return self._store.fetcher.is_fetching(self._backing.layers)
 
     @property
     def disk_name(self) -> str:
@@ -179,11 +190,11 @@ class MicroVm:
     async def console_news(self) -> str:
         return await self._vm.console_news() if self._vm else ""
 
-    def explain(self, loss: str) -> str:
-        """Adds the cause, if a read of one of its layers has just been given up."""
-        layers = (layer for view in self._backing.views.values() for layer in view.layers)
-        cause = self._store.fetcher.recent_failure(layers)
-        return f"it was lost: the server's storage failed: {cause}" if cause else loss
+    def explain(self, loss: Ending) -> Ending:
+        """Gives the true cause, if a read of one of its layers has just been given up."""
+        if cause := self._store.fetcher.recent_failure(self._backing.layers):
+            return replace(STORAGE_FAILED, message=f"{STORAGE_FAILED.message}: {cause}")
+        return loss
 
     async def environment(self) -> dict[str, str]:
         """What every command starts with."""
@@ -219,6 +230,11 @@ class MicroVm:
             await self.link.cut(error)
             await self._look_for_the_last_time()
             self.last_look = None
+
+    async def discard(self, error: AenvError) -> None:
+        """Like `close`, but the guest is stopped first, and there is no last look."""
+        self.last_look = None
+        await gather_all(*([self._vm.jail.process.kill()] if self._vm else []), self.close(error))
 
     async def abandon(self) -> None:
         await self.close(VmmError("the sandbox did not start"))

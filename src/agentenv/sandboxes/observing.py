@@ -1,4 +1,4 @@
-"""Gathers what a running sandbox has to tell: its console, its refusals and its use of itself."""
+"""Gathers what a running sandbox has to tell: its console, refusals, commands and use of itself."""
 
 import asyncio
 import collections
@@ -10,9 +10,10 @@ from sqlalchemy import Connection
 from agentenv.catalog.database import Database
 from agentenv.catalog.schema import now
 from agentenv.errors import AenvError
+from agentenv.guest.history import Finish, Start
 from agentenv.guest.usage import Usage, measure
 from agentenv.host.tasks import gather_all
-from agentenv.sandboxes import journal
+from agentenv.sandboxes import history, journal
 from agentenv.sandboxes.microvm import MicroVm
 from agentenv.sandboxes.scripts import printable
 
@@ -36,6 +37,14 @@ class Observer:
         self._database, self._sandbox_id, self._machine = database, sandbox_id, machine
         self._counted: object = None
         self._sampling = asyncio.Lock()
+        self._notes = collections.deque[Start | Finish](maxlen=2 * history.MOST_COMMANDS)
+        machine.link.note_command = self._notes.append
+
+    async def record_commands(self) -> None:
+        notes = [self._notes.popleft() for _ in range(len(self._notes))]
+        with contextlib.suppress(AenvError):
+            if notes:
+                await self._database.run(history.add, self._sandbox_id, notes)
 
     async def _record_console(self) -> None:
         # A VMM whose disk is stalled may not answer.
@@ -57,7 +66,7 @@ class Observer:
 
     async def record(self) -> None:
         """It never fails, and needs nothing of the guest."""
-        await gather_all(self._record_console(), self._record_refusals())
+        await gather_all(self._record_console(), self._record_refusals(), self.record_commands())
 
     async def sample(self) -> None:
         """A guest that hibernates, or does not answer, gets none."""

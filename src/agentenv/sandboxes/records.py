@@ -7,10 +7,13 @@ from typing import Any, Literal
 
 from sqlalchemy import Connection, Row, bindparam, delete, exists, func, insert, or_, select, update
 
+from agentenv.catalog import owners
+from agentenv.catalog.owners import Quota
 from agentenv.catalog.paging import Page, PageRequest, fetch_page
-from agentenv.catalog.schema import endings, now, sandbox_metadata, sandboxes, templates
+from agentenv.catalog.schema import now, sandbox_metadata, sandboxes, templates
 from agentenv.errors import NotRunning
-from agentenv.sandboxes import journal
+from agentenv.sandboxes import endings, journal
+from agentenv.sandboxes.endings import Ending
 from agentenv.sandboxes.host import Placement
 from agentenv.sandboxes.options import Options
 
@@ -21,6 +24,7 @@ _GET, _SAVE, _ADD = (
     update(sandboxes).where(_BY_ID),
     insert(sandboxes),
 )
+_DELETE = delete(sandboxes).where(_BY_ID).returning(sandboxes.c.owner)
 _COUNT_SPAWN = (
     update(templates)
     .where(templates.c.id == bindparam("key"))
@@ -46,6 +50,7 @@ class Spec:
     memory_mib: int
     disk_mib: int
     options: Options
+    owner: str = owners.OPERATOR
 
 
 @dataclass(frozen=True)
@@ -93,6 +98,7 @@ class Filter:
     metadata: Mapping[str, str] = field(default_factory=dict)
     template: str | None = None
     started_after: int | None = None
+    id_prefix: str = ""
 
 
 def deadline(seconds: int) -> int:
@@ -146,17 +152,26 @@ def move_paused(sandbox: Sandbox, db: Connection, snapshot_id: str) -> None:
     save(db, replace(sandbox, placement=Placement(snapshot_id), received={}))
 
 
-def end(db: Connection, sandbox_id: str, reason: str) -> None:
-    db.execute(delete(sandboxes).where(sandboxes.c.id == sandbox_id))
-    journal.note(db, sandbox_id, f"ended: {reason}")
-    db.execute(insert(endings), {"sandbox_id": sandbox_id, "reason": reason, "ended_at": now()})
+def require_quota(db: Connection, sandbox: Sandbox) -> None:
+    """For it to run."""
+    spec = sandbox.spec
+    more = {Quota.RUNNING: 1, Quota.VCPUS: spec.vcpus, Quota.MEMORY: spec.memory_mib}
+    more |= {} if sandbox.resumed_at else {Quota.SANDBOXES: 1}
+    owners.require_room(db, spec.owner, more, but_sandbox=sandbox.id)
+
+
+def end(db: Connection, sandbox_id: str, ending: Ending) -> None:
+    owner = db.scalar(_DELETE, {"key": sandbox_id}) or owners.OPERATOR
+    journal.note(db, sandbox_id, f"ended: {ending.message}")
+    endings.add(db, sandbox_id, owner, ending)
 
 
 def get(db: Connection, sandbox_id: str) -> Sandbox:
-    if row := db.execute(_GET, {"key": sandbox_id}).first():
+    if (row := db.execute(_GET, {"key": sandbox_id}).first()) and owners.may_see(row.owner):
         return _sandbox(row)
-    reason = db.scalar(select(endings.c.reason).where(endings.c.sandbox_id == sandbox_id))
-    raise NotRunning(sandbox_id, reason or "this server knows no such sandbox")
+    if ended := endings.find(db, sandbox_id):
+        raise NotRunning(sandbox_id, str(ended.ending))
+    raise endings.unknown(sandbox_id)
 
 
 def with_key(db: Connection, idempotency_key: str) -> Sandbox | None:
@@ -187,7 +202,9 @@ def totals(db: Connection, state: State) -> tuple[int, int, int]:
 
 def search(db: Connection, wanted: Filter, request: PageRequest) -> Page[Sandbox]:
     columns = sandboxes.c
-    query = select(sandboxes)
+    query = select(sandboxes).where(owners.visible(columns.owner))
+    if wanted.id_prefix:
+        query = query.where(columns.id >= wanted.id_prefix, columns.id < f"{wanted.id_prefix}~")
     if set(wanted.states) != set(State):
         query = query.where(columns.state.in_(wanted.states))
     for key, value in wanted.metadata.items():

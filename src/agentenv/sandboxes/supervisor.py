@@ -4,14 +4,19 @@ import asyncio
 import contextlib
 import functools
 import logging
+import re
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextvars import Context
 from dataclasses import dataclass, field
 from typing import Any
 
+from agentenv import logs
 from agentenv.catalog.schema import now
 from agentenv.errors import AenvError, ShuttingDown, VmmError
 from agentenv.host.tasks import Tasks
+from agentenv.sandboxes import endings
+from agentenv.sandboxes.endings import Ending
 from agentenv.sandboxes.microvm import MicroVm
 from agentenv.sandboxes.observing import Observer
 from agentenv.sandboxes.operations import Operations
@@ -20,12 +25,7 @@ from agentenv.vmm.interface import Trouble
 
 log = logging.getLogger(__name__)
 
-ENDINGS = {
-    Trouble.VMM_EXITED: "it was lost: its VMM ended",
-    Trouble.GUEST_SHUT_DOWN: "its guest shut down or rebooted",
-    Trouble.GUEST_PANICKED: "its guest's kernel panicked",
-    Trouble.STORAGE_FAILED: "it was lost: the server's storage failed",
-}
+_OUT_OF_MEMORY = re.compile(r"Kernel panic[^\n]*(Out of memory|deadlocked on memory)")
 _RETRY_SECONDS = 2
 _PANIC_CHARACTERS = 6000
 
@@ -40,6 +40,8 @@ class Running:
     visits: int = 0
     idle_since: float = field(default_factory=time.monotonic)
     reclaimed_at: float = 0
+    # Its VMM has stopped, and waits for room on the host's disk.
+    lacks_room: bool = False
 
     @property
     def is_hibernating(self) -> bool:
@@ -59,13 +61,28 @@ class Running:
             self.idle_since = time.monotonic()
 
 
+async def _ending_for(trouble: Trouble, machine: MicroVm) -> Ending:
+    vm = machine.vm
+    if trouble is Trouble.GUEST_SHUT_DOWN:
+        return endings.SHUT_DOWN
+    if trouble is Trouble.GUEST_PANICKED:
+        console = (await vm.console())[-_PANIC_CHARACTERS:]
+        log.warning("a guest that panicked last printed %r", console)
+        return endings.GUEST_OUT_OF_MEMORY if _OUT_OF_MEMORY.search(console) else endings.PANICKED
+    if trouble is Trouble.STORAGE_FAILED:
+        return machine.explain(endings.STORAGE_FAILED)
+    if await asyncio.to_thread(vm.jail.was_killed_for_memory):
+        return endings.HOST_OUT_OF_MEMORY
+    return machine.explain(Ending.of_loss(VmmError(f"its VMM ended ({vm.last_words()})")))
+
+
 class Supervisor:
     def __init__(
         self,
         operations: Operations,
         running: dict[str, Running],
         expire: Callable[[Running], Awaitable[None]],
-        end: Callable[[Running, str], Awaitable[None]],
+        end: Callable[[Running, Ending], Awaitable[None]],
     ) -> None:
         """The last two are called inside an operation."""
         self._operations, self._running = operations, running
@@ -96,7 +113,9 @@ class Supervisor:
 
     def begin_chore(self, running: Running, name: str, chore: Coroutine[Any, Any, None]) -> None:
         self.end_chore(running, name)
-        running.chores[name] = self._tasks.start(chore, f"{name} of {running.sandbox.id}")
+        # It is no part of the request that happens to begin it.
+        (context := Context()).run(logs.sandbox_id.set, running.sandbox.id)
+        running.chores[name] = self._tasks.start(chore, f"{name} of {running.sandbox.id}", context)
 
     def set_alarm(self, running: Running) -> None:
         async def expire() -> None:
@@ -125,16 +144,9 @@ class Supervisor:
                     await vm.proceed()
                 await running.machine.link.catch_up_clock()
                 return
-            reason = ENDINGS[trouble]
-            if trouble is Trouble.VMM_EXITED:
-                reason += f" ({vm.last_words()})"
-            if trouble in (Trouble.VMM_EXITED, Trouble.STORAGE_FAILED):
-                reason = running.machine.explain(reason)
-            log.warning("sandbox %s ended: %s", sandbox_id, reason)
-            if trouble is Trouble.GUEST_PANICKED:
-                console = (await vm.console())[-_PANIC_CHARACTERS:]
-                log.warning("sandbox %s last printed %r", sandbox_id, console)
-            await self._end(running, reason)
+            ending = await _ending_for(trouble, running.machine)
+            log.warning("sandbox %s ended: %s", sandbox_id, ending)
+            await self._end(running, ending)
 
         async def watch() -> None:
             with contextlib.suppress(ShuttingDown):
@@ -142,7 +154,11 @@ class Supervisor:
                     trouble = await vm.next_trouble()
                     if trouble is Trouble.STORAGE_FULL:
                         log.warning("sandbox %s waits: the server's disk is full", sandbox_id)
-                        await asyncio.sleep(_RETRY_SECONDS)
+                        running.lacks_room = True
+                        try:
+                            await asyncio.sleep(_RETRY_SECONDS)
+                        finally:
+                            running.lacks_room = False
                     await self._operations.run(sandbox_id, functools.partial(react, trouble))
 
         self.begin_chore(running, "watcher", watch())

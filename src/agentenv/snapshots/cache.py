@@ -6,6 +6,7 @@ import json
 
 from sqlalchemy import Connection, delete, exists, insert, update
 
+from agentenv.catalog import owners
 from agentenv.catalog.schema import cached, now, snapshot_layers, snapshot_references
 from agentenv.errors import NotFound, SnapshotLost
 from agentenv.snapshots import records
@@ -15,7 +16,9 @@ from agentenv.snapshots.store import SnapshotStore
 
 
 def key_of(*facts: object) -> str:
-    return hashlib.sha256(json.dumps(facts, default=str, sort_keys=True).encode()).hexdigest()
+    """Each owner has keys of its own: some facts are only what a client claims."""
+    text = owners.scoped(json.dumps(facts, default=str, sort_keys=True))
+    return hashlib.sha256(text.encode()).hexdigest()
 
 
 def put(db: Connection, key: str, snapshot_id: str) -> None:

@@ -15,7 +15,7 @@ from agentenv.repository import documents
 from agentenv.repository.documents import Commit, Origin, Packed, StoredLayer, Trace
 from agentenv.repository.packs import Outgoing
 from agentenv.repository.store import Repository
-from agentenv.snapshots import records
+from agentenv.snapshots import records, tree
 from agentenv.snapshots.holds import Hold
 from agentenv.snapshots.manifest import Manifest
 from agentenv.snapshots.membership import Membership
@@ -49,7 +49,8 @@ def _commit_of(db: Connection, snapshot_id: str) -> Commit | list[str]:
         return missing
     row = db.execute(select(snapshots).filter_by(id=snapshot_id)).one()
     content = {"manifest": row.manifest, "device_state": row.device_state, "trace": row.trace}
-    return Commit(snapshot_id=snapshot_id, layers=found, **content)
+    parent_id = tree.named_ancestor(db, snapshot_id)
+    return Commit(snapshot_id=snapshot_id, layers=found, parent_id=parent_id, **content)
 
 
 def _find(db: Connection, place: Packed | Origin) -> str | None:
@@ -91,7 +92,9 @@ def _add(db: Connection, commit: Commit, new: Mapping[str, str], trace: Trace | 
     records.add_snapshot(db, manifest.changed(stacks=stacks), b"")
     values = {"trace": trace.units if trace else commit.trace, "has_own_trace": bool(trace)}
     change = update(snapshots).filter_by(id=commit.snapshot_id)
-    db.execute(change.values(device_state=commit.device_state, **values))
+    db.execute(
+        change.values(device_state=commit.device_state, parent_id=commit.parent_id, **values)
+    )
 
 
 class Exchange:

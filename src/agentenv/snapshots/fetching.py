@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -27,6 +28,8 @@ class Fetcher:
         self._outages: dict[str, tuple[float, float]] = {}
         # The last read of each layer that was failed: when, and why.
         self._failures: dict[str, tuple[float, str]] = {}
+        # How many requests are open for each layer.
+        self._open: Counter[str] = Counter()
         self._tasks = Tasks()
         self._server: asyncio.Server | None = None
 
@@ -45,6 +48,9 @@ class Fetcher:
         found = max(filter(None, map(self._failures.get, layer_ids)), default=None)
         return found[1] if found and found[0] > time.monotonic() - _RECENT_SECONDS else None
 
+    def is_fetching(self, layer_ids: Iterable[str]) -> bool:
+        return not self._open.keys().isdisjoint(layer_ids)
+
     def _is_past_patience(self, layer_id: str, cause: str) -> bool:
         now = time.monotonic()
         first, last = self._outages.get(layer_id, (now, now))
@@ -60,6 +66,7 @@ class Fetcher:
         with contextlib.closing(writer), contextlib.suppress(EOFError, ConnectionError):
             fields = wire.Fields((await wire.read_frame(reader, _LARGEST_REQUEST))[1])
             layer_id, answer = fields.text(), wire.OK
+            self._open[layer_id] += 1
             try:
                 await (await self._cache.copy_of(layer_id)).ensure(fields.number(), fields.number())
                 self._outages.pop(layer_id, None)
@@ -72,5 +79,7 @@ class Fetcher:
                     return
                 log.warning("cannot fetch a part of layer %s: %s", layer_id, cause)
                 self._failures[layer_id], answer = (time.monotonic(), cause), wire.ERROR
+            finally:
+                self._open -= Counter([layer_id])
             if not writer.is_closing():
                 writer.write(wire.frame(answer))

@@ -134,6 +134,16 @@ class Manifest(_Frozen):
     def layers(self) -> set[str]:
         return {layer for stack in self.stacks.values() for layer in stack.layers}
 
+    def extends(self, other: "Manifest") -> bool:
+        """Whether it is the same machine, with the other's memory at the bottom of its own."""
+
+        def machine(each: Manifest) -> object:
+            return each.platform, each.size, each.disk_size, each.stacks[Role.MODULES]
+
+        below = other.stacks[Role.MEMORY].layers
+        is_above = self.stacks[Role.MEMORY].layers[: len(below)] == below
+        return is_above and machine(self) == machine(other)
+
     @classmethod
     def parse(cls, text: str) -> Self:
         try:

@@ -13,6 +13,8 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Row, delete, insert, or_, select, update
 
+from agentenv.catalog import owners
+from agentenv.catalog.owners import Quota
 from agentenv.catalog.paging import Page, PageRequest, fetch_page
 from agentenv.catalog.schema import builds, name_changes, now, tags, templates
 from agentenv.errors import InvalidRequest, NotFound
@@ -25,12 +27,13 @@ EVERY_TAG = ""
 BUILD, IMAGE, UPLOAD = "build", "image", "upload"
 
 _WORD = r"\w[\w.-]{0,127}"
+_ID = re.compile("[0-9a-f]{20}")
 _OWN_NAME = re.compile(rf"(?:{_WORD}/)?{_WORD}(?::{_WORD})?", re.ASCII)
 # An image's full name is a template's too, with its digest as a tag.
 _REFERENCE = re.compile(
     rf"((?:[\w.:\[\]-]+/)?(?:\w[\w.-]*/)*\w[\w.-]*)(?::({_WORD})|@(sha256:\w+))?", re.ASCII
 )
-_TAGGED = select(tags, templates.c.name, templates.c.recipe).join(templates)
+TAGGED = select(tags, templates.c.name, templates.c.recipe, templates.c.owner).join(templates)
 
 
 @dataclass(frozen=True)
@@ -45,15 +48,16 @@ class Tagged:
     created_at: int
     sandbox_id: str | None = None
     expires_at: int | None = None
+    owner: str = owners.OPERATOR
 
     @property
     def reference(self) -> str:
         return f"{self.name or self.template_id}{'@' if ':' in self.tag else ':'}{self.tag}"
 
 
-def _tagged(row: Row[Any]) -> Tagged:
+def tagged_from(row: Row[Any]) -> Tagged:
     ids = row.snapshot_id, row.build_id
-    more = row.recipe, row.created_at, row.sandbox_id, row.expires_at
+    more = row.recipe, row.created_at, row.sandbox_id, row.expires_at, row.owner
     return Tagged(row.template_id, row.name, row.tag, *ids, *more)
 
 
@@ -63,9 +67,9 @@ def new_id() -> str:
 
 def id_for(name: str) -> str:
     """Every node gives a name the same ID, with no need to agree."""
-    if re.fullmatch("[0-9a-f]{20}", name):
+    if _ID.fullmatch(name):
         return name
-    return hashlib.sha256(name.encode()).hexdigest()[:20]
+    return hashlib.sha256((name if name == BASE else owners.scoped(name)).encode()).hexdigest()[:20]
 
 
 def _invalid(reference: str) -> InvalidRequest:
@@ -87,8 +91,14 @@ def check_tags(wanted: Iterable[str]) -> None:
             raise InvalidRequest(f"{tag[:200]!r} is not a valid tag")
 
 
+def listed() -> ColumnElement[bool]:
+    """The templates whose names the current owner can use."""
+    return or_(templates.c.owner == owners.current.get(), templates.c.name == BASE)
+
+
 def _is(name: str) -> ColumnElement[bool]:
-    return or_(templates.c.id == name, templates.c.name == name)
+    by_id = (templates.c.id == name) & or_(owners.visible(templates.c.owner), listed())
+    return or_(by_id, (templates.c.name == name) & listed())
 
 
 def template(db: Connection, reference: str) -> Row[Any]:
@@ -100,8 +110,12 @@ def template(db: Connection, reference: str) -> Row[Any]:
 
 def tags_of(db: Connection, template_id: str) -> list[Tagged]:
     """Newest first."""
-    query = _TAGGED.where(templates.c.id == template_id).order_by(tags.c.created_at.desc())
-    return list(map(_tagged, db.execute(query)))
+    query = TAGGED.where(templates.c.id == template_id).order_by(tags.c.created_at.desc())
+    return list(map(tagged_from, db.execute(query)))
+
+
+def has_tag(db: Connection, snapshot_id: str) -> bool:
+    return db.execute(select(tags.c.tag).filter_by(snapshot_id=snapshot_id)).first() is not None
 
 
 def build_ids(db: Connection) -> list[str]:
@@ -111,14 +125,14 @@ def build_ids(db: Connection) -> list[str]:
 def resolve(db: Connection, reference: str) -> Tagged:
     name, tag = split(reference)
     tag = tag or DEFAULT_TAG
-    wanted = _TAGGED.where(_is(name), or_(tags.c.tag == tag, tags.c.build_id == tag))
+    wanted = TAGGED.where(_is(name), or_(tags.c.tag == tag, tags.c.build_id == tag))
     if row := db.execute(wanted).first():
-        return _tagged(row)
-    owner = template(db, reference)
-    build = db.execute(select(builds).filter_by(template_id=owner.id, id=tag)).first()
+        return tagged_from(row)
+    row = template(db, reference)
+    build = db.execute(select(builds).filter_by(template_id=row.id, id=tag)).first()
     if build and build.snapshot_id:
         ids = build.snapshot_id, build.id
-        return Tagged(owner.id, owner.name, tag, *ids, owner.recipe, build.updated_at)
+        return Tagged(row.id, row.name, tag, *ids, row.recipe, build.updated_at, owner=row.owner)
     if build and build.reason:
         raise NotFound(f"template '{reference}' not found: its build failed")
     # Harbor waits for a build for as long as it reads "does not exist".
@@ -135,6 +149,8 @@ def check_usable(db: Connection, reference: str, recipe: str | None = None) -> N
         raise _invalid(reference)
     name, _ = split(reference)
     row = db.execute(select(templates).where(_is(name))).first()
+    if not row and _ID.fullmatch(name) and owners.current.get() != owners.OPERATOR:
+        raise InvalidRequest(f"'{name}' has the form of an ID; choose another name")
     if row and row.recipe != recipe:
         kind = "a snapshot" if row.recipe is None else "built in" if row.name == BASE else None
         raise InvalidRequest(f"'{name}' is {kind or 'a built template'}; choose another name")
@@ -145,8 +161,10 @@ def ensure_template(db: Connection, name: str | None, recipe: str | None) -> str
     if template_id:
         db.execute(update(templates).where(templates.c.id == template_id).values(recipe=recipe))
         return template_id
+    owner = owners.current.get()
+    owners.require_room(db, owner, {Quota.TEMPLATES: 1} if recipe else {})
     values = {"id": id_for(name) if name else new_id(), "name": name, "recipe": recipe}
-    db.execute(insert(templates), {**values, "created_at": now(), "spawn_count": 0})
+    db.execute(insert(templates), {**values, "owner": owner, "created_at": now(), "spawn_count": 0})
     return str(values["id"])
 
 
@@ -179,6 +197,10 @@ def set_tag(
     sandbox_id: str | None = None,
     expires_at: int | None = None,
 ) -> None:
+    if (owner := owners.current.get()) != owners.OPERATOR:
+        is_taken = db.scalar(select(templates.c.recipe).filter_by(id=template_id)) is None
+        is_new = tag not in {each.tag for each in tags_of(db, template_id)}
+        owners.require_room(db, owner, {Quota.SNAPSHOTS: 1} if is_taken and is_new else {})
     ids = snapshot_id, build_id
     put_tag(db, Tagged(template_id, None, tag, *ids, None, now(), sandbox_id, expires_at))
     note_change(db, template_id, tag)
@@ -204,8 +226,8 @@ def bind(
     name, tag = split(reference) if reference else (None, None)
     template_id, tag = ensure_template(db, name, recipe), tag or DEFAULT_TAG
     set_tag(db, template_id, tag, snapshot_id, snapshot_id, sandbox_id, expires_at)
-    return _tagged(
-        db.execute(_TAGGED.where(templates.c.id == template_id, tags.c.tag == tag)).one()
+    return tagged_from(
+        db.execute(TAGGED.where(templates.c.id == template_id, tags.c.tag == tag)).one()
     )
 
 
@@ -244,10 +266,10 @@ def list_taken(
     db: Connection, sandbox_id: str | None, reference: str | None, request: PageRequest
 ) -> Page[Tagged]:
     """Those taken from sandboxes."""
-    query = _TAGGED.where(templates.c.recipe.is_(None))
+    query = TAGGED.where(templates.c.recipe.is_(None), listed())
     if sandbox_id:
         query = query.where(tags.c.sandbox_id == sandbox_id)
     if reference:
         name, tag = split(reference)
         query = query.where(_is(name), *([tags.c.tag == tag] if tag else []))
-    return fetch_page(db, query, (tags.c.created_at, tags.c.snapshot_id), request, _tagged)
+    return fetch_page(db, query, (tags.c.created_at, tags.c.snapshot_id), request, tagged_from)

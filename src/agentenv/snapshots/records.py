@@ -48,6 +48,12 @@ _LAYERS = (
     .join(snapshot_layers)
     .where(snapshot_layers.c.snapshot_id == bindparam("key"))
 )
+_DELETE = delete(snapshots).where(_BY_ID).returning(snapshots.c.parent_id)
+_PASS_ON_CHILDREN = (
+    update(snapshots)
+    .where(snapshots.c.parent_id == bindparam("key"))
+    .values(parent_id=bindparam("parent"))
+)
 _UNNAMED = select(snapshots.c.id).where(
     *(~exists().where(column == snapshots.c.id) for column in snapshot_references)
 )
@@ -93,7 +99,8 @@ def _link(db: Connection, manifest: Manifest) -> None:
 
 
 def add_snapshot(db: Connection, manifest: Manifest, device_state: bytes) -> None:
-    values = {"id": manifest.id, "manifest": manifest.model_dump_json()}
+    values: dict[str, object] = {"id": manifest.id, "manifest": manifest.model_dump_json()}
+    values["parent_id"] = manifest.parent
     packed = bytes(cramjam.zstd.compress(device_state, level=1))
     trace = {
         "trace": trace_of(db, manifest.parent) if manifest.platform else b"",
@@ -101,6 +108,12 @@ def add_snapshot(db: Connection, manifest: Manifest, device_state: bytes) -> Non
     }
     db.execute(insert(snapshots), {**values, **trace, "device_state": packed})
     _link(db, manifest)
+
+
+def add_twin(db: Connection, snapshot_id: str, twin_id: str) -> None:
+    """A child that is just the same."""
+    twin = whole_manifest_of(db, snapshot_id).changed(id=twin_id, parent=snapshot_id)
+    add_snapshot(db, twin, device_state_of(db, snapshot_id))
 
 
 def _manifest_of(db: Connection, snapshot_id: str) -> tuple[Manifest, bool]:
@@ -170,7 +183,8 @@ def delete_unreferenced(db: Connection, held: Container[str]) -> tuple[set[str],
     # Again, because a snapshot takes its variants' references with it.
     while doomed := [each for each in db.scalars(_UNNAMED).all() if each not in held]:
         for snapshot_id in doomed:
-            db.execute(delete(snapshots).where(snapshots.c.id == snapshot_id))
+            parent = db.scalar(_DELETE, {"key": snapshot_id})
+            db.execute(_PASS_ON_CHILDREN, {"key": snapshot_id, "parent": parent})
         gone.update(doomed)
     unused = ~exists().where(snapshot_layers.c.layer_id == layers.c.id)
     return gone, set(db.scalars(delete(layers).where(unused).returning(layers.c.id)))

@@ -58,6 +58,7 @@ def _take_in(db: Connection, tagged: Tagged, edition: str) -> None:
         db.execute(update(templates).filter_by(id=template.id).values(recipe=tagged.recipe))
     else:
         values = {"id": tagged.template_id, "name": tagged.name, "recipe": tagged.recipe}
+        values |= {"owner": tagged.owner}
         db.execute(insert(templates), {**values, "created_at": tagged.created_at, "spawn_count": 0})
     names.put_tag(db, tagged, edition=edition, borrowed_at=now())
 
@@ -116,7 +117,11 @@ class SharedNames:
             except (NotFound, SnapshotLost):
                 # If it has changed again, a later entry says so.
                 return None
-            changes = {"subject": asdict(tagged) | {"tag": tag}, "expires_at": tagged.expires_at}
+            subject = asdict(tagged) | {"tag": tag}
+            if not tagged.owner:
+                # Nodes of the first release can then still read it.
+                del subject["owner"]
+            changes = {"subject": subject, "expires_at": tagged.expires_at}
             edition = await self._repository.replace(key, commit.model_copy(update=changes))
         mark = update(tags).filter_by(template_id=template_id, tag=tag).values(edition=edition)
         await self._database.run(lambda db: db.execute(mark))

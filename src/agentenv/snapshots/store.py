@@ -180,6 +180,13 @@ class SnapshotStore:
 
         return await self._add(add)
 
+    async def twin_of(self, source_id: str, record: Record) -> Hold:
+        def add(db: Connection, snapshot_id: str) -> None:
+            records.add_twin(db, source_id, snapshot_id)
+            record(db, snapshot_id)
+
+        return await self._add(add)
+
     async def disk_of(self, source_id: str, size: MachineSize, change: Change) -> Hold:
         """One that is about to be booted, by today's kernel, and so has today's modules. Its memory
         begins as `base`'s, as after a warm reset, so that only the difference is stored."""

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 from sqlalchemy import Connection
 
+from agentenv import metrics
+from agentenv.catalog import owners
 from agentenv.catalog.schema import now
 from agentenv.errors import AenvError
 from agentenv.host.tasks import Tasks
@@ -39,7 +41,7 @@ class Builds:
         self.uploads = uploads
         self._host, self._database = host, host.store.database
         self._sources = images, templates, uploads
-        self._jobs: dict[Recipe, _Job] = {}
+        self._jobs: dict[tuple[str, Recipe], _Job] = {}
         self._logs: dict[str, Log] = {}
         self._turns = asyncio.Semaphore(host.settings.template.max_builds)
         self._tasks = Tasks()
@@ -54,11 +56,11 @@ class Builds:
     async def start(self, template: str, build_id: str, make: Callable[[Build], Recipe]) -> None:
         recipe = make(await self._database.run(records.get, template, build_id))
         build = await self._database.run(records.begin, template, build_id)
-        if recipe not in self._jobs:
-            self._jobs[recipe] = _Job()
-            self._tasks.start(self._run(recipe, self._jobs[recipe]), f"build {build.id}")
-        self._jobs[recipe].builds.append(build)
-        self._logs[build.id] = self._jobs[recipe].log
+        if (key := (owners.current.get(), recipe)) not in self._jobs:
+            self._jobs[key] = _Job()
+            self._tasks.start(self._run(recipe, self._jobs[key]), f"build {build.id}")
+        self._jobs[key].builds.append(build)
+        self._logs[build.id] = self._jobs[key].log
 
     async def status(self, template: str, build_id: str) -> tuple[Build, list[Line]]:
         # Taken first: it is dropped only once the catalog has all of it.
@@ -70,9 +72,10 @@ class Builds:
         try:
             try:
                 async with self._turns:
-                    snapshot = await Builder(self._host, self._sources, recipe, job.log).build()
+                    with metrics.timing("build"):
+                        snapshot = await Builder(self._host, self._sources, recipe, job.log).build()
             finally:
-                del self._jobs[recipe]
+                del self._jobs[owners.current.get(), recipe]
         except Exception as error:
             message = str(error)
             if not isinstance(error, AenvError):

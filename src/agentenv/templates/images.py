@@ -5,6 +5,7 @@ import contextlib
 import logging
 from collections.abc import AsyncIterable, AsyncIterator, Callable
 
+from agentenv.catalog import owners
 from agentenv.errors import ImageError, ImageNotFound, NotFound, naming
 from agentenv.images import oci
 from agentenv.images.archives import Archive
@@ -108,7 +109,7 @@ class Images:
             reference, disk = await self._search(name, None, log.info)
             return await self._publish(disk, reference, names.IMAGE)
 
-        subject = str(self.registries.candidates(name)[0])
+        subject = owners.scoped(str(self.registries.candidates(name)[0]))
         return await self.known(name) or await self._pulls.share(subject, pull)
 
     async def upload(

@@ -159,6 +159,6 @@ def summarize(db: Connection, reference: str) -> Summary:
 
 def page_of_templates(db: Connection, request: PageRequest) -> Page[Summary]:
     is_ready = exists().where(tags.c.template_id == templates.c.id)
-    query = select(templates).where(templates.c.recipe.is_not(None), is_ready)
+    query = select(templates).where(templates.c.recipe.is_not(None), is_ready, names.listed())
     order = templates.c.created_at, templates.c.id
     return fetch_page(db, query, order, request, lambda row: summarize(db, row.id))

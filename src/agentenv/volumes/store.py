@@ -15,6 +15,7 @@ from typing import TypeVar
 
 from sqlalchemy import Connection, delete, insert, select, update
 
+from agentenv.catalog import owners
 from agentenv.catalog.database import Database
 from agentenv.catalog.schema import volumes
 from agentenv.errors import Conflict, FileRefusal, InvalidRequest, NotFound
@@ -54,22 +55,24 @@ class Volumes:
 
     async def listed(self, **wanted: str) -> list[Volume]:
         query = select(volumes.c.id, volumes.c.name).filter_by(**wanted).order_by(volumes.c.name)
+        query = query.where(owners.visible(volumes.c.owner))
         return await self._database.run(lambda db: [Volume(*row) for row in db.execute(query)])
 
     async def get(self, **wanted: str) -> Volume:
-        if found := await self.listed(**wanted):
+        whose = {"owner": owners.current.get()} if "name" in wanted else {}
+        if found := await self.listed(**wanted, **whose):
             return found[0]
         raise NotFound(f"volume {next(iter(wanted.values()))[:200]!r} not found")
 
     async def create(self, name: str) -> Volume:
         if not re.fullmatch(r"[\w-]{1,128}", name, re.ASCII):
             raise InvalidRequest("a volume's name is up to 128 letters, digits, '_' and '-'")
-        volume = Volume(new_id(), name)
+        volume, own = Volume(new_id(), name), {"name": name, "owner": owners.current.get()}
 
         def add(db: Connection) -> None:
-            if db.execute(select(volumes).filter_by(name=name)).first():
+            if db.execute(select(volumes).filter_by(**own)).first():
                 raise Conflict(f"a volume named {name!r} exists")
-            db.execute(insert(volumes), {"id": volume.id, "name": name, "root": 0, "used_bytes": 0})
+            db.execute(insert(volumes), {"id": volume.id, **own, "root": 0, "used_bytes": 0})
             root = Tree(db, volume.id, self.limit).new_node(stat.S_IFDIR | 0o777, 0, 0)
             db.execute(update(volumes).filter_by(id=volume.id).values(root=root.id))
 

@@ -1,0 +1,68 @@
+"""One group of GRPO: several attempts at a task from the same state, each with its advantage.
+
+A rollout that the platform spoils is run again, so no failure of ours is ever a reward. One that
+wrecks its own sandbox scores nothing, like any other wrong answer.
+
+Needs `pip install e2b`, this package, and the variables that `aenv serve` prints.
+"""
+
+import asyncio
+import statistics
+import sys
+
+from e2b import AsyncSandbox, SandboxException
+
+from agentenv.sdk import aio
+
+TASK = "Put the three most frequent words of words.txt in top.txt, one a line."
+WORDS = "b a c a d c a e c b a\n"
+EXPECTED = ["a", "c", "b"]
+SPLIT = "tr ' ' '\\n' <words.txt"
+# In training, these come from the policy.
+ATTEMPTS = [
+    f"{SPLIT} | sort | uniq -c | sort -rn | head -3 | awk '{{print $2}}' >top.txt",
+    f"{SPLIT} | sort -u | head -3 >top.txt",
+    "no-such-tool words.txt",
+    "echo b | sudo tee /proc/sysrq-trigger",
+]
+TRIES = 3
+
+
+async def score(sandbox: AsyncSandbox, attempt: str) -> float | None:
+    """None unless the outcome is surely the attempt's own."""
+    try:
+        await sandbox.commands.run(f"touch top.txt; {attempt}", timeout=300)
+        answer = (await sandbox.files.read("top.txt")).split()
+    except SandboxException as error:
+        return 0 if await aio.fault(sandbox, error) == "workload" else None
+    return sum(a == b for a, b in zip(answer, EXPECTED, strict=False)) / len(EXPECTED)
+
+
+async def rewards_of(parent: AsyncSandbox, attempts: list[str]) -> list[float]:
+    rewards: dict[int, float] = {}
+    for _ in range(TRIES):
+        left = [number for number in range(len(attempts)) if number not in rewards]
+        try:
+            async with aio.rollouts(parent, len(left), timeout=900) as group:
+                scores = await asyncio.gather(*map(score, group, (attempts[n] for n in left)))
+        except SandboxException as error:
+            print(f"The group did not start: {error}", file=sys.stderr)
+            continue
+        rewards |= {n: each for n, each in zip(left, scores, strict=True) if each is not None}
+        if len(rewards) == len(attempts):
+            return [rewards[number] for number in range(len(attempts))]
+    raise RuntimeError("the platform keeps failing")
+
+
+async def main() -> None:
+    async with await AsyncSandbox.create(timeout=900) as parent:
+        await parent.files.write("words.txt", WORDS)
+        rewards = await rewards_of(parent, ATTEMPTS)
+    mean, spread = statistics.fmean(rewards), statistics.pstdev(rewards) or 1
+    print(TASK)
+    for attempt, reward in zip(ATTEMPTS, rewards, strict=True):
+        print(f"reward {reward:.2f}  advantage {(reward - mean) / spread:+.2f}  {attempt}")
+
+
+if __name__ == "__main__":
+    asyncio.run(main())

@@ -1,0 +1,135 @@
+"""The tree of the snapshots that users have taken. Each function is part of a transaction.
+
+The catalog has the nearest ancestor that still exists of every snapshot, named or not. The tree
+shows only those that were taken from sandboxes, and ends at templates.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, field
+
+from sqlalchemy import Connection, Select, bindparam, exists, select
+
+from agentenv.catalog import owners
+from agentenv.catalog.schema import sandboxes, snapshots, tags, templates
+from agentenv.errors import InvalidRequest, TooLarge
+from agentenv.snapshots import names
+from agentenv.snapshots.names import Tagged
+
+MOST_SHOWN = 20_000
+_PARENT = select(snapshots.c.parent_id).filter_by(id=bindparam("key"))
+_TAGS = names.TAGGED.where(tags.c.snapshot_id == bindparam("key")).order_by(tags.c.created_at)
+_TAKEN = select(tags.c.snapshot_id).join(templates).where(templates.c.recipe.is_(None))
+
+
+@dataclass
+class Branch:
+    # Oldest first.
+    tags: list[Tagged]
+    parent: "Branch | None" = None
+    template_id: str | None = None
+    # Those that are alive, and have no nearer ancestor in the tree.
+    sandbox_ids: list[str] = field(default_factory=list)
+
+    @property
+    def id(self) -> str:
+        return self.tags[0].snapshot_id
+
+    def lineage(self) -> Iterator["Branch"]:
+        """Itself first."""
+        branch: Branch | None = self
+        while branch:
+            yield branch
+            branch = branch.parent
+
+
+def _line(db: Connection, snapshot_id: str | None) -> Iterator[Tagged]:
+    """A tag of the snapshot and of each ancestor that has one, up to the first template."""
+    while snapshot_id:
+        if row := db.execute(_TAGS, {"key": snapshot_id}).first():
+            yield names.tagged_from(row)
+            if row.recipe:
+                return
+        snapshot_id = db.scalar(_PARENT, {"key": snapshot_id})
+
+
+def named_ancestor(db: Connection, snapshot_id: str) -> str | None:
+    """The nearest that another node could know."""
+    found = next(_line(db, db.scalar(_PARENT, {"key": snapshot_id})), None)
+    return found.snapshot_id if found else None
+
+
+def _with_descendants(seeds: Select[tuple[str]] | Collection[str]) -> Select[tuple[str]]:
+    found = select(snapshots.c.id).where(snapshots.c.id.in_(seeds)).cte(recursive=True)
+    is_template = exists().where(
+        tags.c.snapshot_id == snapshots.c.id,
+        tags.c.template_id == templates.c.id,
+        templates.c.recipe.is_not(None),
+    )
+    children = select(snapshots.c.id).join(found, snapshots.c.parent_id == found.c.id)
+    return select(found.union(children.where(~is_template)).c.id)
+
+
+def _grow(db: Connection, seeds: Select[tuple[str]] | Collection[str]) -> list[Branch]:
+    ids, branches = _with_descendants(seeds), dict[str, Branch]()
+    own = templates.c.owner == owners.current.get(), templates.c.recipe.is_(None)
+    query = names.TAGGED.where(tags.c.snapshot_id.in_(ids), *own).order_by(tags.c.created_at)
+    if len(rows := db.execute(query.limit(MOST_SHOWN + 1)).all()) > MOST_SHOWN:
+        raise TooLarge(f"the tree has over {MOST_SHOWN} snapshots; ask for one sandbox's")
+    for row in rows:
+        branches.setdefault(row.snapshot_id, Branch([])).tags.append(names.tagged_from(row))
+
+    children, standing = defaultdict[str, list[str]](list), defaultdict[str, list[str]](list)
+    links = select(snapshots.c.id, snapshots.c.parent_id).where(snapshots.c.id.in_(ids))
+    parents = dict(db.execute(links).tuples().all())
+    for snapshot_id, parent_id in parents.items():
+        children[parent_id].append(snapshot_id)
+    alive = select(sandboxes.c.id, sandboxes.c.head).where(owners.visible(sandboxes.c.owner))
+    for sandbox_id, head in db.execute(alive.where(sandboxes.c.head.in_(ids))):
+        standing[head].append(sandbox_id)
+
+    for top in children.keys() - parents.keys():
+        template_id = next((each.template_id for each in _line(db, top) if each.recipe), None)
+        left: list[tuple[str, Branch | None]] = [(each, None) for each in children[top]]
+        while left:
+            snapshot_id, nearest = left.pop()
+            if branch := branches.get(snapshot_id):
+                branch.parent, branch.template_id, nearest = nearest, template_id, branch
+            if nearest:
+                nearest.sandbox_ids += standing[snapshot_id]
+            left += [(child, nearest) for child in children[snapshot_id]]
+    return list(branches.values())
+
+
+def whole(db: Connection) -> list[Branch]:
+    """Oldest first, as the others are."""
+    return _grow(db, _TAKEN.where(templates.c.owner == owners.current.get()))
+
+
+def around(db: Connection, snapshot_id: str | None, sandbox_id: str | None = None) -> list[Branch]:
+    """The tree that holds the snapshot, and those that hold any which the sandbox has taken."""
+    seeds = [snapshot_id]
+    if sandbox_id:
+        seeds += db.scalars(_TAKEN.where(tags.c.sandbox_id == sandbox_id))
+    seen: set[str] = set()
+    for seed in seeds:
+        for tagged in _line(db, seed):
+            if tagged.recipe or tagged.snapshot_id in seen:
+                break
+            seen.add(tagged.snapshot_id)
+    if len(seen) > MOST_SHOWN:
+        raise TooLarge(f"the tree has over {MOST_SHOWN} snapshots")
+    return _grow(db, seen)
+
+
+def prune(db: Connection, reference: str, keep: Collection[str], *, dry_run: bool) -> list[Tagged]:
+    """Deletes a snapshot and its descendants, but for those to `keep` and their ancestors."""
+    if (top := names.resolve(db, reference)).recipe is not None:
+        raise InvalidRequest(f"'{reference}' is a template, and only snapshots are pruned")
+    branches = {branch.id: branch for branch in _grow(db, [top.snapshot_id])}
+    kept = (branches.get(names.resolve(db, each).snapshot_id) for each in keep)
+    spared = {each.id for branch in kept if branch for each in branch.lineage()}
+    doomed = [tag for key, branch in branches.items() if key not in spared for tag in branch.tags]
+    for tagged in () if dry_run else doomed:
+        names.remove_tags(db, tagged.template_id, [tagged.tag])
+    return doomed
