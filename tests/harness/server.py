@@ -85,6 +85,8 @@ def _is_removed(directory):
 
 
 class Server:
+    command = AENV
+
     def __init__(self, home, **variables):
         self.home = Path(home)
         self.log = self.home.with_name(f"{self.home.name}.log")
@@ -100,7 +102,7 @@ class Server:
     def start(self):
         with open(self.log, "a") as log:
             self.process = subprocess.Popen(
-                [*AENV, "serve"],
+                [*self.command, "serve"],
                 env=clean_environment(**self.variables),
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -224,7 +226,8 @@ class Server:
     def aenv(self, *arguments):
         """A command that has this server's settings."""
         environment = clean_environment(**self.variables)
-        return subprocess.run([*AENV, *arguments], env=environment, capture_output=True, text=True)
+        command = [*self.command, *arguments]
+        return subprocess.run(command, env=environment, capture_output=True, text=True)
 
     def vanish(self):
         """As a machine that is switched off and thrown away."""
