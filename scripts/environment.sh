@@ -10,16 +10,46 @@ fail() {
     exit 1
 }
 
+may_sudo() {
+    local said
+    [ -z "${AENV_WITHOUT_ROOT:-}" ] && command -v sudo >/dev/null || return 1
+    said=$(LC_ALL=C sudo -nv 2>&1) || [[ $said == *" is required"* ]]
+}
+
 # The words that make a command run as root, with the variables that the product reads.
 as_root=()
-if [ "$(id -u)" != 0 ]; then
+# For a user who cannot become root: where packages are unpacked instead of installed.
+prefix=
+libraries=lib/$(uname -m)-linux-gnu
+if [ "$(id -u)" != 0 ] && ! may_sudo; then
+    prefix=$root/.cache/prefix
+    PATH=$prefix/usr/bin:$prefix/usr/sbin:$prefix/bin:$prefix/sbin:$PATH
+    export LD_LIBRARY_PATH=$prefix/usr/$libraries:$prefix/$libraries${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+elif [ "$(id -u)" != 0 ]; then
     kept=$(compgen -e | grep -iE '^(AENV_.*|API_ADDR|CI|(https?|no)_proxy)$' | paste -sd, || true)
     as_root=(sudo ${kept:+"--preserve-env=$kept"})
 fi
 
+unpack_packages() {
+    local link apt=(apt-get -qq -o "Dir::State::Lists=$prefix/apt/lists" -o "Dir::Cache=$prefix/apt"
+        -o Debug::NoLocking=1)
+    echo "Unpacking $* into $prefix"
+    mkdir -p "$prefix"/apt/{lists,archives}/partial
+    "${apt[@]}" update || true
+    "${apt[@]}" install --download-only --no-install-recommends "$@"
+    find "$prefix/apt/archives" -name '*.deb' -print0 | xargs -0r -I{} dpkg -x {} "$prefix"
+    find "$prefix" -lname '/*' | while read -r link; do
+        [ ! -e "$prefix$(readlink "$link")" ] || ln -sfn "$prefix$(readlink "$link")" "$link"
+    done
+    rm -r "$prefix/apt"
+}
+
 install_packages() {
     command -v apt-get >/dev/null || fail "install these, under your system's names for them: $*"
-    [ ${#as_root[@]} = 0 ] || command -v sudo >/dev/null || fail "as root, run: apt-get install $*"
+    if [ "$prefix" ]; then
+        unpack_packages "$@" >&2
+        return
+    fi
     echo "Installing $*" >&2
     # One unreachable source of some other software should not stop this.
     "${as_root[@]}" apt-get update -qq >&2 || true
@@ -32,7 +62,7 @@ need() {
     local wanted missing=()
     for wanted in "$@"; do
         case $wanted in
-        /*) [ -e "${wanted%=*}" ] ;;
+        /*) [ -e "${wanted%=*}" ] || [ -e "$prefix${wanted%=*}" ] ;;
         *) command -v "${wanted%=*}" >/dev/null ;;
         esac || missing+=("${wanted#*=}")
     done
@@ -51,6 +81,8 @@ find_python() {
 }
 
 make_venv() {
+    [ -z "$prefix" ] || find_python >/dev/null ||
+        fail "put Python 3.11 or later, with its venv module, on the PATH; conda and uv have it"
     find_python >/dev/null || install_packages python3-venv
     find_python >/dev/null || install_packages python3.11-venv
     "$(find_python)" -m venv --clear "$venv" >&2
@@ -83,7 +115,7 @@ install_agentenv() {
 prepare() {
     need qemu-system-x86_64=qemu-system-x86 mmdebstrap=mmdebstrap mke2fs=e2fsprogs depmod=kmod \
         mount=mount nft=nftables slirp4netns=slirp4netns \
-        "/usr/lib/$(uname -m)-linux-gnu/libseccomp.so.2=libseccomp2" \
+        "/usr/$libraries/libseccomp.so.2=libseccomp2" \
         /usr/share/keyrings/debian-archive-keyring.gpg=debian-archive-keyring \
         /etc/ssl/certs/ca-certificates.crt=ca-certificates "$@"
     (
@@ -108,6 +140,7 @@ prepare() {
 }
 
 prepare_for_tests() {
+    [ -z "$prefix" ] || fail "this needs root or sudo; scripts/run does not"
     prepare ip=iproute2 unshare=util-linux umoci=umoci skopeo=skopeo \
         htpasswd=apache2-utils openssl=openssl "$@"
     # Up to version 7, QEMU's own package has it.

@@ -32,6 +32,15 @@ def test_the_lab_has_kvm_and_ublk_and_gives_back_output_and_status():
     assert (result.returncode, result.stderr) == (7, "err\n")
 
 
+@slow
+def test_an_ordinary_user_runs_the_main_job_on_kvm():
+    test = "python -m pytest -s --timeout=9000 tests/test_rootless.py -k the_example_runs"
+    result = lab("sh", "-c", f"chmod 666 /dev/fuse /dev/net/tun /dev/kvm && {test}")
+    print(result.stdout, result.stderr)
+    assert result.returncode == 0
+    assert re.search(r"Sandboxes run on .* on KVM", result.stdout)
+
+
 @pytest.mark.parametrize(
     ("paths", "selection", "variables"),
     [

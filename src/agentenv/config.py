@@ -32,6 +32,8 @@ DEFAULT_HOME = "/var/lib/aenv"
 MOST_VCPUS = 64
 LEAST_MEMORY_MIB = 128
 LARGEST_DISK_MIB = 4 * 1024 * 1024
+# A batch system may give this process only a few of the host's.
+CPUS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 # Keys of the original AgentENV, alone or as whole sections, that change nothing here.
 _IGNORED = re.compile(
@@ -141,7 +143,7 @@ class ImageSettings(_Section):
 
 
 class TemplateSettings(_Section):
-    max_builds: Annotated[int, Field(ge=1)] = max(2, (os.cpu_count() or 1) // 2)
+    max_builds: Annotated[int, Field(ge=1)] = max(2, CPUS // 2)
     step_timeout_secs: Annotated[float, Field(gt=0)] = 3600
     ready_timeout_secs: Annotated[float, Field(gt=0)] = 600
     cache_days: Annotated[float, Field(ge=0, le=36500)] = 7
@@ -220,7 +222,7 @@ class VolumeSettings(_Section):
 
 class PoolSettings(_Section):
     low_watermark: Annotated[int, Field(ge=0, le=1000)] = 2
-    high_watermark: Annotated[int, Field(ge=0, le=10_000)] = min(64, 8 * (os.cpu_count() or 1))
+    high_watermark: Annotated[int, Field(ge=0, le=10_000)] = min(64, 8 * CPUS)
     demand_secs: Annotated[float, Field(gt=0, le=10**6)] = 120
 
 
@@ -330,7 +332,7 @@ class Settings(_Section):
     api_addr: str = "127.0.0.1:8000"
     api_key: Annotated[str | None, Field(pattern=r"^[!-~]+$", repr=False)] = None
     public_url: str | None = None
-    workers: Annotated[int, Field(ge=0, le=256)] = min(16, (os.cpu_count() or 1) // 2)
+    workers: Annotated[int, Field(ge=0, le=256)] = min(16, CPUS // 2)
     machine: MachineSettings = MachineSettings()
     vmm: VmmSettings = VmmSettings()
     firecracker: FirecrackerSettings = FirecrackerSettings()
@@ -405,10 +407,22 @@ def variable_for(name: str) -> str:
     return "API_ADDR" if name == "api_addr" else "AENV_" + name.upper().replace(".", "_")
 
 
+def default_home(environ: Mapping[str, str] = os.environ) -> str:
+    """The machine's, for whoever owns it or can write to it, and otherwise the user's own."""
+    usual = Path(DEFAULT_HOME)
+    nearest = next(path for path in (usual, *usual.parents) if os.path.exists(path))
+    if os.stat(nearest).st_uid == os.geteuid() or os.access(nearest, os.W_OK):
+        return DEFAULT_HOME
+    data = environ.get("XDG_DATA_HOME", "")
+    return os.path.join(
+        data if os.path.isabs(data) else os.path.expanduser("~/.local/share"), "aenv"
+    )
+
+
 def config_path(named: Path | None, environ: Mapping[str, str] = os.environ) -> Path | None:
     if path := named or environ.get("AENV_CONFIG_PATH"):
         return Path(path)
-    usual = Path(environ.get("AENV_HOME_PATH") or DEFAULT_HOME, "config", "config.toml")
+    usual = Path(environ.get("AENV_HOME_PATH") or default_home(environ), "config", "config.toml")
     return usual if os.path.exists(usual) else None
 
 
@@ -420,7 +434,7 @@ def load_settings(path: Path | None = None, environ: Mapping[str, str] = os.envi
         for variable in (_OTHER_VARIABLES.get(name, ""), variable_for(name)):
             if value := environ.get(variable):
                 values[name], origins[name] = value, variable
-    _expand_paths(values)
+    _expand_paths(values, default_home(environ))
 
     nested: dict[str, Any] = {}
     for name, value in values.items():
@@ -468,10 +482,10 @@ def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
             yield prefix + key, value
 
 
-def _expand_paths(values: dict[str, Any]) -> None:
+def _expand_paths(values: dict[str, Any], home: str) -> None:
     """Makes paths absolute, and fills in `~`, `$AENV_HOME` and `$AENV_RUNTIME`."""
     defaults = {
-        "home_path": DEFAULT_HOME,
+        "home_path": home,
         "runtime_path": "$AENV_HOME/run",
         "deps_path": "$AENV_HOME/deps",
     }

@@ -13,10 +13,10 @@ from rich.table import Column, Table
 from agentenv.bench.plot import draw
 from agentenv.bench.report import Figures
 from agentenv.bench.run import Plan, Results, measure
-from agentenv.cli.doctor import require_usable_host, require_vmm
+from agentenv.cli.doctor import require_usable_host, require_vmm, settings_with_privileges
 from agentenv.cli.serving import stop_on_signals
 from agentenv.cli.terminal import progress
-from agentenv.config import config_path, load_settings
+from agentenv.config import config_path
 from agentenv.errors import ConfigError
 from agentenv.host.tasks import unless
 from agentenv.images.dependencies import Dependencies
@@ -53,7 +53,7 @@ def _print(results: Results) -> None:
 def run(config: Path | None, plan: Plan, *, as_json: bool, plot: Path | None) -> None:
     if plot and (plot.is_dir() or not os.access(plot if plot.exists() else plot.parent, os.W_OK)):
         raise ConfigError(f"--plot: cannot write {plot}")
-    settings = load_settings(config)
+    settings = settings_with_privileges(config)
     require_usable_host(settings)
     Dependencies(settings).fetch(progress)
     require_vmm(settings)

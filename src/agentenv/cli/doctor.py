@@ -1,8 +1,10 @@
 """Checks the host."""
 
 import asyncio
+import logging
 import os
 import platform
+import resource
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,7 +14,8 @@ from typing import Literal
 from agentenv.cli.terminal import say
 from agentenv.config import Settings, load_settings
 from agentenv.errors import AenvError, HostError
-from agentenv.host import cgroups, probes, seccomp
+from agentenv.ext4 import library as ext4_library
+from agentenv.host import cgroups, probes, seccomp, user_namespace
 from agentenv.host.namespaces import NetworkNamespace
 from agentenv.images import tools
 from agentenv.images.dependencies import Dependencies
@@ -25,6 +28,12 @@ from agentenv.vmm.drivers import EMULATION, survey
 
 _OLDEST_KERNEL = (6, 8)
 _LEAST_FREE_GIB = 5
+_LEAST_OPEN_FILES, _FILES_PER_SANDBOX = 8192, 8
+_ONE_UID = (
+    "VMMs and the image converter run with your uid and groups, not their own: only namespaces,"
+    " mounts and seccomp keep them from your files and from each other"
+)
+_UNSHIELDED = "blockd, which every sandbox needs, cannot be shielded from the OOM killer"
 
 
 @dataclass(frozen=True)
@@ -32,6 +41,15 @@ class Finding:
     level: Literal["ok", "warning", "missing"]
     subject: str
     text: str
+
+
+def settings_with_privileges(config: Path | None) -> Settings:
+    """An ordinary user's command starts again from the top, in a user namespace."""
+    if user_namespace.can_enter():
+        # The settings' warnings will come then.
+        logging.disable()
+        user_namespace.run_again_inside(load_settings(config).runtime_path)
+    return load_settings(config)
 
 
 def _kernel() -> Finding:
@@ -43,24 +61,46 @@ def _kernel() -> Finding:
 
 def _privileges() -> Finding:
     if not probes.is_privileged():
-        return Finding("missing", "privileges", "run as root, or in a privileged container")
+        text = user_namespace.obstacle() or "run as root, or in a privileged container"
+        return Finding("missing", "privileges", text)
     try:
         NetworkNamespace.create().close()
     except OSError as error:
         text = f"cannot make a network namespace ({error.strerror}); use a privileged container"
         return Finding("missing", "privileges", text)
-    return Finding("ok", "privileges", "can mount and make namespaces")
+    how = ", without root, in a user namespace" if probes.is_rootless() else ""
+    return Finding("ok", "privileges", f"can mount and make namespaces{how}")
+
+
+def _without_root(settings: Settings) -> Iterator[Finding]:
+    if not probes.is_rootless():
+        return
+    yield Finding("warning", "without root", _ONE_UID)
+    yield Finding("warning", "without root", _UNSHIELDED)
+    if settings.blockd.transport == "ublk":
+        yield Finding("missing", "ublk", "it needs root; set blockd.transport to fuse")
+
+
+def _open_files() -> Iterator[Finding]:
+    if (most := resource.getrlimit(resource.RLIMIT_NOFILE)[1]) < _LEAST_OPEN_FILES:
+        text = f"the hard limit, {most}, is enough for about {most // _FILES_PER_SANDBOX} running"
+        yield Finding("warning", "open files", f"{text} sandboxes; pause some, or run more servers")
 
 
 def _device(path: str, module: str, purpose: str) -> Finding:
     if os.access(path, os.R_OK | os.W_OK):
         return Finding("ok", path, purpose)
     if os.path.exists(path):
-        return Finding("missing", path, "not accessible; run as root")
-    return Finding("missing", path, f"run: modprobe {module}, or give the container this device")
+        text = f"not accessible; an administrator can give it its usual mode: chmod 666 {path}"
+        return Finding("missing", path, text)
+    text = f"as root, run: modprobe {module}, or give the container this device"
+    return Finding("missing", path, text)
 
 
 def _pagemap() -> Finding:
+    if probes.sysctl("kernel.yama.ptrace_scope") == "3":
+        text = "kernel.yama.ptrace_scope is 3, so no VMM's memory can be read; 0, 1 and 2 all work"
+        return Finding("missing", "pagemap", text)
     if os.path.exists("/proc/self/pagemap"):
         return Finding("ok", "pagemap", "finds the memory that a guest has changed")
     return Finding("missing", "pagemap", "use a kernel built with CONFIG_PROC_PAGE_MONITOR")
@@ -96,12 +136,14 @@ def _jail() -> Iterator[Finding]:
         version = hierarchies["memory"].version
         yield Finding("ok", "cgroups", f"v{version} limits each VMM's CPU, memory and processes")
     else:
-        text = "VMMs have no limits; mount cgroups writable, with cpu, memory and pids"
-        yield Finding("warning", "cgroups", text)
+        fix = "mount cgroups writable, with cpu, memory and pids"
+        if probes.is_rootless():
+            fix = "under systemd, start with: systemd-run --user --scope -p Delegate=yes aenv serve"
+        yield Finding("warning", "cgroups", f"VMMs have no limits of their own; {fix}")
 
 
 def _options(settings: Settings) -> Iterator[Finding]:
-    if settings.blockd.transport == "ublk":
+    if settings.blockd.transport == "ublk" and not probes.is_rootless():
         yield _device("/dev/ublk-control", "ublk_drv", "serves disks")
     try:
         nftables.library()
@@ -109,10 +151,10 @@ def _options(settings: Settings) -> Iterator[Finding]:
         yield Finding("missing", "nftables", str(error))
     uplink = settings.network.uplink
     if uplink == "slirp4netns" and not probes.find_program(uplink):
-        yield Finding(
-            "missing", "uplink", "run: apt-get install slirp4netns, or set network.uplink"
-        )
-    elif uplink == "veth" and Path("/proc/sys/net/ipv4/ip_forward").read_text().strip() == "0":
+        yield Finding("missing", "uplink", f"{probes.how_to_get(uplink)}, or set network.uplink")
+    elif uplink == "veth" and probes.is_rootless():
+        yield Finding("missing", "uplink", "veth needs root; set network.uplink to slirp4netns")
+    elif uplink == "veth" and probes.sysctl("net.ipv4.ip_forward") == "0":
         yield Finding("missing", "uplink", "veth needs: sysctl net.ipv4.ip_forward=1")
     else:
         yield Finding("ok", "uplink", uplink)
@@ -129,6 +171,11 @@ def _programs(settings: Settings) -> Finding:
 
 
 def _images(settings: Settings) -> Iterator[Finding]:
+    try:
+        ext4_library.load()
+    except HostError:
+        text = f"no image can be converted without libext2fs; {probes.how_to_get('e2fsprogs')}"
+        yield Finding("warning", "images", text)
     dependencies = Dependencies(settings)
     if dependencies.are_present:
         kernel = settings.kernel.image_path or dependencies.kernel.release
@@ -139,9 +186,9 @@ def _images(settings: Settings) -> Iterator[Finding]:
         if found := probes.find_program(name):
             yield Finding("ok", name, str(found))
         else:
-            yield Finding("missing", name, f"run: apt-get install {package}")
-    if not tools.DEBIAN_KEYRING.exists():
-        yield Finding("missing", "Debian's keys", "run: apt-get install debian-archive-keyring")
+            yield Finding("missing", name, probes.how_to_get(package))
+    if not tools.debian_keyring():
+        yield Finding("missing", "Debian's keys", probes.how_to_get("debian-archive-keyring"))
 
 
 def _home(settings: Settings) -> Finding:
@@ -149,6 +196,9 @@ def _home(settings: Settings) -> Finding:
     existing = next(path for path in (home, *home.parents) if os.path.exists(path))
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         return Finding("missing", "home", f"cannot write to {existing}; set AENV_HOME_PATH")
+    if kind := probes.network_file_system(existing):
+        text = f"{home} is on {kind}: it is slow, and may not keep files sparse"
+        return Finding("warning", "home", f"{text}; set AENV_HOME_PATH to a local disk")
     free = shutil.disk_usage(existing).free / 2**30
     if free < _LEAST_FREE_GIB:
         text = f"{home} has only {free:.1f} GiB free; make room, or set AENV_HOME_PATH"
@@ -170,6 +220,8 @@ def _host(settings: Settings) -> list[Finding]:
     return [
         _kernel(),
         _privileges(),
+        *_without_root(settings),
+        *_open_files(),
         _device("/dev/fuse", "fuse", "serves disks and memory"),
         _device("/dev/net/tun", "tun", "connects guests"),
         _pagemap(),
@@ -182,7 +234,7 @@ def _host(settings: Settings) -> list[Finding]:
 
 
 def report(config: Path | None) -> bool:
-    settings = load_settings(config)
+    settings = settings_with_privileges(config)
     findings = [*_host(settings), *_vmm(settings), _repository(settings)]
     for finding in findings:
         print(f"{finding.level:8} {finding.subject:17} {finding.text}")

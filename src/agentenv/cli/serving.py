@@ -8,9 +8,9 @@ from pathlib import Path
 import uvloop
 
 from agentenv.api import server
-from agentenv.cli.doctor import require_usable_host, require_vmm
+from agentenv.cli.doctor import require_usable_host, require_vmm, settings_with_privileges
 from agentenv.cli.terminal import progress, say
-from agentenv.config import Settings, load_settings
+from agentenv.config import Settings
 from agentenv.images.dependencies import Dependencies
 from agentenv.node import claimed, open_node
 from agentenv.templates.self_test import Verdicts
@@ -42,7 +42,7 @@ async def _run(settings: Settings, front: server.Front | None) -> None:
 
 
 def setup(config: Path | None) -> None:
-    settings = load_settings(config)
+    settings = settings_with_privileges(config)
     require_usable_host(settings)
     with claimed(settings):
         Dependencies(settings).fetch(progress, again=True)
@@ -53,7 +53,7 @@ def setup(config: Path | None) -> None:
 
 
 def serve(config: Path | None) -> None:
-    settings = load_settings(config)
+    settings = settings_with_privileges(config)
     require_usable_host(settings)
     with claimed(settings), server.bind(settings) as listener:
         front = server.Front.of(settings, listener)

@@ -23,10 +23,17 @@ from agentenv.ext4.reading import Reader
 from agentenv.ext4.streams import Stream
 from agentenv.ext4.unpacking import unpack
 from agentenv.ext4.writing import Writer
+from agentenv.host import confinement, probes, seccomp
 
 _NOBODY = 65534
 _MEMORY = 4 << 30
 _CHUNK = 128 * 1024
+# What would reach the user's other processes, which have the same uid.
+_OUTWARD = """
+    io_uring_setup ioprio_set kill migrate_pages move_pages pidfd_open prlimit64 rt_sigqueueinfo
+    rt_tgsigqueueinfo sched_setaffinity sched_setattr sched_setparam sched_setscheduler setpriority
+    shmat socket socketpair tgkill tkill
+"""
 
 
 def _unpack(job: dict[str, Any]) -> dict[str, Any]:
@@ -77,14 +84,25 @@ def _compare(job: dict[str, Any]) -> dict[str, Any]:
     return {"differences": list(itertools.islice(found, job["limit"]))}
 
 
+def _give_up_privileges() -> None:
+    if probes.is_rootless() and probes.is_privileged():
+        rules = seccomp.JAIL + tuple(map(seccomp.Rule, _OUTWARD.split()))
+        instructions = seccomp.compiled_filter(rules)
+        # A directory in which nothing can be made, and which need not be cleared away.
+        os.chroot("/proc/self/fdinfo")
+        os.chdir("/")
+        confinement.drop_privileges(os.geteuid(), instructions)
+    elif os.getuid() == 0:
+        os.setgroups([])
+        os.setgid(_NOBODY)
+        os.setuid(_NOBODY)
+
+
 def main() -> None:
     job = json.load(sys.stdin)
     library.load()
     resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY, _MEMORY))
-    if os.getuid() == 0:
-        os.setgroups([])
-        os.setgid(_NOBODY)
-        os.setuid(_NOBODY)
+    _give_up_privileges()
     try:
         answer = {"unpack": _unpack, "pack": _pack, "compare": _compare}[job["kind"]](job)
     except ImageError as error:

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import logging
 import os
 import re
 from collections.abc import Iterator
@@ -11,6 +12,9 @@ from pathlib import Path
 from typing import Self
 
 from agentenv.errors import HostError
+from agentenv.host import probes
+
+log = logging.getLogger(__name__)
 
 CONTROLLERS = ("cpu", "memory", "pids")
 
@@ -43,7 +47,7 @@ def _hierarchies() -> Iterator[tuple[list[str], Hierarchy]]:
     for line in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines():
         mount, _, source = line.partition(" - ")
         (root, top), (kind, *_, options) = map(Path, mount.split()[3:5]), source.split()
-        if kind not in ("cgroup", "cgroup2") or not os.access(top, os.W_OK):
+        if kind not in ("cgroup", "cgroup2") or not os.access(top, os.R_OK):
             continue
         is_v2 = kind == "cgroup2"
         names = (top / "cgroup.controllers").read_text() if is_v2 else options.replace(",", " ")
@@ -52,9 +56,23 @@ def _hierarchies() -> Iterator[tuple[list[str], Hierarchy]]:
             yield offered, Hierarchy(1 + is_v2, top, top / place.relative_to(root))
 
 
+def _usable(offered: list[str], hierarchy: Hierarchy) -> list[str]:
+    """Root has the whole hierarchy. Anybody else has at most the cgroup that was delegated."""
+    start = hierarchy.own if probes.is_rootless() else hierarchy.top
+    if not os.access(start, os.W_OK):
+        return []
+    if hierarchy.version == 1:
+        return offered
+    return [name for name in offered if name in (start / "cgroup.controllers").read_text().split()]
+
+
+def own_memory_group() -> Path | None:
+    return next((each.own for names, each in _hierarchies() if "memory" in names), None)
+
+
 def find_hierarchies() -> dict[str, Hierarchy]:
     """By controller. Empty unless this process may use all three."""
-    found = {name: hierarchy for names, hierarchy in _hierarchies() for name in names}
+    found = {name: each for names, each in _hierarchies() for name in _usable(names, each)}
     is_whole = len(found) == len(CONTROLLERS) and len({h.version for h in found.values()}) == 1
     return found if is_whole else {}
 
@@ -96,13 +114,21 @@ class Cgroups:
     @classmethod
     def open(cls, record: Path) -> Self:
         """`record` lets a later server find them, whichever cgroup it is started in."""
+        hierarchies = find_hierarchies()
+        # From outside what was delegated, only root can move a process into it.
+        can_reach = hierarchies or not probes.is_rootless()
         with contextlib.suppress(FileNotFoundError, ValueError):
             version, paths = json.loads(record.read_text())
-            if paths and all(map(os.path.isdir, paths.values())):
+            if can_reach and paths and all(map(os.path.isdir, paths.values())):
                 return cls(version, {name: Path(path) for name, path in paths.items()}, record)
         name = f"aenv-{hashlib.sha256(bytes(record)).hexdigest()[:12]}"
-        hierarchies = find_hierarchies()
-        parents = {each: _parent_in(each) for each in set(hierarchies.values())}
+        try:
+            parents = {each: _parent_in(each) for each in set(hierarchies.values())}
+        except HostError as error:
+            if not probes.is_rootless():
+                raise
+            log.warning("VMMs have no limits: %s", error)
+            hierarchies, parents = {}, {}
         groups = {controller: parents[each] / name for controller, each in hierarchies.items()}
         version = max((each.version for each in parents), default=0)
         record.write_text(json.dumps([version, groups], default=str))

@@ -3,6 +3,8 @@
 Namespaces, credentials and seccomp filters all belong to a thread, and a child inherits them. So
 no helper process is needed, and the server is never forked. Every function here spoils the thread
 that calls it.
+
+Without root there is only one uid, so what owners and modes would forbid is forbidden by mounts.
 """
 
 import contextlib
@@ -16,21 +18,20 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
 
-from agentenv.host import linux, seccomp
+from agentenv.host import linux, probes, seccomp
 from agentenv.host.linux import call
 
 # The one directory in which the program can make things.
 SCRATCH = "run"
-# The program is in this group, which may open the taps of its network namespace.
-TAP_GROUP = 65534
 
 _MS_NOSUID, _MS_NOEXEC, _MS_NOSYMFOLLOW, _MS_REC, _MS_PRIVATE = 2, 8, 256, 1 << 14, 1 << 18
 _MNT_DETACH = 2
 _OPEN_TREE, _MOVE_MOUNT, _MOUNT_SETATTR = 428, 429, 442
 _AT_FDCWD, _AT_EMPTY_PATH, _CLONE_TREE, _FROM_FD = -100, 0x1000, 1, 4
-_READ_ONLY, _NO_SETUID_OR_DEVICES = 1, 6
-_PR_CAPBSET_DROP = 24
-_UIDS = 1 << 24
+_AT_RECURSIVE = 0x8000
+_READ_ONLY, _NO_SETUID, _NO_DEVICES = 1, 2, 4
+_PR_CAPBSET_DROP, _CAPABILITIES_VERSION = 24, 0x20080522
+_UIDS, _NOGROUP = 1 << 24, 65534
 
 
 class Access(Enum):
@@ -49,8 +50,18 @@ class Shared:
 @dataclass(frozen=True)
 class _Taken:
     status: os.stat_result
-    # None for a device, which gets a node of its own.
+    # None for a device that gets a node of its own.
     mount: int | None
+
+
+def tap_group() -> int:
+    """The program is in this group, which may open the taps of its network namespace."""
+    return os.getegid() if probes.is_rootless() else _NOGROUP
+
+
+def _change_mount(fd: int, path: bytes, flags: int, add: int, remove: int = 0) -> None:
+    change = struct.pack("4Q", add, remove, _MS_PRIVATE, 0)
+    call("syscall", _MOUNT_SETATTR, fd, path, flags, change, len(change))
 
 
 def _take(files: Mapping[str, Shared], stack: contextlib.ExitStack) -> dict[str, _Taken]:
@@ -61,20 +72,24 @@ def _take(files: Mapping[str, Shared], stack: contextlib.ExitStack) -> dict[str,
         stack.callback(os.close, fd)
         return fd
 
-    call("unshare", linux.CLONE_FS)
+    # Without root, mounts can be copied only in a namespace of one's own, and only along with those
+    # under them, and no device can be made.
+    is_rootless = probes.is_rootless()
+    call("unshare", linux.CLONE_NEWNS if is_rootless else linux.CLONE_FS)
+    whole = _AT_EMPTY_PATH | (_AT_RECURSIVE if is_rootless else 0)
     home = opened(os.open("/proc/thread-self/ns/mnt", os.O_RDONLY))
     taken = {}
     for name, shared in files.items():
         fd, mount = opened(os.open(shared.path, os.O_PATH)), None
         status = os.fstat(fd)
-        if not stat.S_ISCHR(status.st_mode) and not stat.S_ISBLK(status.st_mode):
+        is_device = stat.S_ISCHR(status.st_mode) or stat.S_ISBLK(status.st_mode)
+        if is_rootless or not is_device:
             if owner := re.match(r"/proc/\d+(?=/root/)", str(shared.path)):
                 call("setns", opened(os.open(f"{owner[0]}/ns/mnt", os.O_RDONLY)), linux.CLONE_NEWNS)
-            flags = _AT_EMPTY_PATH | _CLONE_TREE | os.O_CLOEXEC
-            mount = opened(call("syscall", _OPEN_TREE, fd, b"", flags))
-            wanted = _NO_SETUID_OR_DEVICES | (_READ_ONLY if shared.access is Access.READ else 0)
-            change = struct.pack("4Q", wanted, 0, _MS_PRIVATE, 0)
-            call("syscall", _MOUNT_SETATTR, mount, b"", _AT_EMPTY_PATH, change, len(change))
+            mount = opened(call("syscall", _OPEN_TREE, fd, b"", whole | _CLONE_TREE | os.O_CLOEXEC))
+            wanted = _NO_SETUID | (0 if is_device else _NO_DEVICES)
+            wanted |= _READ_ONLY if shared.access is Access.READ else 0
+            _change_mount(mount, b"", whole, wanted)
             if owner:
                 call("setns", home, linux.CLONE_NEWNS)
         taken[name] = _Taken(status, mount)
@@ -99,13 +114,15 @@ def _place(taken: Mapping[str, _Taken], uid: int) -> None:
 def enter_new_root(
     mountpoint: Path, files: Mapping[str, Shared], outputs: Iterable[str], first_uid: int
 ) -> int:
-    """Afterwards only `files` and the empty `outputs` exist. Returns a uid that nobody has."""
+    """Afterwards only `files` and the empty `outputs` exist. Returns the uid to run as: one that
+    nobody has, unless there is only one."""
     with contextlib.ExitStack() as stack:
         taken = _take(files, stack)
         namespaces = linux.CLONE_NEWPID | linux.CLONE_NEWIPC | linux.CLONE_NEWUTS
         call("unshare", linux.CLONE_NEWNS | namespaces)
         # No two living namespaces have one number, whichever server made them.
         uid = first_uid + os.stat("/proc/thread-self/ns/mnt").st_ino % _UIDS
+        uid = os.geteuid() if probes.is_rootless() else uid
         call("mount", None, b"/", None, _MS_REC | _MS_PRIVATE, None)
         # The server reads from here, and must not be led elsewhere by a link.
         flags = _MS_NOSUID | _MS_NOEXEC | _MS_NOSYMFOLLOW
@@ -116,18 +133,26 @@ def enter_new_root(
     for name in outputs:
         Path(name).touch(0o600)
     for name in (SCRATCH, *outputs):
-        os.chown(name, uid, uid)
+        if probes.is_rootless():
+            call("mount", name.encode(), name.encode(), None, linux.MS_BIND, None)
+        else:
+            os.chown(name, uid, uid)
     call("syscall", seccomp.number_of("pivot_root"), b".", b".")
     call("umount2", b".", _MNT_DETACH)
+    if probes.is_rootless():
+        _change_mount(_AT_FDCWD, b"/", 0, _READ_ONLY)
     return uid
 
 
 def add_to_root(pid: int, files: Mapping[str, Shared]) -> None:
-    """For a program that is already running."""
+    """For a program that is already running, and has met nothing hostile yet."""
     with contextlib.ExitStack() as stack:
         namespace = stack.enter_context(open(f"/proc/{pid}/ns/mnt", "rb", buffering=0))
         taken = _take(files, stack)
         call("setns", namespace.fileno(), linux.CLONE_NEWNS)
+        if probes.is_rootless():
+            _change_mount(_AT_FDCWD, b"/", 0, 0, _READ_ONLY)
+            stack.callback(_change_mount, _AT_FDCWD, b"/", 0, _READ_ONLY)
         _place(taken, os.stat(SCRATCH).st_uid)
 
 
@@ -135,8 +160,11 @@ def drop_privileges(uid: int, instructions: bytes) -> None:
     with contextlib.suppress(OSError):  # Past the last capability.
         for capability in itertools.count():
             call("prctl", _PR_CAPBSET_DROP, capability)
-    # The C library's own functions would change every thread.
-    call("syscall", seccomp.number_of("setgroups"), 1, struct.pack("I", TAP_GROUP))
-    call("syscall", seccomp.number_of("setresgid"), uid, uid, uid)
-    call("syscall", seccomp.number_of("setresuid"), uid, uid, uid)
+    if probes.is_rootless():
+        call("capset", struct.pack("Ii", _CAPABILITIES_VERSION, 0), bytes(24))
+    else:
+        # The C library's own functions would change every thread.
+        call("syscall", seccomp.number_of("setgroups"), 1, struct.pack("I", tap_group()))
+        call("syscall", seccomp.number_of("setresgid"), uid, uid, uid)
+        call("syscall", seccomp.number_of("setresuid"), uid, uid, uid)
     seccomp.restrict_this_thread(instructions)

@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
+from agentenv.host import probes
 from agentenv.host.linux import call
 from agentenv.host.sparse import allocated_ranges
 
@@ -63,9 +64,11 @@ def creating(path: Path) -> Iterator[Path]:
 @contextlib.contextmanager
 def locked(directory: Path, *, wait: bool) -> Iterator[None]:
     """Keeps other processes out. Without `wait`, raises BlockingIOError if one is in."""
-    fd = os.open(directory, os.O_RDONLY)
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    operation = fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB)
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.close, fd := os.open(directory, os.O_RDONLY))
+        fcntl.flock(fd, operation)
+        # There, a directory's lock holds only on this host, and a file's on all.
+        if probes.network_file_system(directory):
+            fcntl.flock(stack.enter_context(open(directory / ".lock", "ab")), operation)
         yield
-    finally:
-        os.close(fd)

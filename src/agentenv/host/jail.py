@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from agentenv.errors import HostError, VmmError
-from agentenv.host import confinement, seccomp
-from agentenv.host.cgroups import Cgroups, Limits
+from agentenv.host import confinement, probes, seccomp
+from agentenv.host.cgroups import Cgroups, Limits, own_memory_group
 from agentenv.host.confinement import Shared
 from agentenv.host.namespaces import NetworkNamespace
 from agentenv.host.processes import Process
@@ -23,7 +23,8 @@ from agentenv.host.tasks import in_thread
 
 def runtime_of(binary: Path) -> dict[str, Shared]:
     """A program and the directories of its libraries, under the names that it will look for."""
-    listing = subprocess.run(["ldd", binary], capture_output=True, text=True, env={}).stdout
+    variables = probes.loader_variables()
+    listing = subprocess.run(["ldd", binary], capture_output=True, text=True, env=variables).stdout
     paths = {binary}
     for library in map(Path, re.findall(r"(/\S+) \(0x", listing)):
         paths |= {library.parent, library.parent.resolve(), library.resolve().parent}
@@ -144,7 +145,8 @@ class Jailer:
         self._directory = directory
         self._cgroups = cgroups
         self._first_uid = first_uid
-        self.memory_cgroup = cgroups.memory_group
+        # With none of their own, VMMs stay in the server's, which a batch system may have limited.
+        self.memory_cgroup = cgroups.memory_group or own_memory_group()
         self._jails: weakref.WeakSet[Jail] = weakref.WeakSet()
 
     def _jail(self, directory: Path) -> Jail:

@@ -2,13 +2,20 @@
 
 import ctypes
 import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+T = TypeVar("T")
 
 CLONE_FS = 0x200
 CLONE_NEWNS = 0x20000
 CLONE_NEWUTS = 0x4000000
 CLONE_NEWIPC = 0x8000000
+CLONE_NEWUSER = 0x10000000
 CLONE_NEWPID = 0x20000000
 CLONE_NEWNET = 0x40000000
+MS_BIND = 0x1000
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -20,3 +27,9 @@ def call(function: str, *arguments: int | bytes | None) -> int:
     if result < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return result
+
+
+def on_own_thread(work: Callable[[], T]) -> T:
+    """Blocks. For work that changes its thread in a way that cannot be undone."""
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(work).result()

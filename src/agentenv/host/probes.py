@@ -1,5 +1,6 @@
 """Facts about this host."""
 
+import contextlib
 import os
 import platform
 import re
@@ -12,6 +13,8 @@ from agentenv.errors import HostError
 
 _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _CAP_NET_ADMIN, _CAP_SYS_PTRACE, _CAP_SYS_ADMIN = 12, 19, 21
+_EVERY_UID = 2**32 - 1
+_NETWORK_FILE_SYSTEMS = re.compile(r"nfs4?|lustre|gpfs|beegfs|ceph|cifs|smb3|panfs|wekafs|afs")
 
 
 def search_path() -> str:
@@ -24,11 +27,28 @@ def find_program(name: str) -> Path | None:
     return Path(found) if found else None
 
 
+def loader_variables() -> dict[str, str]:
+    """What a program that a user has unpacked needs to find its libraries. Root's get nothing."""
+    places = list(filter(os.path.isabs, os.environ.get("LD_LIBRARY_PATH", "").split(":")))
+    return {"LD_LIBRARY_PATH": ":".join(places)} if places and is_rootless() else {}
+
+
+def how_to_get(package: str) -> str:
+    if is_rootless():
+        return f"unpack the package {package}, as docs/without-root.md shows"
+    return f"run: apt-get install {package}"
+
+
 def output_of(program: Path, *arguments: str) -> str:
     try:
-        done = subprocess.run([program, *arguments], capture_output=True, timeout=60, env={})
+        done = subprocess.run(
+            [program, *arguments], capture_output=True, timeout=60, env=loader_variables()
+        )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise HostError(f"cannot run {program}: {error}") from error
+    if b"error while loading shared libraries" in done.stderr:
+        said = done.stderr.decode(errors="replace").strip()
+        raise HostError(f"{said}; install that library, or add its place to LD_LIBRARY_PATH")
     return done.stdout.decode(errors="replace")
 
 
@@ -76,6 +96,36 @@ def kernel_version() -> tuple[int, ...]:
 def is_privileged() -> bool:
     held = int(_field("/proc/self/status", "CapEff"), 16)
     return all(held >> bit & 1 for bit in (_CAP_NET_ADMIN, _CAP_SYS_PTRACE, _CAP_SYS_ADMIN))
+
+
+@cache
+def uid_count() -> int:
+    """How many users exist in this process's user namespace."""
+    with contextlib.suppress(FileNotFoundError):
+        return sum(map(int, Path("/proc/self/uid_map").read_text().split()[2::3]))
+    return _EVERY_UID
+
+
+@cache
+def is_rootless() -> bool:
+    """Whether this process has no powers over the host, whatever it has in a user namespace."""
+    return uid_count() < _EVERY_UID or not is_privileged()
+
+
+def sysctl(name: str) -> str | None:
+    with contextlib.suppress(OSError):
+        return Path("/proc/sys", *name.split(".")).read_text().strip()
+    return None
+
+
+def network_file_system(path: Path) -> str | None:
+    """Its kind, if `path` is on one that other hosts may have mounted too."""
+    device = os.stat(path).st_dev
+    for line in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines():
+        if line.split()[2] == f"{os.major(device)}:{os.minor(device)}":
+            kind = line.partition(" - ")[2].split()[0]
+            return kind if _NETWORK_FILE_SYSTEMS.fullmatch(kind) else None
+    return None
 
 
 @cache

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Self
 
 from agentenv.errors import HostError, VmmError
+from agentenv.host import probes
 from agentenv.host.tasks import in_thread
 
 # Each carries its own directory in its environment. Unlike a pid file, that is there from the
@@ -21,6 +22,18 @@ _LOG = "log"
 _LOG_TAIL = 2000
 _KILL_SECONDS = 30
 _ENDING_SECONDS = 0.5
+
+
+def marked_under(root: Path) -> Iterator[tuple[int, Path]]:
+    """The pid and directory of each process that was started in a directory below `root`."""
+    prefix = f"{_MARK}=".encode()
+    for entry in filter(str.isdecimal, os.listdir("/proc")):
+        with contextlib.suppress(ProcessLookupError, FileNotFoundError, PermissionError):
+            for variable in Path("/proc", entry, "environ").read_bytes().split(b"\0"):
+                if variable.startswith(prefix):
+                    directory = Path(os.fsdecode(variable.removeprefix(prefix)))
+                    if directory.is_relative_to(root):
+                        yield int(entry), directory
 
 
 class Process:
@@ -62,7 +75,7 @@ class Process:
                     stdout=log if stdout is None else stdout,
                     stderr=log,
                     cwd=None if prepare else directory,
-                    env={_MARK: str(directory)},
+                    env={_MARK: str(directory)} | probes.loader_variables(),
                     pass_fds=pass_fds,
                     start_new_session=True,
                 )
@@ -80,14 +93,9 @@ class Process:
     @classmethod
     def find_under(cls, root: Path) -> Iterator[Self]:
         """Those that an earlier server started in a directory below `root`."""
-        prefix = f"{_MARK}=".encode()
-        for entry in filter(str.isdecimal, os.listdir("/proc")):
-            with contextlib.suppress(ProcessLookupError, FileNotFoundError, PermissionError):
-                for variable in Path("/proc", entry, "environ").read_bytes().split(b"\0"):
-                    if variable.startswith(prefix):
-                        directory = Path(os.fsdecode(variable.removeprefix(prefix)))
-                        if directory.is_relative_to(root):
-                            yield cls(int(entry), directory, None)
+        for pid, directory in marked_under(root):
+            with contextlib.suppress(ProcessLookupError):
+                yield cls(pid, directory, None)
 
     def _on_exit(self) -> None:
         asyncio.get_running_loop().remove_reader(self._pidfd)

@@ -9,7 +9,8 @@ from functools import cache
 from typing import NamedTuple
 
 from agentenv.errors import HostError
-from agentenv.host.linux import call
+from agentenv.host import probes
+from agentenv.host.linux import CLONE_NEWUSER, call
 
 _REFUSED = """
     acct add_key bpf chroot clock_adjtime clock_settime delete_module fanotify_init finit_module
@@ -21,7 +22,6 @@ _REFUSED = """
 """
 _ALLOW, _FAIL_WITH = 0x7FFF0000, 0x50000
 _DIFFERS, MASKED_EQUALS = 1, 7
-_CLONE_NEWUSER = 0x10000000
 _PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS, _MODE_FILTER = 22, 38, 2
 _INSTRUCTION_SIZE = 8
 
@@ -31,7 +31,7 @@ def library() -> ctypes.CDLL:
     try:
         found = ctypes.CDLL("libseccomp.so.2")
     except OSError:
-        raise HostError("libseccomp is missing; run: apt-get install libseccomp2") from None
+        raise HostError(f"libseccomp is missing; {probes.how_to_get('libseccomp2')}") from None
     found.seccomp_init.restype = ctypes.c_void_p
     return found
 
@@ -53,7 +53,7 @@ class Rule(NamedTuple):
 JAIL = (
     *map(Rule, _REFUSED.split()),
     Rule("socket", condition=(0, _DIFFERS, socket.AF_UNIX, 0)),
-    Rule("clone", condition=(0, MASKED_EQUALS, _CLONE_NEWUSER, _CLONE_NEWUSER)),
+    Rule("clone", condition=(0, MASKED_EQUALS, CLONE_NEWUSER, CLONE_NEWUSER)),
     # A filter cannot see its flags. C libraries fall back to clone.
     Rule("clone3", errno.ENOSYS),
 )

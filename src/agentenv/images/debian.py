@@ -1,15 +1,14 @@
 """The disk of the `base` template."""
 
-import shutil
 from pathlib import Path
 
-from agentenv.images import tools
+from agentenv.images import owners, tools
 
 USER = "user"
 # Raise it when a change here should reach homes that already have the disk.
 REVISION = 1
 
-_PACKAGES = (
+PACKAGES = (
     "bash ca-certificates curl git gzip iproute2 netbase procps python-is-python3 python3"
     " python3-pip python3-venv sudo tar"
 )
@@ -28,18 +27,24 @@ rm -f "$1/etc/hosts" "$1/etc/hostname" "$1/etc/resolv.conf"
 def build_base_disk(
     target: Path, size_mib: int, source: tools.Source, progress: tools.Progress
 ) -> None:
-    root = target / "root"
-    target.mkdir()
     options = [
         "--variant=minbase",
-        f"--include={_PACKAGES}",
+        f"--include={PACKAGES}",
         *(f"--dpkgopt=path-exclude={pattern}" for pattern in _LEFT_OUT),
         "--dpkgopt=path-include=/usr/share/doc/*/copyright",
         f"--customize-hook={_CUSTOMIZE}",
     ]
-    tools.bootstrap(root, options, source, progress)
-    # It holds the options of this one run.
-    (root / "etc/apt/apt.conf.d/99mmdebstrap").unlink(missing_ok=True)
-    progress("  making the file system")
-    tools.layer_from_directory(root, target / "disk.layer", size_mib, ["-i", "16384"])
-    shutil.rmtree(root)
+
+    def build(root: Path) -> None:
+        edits = []
+        if tools.can_give_owners():
+            tools.bootstrap(root, options, source, progress)
+        else:
+            edits = owners.bootstrap(root, options, source, progress)
+        # It holds the options of this one run.
+        (root / "etc/apt/apt.conf.d/99mmdebstrap").unlink(missing_ok=True)
+        progress("  making the file system")
+        tools.layer_from_directory(root, target / "disk.layer", size_mib, ["-i", "16384"], edits)
+
+    target.mkdir()
+    tools.with_tree(target, build)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from agentenv.config import Settings
 from agentenv.errors import ConfigError, HostError
-from agentenv.host import durable
+from agentenv.host import durable, probes
 from agentenv.images import debian, tools
 from agentenv.images.firecracker import fetch_firecracker
 from agentenv.images.initramfs import make_initramfs
@@ -82,7 +82,9 @@ class Dependencies:
     def write_boot_files(self) -> BootFiles:
         """A kernel that the user names has its drivers built in."""
         own = self.settings.kernel.image_path
-        if own and not (own.is_file() and own.stat().st_mode & stat.S_IROTH):
+        # The VMM reads it, as a stranger unless there is only one uid.
+        reader = stat.S_IRUSR if probes.is_rootless() else stat.S_IROTH
+        if own and not (own.is_file() and own.stat().st_mode & reader):
             raise ConfigError(f"kernel.image_path: {own} is not a file that every user may read")
         initramfs = self.settings.runtime_path / "initramfs"
         modules = [] if own else self.kernel.boot_modules

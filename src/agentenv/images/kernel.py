@@ -1,7 +1,6 @@
 """The guest's kernel: Debian's cloud kernel, unpacked from its package."""
 
 import lzma
-import shutil
 import struct
 import zlib
 from collections.abc import Iterator
@@ -75,8 +74,11 @@ def _load_order(modules: Path) -> Iterator[str]:
 
 
 def fetch_kernel(target: Path, source: tools.Source, progress: tools.Progress) -> None:
-    root = target / "root"
     target.mkdir()
+    tools.with_tree(target, lambda root: _fetch(root, target, source, progress))
+
+
+def _fetch(root: Path, target: Path, source: tools.Source, progress: tools.Progress) -> None:
     options = ["--variant=extract", f"--include={package_for(source.architecture)}"]
     tools.bootstrap(root, options, source, progress)
     progress("  unpacking the kernel and its modules")
@@ -93,4 +95,3 @@ def fetch_kernel(target: Path, source: tools.Source, progress: tools.Progress) -
         (target / name).write_bytes(lzma.decompress(content) if path.endswith(".xz") else content)
     options = ["-O", "^has_journal"]
     tools.layer_from_directory(modules, kernel.modules_layer, _MODULES_DISK_MIB, options)
-    shutil.rmtree(root)

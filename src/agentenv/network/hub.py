@@ -40,12 +40,8 @@ _RETRY_SECONDS = 2
 
 
 async def inside(namespace: NetworkNamespace, work: Callable[[], T]) -> T:
-    def enter() -> T:
-        with namespace.entered():
-            return work()
-
     try:
-        return await asyncio.to_thread(enter)
+        return await asyncio.to_thread(namespace.run, work)
     except OSError as error:
         raise HostError(f"cannot set up a network: {error}") from error
 

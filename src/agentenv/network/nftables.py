@@ -13,6 +13,7 @@ import sys
 import threading
 
 from agentenv.errors import HostError
+from agentenv.host import probes
 from agentenv.host.linux import CLONE_NEWNET, call
 
 _AS_JSON = 1 << 4
@@ -23,7 +24,7 @@ def library() -> ctypes.CDLL:
     try:
         found = ctypes.CDLL("libnftables.so.1")
     except OSError:
-        raise HostError("libnftables is missing; run: apt-get install nftables") from None
+        raise HostError(f"libnftables is missing; {probes.how_to_get('nftables')}") from None
     found.nft_ctx_new.restype = ctypes.c_void_p
     found.nft_ctx_get_output_buffer.restype = ctypes.c_char_p
     found.nft_ctx_get_error_buffer.restype = ctypes.c_char_p
@@ -32,6 +33,8 @@ def library() -> ctypes.CDLL:
 
 def _serve(server: socket.socket) -> None:
     """Until the server has gone."""
+    # It rests in one of its own, or it would keep alive the one that it was started from.
+    call("unshare", CLONE_NEWNET)
     nft = library()
     with open("/proc/self/ns/net", "rb") as home, server.makefile("rb", buffering=1 << 16) as lines:
         while fds := socket.recv_fds(server, 1, 1)[1]:
@@ -57,24 +60,17 @@ class _Helper:
         self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
     def start(self) -> None:
-        """In the server's own namespace, or it would keep another alive."""
-        with self._lock, open("/proc/thread-self/ns/net", "rb") as here:
+        with self._lock:
             if self._running and self._running[0].poll() is None:
                 return
-            with open("/proc/self/ns/net", "rb") as home:
-                call("setns", home.fileno(), CLONE_NEWNET)
-            try:
-                ours, theirs = socket.socketpair()
-                with theirs:
-                    arguments = [sys.executable, "-P", "-m", __name__]
-                    process = subprocess.Popen(
-                        arguments,
-                        stdin=theirs.fileno(),
-                        stdout=subprocess.DEVNULL,
-                        start_new_session=True,
-                    )
-            finally:
-                call("setns", here.fileno(), CLONE_NEWNET)
+            ours, theirs = socket.socketpair()
+            with theirs:
+                process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", __name__],
+                    stdin=theirs.fileno(),
+                    stdout=subprocess.DEVNULL,
+                    start_new_session=True,
+                )
             ours.settimeout(_ANSWER_SECONDS)
             self._running = process, ours
 

@@ -15,7 +15,7 @@ from typing import Self
 
 from agentenv.config import NetworkRateLimit
 from agentenv.errors import HostError, VmmError
-from agentenv.host.confinement import TAP_GROUP
+from agentenv.host.confinement import tap_group
 from agentenv.host.namespaces import NetworkNamespace
 from agentenv.host.tasks import in_thread
 from agentenv.network import links, rate_limit
@@ -89,7 +89,7 @@ def _add_tap(control: socket.socket, card: Card) -> None:
         return struct.pack("16s24s", card.tap.encode(), value)
 
     with _open_tap(card) as tun:
-        fcntl.ioctl(tun, _TUNSETGROUP, TAP_GROUP)
+        fcntl.ioctl(tun, _TUNSETGROUP, tap_group())
         fcntl.ioctl(tun, _TUNSETPERSIST, 1)
     fcntl.ioctl(control, _SIOCSIFHWADDR, request(_ether(card.host_mac)))
     fcntl.ioctl(control, _SIOCSIFADDR, request(_inet(card.host_address)))
@@ -113,12 +113,14 @@ def _replace_taps() -> None:
 
 
 def _prepare(limit: NetworkRateLimit) -> NetworkNamespace:
+    def furnish() -> None:
+        links.apply_settings(_SETTINGS)
+        _add_taps()
+        rate_limit.apply(limit, WORKLOAD.tap)
+
     namespace = NetworkNamespace.create()
     try:
-        with namespace.entered():
-            links.apply_settings(_SETTINGS)
-            _add_taps()
-            rate_limit.apply(limit, WORKLOAD.tap)
+        namespace.run(furnish)
     except BaseException:
         namespace.close()
         raise
@@ -145,13 +147,8 @@ class Slot:
 
     async def replace_taps(self) -> None:
         """Takes them from whichever process has them. Connections carry on over the new ones."""
-
-        def work() -> None:
-            with self.namespace.entered():
-                _replace_taps()
-
         try:
-            await in_thread(work)
+            await in_thread(lambda: self.namespace.run(_replace_taps))
         except OSError as error:
             raise HostError(f"cannot renew a sandbox's network: {error}") from error
 
@@ -159,24 +156,23 @@ class Slot:
         """In the order of the cards. If another process still has them, they are replaced."""
 
         def work() -> list[io.FileIO]:
-            with self.namespace.entered():
-                try:
-                    return list(map(_open_tap, CARDS))
-                except OSError as error:
-                    if error.errno != errno.EBUSY:
-                        raise
-                _replace_taps()
+            try:
                 return list(map(_open_tap, CARDS))
+            except OSError as error:
+                if error.errno != errno.EBUSY:
+                    raise
+            _replace_taps()
+            return list(map(_open_tap, CARDS))
 
         try:
-            return await in_thread(work)
+            return await in_thread(lambda: self.namespace.run(work))
         except OSError as error:
             raise HostError(f"cannot open a sandbox's network: {error}") from error
 
     def socket(self) -> socket.socket:
         """A TCP socket that reaches this slot's guest, and what the hub lets through."""
-        with self.namespace.entered():
-            return socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK)
+        kind = socket.SOCK_STREAM | socket.SOCK_NONBLOCK
+        return self.namespace.run(lambda: socket.socket(type=kind))
 
     def close(self) -> None:
         self.namespace.close()

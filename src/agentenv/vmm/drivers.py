@@ -40,6 +40,8 @@ def why_not_kvm(settings: Settings) -> str | None:
     if not insists and not probes.cpu_can_virtualize():
         return "the CPU shows neither vmx nor svm; turn on (nested) virtualization for KVM"
     if not hardware.kvm_is_accessible():
+        if probes.is_rootless():
+            return "/dev/kvm is missing or not accessible; ask to be put in the group kvm"
         return "/dev/kvm is missing or not accessible; load the kvm module for this CPU"
     return None
 

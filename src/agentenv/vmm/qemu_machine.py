@@ -75,7 +75,7 @@ class QemuMachine:
         binary = settings.qemu.binary_path or probes.find_program(f"qemu-system-{architecture}")
         if binary is None:
             package = ARCHITECTURES[architecture].qemu_package
-            raise HostError(f"QEMU is missing; run: apt-get install {package}")
+            raise HostError(f"QEMU is missing; {probes.how_to_get(package)}")
         binary = binary.resolve()
         usage = probes.output_of(binary, "-help")
         found = re.search(r"QEMU.* version ((\d+)\.(\d+).*)", usage)
