@@ -2,6 +2,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 from harness.fetch import ROOT
 from harness.server import clean_environment
@@ -37,16 +38,20 @@ def test_each_rollout_gets_the_reward_that_its_own_patch_earns(server):
 
 
 def test_a_grpo_group_scores_a_wrecked_guest_but_runs_a_crashed_vmm_again(server):
-    def first_attempt():
-        for (key,) in server.query("select sandbox_id from sandbox_metadata"):
-            if "uniq" in server.request("GET", f"/sandboxes/{key}/commands").text:
-                return server.query("select vm_id from sandboxes where id = ?", key)[0][0]
-        return None
+    def forks():
+        query = "select vm_id from sandboxes join sandbox_metadata on id = sandbox_id"
+        return len(found := server.query(query)) >= 3 and found
 
     earlier = server.query("select count(*) from endings where kind = 'vmm_crash'")[0][0]
     process = start(server, "grpo.py")
-    vm_id = eventually(first_attempt)
-    os.kill(server.helpers()[f"vms/{vm_id}"], signal.SIGKILL)
+    found, running = eventually(forks), server.helpers()
+    pids = [pid for (vm_id,) in found if (pid := running.get(f"vms/{vm_id}"))]
+    # Stopped first, so that they die with their attempts under way.
+    for pid in pids:
+        os.kill(pid, signal.SIGSTOP)
+    time.sleep(1)
+    for pid in pids:
+        os.kill(pid, signal.SIGKILL)
     rows = [line.split()[1:4:2] for line in printed_by(process).splitlines()[1:]]
     assert rows == [["1.00", "+1.63"], ["0.33", "+0.00"], ["0.00", "-0.82"], ["0.00", "-0.82"]]
     assert server.query("select count(*) from endings where kind = 'vmm_crash'")[0][0] > earlier

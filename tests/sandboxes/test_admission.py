@@ -1,6 +1,8 @@
 """A node that is short of memory or CPU."""
 
 import contextlib
+import os
+import signal
 import subprocess
 import sys
 import time
@@ -126,3 +128,29 @@ def test_an_idle_guests_file_cache_goes_back_to_the_host(own_server):
     full = memory_of(vmm)
     eventually(lambda: memory_of(vmm) < full - (150 << 20), 120)
     assert output(sandbox, "yes | head -c 250M | cmp - big") == ""
+
+
+@pytest.mark.slow
+def test_nothing_starts_while_the_host_stalls_for_memory(own_server, tmp_path):
+    if not os.path.exists("/proc/pressure/memory"):
+        pytest.skip("this kernel does not count stalls")
+    server = own_server(AENV_ADMISSION_MEMORY_STALL_PERCENT=0.5, AENV_ADMISSION_QUEUE_SECS=1)
+    # It reads, again and again, a file that its cgroup has no room to cache.
+    thrash = "read; head -c 64M /dev/urandom >f; sync f; while :; do cat f >/dev/null; done"
+    with (
+        contextlib.closing(Cgroups.open(tmp_path / "cgroups")) as cgroups,
+        subprocess.Popen(
+            ["bash", "-c", thrash], stdin=subprocess.PIPE, cwd=tmp_path, start_new_session=True
+        ) as process,
+    ):
+        cgroups.add("small", process.pid)
+        cgroups.limit("small", Limits(1, 40 << 20, 10))
+        process.stdin.close()
+        try:
+            eventually(lambda: pressure.memory_stall_percent() > 2, 120)
+            time.sleep(1)
+            refusal = server.request("POST", "/v2/sandboxes")
+        finally:
+            os.killpg(process.pid, signal.SIGKILL)
+    assert (refusal.status_code, "stalling for memory" in refusal.text) == (429, True)
+    eventually(lambda: server.request("POST", "/v2/sandboxes").is_success, 300)

@@ -3,7 +3,6 @@
 import asyncio
 import collections
 import contextlib
-import os
 import time
 from collections.abc import AsyncIterator
 
@@ -36,8 +35,7 @@ class Admission:
         self._admitted: collections.deque[float] = collections.deque()
         # A sandbox that is running has its own line, as it must not wait behind new ones.
         self._lines = {False: asyncio.Lock(), True: asyncio.Lock()}
-        # More at once would only make each slower.
-        self._turns = Turns(2 * (os.cpu_count() or 1))
+        self._turns = Turns()
         self._is_closed = False
 
     def _reserve_of(self, room: Room) -> int:

@@ -5,7 +5,6 @@ import contextlib
 import functools
 import logging
 import math
-import os
 from collections.abc import Container, Mapping
 from dataclasses import replace
 from typing import Any
@@ -20,27 +19,25 @@ from agentenv.errors import (
     AenvError,
     Conflict,
     GuestRefusal,
-    GuestUnreachable,
     InvalidRequest,
     NotRunning,
     SnapshotLost,
     TooMany,
     Unhealthy,
-    VmmError,
 )
-from agentenv.guest.protocol import Flush, Request
 from agentenv.host.backlog import Backlog
 from agentenv.host.jail import Jailer
 from agentenv.host.tasks import Tasks, gather_all
 from agentenv.sandboxes import endings, journal, outfitting, records, stalls
 from agentenv.sandboxes.admission import Admission
 from agentenv.sandboxes.booting import reboot
+from agentenv.sandboxes.checkpoints import PAUSED, Checkpoints
 from agentenv.sandboxes.endings import Ended, Ending, Fault, Reason
 from agentenv.sandboxes.hibernation import Hibernation
 from agentenv.sandboxes.hooks import Hooks
 from agentenv.sandboxes.host import Host, Placement
 from agentenv.sandboxes.launching import Launcher
-from agentenv.sandboxes.microvm import MicroVm, Stranded
+from agentenv.sandboxes.microvm import MicroVm
 from agentenv.sandboxes.offers import Offers
 from agentenv.sandboxes.operations import Operations, Turns
 from agentenv.sandboxes.pools import Pools
@@ -50,16 +47,13 @@ from agentenv.sandboxes.supervisor import Running, Supervisor
 from agentenv.snapshots import names
 from agentenv.snapshots.holds import Hold
 from agentenv.snapshots.manifest import Manifest
-from agentenv.snapshots.store import Record
 from agentenv.vmm.interface import MachineSize, Vm
 
 log = logging.getLogger(__name__)
 
-_PAUSED = "it is paused"
 # As the SDKs word it when E2B drops a request that is under way.
 _OVER = "the sandbox was killed or reached its end of life"
 _SWEEP_SECONDS = 1
-_HEALTH_SECONDS = 30
 # For a paused sandbox that is rewound, as for one that is connected to.
 _USUAL_SECONDS = 300
 
@@ -88,6 +82,9 @@ class Sandboxes:
         )
         self._launcher = Launcher(
             host, self._supervisor, self.admission, self.pools, self._hooks, self._end
+        )
+        self._checkpoints = Checkpoints(
+            host.store, self._supervisor, self.hibernation, self.pools, self._hooks
         )
         self._relief = Relief(host, self._running, self.admission, self.hibernation)
         self.offers = Offers(host.sharing.exchange, self._operations)
@@ -136,7 +133,7 @@ class Sandboxes:
     async def _require_running(self, sandbox_id: str) -> Running:
         if sandbox_id not in self._running:
             await self.get(sandbox_id)
-            raise NotRunning(sandbox_id, _PAUSED)
+            raise NotRunning(sandbox_id, PAUSED)
         return self._running[sandbox_id]
 
     async def create(
@@ -262,12 +259,9 @@ class Sandboxes:
         await self._operations.run(sandbox_id, work)
 
     async def _set_deadline(self, running: Running, ends_at: int) -> None:
-        await self._save(running, replace(running.sandbox, ends_at=ends_at))
-        self._supervisor.set_alarm(running)
-
-    async def _save(self, running: Running, sandbox: Sandbox) -> None:
-        await self._database.run(records.save, sandbox)
+        await self._database.run(records.save, sandbox := replace(running.sandbox, ends_at=ends_at))
         running.sandbox = sandbox
+        self._supervisor.set_alarm(running)
 
     async def pause(self, sandbox_id: str, *, memory: bool = True, checked: bool = False) -> None:
         async def work() -> Hold:
@@ -275,41 +269,11 @@ class Sandboxes:
                 await self.get(sandbox_id)
                 raise Conflict(f"sandbox {sandbox_id} is already paused")
             if checked or not memory:
-                await self._flush(self._running[sandbox_id])
-            return await self._pause(self._running[sandbox_id], memory=memory)
+                await self._checkpoints.flush(self._running[sandbox_id])
+            return await self._checkpoints.pause(self._running[sandbox_id], memory=memory)
 
         with await self._operations.run(sandbox_id, work) as snapshot:
             await self._wait_as_configured(snapshot.id, self.offers.backlog, sandbox_id)
-
-    async def _flush(self, running: Running) -> None:
-        """Has the guest write out what it holds for its disk."""
-        await self.hibernation.rouse(running)
-        try:
-            async with asyncio.timeout(_HEALTH_SECONDS):
-                await running.machine.link.call(Request.FLUSH, Flush.SYNC)
-        except (GuestUnreachable, TimeoutError):
-            raise Unhealthy(f"sandbox {running.sandbox.id} does not answer, and runs on") from None
-
-    async def _pause(self, running: Running, *, memory: bool = True) -> Hold:
-        sandbox = replace(running.sandbox.awake(), state=State.PAUSED, ends_at=now())
-
-        def record(db: Connection, placement: Placement, received: dict[int, int]) -> None:
-            records.save(db, replace(sandbox, placement=placement, received=received), "paused")
-
-        if running.is_hibernating:
-            await self._database.run(records.save, sandbox, "paused")
-            snapshot = self._store.holds.take(sandbox.placement.head)
-            await running.machine.close(NotRunning(sandbox.id, _PAUSED))
-        else:
-            snapshot = await running.machine.pause(record, NotRunning(sandbox.id, _PAUSED))
-        self._supervisor.let_go(running)
-        await self._hooks.stop(sandbox)
-        if memory:
-            self.pools.expect(sandbox)
-            return snapshot
-        with snapshot:
-            move = functools.partial(records.move_paused, sandbox)
-            return await self._store.derive(snapshot.id, lambda manifest: manifest, move)
 
     async def _expire(self, running: Running) -> None:
         if running.sandbox.spec.on_timeout == "kill":
@@ -319,10 +283,10 @@ class Sandboxes:
         memory = running.sandbox.spec.options.pause_keeps_memory
         try:
             if not memory:
-                await self._flush(running)
+                await self._checkpoints.flush(running)
         except (Unhealthy, TooMany):
             memory = True
-        return (await self._pause(running, memory=memory)).release()
+        return (await self._checkpoints.pause(running, memory=memory)).release()
 
     async def _wait_as_configured(self, snapshot_id: str, backlog: Backlog, subject: str) -> None:
         await self._host.sharing.wait(self._store.settings.wait_for, snapshot_id, backlog, subject)
@@ -340,70 +304,19 @@ class Sandboxes:
         async def work() -> Hold:
             if name:
                 await self._database.run(names.check_usable, name)
+            if memory and sandbox_id not in self._running:
+                return await self._checkpoints.snapshot_at_rest(await self.get(sandbox_id), bind)
+            running = await self._require_running(sandbox_id)
             if memory:
-                return await self._snapshot(sandbox_id, bind)
-            await self._flush(await self._require_running(sandbox_id))
-            with await self._snapshot(sandbox_id, lambda *_: None) as whole:
+                return await self._checkpoints.snapshot(running, bind)
+            await self._checkpoints.flush(running)
+            with await self._checkpoints.snapshot(running, lambda *_: None) as whole:
                 return await self._store.derive(whole.id, lambda manifest: manifest, bind)
 
         with await self._operations.run(sandbox_id, work) as snapshot:
             backlog = self._host.sharing.names.backlog
             await self._wait_as_configured(snapshot.id, backlog, tagged[0].template_id)
         return tagged[0]
-
-    async def _snapshot(self, sandbox_id: str, also: Record) -> Hold:
-        running = self._running.get(sandbox_id)
-        if running is None or running.is_hibernating:
-            return await self._snapshot_at_rest(await self.get(sandbox_id), also)
-
-        sandbox = running.sandbox
-
-        def record(db: Connection, placement: Placement, received: dict[int, int]) -> None:
-            nonlocal sandbox
-            sandbox = replace(sandbox, placement=placement)
-            if not placement.vm_id:
-                sandbox = replace(sandbox, hibernated_at=now(), received=received)
-            records.save(db, sandbox)
-            also(db, placement.head)
-
-        try:
-            snapshot = await running.machine.snapshot(record)
-        except Stranded as error:
-            self._supervisor.let_go(running)
-            await running.machine.close(NotRunning(sandbox_id, _PAUSED))
-            await self._mark_paused(await self.get(sandbox_id))
-            raise VmmError(
-                f"sandbox {sandbox_id} could not go on, and is paused with nothing lost: {error}"
-            ) from error
-        running.sandbox = sandbox
-        if running.is_hibernating:
-            self.hibernation.attend(running)
-        return snapshot
-
-    async def _snapshot_at_rest(self, sandbox: Sandbox, also: Record) -> Hold:
-        """It already is one. If that has a name, the tree needs a member for the next."""
-        with self._store.holds.take(sandbox.placement.head) as head:
-            if not await self._database.run(names.has_tag, head.id):
-                await self._database.run(also, head.id)
-                return head.again()
-            running = self._running.get(sandbox.id)
-
-            def record(db: Connection, twin_id: str) -> None:
-                nonlocal sandbox
-                if running:
-                    sandbox = replace(sandbox, placement=replace(sandbox.placement, head=twin_id))
-                    records.save(db, sandbox)
-                also(db, twin_id)
-
-            twin = await self._store.twin_of(head.id, record)
-        if running:
-            running.sandbox = sandbox
-        return twin
-
-    async def _mark_paused(self, sandbox: Sandbox) -> None:
-        placement = Placement(sandbox.placement.head)
-        paused = replace(sandbox, state=State.PAUSED, ends_at=now(), placement=placement)
-        await self._database.run(records.save, paused)
 
     async def fork(
         self, sandbox_id: str, count: int, seconds: int, more_metadata: Mapping[str, str]
@@ -429,7 +342,9 @@ class Sandboxes:
             with contextlib.ExitStack() as holds:
                 async with self._operations.lock(sandbox_id):
                     parent = await self._require_running(sandbox_id)
-                    head = holds.enter_context(await self._snapshot(sandbox_id, lambda *_: None)).id
+                    head = holds.enter_context(
+                        await self._checkpoints.snapshot(parent, lambda *_: None)
+                    ).id
                     spec, origin = parent.sandbox.spec, parent.sandbox.placement.origin or head
                     holds.enter_context(self._store.holds.take(origin))
                 return await gather_all(
@@ -504,7 +419,7 @@ class Sandboxes:
             if sandbox.placement.vm_id or isinstance(error, SnapshotLost):
                 await self._forget(sandbox.id, Ending.of_loss(error, Reason.NODE_LOST))
             else:
-                await self._mark_paused(sandbox.awake())
+                await self._checkpoints.mark_paused(sandbox.awake())
             raise
         if (running := await self._launcher.run(sandbox, machine, sync_first=True)).is_hibernating:
             self.hibernation.attend(running)
@@ -524,9 +439,9 @@ class Sandboxes:
 
         async def pause(running: Running) -> None:
             async with turns.one():
-                (await self._pause(running)).release()
+                (await self._checkpoints.pause(running)).release()
 
-        turns = Turns(2 * (os.cpu_count() or 1))
+        turns = Turns()
         await self.close()
         await gather_all(*map(pause, list(self._running.values())))
 

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, TypeVar
 
+from agentenv.config import CPUS
 from agentenv.errors import ShuttingDown
 from agentenv.host.tasks import cancel
 
@@ -17,8 +18,9 @@ _LONGEST_TURN_SECONDS = 1
 class Turns:
     """Lets only so many work at once. One that is slow, as for a fetch, makes way for the next."""
 
-    def __init__(self, count: int) -> None:
-        self._free = asyncio.Semaphore(count)
+    def __init__(self) -> None:
+        # More at once would only make each slower.
+        self._free = asyncio.Semaphore(2 * CPUS)
 
     @contextlib.asynccontextmanager
     async def one(self) -> AsyncIterator[None]:

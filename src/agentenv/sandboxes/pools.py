@@ -5,11 +5,11 @@ import contextlib
 import functools
 import logging
 import math
-import os
 import time
 from dataclasses import dataclass
 from typing import Any
 
+from agentenv.config import CPUS
 from agentenv.errors import AenvError, GuestUnreachable, ShuttingDown
 from agentenv.guest import commands
 from agentenv.host import pressure
@@ -223,7 +223,7 @@ class Pools:
             self._filled_at = time.monotonic()
 
         lacking.sort(key=lambda shelf: len(shelf.ready))
-        shelves = lacking[: max(1, (os.cpu_count() or 1) // 2)]
+        shelves = lacking[: max(1, CPUS // 2)]
         try:
             await gather_all(*map(add, shelves))
         except ShuttingDown:
