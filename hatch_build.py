@@ -27,6 +27,8 @@ def compile_program(root: Path, name: str, machine: str) -> None:
 
 class NativePrograms(BuildHookInterface):  # type: ignore[type-arg]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        if sys.platform != "linux":
+            return  # Only the client commands run there, and they are pure Python.
         machine = platform.machine()
         for target in {machine, *os.environ.get("AENV_BUILD_ARCHITECTURES", "").split()}:
             for name in PROGRAMS:

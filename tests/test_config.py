@@ -29,19 +29,33 @@ def test_paths_follow_the_home(load):
     assert (settings.deps_path, settings.runtime_path) == (Path("/srv/a/d"), Path("/srv/a/run"))
 
 
-def test_a_file_saved_on_windows_is_read(load):
-    assert load(b"\xef\xbb\xbf[machine]\r\nvcpu_count = 3\r\n").machine.vcpu_count == 3
+PLAIN = 'home_path = "/srv/a"\n[machine]\nvcpu_count = 3\n'
+COMMENTED = "# Ours\n\n" + PLAIN.replace("\n", "  # why\n\n \t\n")
 
 
-def test_the_originals_keys_that_do_not_apply_get_a_warning(load, caplog):
-    load("[orchestrator]\nworkers = 3")
-    assert "orchestrator.workers does not apply" in caplog.text
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize("text", [PLAIN, PLAIN.strip(), COMMENTED], ids=["plain", "cut", "noted"])
+def test_a_file_reads_the_same_however_it_was_saved(load, text, newline, mark):
+    settings = load(mark + text.replace("\n", newline))
+    assert (settings.home_path, settings.machine.vcpu_count) == (Path("/srv/a"), 3)
+    assert settings == load(PLAIN)
+
+
+@pytest.mark.parametrize(
+    "key", ["orchestrator.workers", "virtualization_mode", "envd.version", "tools.drive_path"]
+)
+def test_the_originals_keys_that_do_not_apply_get_a_warning(load, caplog, key):
+    assert load(f"{key} = 3") == load("")
+    assert f"{key} does not apply" in caplog.text
 
 
 @pytest.mark.parametrize(
     ("content", "environ", "cause"),
     [
         ("[machine]\nvcpus = 2", {}, "unknown key 'machine.vcpus'.*machine.vcpu_count"),
+        ("[machin]\nvcpu_count = 2", {}, "unknown key 'machin.*machine"),
+        ("\ufeffhome_pth = '/a'\r\n", {}, "unknown key 'home_pth'.*home_path"),
         ("[machine]\nvcpu_count = 0", {}, "machine.vcpu_count in .*config.toml"),
         ("[machine]\nvcpu_count = true", {}, "machine.vcpu_count in .*config.toml"),
         ("[machine", {}, "not valid TOML"),

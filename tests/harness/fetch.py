@@ -23,6 +23,8 @@ DEBIAN_TAR = CACHE / "debian.tar"
 PROGRAMS = CACHE / "programs"
 # For the code interpreter, in a guest that has only a mock of the package index.
 WHEELS = CACHE / "wheels"
+# What an installation takes, for the slow tests that make one with no network.
+INSTALL_WHEELS = CACHE / "install-wheels"
 MINIO = CACHE / "minio" / "bin" / "minio"
 _SOURCE = tools.Source(platform.machine(), os.environ.get("AENV_DEBIAN_MIRROR"))
 
@@ -85,6 +87,14 @@ def fetch_wheels(directory, *packages):
                 target,
                 *packages,
             )
+
+
+def fetch_install_wheels():
+    """pip keeps those that it has, so a change of the lock costs only what has changed."""
+    lock, copy = ROOT / "requirements.lock", INSTALL_WHEELS / "requirements.lock"
+    if not copy.exists() or copy.read_bytes() != lock.read_bytes():
+        pip("download", "--no-deps", "--requirement", lock, "--dest", INSTALL_WHEELS)
+        shutil.copy(lock, copy)
 
 
 if __name__ == "__main__":

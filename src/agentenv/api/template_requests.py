@@ -6,15 +6,16 @@ from pydantic import Field, model_validator
 
 from agentenv.api.bodies import StrictBody, Text
 from agentenv.config import LARGEST_DISK_MIB
-from agentenv.errors import InvalidRequest, naming
+from agentenv.errors import naming
 from agentenv.images import logins
 from agentenv.images.logins import Login
-from agentenv.templates.builder import Recipe
+from agentenv.templates.builder import Recipe, Stage
 from agentenv.templates.records import Build
 from agentenv.templates.steps import Step
 from agentenv.vmm.interface import MachineSize
 
 MOST_STEPS = 500
+MOST_STAGES = 100
 
 Name = Annotated[Text, Field(min_length=1, max_length=600)]
 Tags = Annotated[list[Name], Field(max_length=100)]
@@ -61,10 +62,40 @@ class StepRequest(StrictBody):
     args: list[Text] = Field(default_factory=list)
     force: bool | None = False
     files_hash: Name | None = None
+    # What the log calls it.
+    label: Text | None = None
     # The client's own business.
     force_upload: bool | None = None
     resolve_symlinks: bool | None = None
     gzip: bool | None = None
+
+
+Steps = Annotated[list[StepRequest], Field(max_length=MOST_STEPS)]
+
+
+def _steps(requests: list[StepRequest], earlier_stages: int | None) -> tuple[Step, ...]:
+    steps = [
+        Step(each.type.upper(), tuple(each.args), each.files_hash, each.label) for each in requests
+    ]
+    for number, step in enumerate(steps, 1):
+        with naming(f"step {number}"):
+            step.check(earlier_stages)
+    return tuple(steps)
+
+
+class StageRequest(StrictBody):
+    from_image: Name
+    steps: Steps = Field(default_factory=list)
+
+
+class Dockerfile(StrictBody):
+    """It is not E2B's. With it, steps follow Docker's rules."""
+
+    escape: Literal["\\", "`"] = "\\"
+    # Those before the template's own.
+    stages: Annotated[list[StageRequest], Field(max_length=MOST_STAGES)] = Field(
+        default_factory=list
+    )
 
 
 class StartRequest(StrictBody):
@@ -72,7 +103,8 @@ class StartRequest(StrictBody):
     from_template: Name | None = None
     from_image_registry: RegistryLogin | None = None
     force: bool = False
-    steps: Annotated[list[StepRequest], Field(max_length=MOST_STEPS)] = Field(default_factory=list)
+    steps: Steps = Field(default_factory=list)
+    dockerfile: Dockerfile | None = None
     start_cmd: Text | None = None
     ready_cmd: Text | None = None
 
@@ -83,18 +115,16 @@ class StartRequest(StrictBody):
         return self
 
     def recipe(self, login: Login | None, build: Build) -> Recipe:
-        steps = [Step(each.type.upper(), tuple(each.args), each.files_hash) for each in self.steps]
-        for number, step in enumerate(steps, 1):
-            with naming(f"step {number}"):
-                step.check()
-                if step.kind == "COPY" and not step.files_key:
-                    raise InvalidRequest("COPY needs filesHash")
+        earlier = [
+            Stage(each.from_image, None, _steps(each.steps, number))
+            for number, each in enumerate(self.dockerfile.stages if self.dockerfile else ())
+        ]
+        steps = _steps(self.steps, len(earlier) if self.dockerfile else None)
         forced = [self.force, *(each.force for each in self.steps)]
         return Recipe(
-            image=self.from_image,
-            template=self.from_template,
+            stages=(*earlier, Stage(self.from_image, self.from_template, steps)),
+            escape=self.dockerfile.escape if self.dockerfile else None,
             login=login,
-            steps=tuple(steps),
             forced_from=forced.index(True) if True in forced else None,
             start_command=self.start_cmd,
             ready_command=self.ready_cmd,

@@ -1,151 +1,84 @@
-"""The commands and their flags. Each imports what it needs, so that `--help` is quick."""
+"""The entry points. Whatever goes wrong leaves through here, as one line and a status."""
 
 import atexit
+import contextlib
+import io
 import os
+import signal
 import sys
-from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
-from agentenv.bench.parts import Part
+from agentenv.cli.groups import Commands
+from agentenv.cli.options import COMPLETION_VARIABLE
+from agentenv.cli.signals import Stopped
+from agentenv.cli.terminal import escaped, say
 from agentenv.errors import AenvError
 
-app = typer.Typer(
-    help="MicroVM sandboxes for agentic reinforcement learning, behind E2B's API.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
-
-Config = Annotated[
-    Path | None, typer.Option(help="A TOML file of settings. Default: $AENV_CONFIG_PATH.")
-]
-
-
-@app.command()
-def serve(config: Config = None) -> None:
-    """Run the server, setting it up first if need be."""
-    from agentenv.cli import serving
-
-    serving.serve(config)
+# By the module in `commands` that has them. Only the one that is asked for is imported.
+_MODULES = {
+    "sandboxes": ("start", "list", "pause", "resume", "timeout", "delete", "fork", "rewind"),
+    "shells": ("exec", "run", "connect"),
+    "files": ("upload", "download"),
+    "ports": ("port-forward",),
+    "reports": ("inspect", "logs", "top"),
+    "snapshots": ("snapshot", "tree", "diff"),
+    "templates": ("template", "build", "build-interpreter"),
+    "images": ("pull", "import", "export"),
+    "access": ("auth", "key", "completion"),
+    "node": ("serve", "setup", "doctor", "gc", "verify", "bench", "server"),
+}
 
 
-@app.command()
-def setup(config: Config = None) -> None:
-    """Fetch the guest kernel and build the base template."""
-    from agentenv.cli import serving
+@click.group(cls=Commands, modules=_MODULES, context_settings={"max_content_width": 100})
+@click.version_option(None, "--version", "-V", package_name="agentenv", message="aenv %(version)s")
+def aenv() -> None:
+    """MicroVM sandboxes for agentic reinforcement learning, behind E2B's API.
 
-    serving.setup(config)
-
-
-@app.command()
-def doctor(config: Config = None) -> None:
-    """Say what this host has, what will be used, and how to fix what is missing."""
-    from agentenv.cli import doctor
-
-    raise typer.Exit(0 if doctor.report(config) else 1)
+    Any unique prefix of an ID will do. Lists are tables on a terminal, and JSON in a pipe.
+    """
 
 
-@app.command()
-def bench(
-    config: Config = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not a table.")] = False,
-    rounds: Annotated[int, typer.Option(min=1, help="Samples of each quick operation.")] = 20,
-    heavy_rounds: Annotated[int, typer.Option(min=1, help="Samples of each slow one.")] = 3,
-    scale: Annotated[
-        float, typer.Option(min=0.01, max=1, help="Shrinks the workloads, for a quick try.")
-    ] = 1,
-    only: Annotated[list[Part] | None, typer.Option(help="A part to run. Default: all.")] = None,
-    plot: Annotated[Path | None, typer.Option(help="An SVG file to draw the times in.")] = None,
-) -> None:
-    """Measure a server of its own beside the stock VMM."""
-    from agentenv.bench.run import Plan
-    from agentenv.cli import benchmark
+def _invoke(command: click.Command, name: str) -> int:
+    if instruction := os.environ.get(COMPLETION_VARIABLE):
+        from click.shell_completion import shell_complete
 
-    plan = Plan(rounds, heavy_rounds, scale, tuple(only or Part))
-    benchmark.run(config, plan, as_json=as_json, plot=plot)
-
-
-@app.command()
-def gc(
-    config: Config = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what would go.")] = False,
-    forget_node: Annotated[
-        list[str] | None, typer.Option(help="The ID of a node that will never come back.")
-    ] = None,
-) -> None:
-    """Delete from the repository what nothing needs. Nodes may go on using it."""
-    from agentenv.cli import repository
-
-    repository.collect(config, forget_node or [], dry_run=dry_run)
-
-
-@app.command()
-def verify(config: Config = None) -> None:
-    """Check every manifest and chunk in the repository."""
-    from agentenv.cli import repository
-
-    raise typer.Exit(0 if repository.check(config) else 1)
-
-
-@app.command("import")
-def import_image(
-    source: Annotated[Path, typer.Argument(help="An OCI layout, or a `docker save` archive.")],
-    name: Annotated[str, typer.Argument(help="What to call it, such as task:v1.")],
-    ref: Annotated[str | None, typer.Option(help="Which image, if it holds several.")] = None,
-) -> None:
-    """Upload a local image to the server at $E2B_API_URL, and make it a template."""
-    from agentenv.cli import images
-
-    images.upload(source, name, ref)
-
-
-@app.command()
-def export(
-    snapshot: Annotated[str, typer.Argument(help="A snapshot or a template.")],
-    to: Annotated[str | None, typer.Option(help="An image's name in a registry.")] = None,
-    output: Annotated[Path | None, typer.Option(help="An archive to write.")] = None,
-) -> None:
-    """Turn a snapshot's disk into an ordinary OCI image."""
-    from agentenv.cli import images
-
-    images.export(snapshot, to, output)
-
-
-@app.command()
-def build_interpreter(
-    package: Annotated[
-        list[str] | None,
-        typer.Option(help="What to install beside ipykernel. Default: a set for data analysis."),
-    ] = None,
-    index_url: Annotated[str | None, typer.Option(help="A package index for pip.")] = None,
-    memory_mb: Annotated[int, typer.Option(help="The template's memory.")] = 1024,
-) -> None:
-    """Build the template for E2B's code interpreter, on the server at $E2B_API_URL."""
-    from agentenv.cli import interpreter
-
-    interpreter.build(package or interpreter.PACKAGES, index_url, memory_mb)
-
-
-def _run() -> int:
-    from agentenv.logs import configure_logging
-
+        return shell_complete(command, {}, name, COMPLETION_VARIABLE, instruction)
     try:
-        configure_logging()
-        app(prog_name="aenv")
+        with command.make_context(name, sys.argv[1:], help_option_names=["-h", "--help"]) as call:
+            status = command.invoke(call)
+    except click.exceptions.Exit as ending:
+        status = ending.exit_code
+    if sys.stdout:
+        sys.stdout.flush()
+    return int(status or 0)
+
+
+def _outcome(command: click.Command, name: str) -> tuple[int, str]:
+    try:
+        return _invoke(command, name), ""
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        return error.exit_code, ""
+    except click.UsageError as error:
+        path = error.ctx.command_path if error.ctx else name
+        return error.exit_code, f"{' '.join(error.format_message().split())} See `{path} --help`."
     except AenvError as error:
-        print(f"aenv: {error}", file=sys.stderr)
-        return 1
-    except SystemExit as ending:
-        if not isinstance(ending.code, int | None):
-            print(ending.code, file=sys.stderr)
-            return 1
-        return ending.code or 0
-    return 0
+        return getattr(error, "exit_status", 1), str(error)
+    except BrokenPipeError:
+        return 128 + signal.SIGPIPE, ""
+    except OSError as error:
+        subject = f"{escaped(error.filename)}: " if error.filename else ""
+        return 1, f"{subject}{error.strerror or error}"
+    except UnicodeEncodeError as error:
+        return 1, f"{error.object[:100]!a} is not valid {error.encoding}"
+    except (KeyboardInterrupt, click.Abort):
+        return 128 + signal.SIGINT, ""
+    except Stopped as stop:
+        return 128 + stop.number, ""
 
 
-def main() -> None:
+def _run(command: click.Command, name: str) -> None:
     status = 1
 
     # Registered first, it runs last, in place of the interpreter's teardown. A thread of the S3 or
@@ -153,8 +86,24 @@ def main() -> None:
     @atexit.register
     def leave() -> None:
         for stream in filter(None, (sys.stdout, sys.stderr)):
-            stream.flush()
+            with contextlib.suppress(OSError):
+                stream.flush()
         os._exit(status)
 
-    status = _run()
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    status, complaint = _outcome(command, name)
+    if complaint:
+        with contextlib.suppress(OSError):
+            say("\n".join(map(escaped, f"{name}: {complaint}".split("\n"))))
     sys.exit(status)
+
+
+def main() -> None:
+    _run(aenv, "aenv")
+
+
+def snapshot_image() -> None:
+    from agentenv.cli.commands import images
+
+    _run(images.snapshot_image, "aenv-snapshot-image")

@@ -1,26 +1,29 @@
-"""Runs one build: its base, the steps that are not cached, and a last boot."""
+"""Runs one build: for each stage its base and the steps that are not cached, then a last boot."""
 
 import contextlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from agentenv.catalog.schema import now
 from agentenv.errors import naming
 from agentenv.guest import usage
 from agentenv.images.debian import USER
 from agentenv.images.logins import Login
+from agentenv.programs import ARCHITECTURES
 from agentenv.sandboxes.booting import reboot, watched
 from agentenv.sandboxes.host import Host
 from agentenv.sandboxes.microvm import MicroVm
 from agentenv.snapshots import cache, names
 from agentenv.snapshots.holds import Hold
 from agentenv.snapshots.manifest import Manifest
+from agentenv.snapshots.store import Change
 from agentenv.templates import workshop
 from agentenv.templates.accounts import ensure_user
 from agentenv.templates.copying import Uploads
 from agentenv.templates.images import Images
 from agentenv.templates.records import Line
 from agentenv.templates.sizes import Templates, grown
-from agentenv.templates.steps import Performer, Step
+from agentenv.templates.steps import Performer, Scope, Step
 from agentenv.vmm.interface import MachineSize
 
 _E2B_BASES = ("e2bdev/base", "e2bdev/base:latest", "docker.io/e2bdev/base:latest")
@@ -31,11 +34,19 @@ _GRACE_SECONDS = 60
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Stage:
     image: str | None
     template: str | None
-    login: Login | None
     steps: tuple[Step, ...]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    # The last becomes the template. The others are only copied from.
+    stages: tuple[Stage, ...]
+    # A Dockerfile's escape character. With one, the steps follow Docker's rules, and not E2B's.
+    escape: str | None
+    login: Login | None
     # The first that may not come from the cache, counting the base as 0.
     forced_from: int | None
     start_command: str | None
@@ -75,47 +86,107 @@ class Builder:
         self._recipe, self._log = recipe, log
         self._holds = contextlib.ExitStack()
         self._guest = contextlib.AsyncExitStack()
-        # Started for the first step that is not cached.
+        # Started for a stage's first step that is not cached.
         self._machine: MicroVm | None = None
         self._disk_id: str
+        self._stage_disks: list[str] = []
+        self._stage_archives: dict[str, Path] = {}
+        # The keys of the steps that have run. Stages that share steps share them even if forced.
+        self._fresh: set[str] = set()
 
     async def build(self) -> Hold:
+        *earlier, last = self._recipe.stages
         with self._holds:
+            for number, stage in enumerate(earlier, 1):
+                title = f"stage {number} of {len(self._recipe.stages)}"
+                self._log.note(title.capitalize())
+                with naming(title):
+                    async with self._guest:
+                        await self._build_stage(stage, is_source=True)
+                self._stage_disks.append(self._disk_id)
+                self._machine, self._stage_archives = None, {}
+            if earlier:
+                self._log.note("The last stage")
             async with self._guest:
-                await self._begin()
-                for number, step in enumerate(self._recipe.steps, 1):
-                    self._log.step = str(number)
-                    title = f"step {number} of {len(self._recipe.steps)} ({step})"
-                    with naming(title):
-                        await self._take(number, title, step)
+                await self._build_stage(last, is_source=False)
                 self._log.step = "finalize"
                 lacking = await self._lacking_bytes()
             with naming("the last boot"):
                 return await self._finish(lacking)
 
+    async def _build_stage(self, stage: Stage, *, is_source: bool) -> None:
+        self._log.step, escape = "base", self._recipe.escape
+        await self._begin(stage, is_source=is_source)
+        if escape:
+            await self._assume_dockers_defaults()
+        architecture = ARCHITECTURES[self._host.settings.machine.architecture].debian_name
+        scope = Scope(escape, architecture) if escape else None
+        for number, step in enumerate(stage.steps, 1):
+            self._log.step = str(number)
+            title = f"step {number} of {len(stage.steps)} ({step})"
+            with naming(title):
+                if work := await self._resolved(scope, step) if scope else step:
+                    await self._take(number, title, work)
+                else:
+                    self._log.note(f"S{title[1:]}")
+
+    async def _resolved(self, scope: Scope, step: Step) -> Step | None:
+        if step.kind == "COPY_FROM":
+            step = replace(step, files_key=self._stage_disks[int(step.argument(0))])
+        return await scope.resolve(
+            step, (await self._store.manifest(self._disk_id)).defaults.environment
+        )
+
+    async def _stage_archive(self, disk_id: str) -> Path:
+        if disk_id not in self._stage_archives:
+            packing = self._uploads.packed(self._store, disk_id)
+            self._stage_archives[disk_id] = await self._guest.enter_async_context(packing)
+        return self._stage_archives[disk_id]
+
     async def _cached(self, number: int, key: str) -> Hold | None:
         forced = self._recipe.forced_from
-        if self._machine or (forced is not None and number >= forced):
+        if self._machine or (forced is not None and number >= forced and key not in self._fresh):
             return None
         return await cache.find(self._store, key)
 
-    async def _begin(self) -> None:
-        image, template = self._recipe.image, self._recipe.template
+    async def _begin(self, stage: Stage, *, is_source: bool) -> None:
+        image, template = stage.image, stage.template
         if image in _E2B_BASES:
             image, template = self._host.settings.image.resolver.e2b_base_image, names.BASE
         if image:
             self._log.note(f"Pulling {image}")
-            disk = await self._images.disk(image, self._recipe.login, self._log.output)
+            # It was given for one image, and other stages' may be in other registries.
+            login = None if is_source else self._recipe.login
+            disk = await self._images.disk(image, login, self._log.output)
             self._disk_id = self._holds.enter_context(disk).id
-            with naming(f"image {image}"):
-                return await self._take(0, f"adding the account '{USER}'", None)
+            if not self._recipe.escape:
+                with naming(f"image {image}"):
+                    await self._take(0, f"adding the account '{USER}'", None)
+            return
         tagged, _ = await self._templates.hold(template or names.BASE, self._holds)
         self._log.note(f"Starting from {tagged.reference}")
         self._disk_id = tagged.snapshot_id
-        if tagged.recipe is None:
+        if tagged.recipe is None or is_source:
             disk = await workshop.clean_disk(self._host, tagged)
             self._disk_id = self._holds.enter_context(disk).id
-        return None
+        if self._recipe.escape and not stage.template:
+            # The image that `base` stands in for names no user.
+            await self._derive("rooted", lambda manifest: manifest.with_user({USER: ""}))
+
+    async def _derive(self, name: str, change: Change) -> None:
+        key = cache.key_of(name, self._disk_id)
+        result = await cache.find(self._store, key) or await self._store.derive(
+            self._disk_id, change, lambda db, snapshot_id: cache.put(db, key, snapshot_id)
+        )
+        self._disk_id = self._holds.enter_context(result).id
+
+    async def _assume_dockers_defaults(self) -> None:
+        def change(manifest: Manifest) -> Manifest:
+            defaults = manifest.with_user({"": "root"}).defaults
+            workdir = "/" if defaults.workdir == "~" else defaults.workdir
+            return manifest.changed(defaults=defaults.model_copy(update={"workdir": workdir}))
+
+        await self._derive("docker", change)
 
     async def _guest_on_the_disk(self) -> MicroVm:
         self._machine = self._machine or await self._guest.enter_async_context(
@@ -124,16 +195,15 @@ class Builder:
         return self._machine
 
     async def _take(self, number: int, title: str, step: Step | None) -> None:
-        key = cache.key_of(
-            "step", self._disk_id, step and (step.kind, step.arguments, step.files_key)
-        )
+        key = cache.key_of("step", self._disk_id, step and step.facts)
         result = await self._cached(number, key)
         self._log.note(f"{title[0].upper()}{title[1:]}{': cached' if result else ''}")
         if not result:
             machine = await self._guest_on_the_disk()
             seconds = self._host.settings.template.step_timeout_secs
             if step:
-                work = Performer(machine, self._uploads, seconds, self._log.output).perform(step)
+                means = self._uploads, seconds, self._log.output, self._stage_archive
+                work = Performer(machine, *means).perform(step)
             else:
                 work = ensure_user(machine.link, USER)
             await watched(machine, work, seconds + _GRACE_SECONDS)
@@ -145,6 +215,7 @@ class Builder:
                     lambda manifest: manifest.changed(defaults=defaults),
                     lambda db, snapshot_id: cache.put(db, key, snapshot_id),
                 )
+            self._fresh.add(key)
         self._disk_id = self._holds.enter_context(result).id
 
     async def _lacking_bytes(self) -> int:
@@ -157,7 +228,7 @@ class Builder:
         recipe, base = self._recipe, await self._store.base_manifest()
         commands = {"start_command": recipe.start_command, "ready_command": recipe.ready_command}
         key = cache.key_of("boot", self._disk_id, commands, recipe.size, lacking, base.id)
-        if found := await self._cached(len(recipe.steps) + 1, key):
+        if found := await self._cached(len(recipe.stages[-1].steps) + 1, key):
             self._log.note("The last boot: cached")
             return found
 

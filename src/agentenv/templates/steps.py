@@ -1,9 +1,18 @@
 """What each step of a build does to a guest and to its defaults."""
 
+import asyncio
+import contextlib
+import json
 import posixpath
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import stat
+import sys
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from e2b_dockerfile_utils import ShellLex
 
 from agentenv.errors import BuildError, InvalidRequest, Unsupported
 from agentenv.guest import commands, files
@@ -23,6 +32,31 @@ _ARITIES = {
     "USER": (1, 1),
     **dict.fromkeys(("EXPOSE", "VOLUME", "LABEL"), (0, 10_000)),
 }
+# For a Dockerfile's steps. docs/images.md has their arguments.
+_DOCKER_ARITIES = {
+    **{kind: _ARITIES[kind] for kind in ("COPY", "ENV", "WORKDIR", "USER")},
+    "ARG": (1, 2),
+    "EXEC": (1, 10_000),
+    "COPY_FROM": (5, 10_000),
+    "WRITE": (6, 6),
+}
+_COPIES = "COPY", "COPY_FROM", "WRITE"
+# What execve takes for one string.
+_LONGEST_WORD = 128 * 1024
+_LARGEST_EXPANSION = 16 << 20
+_PATTERN = re.compile(r"\$\{[^}]?\w*[#%/]")
+_EXPANSION_SECONDS = 30
+_EXPANDER = """
+import json, resource, sys
+from e2b_dockerfile_utils import ShellLex
+resource.setrlimit(resource.RLIMIT_AS, (1 << 29, 1 << 29))
+resource.setrlimit(resource.RLIMIT_CPU, (2, 2))
+word, options = json.load(sys.stdin)
+try:
+    json.dump([ShellLex(**options).process_word(word)[: 1 << 24], None], sys.stdout)
+except ValueError as error:
+    json.dump([None, str(error)], sys.stdout)
+"""
 _VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{(\w+)(?:(:?[-+])((?:[^{}]|\{[^{}]*\})*))?\})")
 
 
@@ -31,19 +65,37 @@ class Step:
     kind: str
     arguments: tuple[str, ...]
     files_key: str | None = None
+    # The rest is for a Dockerfile's steps.
+    label: str | None = None
+    # Nothing in it is left to expand.
+    is_literal: bool = False
+    # What ARG has set, which only an EXEC sees.
+    variables: tuple[tuple[str, str], ...] = ()
 
-    def check(self) -> None:
-        if self.kind not in _ARITIES:
+    def check(self, earlier_stages: int | None = None) -> None:
+        """The number is None unless it is a Dockerfile's."""
+        arities = _ARITIES if earlier_stages is None else _DOCKER_ARITIES
+        if self.kind not in arities:
             raise Unsupported(f"a step of type {self.kind[:50]!r}")
-        least, most = _ARITIES[self.kind]
+        least, most = arities[self.kind]
         if not least <= len(self.arguments) <= most:
             raise InvalidRequest(f"{self.kind} takes from {least} to {most} arguments")
         if self.kind in ("ENV", "ARG") and (
-            len(self.arguments) % 2 or any(not key or "=" in key for key in self.arguments[::2])
+            len(self.arguments) % least or any(not key or "=" in key for key in self.arguments[::2])
         ):
             raise InvalidRequest(f"{self.kind} takes names, without '=', and a value after each")
-        if self.kind == "COPY" and not re.fullmatch("[0-7]{0,4}", self.argument(3)):
+        if self.kind in _COPIES and not re.fullmatch("[0-7]{0,4}", self.argument(3)):
             raise InvalidRequest("COPY's mode must be octal, such as 0755")
+        if self.kind == "COPY" and not self.files_key:
+            raise InvalidRequest("COPY needs filesHash")
+        stages = map(str, range(earlier_stages or 0))
+        if self.kind == "COPY_FROM" and self.argument(0) not in stages:
+            raise InvalidRequest("COPY_FROM begins with the number of an earlier stage")
+
+    @property
+    def facts(self) -> tuple[object, ...]:
+        """All that its result depends on, but for the disk."""
+        return self.kind, self.arguments, self.files_key, *[self.variables] * self.is_literal
 
     def argument(self, number: int) -> str:
         return self.arguments[number] if number < len(self.arguments) else ""
@@ -51,7 +103,7 @@ class Step:
     def __str__(self) -> str:
         # Values can be secrets.
         shown = self.arguments[::2] if self.kind in ("ENV", "ARG") else self.arguments
-        return printable(" ".join((self.kind, *shown)).strip()[:300])
+        return printable((self.label or " ".join((self.kind, *shown))).strip()[:300])
 
 
 def expand(text: str, variables: Mapping[str, str]) -> str:
@@ -67,37 +119,145 @@ def expand(text: str, variables: Mapping[str, str]) -> str:
     return _VARIABLE.sub(value, text)
 
 
+async def _expand_apart(word: str, options: Mapping[str, object]) -> str:
+    """A pattern can take any time and memory, so it gets a process with limits."""
+    pipes = asyncio.subprocess.PIPE
+    process = await asyncio.create_subprocess_exec(
+        sys.executable, "-P", "-c", _EXPANDER, stdin=pipes, stdout=pipes, stderr=pipes
+    )
+    try:
+        async with asyncio.timeout(_EXPANSION_SECONDS):
+            said, _ = await process.communicate(json.dumps([word, options]).encode())
+    except TimeoutError:
+        said = b""
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            process.kill()
+        await process.wait()
+    if process.returncode or not said:
+        raise ValueError(f"{word[:100]!r} takes too much time or memory to expand")
+    text, problem = json.loads(said)
+    if problem:
+        raise ValueError(problem)
+    return str(text)
+
+
+@dataclass
+class Scope:
+    """One stage's ARGs. It expands a Dockerfile's words, which may need the image's variables."""
+
+    escape: str
+    # As Docker names it.
+    architecture: str
+    _arguments: dict[str, str] = field(default_factory=dict)
+
+    async def _expand(self, word: str, known: Mapping[str, str], *, is_text: bool = False) -> str:
+        options = {"escape_token": self.escape, "skip_process_quotes": is_text, "env": known}
+        largest = word.count("$") * max(map(len, known.values()), default=0)
+        try:
+            if _PATTERN.search(word) or largest > _LARGEST_EXPANSION:
+                text = await _expand_apart(word, {**options, "skip_unset_env": False})
+            else:
+                lexer = ShellLex(self.escape, False, False, is_text, known, skip_unset_env=False)
+                text = await asyncio.to_thread(lexer.process_word, word)
+        except ValueError as error:
+            raise BuildError(printable(str(error)[-300:])) from None
+        if len(text) >= (_LARGEST_EXPANSION if is_text else _LONGEST_WORD):
+            raise BuildError(f"{word[:100]!r} expands to more than it can hold")
+        return text
+
+    def _predefined(self, name: str) -> str:
+        facts = {"OS": "linux", "ARCH": self.architecture, "PLATFORM": f"linux/{self.architecture}"}
+        return facts.get(re.sub("^(TARGET|BUILD)", "", name), "")
+
+    async def resolve(self, step: Step, environment: Mapping[str, str]) -> Step | None:
+        """None if it leaves a guest nothing to do."""
+        known, words = {**self._arguments, **environment}, list(step.arguments)
+        expanded = {
+            "ARG": range(1, len(words)),
+            "ENV": range(1, len(words), 2),
+            "WORKDIR": [0],
+            "USER": [0],
+            "COPY_FROM": [1, 2, *range(4, len(words))],
+            "EXEC": [],
+        }.get(step.kind, range(1, min(3, len(words))))
+        for at in expanded:
+            words[at] = await self._expand(words[at], known)
+        if step.kind == "ARG":
+            self._arguments[words[0]] = words[1] if words[1:] else self._predefined(words[0])
+            return None
+        if step.kind == "WRITE" and words[5]:
+            words[4] = await self._expand(words[4], known, is_text=True)
+        variables = tuple(sorted(self._arguments.items())) if step.kind == "EXEC" else ()
+        return replace(step, arguments=tuple(words), is_literal=True, variables=variables)
+
+
 @dataclass(frozen=True)
 class Performer:
     machine: MicroVm
     uploads: copying.Uploads
     seconds: float
     say: Callable[[str], None]
+    # The files of a stage, by its disk's ID.
+    stage_archive: Callable[[str], Awaitable[Path]]
+
+    def _word(self, step: Step, number: int) -> str:
+        word = step.argument(number)
+        return word if step.is_literal else expand(word, self.machine.defaults.environment)
 
     async def perform(self, step: Step) -> None:
-        defaults = self.machine.defaults
-        first, second, owner = (expand(step.argument(at), defaults.environment) for at in range(3))
+        first = self._word(step, 0)
         if step.kind == "RUN":
-            await self._run(step.arguments[0], step.argument(1))
-        elif step.kind == "COPY":
-            if not (archive := self.uploads.find(step.files_key or "")):
-                raise BuildError("its files have not been uploaded")
-            mode = int(step.argument(3), 8) if step.argument(3) else None
-            where, link = await self._absolute(second), self.machine.link
-            await copying.copy(
-                link, archive, self.uploads.limit, where, owner or defaults.user, mode
+            await self._run(
+                await shell(self.machine, step.argument(0), step.argument(1), self.seconds)
             )
+        elif step.kind == "EXEC":
+            launch = await shell(self.machine, "", seconds=self.seconds)
+            variables = {**dict(step.variables), **launch.environment}
+            await self._run(replace(launch, arguments=step.arguments, environment=variables))
+        elif step.kind in _COPIES:
+            await self._copy(step)
         elif step.kind in ("ENV", "ARG"):
-            pairs = zip(step.arguments[::2], step.arguments[1::2], strict=True)
-            new = {name: expand(value, defaults.environment) for name, value in pairs}
-            self._set(environment=defaults.environment | new)
+            names = range(0, len(step.arguments), 2)
+            new = {step.arguments[at]: self._word(step, at + 1) for at in names}
+            self._set(environment=self.machine.defaults.environment | new)
         elif step.kind == "WORKDIR":
             self._set(workdir=posixpath.normpath(await self._absolute(first)))
             await make_workdir(self.machine)
         elif step.kind == "USER":
-            await ensure_user(self.machine.link, first)
-            await files.stat(self.machine.link, first, "/")  # It refuses an unknown group.
+            if not step.is_literal:
+                await ensure_user(self.machine.link, first)
+            await files.stat(self.machine.link, first, "/")  # It refuses an unknown user or group.
             self._set(user=first)
+
+    async def _copy(self, step: Step) -> None:
+        link, owner = self.machine.link, self._word(step, 2)
+        if not step.is_literal:
+            owner = owner or self.machine.defaults.user
+        elif owner.isdecimal():
+            owner = f"{owner}:{owner}"
+        mode = int(step.argument(3), 8) if step.argument(3) else None
+        how = copying.Placing(await self._absolute(self._word(step, 1)), owner or None, mode)
+        if step.kind == "WRITE":
+            await self._write(step.argument(0), step.argument(4), how)
+        elif step.kind == "COPY_FROM":
+            stage = await self.stage_archive(step.files_key or "")
+            await copying.copy(link, stage, self.uploads.limit, how, step.arguments[4:])
+        elif archive := self.uploads.find(step.files_key or ""):
+            await copying.copy(link, archive, self.uploads.limit, how)
+        else:
+            raise BuildError("its files have not been uploaded")
+
+    async def _write(self, name: str, text: str, how: copying.Placing) -> None:
+        link, path = self.machine.link, how.destination
+        path = posixpath.join(path, name) if await copying.is_directory(link, path) else path
+        mode = stat.S_IFREG | (0o644 if how.mode is None else how.mode)
+
+        async def pieces() -> AsyncIterator[files.Member | bytes]:
+            yield files.Member(path, mode, int(time.time()))
+            yield text.encode()
+
+        await files.unpack(link, how.owner or "0:0", pieces())
 
     def _set(self, **changes: object) -> None:
         self.machine.defaults = self.machine.defaults.model_copy(update=changes)
@@ -109,11 +269,8 @@ class Performer:
             return await files.home_of(self.machine.link, defaults.user) + path[1:]
         return posixpath.join("/", path)
 
-    async def _run(self, script: str, user: str) -> None:
-        transcript, launch = (
-            Transcript(self.say),
-            await shell(self.machine, script, user, self.seconds),
-        )
+    async def _run(self, launch: commands.Launch) -> None:
+        transcript = Transcript(self.say)
         async with commands.start(self.machine.link, launch) as stream:
             if (ending := await transcript.follow(stream)).wait_status:
                 raise BuildError(transcript.explain(f"it failed with {ending}"))

@@ -1,0 +1,180 @@
+"""A sandbox's life: starting, listing, pausing, forking, rewinding and deleting."""
+
+from typing import Any
+
+import click
+
+from agentenv.cli import lookup, options, tables
+from agentenv.cli.bars import bar
+from agentenv.cli.client import Refusal, Server, route
+from agentenv.cli.terminal import say, tell, warn
+
+_DELETIONS_AT_ONCE = 8
+_COLUMNS: tables.Columns = {
+    "SANDBOX ID": "sandboxID",
+    "TEMPLATE": lambda each: each.get("alias") or each["templateID"],
+    "STATE": "state",
+    "CPU": "cpuCount",
+    "MEM (MiB)": "memoryMB",
+    "DISK (MiB)": "diskSizeMB",
+    "STARTED": tables.when("startedAt"),
+    "METADATA": lambda each: tables.pairs(each["metadata"]),
+}
+_ENDED_COLUMNS: tables.Columns = {
+    "SANDBOX ID": "sandboxID",
+    "ENDED": tables.when("endedAt"),
+    "REASON": "reason",
+    "FAULT": "fault",
+    "MESSAGE": "message",
+}
+
+_state = click.option("--state", type=click.Choice(["running", "paused"]), help="Only these.")
+_selection = options.metadata("Only those that have this label.")
+
+
+def _post(typed: str, action: str, body: dict[str, object]) -> str:
+    sandbox_id = lookup.sandbox_id(server := Server(), typed)
+    server.call("POST", route("/sandboxes/{}/{}", sandbox_id, action), body)
+    return sandbox_id
+
+
+@click.command()
+@options.reference("target")
+@click.option("--cold", is_flag=True, help="TARGET is an image, even if a template has its name.")
+@click.option("--secure", is_flag=True, help="Ask for its token with every command and file.")
+@options.lifetime
+@options.creation
+@click.option("--detach", "-d", is_flag=True, help="Print its ID, and open no shell.")
+def start(target: str, cold: bool, secure: bool, timeout: int, detach: bool, **more: Any) -> int:
+    """Start a sandbox from a template, a snapshot or an image, and open a shell in it.
+
+    When its time is up, it is paused.
+    """
+    server = Server()
+    source = {"image": target} if cold else {"templateID": lookup.reference(server, target)}
+    body = options.creation_body(**more, is_cold=cold) | source
+    body |= {"timeout": timeout, "secure": secure, "autoPause": True}
+    with bar(f"Starting {target}"):
+        sandbox = server.call("POST", "/sandboxes-cold" if cold else "/sandboxes", body)
+    if detach:
+        tell(sandbox["sandboxID"])
+        return 0
+    from agentenv.cli import console
+    from agentenv.cli.guest import Guest
+
+    tell(f"Started sandbox {sandbox['sandboxID']}")
+    return console.shell(Guest.of(server, sandbox))
+
+
+@click.command("list")
+@_selection
+@_state
+@click.option("--ended", is_flag=True, help="Those that have ended, and why.")
+@click.option("--quiet", "-q", is_flag=True, help="Only their IDs.")
+@options.output
+def list_sandboxes(
+    metadata: dict[str, str], state: str | None, ended: bool, quiet: bool, output: str | None
+) -> None:
+    """List sandboxes, newest first."""
+    options.exclusive(ended=ended, metadata=metadata)
+    options.exclusive(ended=ended, state=state)
+    options.exclusive(quiet=quiet, output=output)
+    server = Server()
+    found = list(server.listed("/endings")) if ended else lookup.sandboxes(server, metadata, state)
+    if not quiet:
+        return tables.show(found, _ENDED_COLUMNS if ended else _COLUMNS, output)
+    for each in found:
+        tell(each["sandboxID"])
+    return None
+
+
+@click.command()
+@options.sandbox("running")
+def pause(sandbox: str) -> None:
+    """Pause a sandbox, with its memory."""
+    tell(f"Paused {_post(sandbox, 'pause', {})}")
+
+
+@click.command()
+@options.sandbox("paused")
+@options.lifetime
+def resume(sandbox: str, timeout: int) -> None:
+    """Resume a paused sandbox."""
+    tell(f"Resumed {_post(sandbox, 'connect', {'timeout': timeout})}")
+
+
+@click.command("timeout")
+@options.sandbox("running")
+@click.argument("seconds", type=click.IntRange(0))
+def set_timeout(sandbox: str, seconds: int) -> None:
+    """Set how long a sandbox may run from now."""
+    tell(f"Timeout for {_post(sandbox, 'timeout', {'timeout': seconds})} set to {seconds}s")
+
+
+@click.command()
+@options.sandbox(nargs=-1)
+@_selection
+@_state
+@click.option("--all", "everything", is_flag=True, help="Every sandbox that the key can see.")
+@click.option("--dry-run", is_flag=True, help="Only say which would go.")
+def delete(
+    sandbox: tuple[str, ...],
+    metadata: dict[str, str],
+    state: str | None,
+    everything: bool,
+    dry_run: bool,
+) -> int:
+    """Kill sandboxes, by their IDs or their metadata."""
+    from agentenv.cli.batches import for_each
+
+    if bool(sandbox) + bool(metadata or state) + everything != 1:
+        raise click.UsageError("Give either IDs, or --metadata and --state, or --all.")
+    server = Server()
+    # A mistake in any of them is found before anything goes.
+    ids = [lookup.sandbox_id(server, each) for each in sandbox] or [
+        each["sandboxID"] for each in lookup.sandboxes(server, metadata, state)
+    ]
+
+    def kill(sandbox_id: str) -> str:
+        if dry_run:
+            return f"Would delete sandbox {sandbox_id}"
+        try:
+            server.call("DELETE", route("/sandboxes/{}", sandbox_id))
+        except Refusal as refusal:
+            if sandbox or refusal.code != 404:
+                raise
+            return f"Sandbox {sandbox_id} has ended meanwhile"
+        return f"Deleted sandbox {sandbox_id}"
+
+    if not ids:
+        say("No sandbox matches.")
+    return min(1, for_each("Deleting", list(dict.fromkeys(ids)), kill, _DELETIONS_AT_ONCE))
+
+
+@click.command()
+@options.sandbox("running")
+@click.option("--count", "-n", type=options.POSITIVE, default=1, help="How many. Default: 1.")
+@options.lifetime
+def fork(sandbox: str, count: int, timeout: int) -> int:
+    """Copy a running sandbox, with its processes, and print the copies' IDs."""
+    server = Server()
+    path = route("/sandboxes/{}/fork", lookup.sandbox_id(server, sandbox))
+    with bar("Forking"):
+        results = server.call("POST", path, {"count": count, "timeout": timeout})
+    for result in results:
+        if "error" in result:
+            warn(f"a fork failed: {result['error']['message']}")
+        else:
+            tell(result["sandbox"]["sandboxID"])
+    return any("error" in result for result in results)
+
+
+@click.command()
+@options.sandbox()
+@options.reference("snapshot")
+@click.option("--timeout", type=click.IntRange(0), metavar="SECS", help="How long it may then run.")
+def rewind(sandbox: str, snapshot: str, timeout: int | None) -> None:
+    """Take a sandbox back to a snapshot. It keeps its ID."""
+    snapshot = lookup.reference(Server(), snapshot)
+    sandbox_id = _post(sandbox, "rewind", {"snapshotID": snapshot, "timeout": timeout})
+    tell(f"Rewound {sandbox_id} to {snapshot}")

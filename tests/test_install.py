@@ -1,0 +1,81 @@
+"""The package as a user gets it: in a clean environment, far from the checkout."""
+
+import shutil
+import subprocess
+import sys
+import tomllib
+import zipfile
+
+import pytest
+from harness.fetch import INSTALL_WHEELS, ROOT
+from harness.server import Server, clean_environment
+from packaging.requirements import Requirement
+
+OFFLINE = "--quiet", "--no-index", f"--find-links={INSTALL_WHEELS}"
+
+
+def run(*command, cwd, **variables):
+    environment = clean_environment(**variables)
+    environment.pop("PYTHONPATH", None)
+    return subprocess.check_output(list(map(str, command)), cwd=cwd, env=environment, text=True)
+
+
+@pytest.fixture
+def source(tmp_path):
+    """Without what an earlier build has left in the checkout."""
+    left = shutil.ignore_patterns(".*", "bin", "dist", "__pycache__")
+    copy = shutil.copytree(ROOT, tmp_path / "source", ignore=left)
+    shutil.copy(ROOT / ".gitignore", copy)
+    return copy
+
+
+def as_wheel(source):
+    run(sys.executable, "-m", "pip", "wheel", *OFFLINE, "--no-deps", source, cwd=source.parent)
+    (wheel,) = source.parent.glob("agentenv-*.whl")
+    return wheel
+
+
+def as_git_url(source):
+    for arguments in (["init", "-q"], ["add", "."], ["commit", "-qm", "All"]):
+        run("git", "-c", "user.name=a", "-c", "user.email=a@a.test", *arguments, cwd=source)
+    return f"git+file://{source}"
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("form", [as_wheel, as_git_url])
+def test_an_installation_serves_and_runs_the_main_job(source, tmp_path, monkeypatch, request, form):
+    programs = tmp_path / "venv" / "bin"
+    run(sys.executable, "-m", "venv", programs.parent, cwd=tmp_path)
+    run(programs / "pip", "install", *OFFLINE, form(source), cwd=tmp_path)
+    job = shutil.copy(source / "examples" / "rollouts.py", tmp_path)
+    shutil.rmtree(source)
+
+    monkeypatch.setattr(Server, "command", [programs / "aenv"])
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    monkeypatch.chdir(tmp_path)
+    server = request.getfixturevalue("own_server")(tmp_path / "home")
+    ran = run(programs / "aenv", "run", "base", "echo", "hi", cwd=tmp_path, **server.exports)
+    assert ran == "hi\n"
+    assert server.process.args[0] == programs / "aenv"
+    # Only now, so that the SDK's dependencies cannot stand in for any that the server lacks.
+    run(programs / "pip", "install", *OFFLINE, "e2b", cwd=tmp_path)
+    printed = run(programs / "python", job, cwd=tmp_path, **server.exports)
+    rewards = [line.split()[0] for line in printed.splitlines()]
+    assert (len(rewards), rewards[0], max(rewards)) == (17, "0.25", "1.00")
+
+
+def test_off_linux_it_needs_only_pure_python(source):
+    project = tomllib.loads((source / "pyproject.toml").read_text())
+    wanted = *project["build-system"]["requires"], *project["project"]["dependencies"]
+    assert [
+        each.name
+        for each in map(Requirement, wanted)
+        if not each.marker or each.marker.evaluate({"sys_platform": "darwin"})
+    ] == ["hatchling", "click", "e2b-dockerfile-utils", "rich"]
+    build = "import sys, hatchling.build as b; sys.platform = 'darwin'; print(b.build_wheel('.'))"
+    name = run(sys.executable, "-c", build, cwd=source).strip()
+    assert name.endswith("-py3-none-any.whl")
+    with zipfile.ZipFile(source / name) as wheel:
+        assert "agentenv/cli/commands/sandboxes.py" in wheel.namelist()
+        assert not [each for each in wheel.namelist() if each.startswith("agentenv/bin/")]
