@@ -7,6 +7,7 @@ import tarfile
 import pytest
 from harness.guest import output
 from harness.images import entry, tar_of
+from harness.waiting import eventually
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -99,10 +100,12 @@ def test_a_guest_whose_tar_lies_writes_nothing(aenv, sandbox, tmp_path):
         entry("out\x1b[2J/planted", b"x"),
     )
     sandbox.files.write("/tmp/lie", lie)
-    output(sandbox, "printf '#!/bin/sh\\ncat /tmp/lie' >/usr/bin/tar", user="root")
+    endless = "#!/bin/sh\ncat /tmp/lie; [ $3 = /dev/null ] || cat /dev/zero"
+    sandbox.files.write("/usr/bin/tar", endless, user="root")
     complaint = aenv.complaint("download", sandbox.sandbox_id, "/tmp", tmp_path / "target")
     assert ("inside the target" in complaint, complaint.isprintable()) == (True, True)
     assert list(tmp_path.rglob("*")) == [outside]
+    eventually(lambda: not sandbox.commands.list())
 
 
 PARTS = st.sampled_from(["a", "b", "old", "kept", "..", ".", "", "OUTSIDE", "outside"])

@@ -3,8 +3,10 @@ import re
 import signal
 import socket
 
+import pytest
 from harness.guest import output
 from harness.waiting import eventually
+from harness.world import make_certificate
 
 
 def test_exec_carries_streams_flags_and_statuses(aenv, sandbox):
@@ -22,6 +24,7 @@ def test_exec_carries_streams_flags_and_statuses(aenv, sandbox):
     assert "segmentation" in aenv.complaint("exec", here, "sh", "-c", "kill -SEGV $$", status=139)
     assert "timeout" in aenv.complaint("exec", here, "--timeout=1", "sleep", "100", status=124)
     assert "nobody2" in aenv.complaint("exec", here, "-u", "nobody2", "true", status=125)
+    assert "leave out the group" in aenv.complaint("exec", here, "-u", "1:1", "true", status=125)
 
 
 def test_an_interruption_or_a_closed_pipe_leaves_nothing_running(aenv, server, sandbox):
@@ -107,3 +110,32 @@ def test_port_forward_carries_raw_tcp_and_asks_for_the_token(aenv, server, sandb
     sandbox.kill()
     assert forwarder.wait(120) == 1
     assert sandbox.sandbox_id in forwarder.stderr.read().splitlines()[-1]
+
+
+@pytest.mark.slow
+def test_everything_works_over_tls_and_without_workers(offline, own_server, tmp_path):
+    certificate, key = make_certificate(tmp_path, "127.0.0.1")
+    files = {"AENV_TLS_CERTIFICATE_PATH": certificate, "AENV_TLS_KEY_PATH": key}
+    server = own_server(SSL_CERT_FILE=certificate, AENV_WORKERS=0, **files)
+    wary = offline.using(E2B_API_URL=server.url, E2B_API_KEY=server.key)
+    assert "set SSL_CERT_FILE" in wary.complaint("ls")
+    aenv = wary.using(SSL_CERT_FILE=certificate)
+    here = aenv("start", "base", "-d", "--timeout=900")
+    (tmp_path / "f").write_bytes(data := os.urandom(1 << 20))
+    aenv("upload", here, tmp_path / "f", "d/")
+    aenv("download", here, "d", tmp_path / "back")
+    assert (tmp_path / "back" / "f").read_bytes() == data
+
+    terminal = aenv.terminal("connect", here)
+    terminal.expect(r"\$ ")
+    terminal.type("python3 -m http.server 7000\r")
+    terminal.expect("Serving HTTP")
+    terminal.type("\x1d")
+    assert terminal.finish() == 0
+    forwarder = aenv.spawn("port-forward", here, ":7000")
+    port = int(re.search(r":(\d+) to", forwarder.stdout.readline())[1])
+    with socket.create_connection(("127.0.0.1", port), 120) as client:
+        client.sendall(b"GET /d/f HTTP/1.0\r\n\r\n")
+        assert client.makefile("rb").read().endswith(data)
+        forwarder.send_signal(signal.SIGINT)
+        assert (forwarder.wait(120), forwarder.stderr.read()) == (130, "")

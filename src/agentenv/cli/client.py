@@ -9,7 +9,7 @@ import select
 import socket
 import ssl
 from collections.abc import Iterable, Iterator, Mapping
-from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
+from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection, IncompleteRead
 from typing import Any
 from urllib.parse import SplitResult, quote, unquote, urlencode, urlsplit
 
@@ -81,7 +81,10 @@ class Reply:
     def read(self, size: int) -> bytes:
         """Less only at the end."""
         with self._server.translating():
-            return self._response.read(size)
+            data = self._response.read(size)
+            if len(data) < size and self._response.length:
+                raise IncompleteRead(data, self._response.length)
+        return data
 
     def pieces(self) -> Iterator[bytes]:
         while piece := self.read(PIECE):

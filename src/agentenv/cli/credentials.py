@@ -60,6 +60,10 @@ def load() -> Credentials:
         return checked(url, key, "E2B_API_URL and E2B_API_KEY")
     if (saved := _saved()) and url.rstrip("/") in ("", saved.url):
         return saved
+    if saved:
+        raise ConfigError(
+            "E2B_API_URL is not the URL from `aenv auth`; unset it, or set E2B_API_KEY"
+        )
     raise ConfigError("run `aenv auth`, or set E2B_API_URL and E2B_API_KEY as `aenv serve` prints")
 
 

@@ -22,7 +22,7 @@ from agentenv.errors import AenvError, InvalidRequest, NotFound
 
 _DIRECTORY, _FILE = "FILE_TYPE_DIRECTORY", "FILE_TYPE_FILE"
 _LONGEST_COMPLAINT = 500
-# GNU's and BusyBox's words. The archive is whole, and a running sandbox's files do change.
+# GNU tar's words. The archive is whole, and a running sandbox's files do change.
 _CHANGED = "changed as we read it", "removed before we read it"
 
 
@@ -66,11 +66,16 @@ def _through_tar(guest: Guest, path: str, advance: Advance) -> Generator[Member]
                     yield member, _content_of(file) if file else ()
         except (tarfile.TarError, ValueError, OverflowError, RecursionError) as error:
             damage = str(error)
+        except BaseException:
+            # It would wait for ever for its output to be taken.
+            with contextlib.suppress(AenvError):
+                command.kill()
+            raise
         # Only padding follows the end, and a damaged header looks like the end.
         while rest := output.read(PIECE):
             damage = damage or ("a header is damaged" if rest.strip(b"\0") else None)
     complaint = output.complaint.strip()
-    if command.status == 1 and complaint.endswith(_CHANGED) and not damage:
+    if command.status == 1 and any(each in complaint for each in _CHANGED) and not damage:
         warn(complaint)
     elif command.status or damage:
         raise AenvError(f"tar failed in the sandbox: {escaped(complaint or damage or 'no cause')}")

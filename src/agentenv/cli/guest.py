@@ -10,7 +10,7 @@ from typing import Self
 
 from agentenv.cli import lookup
 from agentenv.cli.client import Json, Refusal, Reply, Server, route
-from agentenv.errors import Conflict
+from agentenv.errors import Conflict, InvalidRequest
 
 _ENVELOPE = struct.Struct(">BI")
 _END_OF_STREAM = 2
@@ -45,6 +45,11 @@ class Guest:
     sandbox_id: str
     token: str | None
     user: str | None = None
+
+    def __post_init__(self) -> None:
+        # The protocol would drop the group without a word.
+        if self.user and ":" in self.user:
+            raise InvalidRequest("--user takes a name or a number; leave out the group")
 
     @classmethod
     def of(cls, server: Server, sandbox: Json, user: str | None = None) -> Self:

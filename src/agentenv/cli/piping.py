@@ -46,9 +46,10 @@ def kept_alive(guest: Guest) -> Iterator[None]:
     is_over, path = threading.Event(), route("/sandboxes/{}/refreshes", guest.sandbox_id)
 
     def refresh() -> None:
-        while not is_over.wait(_REFRESH_SECONDS):
+        while not is_over.is_set():
             with contextlib.suppress(AenvError):
                 guest.server.call("POST", path, {"duration": LIFETIME_SECONDS})
+            is_over.wait(_REFRESH_SECONDS)
 
     threading.Thread(target=refresh, daemon=True).start()
     try:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import click
@@ -114,10 +115,10 @@ def run(
         body = options.creation_body(**more) | {"templateID": lookup.reference(server, image)}
         body |= {"timeout": options.LIFETIME_SECONDS, "autoPause": keep}
         with bar(f"Starting {image}"):
-            guest = Guest.of(server, server.call("POST", "/v2/sandboxes", body), user)
+            guest = Guest.of(server, server.call("POST", "/v2/sandboxes", body))
         try:
             with piping.kept_alive(guest):
-                return _execute(guest, launch, tty=tty, keep=keep)
+                return _execute(replace(guest, user=user), launch, tty=tty, keep=keep)
         finally:
             if keep:
                 say(f"Kept sandbox {guest.sandbox_id}")
