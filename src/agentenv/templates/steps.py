@@ -270,6 +270,9 @@ class Performer:
         return posixpath.join("/", path)
 
     async def _run(self, launch: commands.Launch) -> None:
+        # An image may name a directory that it lacks, and envd would then run this in "/".
+        if self.machine.defaults.workdir != "~":
+            await make_workdir(self.machine)
         transcript = Transcript(self.say)
         async with commands.start(self.machine.link, launch) as stream:
             if (ending := await transcript.follow(stream)).wait_status:
