@@ -34,8 +34,13 @@ def test_the_lab_has_kvm_and_ublk_and_gives_back_output_and_status():
 
 @slow
 def test_an_ordinary_user_runs_the_main_job_on_kvm():
-    test = "python -m pytest -s --timeout=9000 tests/test_rootless.py -k the_example_runs"
-    result = lab("sh", "-c", f"chmod 666 /dev/fuse /dev/net/tun /dev/kvm && {test}")
+    # As on Ubuntu, only its ancestors may read a process's memory. The lab's cgroups are v2.
+    script = """
+        chmod 666 /dev/fuse /dev/net/tun /dev/kvm
+        echo 1 >/proc/sys/kernel/yama/ptrace_scope
+        python -m pytest -s --timeout=9000 tests/test_rootless.py -k 'example or delegated'
+    """
+    result = lab("sh", "-ec", script)
     print(result.stdout, result.stderr)
     assert result.returncode == 0
     assert re.search(r"Sandboxes run on .* on KVM", result.stdout)

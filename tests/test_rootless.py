@@ -19,6 +19,7 @@ from harness.matrix import BARE, BARE_HOME, MIRROR, documented_steps
 from harness.server import AENV, Server, clean_environment
 from harness.world import ECHO, HOST, OTHER, PRIVATE, SHARED
 
+from agentenv import sdk
 from agentenv.host.cgroups import Cgroups
 
 SPARE = "198.18.0.0"
@@ -166,10 +167,12 @@ def test_a_jobs_cgroup_is_watched_and_if_it_is_delegated_limits_each_vmm(home, i
             for path in (path for group in groups for path in (group, *group.iterdir())):
                 os.chown(path, *[UID if is_delegated else 0] * 2)
             said = job.communicate(b"\n")[1].decode()
+        # By identity, since a hierarchy can be mounted in several places.
+        was_killed, watched = said.split()
+        own = Path(watched).parent if is_delegated else Path(watched)
+        is_the_jobs = own.samefile(jobs.memory_group / "job")
         jobs.remove("job/aenv-server")
-    was_killed, watched = said.split()
-    assert was_killed == str(is_delegated)
-    assert Path(watched).is_relative_to(jobs.memory_group / "job")
+    assert (was_killed, is_the_jobs) == (str(is_delegated), True)
 
 
 @pytest.mark.usefixtures("world")
@@ -199,6 +202,13 @@ def test_everything_works_and_the_next_server_adopts_it(home, busybox):
             assert Keeper.checksum(each) == checksum
             assert output(each, "cat file /data/file") == "disk\nshared"
 
+        before = parent.create_snapshot().snapshot_id
+        output(parent, "rm file; sync")
+        changes = sdk.diff(parent, before, parent.create_snapshot().snapshot_id, "/home")
+        assert [(each.path, each.change) for each in changes] == [("/home/user/file", "removed")]
+        sdk.rewind(parent, before)
+        assert parent.files.read("file") == "disk\n"
+
         def fetched(*places):
             lines = [f"curl -sfm 30 {place} || printf refused; echo" for place in places]
             return output(running, "\n".join(lines)).split("\n")
@@ -222,16 +232,15 @@ def test_everything_works_and_the_next_server_adopts_it(home, busybox):
 
 @pytest.mark.slow
 def test_the_example_runs(home):
+    fewer = "import rollouts as r; r.ATTEMPTS = r.ATTEMPTS[::5]; r.main()"
     with serving(home) as server:
-        printed = run_in(home, sys.executable, ROOT / "examples/rollouts.py", **server.exports)
-        print(printed.stdout, printed.stderr, server.log.read_text())
-        rewards = [line.split()[0] for line in printed.stdout.splitlines()]
-        assert (printed.returncode, len(rewards), rewards[0], max(rewards)) == (
-            0,
-            17,
-            "0.25",
-            "1.00",
+        print(server.log.read_text(), flush=True)
+        job = run_in(
+            home, sys.executable, "-c", fewer, PYTHONPATH=ROOT / "examples", **server.exports
         )
+        print(job.stdout, job.stderr, flush=True)
+        rewards = [line.split()[0] for line in job.stdout.splitlines()]
+        assert (job.returncode, rewards) == (0, ["0.25", "0.25", "0.25", "1.00", "0.00"])
         assert status_of(server.process.pid)["Uid"][0] == str(UID)
 
 

@@ -16,8 +16,8 @@ from agentenv.errors import HostError
 from agentenv.host import linux
 from agentenv.images import tools
 
-# usrmerge would move a name that begins with "lib".
-_LIBRARY, _PRELOAD = "fakeroot.so", "etc/ld.so.preload"
+# From anywhere else, usrmerge would move the library.
+_LIBRARY, _PRELOAD = "usr/fakeroot.so", "etc/ld.so.preload"
 _DEVICES = ("dev/null", "dev/zero", "dev/random", "dev/urandom")
 # The host's tar unpacks the first packages, and dpkg then leaves their directories as they are.
 _OWN_DIRECTORIES = """
@@ -75,7 +75,8 @@ def bootstrap(
     owners and modes right."""
     unpacked = root.with_name("fakeroot")
     tools.bootstrap(unpacked, ["--variant=extract", "--include=fakeroot"], source, progress)
-    (root / "etc").mkdir(parents=True)
+    for name in (_LIBRARY, _PRELOAD):
+        (root / name).parent.mkdir(parents=True)
     shutil.copy(next(unpacked.glob("usr/lib/*/libfakeroot/libfakeroot-sysv.so")), root / _LIBRARY)
     (root / _PRELOAD).write_text(f"/{_LIBRARY}\n")
     listing: list[str] = []
