@@ -143,6 +143,7 @@ prepare_for_tests() {
     [ -z "$prefix" ] || fail "this needs root or sudo; scripts/run does not"
     prepare ip=iproute2 unshare=util-linux umoci=umoci skopeo=skopeo \
         htpasswd=apache2-utils openssl=openssl "$@"
+    compgen -G '/usr/lib/postgresql/*/bin/postgres' >/dev/null || install_packages postgresql
     # Up to version 7, QEMU's own package has it.
     [ -x /usr/lib/qemu/virtiofsd ] || need /usr/libexec/virtiofsd=virtiofsd
 }

@@ -11,6 +11,7 @@ from agentenv.host import linux, probes
 pytest.register_assert_rewrite("harness")
 
 from harness.buckets import Faults, Minio  # noqa: E402
+from harness.cluster import Fronted, Postgres  # noqa: E402
 from harness.images import Layout, busybox_layer, make_odd_layers  # noqa: E402
 from harness.registries import Front, Registry  # noqa: E402
 from harness.server import Server, copy_home  # noqa: E402
@@ -24,6 +25,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--through-a-gateway", action="store_true", help="for the shared server")
 
 
 def pytest_configure():
@@ -62,9 +67,19 @@ def prepared_home(scratch):
 
 
 @pytest.fixture(scope="session")
-def shared_server(scratch, prepared_home):
-    server = Server(copy_home(prepared_home, scratch / "shared")).start()
-    yield server
+def postgres():
+    with Postgres.running() as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def shared_server(scratch, prepared_home, request):
+    server = Server(home := copy_home(prepared_home, scratch / "shared"))
+    if request.config.getoption("--through-a-gateway"):
+        postgres, key = request.getfixturevalue("postgres"), f"e2b_{'0' * 40}"
+        url, store = postgres.url(postgres.new_database()), home / "snapshot-store"
+        server = Fronted(home, AENV_DATABASE_URL=url, AENV_API_KEY=key, AENV_SNAPSHOT_STORE=store)
+    yield server.start()
     server.close()
 
 

@@ -51,7 +51,7 @@ def test_a_home_of_the_first_release_opens_whole(own_server, tmp_path):
     del server.variables["PYTHONPATH"]
     for number in (signal.SIGKILL, signal.SIGTERM):
         server.restart(number)
-        assert server.query("select * from alembic_version") == [("3",)]
+        assert server.query("select * from alembic_version") == [("4",)]
         assert server.query("pragma foreign_key_check") == []
         assert server.request("GET", content, token).text == "stored"
         assert (sdk.ending(killed).reason, sdk.ending(killed).fault) == ("killed", "workload")

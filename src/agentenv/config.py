@@ -42,7 +42,7 @@ _IGNORED = re.compile(
     r"|firecracker\.(boot_args|work_dir|serial_dir|version|url"
     r"|log_level|socket_\w+)|machine\.disk_rate_limit\.(bandwidth_burst_bytes|iops_burst)"
     r"|snapshot\.(local_cache_path|image_publish)"
-    r"|cluster|node_identity|pool|ublk|p2p|observability)(\.|$)"
+    r"|cluster\.scheduler_\w+|node_identity|pool|ublk|p2p|observability)(\.|$)"
 )
 # The original's names for these.
 _OTHER_KEYS = {"backend.oss.cache_max_size_gb": "snapshot.cache_max_size_gb"}
@@ -325,13 +325,39 @@ class SnapshotSettings(_Section):
     max_depth: Annotated[int, Field(ge=2, le=100)] = 12
 
 
+def _check_url(value: str) -> str:
+    parts = urlsplit(value)
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise ValueError("must be a URL, such as http://trainer-1:8000")
+    return value.rstrip("/")
+
+
+def _check_database(value: str) -> str:
+    if not re.fullmatch(r"postgres(ql)?://\S+|sqlite:////.+", value):
+        raise ValueError("must be postgresql://USER:PASSWORD@HOST/NAME, or sqlite:////PATH")
+    return value
+
+
+Url = Annotated[str, AfterValidator(_check_url)]
+
+
+class ClusterSettings(_Section):
+    advertise_url: Url | None = None
+    lease_secs: Annotated[float, Field(ge=3, le=3600)] = 30
+    max_sandboxes: Annotated[int | None, Field(ge=0)] = None
+
+
 class Settings(_Section):
     home_path: Path
     runtime_path: Path
     deps_path: Path
     api_addr: str = "127.0.0.1:8000"
     api_key: Annotated[str | None, Field(pattern=r"^[!-~]+$", repr=False)] = None
-    public_url: str | None = None
+    public_url: Url | None = None
+    database_url: Annotated[
+        Annotated[str, AfterValidator(_check_database)] | None, Field(repr=False)
+    ] = None
+    cluster: ClusterSettings = ClusterSettings()
     workers: Annotated[int, Field(ge=0, le=256)] = min(16, CPUS // 2)
     machine: MachineSettings = MachineSettings()
     vmm: VmmSettings = VmmSettings()
@@ -363,13 +389,11 @@ class Settings(_Section):
             raise ValueError("must be HOST:PORT, such as 127.0.0.1:8000")
         return value
 
-    @field_validator("public_url")
-    @classmethod
-    def _check_url(cls, value: str | None) -> str | None:
-        parts = urlsplit(value or "")
-        if value is not None and (parts.scheme not in ("http", "https") or not parts.hostname):
-            raise ValueError("must be a URL, such as http://trainer-1:8000")
-        return value and value.rstrip("/")
+    @model_validator(mode="after")
+    def _check_cluster(self) -> Self:
+        if self.database_url and not self.api_key:
+            raise ValueError("database_url is set, so set api_key too, alike for the whole cluster")
+        return self
 
     @model_validator(mode="after")
     def _check_bucket(self) -> Self:
@@ -378,6 +402,10 @@ class Settings(_Section):
         if self.snapshot.repository_backend != "oss" and self.backend.oss.bucket:
             log.warning("backend.oss is not used, since snapshot.repository_backend is not oss")
         return self
+
+    def listening_by_default_on(self, address: str) -> Self:
+        is_given = "api_addr" in self.model_fields_set
+        return self if is_given else self.model_copy(update={"api_addr": address})
 
     @property
     def snapshot_store(self) -> Path:

@@ -152,6 +152,45 @@ class PortClosed(GuestUnreachable):
         super().__init__(f"the sandbox is running, but its port is not open: {port}")
 
 
+class Unowned(GuestUnreachable):
+    """No sandbox has a request's token."""
+
+
+class ClusterUnreachable(AenvError):
+    """The cluster's database does not answer, or no longer counts this node."""
+
+
+class NoNode(AenvError):
+    """The cluster has no node that could do it. Nothing has changed."""
+
+
+class NodeUnreachable(AenvError):
+    """Nothing was sent to it."""
+
+    def __init__(self, node_id: str, message: str) -> None:
+        super().__init__(f"{message} [fault: platform]")
+        self.node_id = node_id
+
+
+class NodeBroke(GuestUnreachable):
+    """A node may or may not have done what it was asked."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(f"{message} [fault: platform]")
+
+
+class NodeRefusal(AenvError):
+    """Another node's own error."""
+
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Elsewhere(AenvError):
+    """Another node has the sandbox. Nothing has changed."""
+
+
 class HookFailed(AenvError):
     """The operator's extension refused, or did not answer."""
 

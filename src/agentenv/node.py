@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from agentenv.catalog.database import Database
+from agentenv.cluster.agent import Agent
 from agentenv.config import Settings
 from agentenv.errors import AenvError, HostError, StorageFull
 from agentenv.host import durable
@@ -54,6 +55,9 @@ class Node:
     builds: Builds
     sandboxes: Sandboxes
     differences: Differences
+    cluster: Agent | None
+    # Set if it is to leave its sandboxes running, for the next server.
+    restart: asyncio.Event
 
 
 def _claim(stack: contextlib.ExitStack, directory: Path, setting: str) -> None:
@@ -78,15 +82,19 @@ def claimed(settings: Settings) -> Iterator[None]:
         yield
 
 
-def _assemble(host: Host, registries: Registries, jailer: Jailer) -> Node:
+def _assemble(host: Host, registries: Registries, jailer: Jailer, port: int | None) -> Node:
+    """With no `port`, it serves nothing, and joins no cluster."""
     settings = host.settings
     staging = Staging(settings.home_path / "staging")
     images = Images(host, registries, staging)
     templates = Templates(host, images)
     uploads = Uploads(settings.home_path / "uploads", staging, settings.largest_upload)
     builds = Builds(host, images, templates, uploads)
-    parts = images, templates, builds, Sandboxes(host, jailer), Differences(host)
-    return Node(settings, host, host.store, *parts)
+    sandboxes, agent = Sandboxes(host, jailer), None
+    if settings.database_url and port is not None:
+        sandboxes.join(agent := Agent(host, sandboxes, jailer, port))
+    parts = images, templates, builds, sandboxes, Differences(host)
+    return Node(settings, host, host.store, *parts, agent, asyncio.Event())
 
 
 async def _recover(store: SnapshotStore, jailer: Jailer, sandboxes: Sandboxes) -> None:
@@ -151,6 +159,9 @@ async def _wind_down(node: Node, cgroups: Cgroups) -> None:
     """Leaves no process behind, unless one holds something that could not be stored."""
     await gather_all(node.builds.close(), node.templates.close(), node.images.close())
     await node.host.sharing.stop()
+    if node.restart.is_set():
+        await node.sandboxes.close()
+        return await node.cluster.leave(comes_back=True) if node.cluster else None
     try:
         await node.sandboxes.pause_all()
         await node.store.wind_down()
@@ -159,10 +170,12 @@ async def _wind_down(node: Node, cgroups: Cgroups) -> None:
             f"{error}. What could not be stored is still in memory, and its processes are left"
             " running; fix the cause and start the server again"
         ) from error
-    if node.settings.snapshot.wait_for == "published":
+    if node.settings.snapshot.wait_for == "published" or node.cluster:
         await _publish_what_is_left(node)
+    if node.cluster:
+        await node.cluster.leave(comes_back=False)
     await gather_all(node.store.layers.blockd.stop(), node.host.hub.stop())
-    cgroups.close()
+    return cgroups.close()
 
 
 @contextlib.asynccontextmanager
@@ -208,8 +221,18 @@ async def open_node(
         )
         await volumes.remove_strays()
         host = Host(store, sharing, drivers, boot_files, settings, hub, volumes)
-        node = _assemble(host, registries, jailer)
+        node = _assemble(host, registries, jailer, api_port if joins else None)
         stack.push_async_callback(node.sandboxes.close)
+        if node.cluster:
+            stack.push_async_callback(node.cluster.close)
+            try:
+                await node.sandboxes.admission.measure()
+                await unless(stop, node.cluster.join())
+            except AenvError:
+                if not was_running:
+                    await gather_all(blockd.stop(), hub.stop())
+                    cgroups.close()
+                raise
 
         await _recover(store, jailer, node.sandboxes)
         stack.push_async_callback(_wind_down, node, cgroups)

@@ -85,7 +85,7 @@ def _is_removed(directory):
 
 
 class Server:
-    command = AENV
+    command, role = AENV, "serve"
 
     def __init__(self, home, **variables):
         self.home = Path(home)
@@ -102,7 +102,7 @@ class Server:
     def start(self):
         with open(self.log, "a") as log:
             self.process = subprocess.Popen(
-                [*self.command, "serve"],
+                [*self.command, self.role],
                 env=clean_environment(**self.variables),
                 stdout=subprocess.PIPE,
                 stderr=log,
@@ -124,6 +124,8 @@ class Server:
         self.options = {"api_url": self.url, "sandbox_url": self.url, "api_key": self.key}
         authority = self.exports.get("SSL_CERT_FILE") or self.variables.get("SSL_CERT_FILE")
         self.trust = ssl.create_default_context(cafile=authority) if authority else False
+        if self.role != "serve":
+            return self
         runtime = Path(self.variables.get("AENV_RUNTIME_PATH", self.home / "run"))
         self.cgroups = set(map(Path, json.loads((runtime / "cgroups").read_text())[1].values()))
         return self

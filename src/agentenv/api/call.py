@@ -17,6 +17,7 @@ from agentenv.api import messages
 from agentenv.api.bodies import M, parse, read_whole
 from agentenv.api.uploads import decoded, once
 from agentenv.api.visits import Visit
+from agentenv.cluster.trust import RECEIPTS
 from agentenv.errors import InvalidRequest, TooLarge, Unauthorized
 from agentenv.guest.link import Link
 
@@ -47,6 +48,19 @@ class Call:
     visit: Visit
     link: Link
     route: Route
+
+    @property
+    def is_relayed(self) -> bool:
+        """By a gateway, which goes on to send receipts."""
+        return RECEIPTS in self.request.headers
+
+    async def _content(self) -> AsyncIterator[bytes]:
+        left = self._number_header(RECEIPTS, -1)
+        if left:
+            async for piece in self.request.stream():
+                yield piece
+                if not (left := left - len(piece)):
+                    return
 
     @property
     def user(self) -> str:
@@ -103,7 +117,7 @@ class Call:
 
     async def streamed_messages(self, model: type[M]) -> AsyncIterator[M]:
         held, encoding = bytearray(), self.request.headers.get("connect-content-encoding")
-        async for piece in self.request.stream():
+        async for piece in self._content():
             held += piece
             while len(held) >= _ENVELOPE.size:
                 flags, size = _ENVELOPE.unpack_from(held)

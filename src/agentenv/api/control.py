@@ -9,10 +9,12 @@ from starlette.requests import ClientDisconnect
 
 from agentenv.api import sandboxes
 from agentenv.api.credentials import Credentials
+from agentenv.api.draining import draining_routes
 from agentenv.api.errors import error_response, invalid_input, plain_response
 from agentenv.api.images import image_routes
 from agentenv.api.inspection import inspection_routes
 from agentenv.api.keys import Keys, key_routes
+from agentenv.api.lists import OwnLists, list_routes
 from agentenv.api.monitoring import metrics_routes
 from agentenv.api.reports import report_routes
 from agentenv.api.repository import repository_routes
@@ -26,7 +28,7 @@ from agentenv.node import Node
 from agentenv.sandboxes import endings
 
 
-def _new_app() -> FastAPI:
+def new_app() -> FastAPI:
     app = FastAPI(
         title="AgentENV",
         version=version("agentenv"),
@@ -73,7 +75,7 @@ def control_app(node: Node, credentials: Credentials, keys: Keys, domain: str) -
             elif not owners.may_see(running.sandbox.spec.owner):
                 raise endings.unknown(sandbox_id)
 
-    app, views = _new_app(), sandboxes.Views(credentials, domain)
+    app, views = new_app(), sandboxes.Views(credentials, domain)
     has_domain = node.settings.sandbox_proxy.domains
     # The first has a path that the third would take for a sandbox's ID.
     for router in (
@@ -81,6 +83,8 @@ def control_app(node: Node, credentials: Credentials, keys: Keys, domain: str) -
         sandboxes.starting_routes(node, views),
         sandboxes.finding_routes(node, views),
         sandboxes.changing_routes(node),
+        list_routes(OwnLists(node.store.database)),
+        draining_routes(node),
         inspection_routes(node),
         tree_routes(node),
         key_routes(keys),
@@ -90,7 +94,7 @@ def control_app(node: Node, credentials: Credentials, keys: Keys, domain: str) -
         build_routes(node, credentials),
         catalog_routes(node),
         image_routes(node),
-        volume_routes(node.host.volumes, credentials, domain if has_domain else None),
+        volume_routes(node.host.volumes, credentials, lambda: views.domain if has_domain else None),
         content_routes(node.host.volumes, credentials),
     ):
         app.include_router(router, dependencies=[Depends(require_own_sandbox)])

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import hmac
+import os
 import re
 import secrets
 import time
@@ -13,6 +14,8 @@ from typing import Self
 
 from starlette.requests import Request
 
+from agentenv.catalog.shared import SharedDatabase
+from agentenv.cluster import nodes
 from agentenv.config import Settings
 from agentenv.errors import AenvError, ConfigError, Forbidden, Unauthorized
 from agentenv.host import durable
@@ -80,6 +83,21 @@ class Credentials:
             settings.api_key or _stored_secret(directory / "api-key", "e2b_"),
             settings.sandbox.access_token_hash_seed or _stored_secret(directory / "token-seed"),
         )
+
+    @classmethod
+    async def of_cluster(cls, settings: Settings, database: SharedDatabase) -> Self:
+        """A token is good on every node. The first to join brings the seed."""
+        seed, own = (
+            settings.sandbox.access_token_hash_seed,
+            settings.home_path / "secrets" / "token-seed",
+        )
+        proposal = seed or (
+            _stored_secret(own) if os.access(own, os.R_OK) else secrets.token_hex(24)
+        )
+        agreed = await database.run(nodes.agree_on, "token seed", proposal)
+        if seed and seed != agreed:
+            raise ConfigError("sandbox.access_token_hash_seed is not the cluster's; leave it out")
+        return cls(settings.api_key or "", agreed)
 
     def access_token(self, sandbox_id: str) -> str:
         return hmac.new(self.seed.encode(), sandbox_id.encode(), "sha256").hexdigest()

@@ -34,6 +34,10 @@ _BY_TYPE: tuple[tuple[type[Exception], int, str], ...] = (
     (errors.Forbidden, 403, "permission_denied"),
     (errors.TooMany, 429, "resource_exhausted"),
     (errors.Unhealthy, 503, "unavailable"),
+    (errors.Elsewhere, 421, "unavailable"),
+    (errors.ClusterUnreachable, 503, "unavailable"),
+    (errors.NoNode, 503, "unavailable"),
+    (errors.NodeUnreachable, 503, "unavailable"),
     (errors.ShuttingDown, 503, "unavailable"),
     (DeadlineExceeded, 504, "deadline_exceeded"),
     (errors.StorageFull, 507, "internal"),
@@ -58,6 +62,8 @@ _CONNECT_STATUS = {"unimplemented": 501, "internal": 500, "unavailable": 503}
 def _classify(error: Exception) -> tuple[int, str, str]:
     if isinstance(error, errors.FileRefusal):
         return *_BY_GUEST_CODE.get(error.code, (500, "internal")), str(error)
+    if isinstance(error, errors.NodeRefusal):
+        return error.status, "unavailable", str(error)
     for kind, status, code in _BY_TYPE:
         if isinstance(error, kind):
             return status, code, str(error)

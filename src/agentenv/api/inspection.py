@@ -3,25 +3,24 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
-from typing import Annotated, Any
+from typing import Any
 
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Response
 from starlette.responses import JSONResponse
 
-from agentenv.api.wording import Cursor, Limit, paged, rfc3339
-from agentenv.catalog.paging import PageRequest
+from agentenv.api.wording import rfc3339
 from agentenv.errors import AenvError, Conflict, GuestUnreachable, NotRunning, Unhealthy
 from agentenv.guest import commands
 from agentenv.guest.history import Finish, Start
 from agentenv.guest.processes import list_processes
 from agentenv.node import Node
-from agentenv.sandboxes import endings, history
+from agentenv.sandboxes import history
 from agentenv.sandboxes.endings import Ended, Fault
 
 _LISTING_SECONDS, _CHECK_SECONDS = 45, 5
 
 
-def _ending(ended: Ended) -> dict[str, Any]:
+def describe_ending(ended: Ended) -> dict[str, Any]:
     return {"sandboxID": ended.sandbox_id, **vars(ended.ending), "endedAt": rfc3339(ended.time)}
 
 
@@ -54,19 +53,10 @@ async def _answering(sandbox_id: str, seconds: float) -> AsyncIterator[None]:
 def inspection_routes(node: Node) -> APIRouter:
     router, sandboxes, run = APIRouter(), node.sandboxes, node.store.database.run
 
-    @router.get("/endings")
-    async def list_endings(
-        prefix: Annotated[str, Query(alias="idPrefix")] = "",
-        limit: Limit = 100,
-        cursor: Cursor = None,
-    ) -> Response:
-        page = await run(endings.search, prefix, PageRequest(limit, cursor))
-        return paged(page, list(map(_ending, page.items)))
-
     @router.get("/sandboxes/{sandbox_id}/ending")
-    async def describe_ending(sandbox_id: str) -> Response:
+    async def ending(sandbox_id: str) -> Response:
         if ended := await sandboxes.ending_of(sandbox_id):
-            return JSONResponse(_ending(ended))
+            return JSONResponse(describe_ending(ended))
         raise Conflict(f"sandbox {sandbox_id} has not ended")
 
     async def alive_in(sandbox_id: str) -> set[int] | None:

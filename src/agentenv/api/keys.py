@@ -3,11 +3,11 @@
 import hashlib
 import re
 import secrets
-from typing import Annotated, Any, Self
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Response
 from pydantic import Field
-from sqlalchemy import Connection, Row, delete, insert, select, update
+from sqlalchemy import Connection, Row, bindparam, delete, insert, select, update
 from starlette.responses import JSONResponse
 
 from agentenv.api.bodies import StrictBody
@@ -16,9 +16,12 @@ from agentenv.catalog import owners
 from agentenv.catalog.database import Database
 from agentenv.catalog.owners import Quota
 from agentenv.catalog.schema import api_keys, now
+from agentenv.catalog.shared import SharedDatabase
+from agentenv.cluster import catalog, ownership
 from agentenv.errors import Conflict, Forbidden, NotFound
 
 _KEY = re.compile(rb"e2b_[0-9a-f]{48}")
+_OWNER = select(api_keys.c.name).filter_by(digest=bindparam("digest"))
 
 Limit = Annotated[int | None, Field(ge=0, le=10**12)]
 
@@ -49,52 +52,53 @@ def _digest(key: bytes) -> str:
     return hashlib.sha256(key).hexdigest()
 
 
-def _describe(db: Connection, row: Row[Any]) -> dict[str, Any]:
-    return {
-        "id": row.digest[:12],
-        "name": row.name,
-        "quotas": {quota: row.quotas.get(quota) for quota in Quota},
-        "usage": owners.usage(db, row.name),
-        "createdAt": rfc3339(row.created_at),
-    }
-
-
 class Keys:
     """The catalog has only their digests."""
 
-    def __init__(self, database: Database, owners_by_digest: dict[str, str]) -> None:
-        self._database, self._owners = database, owners_by_digest
+    def __init__(self, database: Database | SharedDatabase) -> None:
+        self._database = database
 
-    @classmethod
-    async def load(cls, database: Database) -> Self:
-        query = select(api_keys.c.digest, api_keys.c.name)
-        return cls(database, await database.run(lambda db: dict(db.execute(query).tuples().all())))
+    def _describe(self, db: Connection, row: Row[Any]) -> dict[str, Any]:
+        if isinstance(self._database, Database):
+            usage = owners.usage(db, row.name)
+        else:
+            usage = ownership.usage(db, row.name) | catalog.usage(db, row.name)
+        return {
+            "id": row.digest[:12],
+            "name": row.name,
+            "quotas": {quota: row.quotas.get(quota) for quota in Quota},
+            "usage": {quota: usage[quota] for quota in Quota},
+            "createdAt": rfc3339(row.created_at),
+        }
 
-    def owner_of(self, key: str) -> str | None:
-        return self._owners.get(_digest(key.encode()))
+    async def owner_of(self, key: str) -> str | None:
+        def find(db: Connection) -> str | None:
+            owner: str | None = db.scalar(_OWNER, {"digest": _digest(key.encode())})
+            return owner
 
-    def found_in(self, text: bytes) -> list[bytes]:
-        return [key for key in _KEY.findall(text) if _digest(key) in self._owners]
+        return await self._database.run(find) if _KEY.fullmatch(key.encode()) else None
+
+    async def found_in(self, text: bytes) -> list[bytes]:
+        return [key for key in _KEY.findall(text) if await self.owner_of(key.decode())]
 
     async def create(self, name: str, quotas: Quotas) -> dict[str, Any]:
         key = f"e2b_{secrets.token_hex(24)}"
-        values = {"name": name, "digest": (digest := _digest(key.encode())), "created_at": now()}
+        values = {"name": name, "digest": _digest(key.encode()), "created_at": now()}
 
         def add(db: Connection) -> dict[str, Any]:
             if db.execute(query := select(api_keys).filter_by(name=name)).first():
                 raise Conflict(f"a key named {name!r} exists; delete it first to replace it")
             db.execute(insert(api_keys), {**values, "quotas": quotas.model_dump(by_alias=True)})
-            return _describe(db, db.execute(query).one())
+            return self._describe(db, db.execute(query).one())
 
         described = await self._database.run(add)
-        self._owners[digest] = name
         await self._database.sync()
         return described | {"key": key}
 
     async def listed(self) -> list[dict[str, Any]]:
         query = select(api_keys).order_by(api_keys.c.name)
         return await self._database.run(
-            lambda db: [_describe(db, row) for row in db.execute(query).all()]
+            lambda db: [self._describe(db, row) for row in db.execute(query).all()]
         )
 
     async def set_quotas(self, name: str, quotas: Quotas) -> None:
@@ -108,7 +112,6 @@ class Keys:
         """What it owns stays, for a later key of the same name."""
         change = delete(api_keys).filter_by(name=name)
         self._require(name, await self._database.run(lambda db: db.execute(change).rowcount))
-        self._owners = {digest: owner for digest, owner in self._owners.items() if owner != name}
         await self._database.sync()
 
     @staticmethod

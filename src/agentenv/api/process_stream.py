@@ -2,7 +2,6 @@
 
 import asyncio
 import base64
-import collections
 import contextlib
 import os
 import time
@@ -13,7 +12,8 @@ from starlette.types import Scope
 
 from agentenv.api.call import Call
 from agentenv.api.errors import DeadlineExceeded
-from agentenv.api.peer import Peer, arrival_of, transport_of
+from agentenv.api.peer import Peer, arrival_of, disconnection, transport_of
+from agentenv.api.receipts import LINGER_SECONDS, Progress, Receipts, Relayed
 from agentenv.api.streams import ServerStream
 from agentenv.catalog.schema import now
 from agentenv.guest.commands import CommandStream, Ending, Launch, Output
@@ -22,9 +22,6 @@ from agentenv.guest.protocol import Cause, Frame
 
 T = TypeVar("T")
 
-_QUICKEST_POLL_SECONDS = 0.005
-_SLOWEST_POLL_SECONDS = 0.25
-_LINGER_SECONDS = 5
 # Both are shares of a command's timeout.
 _STARVED, _LEAD = 0.1, 0.1
 _LONGEST_LEAD_SECONDS = 1
@@ -39,44 +36,6 @@ def end_event(ending: Ending) -> dict[str, Any]:
     code = os.WEXITSTATUS(ending.wait_status) if exited else -1
     event = {"exitCode": code, "exited": exited, "status": ending.status}
     return event | ({"error": str(ending)} if code else {})
-
-
-class _Receipts:
-    """Output counts as received once the client's TCP has acknowledged it. What was still on the
-    way when a connection broke is therefore kept for the next one."""
-
-    def __init__(self, stream: CommandStream, peer: Peer) -> None:
-        self._stream, self._peer = stream, peer
-        # A position in the connection, and the position in the stream that it completes.
-        self._marks: collections.deque[tuple[int, int]] = collections.deque()
-        self._has_marks = asyncio.Event()
-
-    def note_sent(self) -> None:
-        if (written := self._peer.written()) is not None:
-            self._marks.append((written, self._stream.position))
-            self._has_marks.set()
-        self.settle()
-
-    def settle(self) -> bool:
-        acknowledged, position = self._peer.has_reached(), None
-        while self._marks and self._marks[0][0] <= acknowledged:
-            _, position = self._marks.popleft()
-        if position is not None:
-            self._stream.acknowledge(position)
-        return position is not None
-
-    async def settle_all(self) -> None:
-        delay = _QUICKEST_POLL_SECONDS
-        while self._marks:
-            await asyncio.sleep(delay)
-            slower = min(2 * delay, _SLOWEST_POLL_SECONDS)
-            delay = _QUICKEST_POLL_SECONDS if self.settle() else slower
-
-    async def keep_settling(self) -> None:
-        while True:
-            await self._has_marks.wait()
-            await self.settle_all()
-            self._has_marks.clear()
 
 
 class ProcessStream(ServerStream):
@@ -153,9 +112,14 @@ class ProcessStream(ServerStream):
         if transport_of(scope).is_closing():
             return
         async with contextlib.AsyncExitStack() as stack:
-            peer = stack.enter_context(contextlib.closing(Peer(transport_of(scope))))
+            client: Progress
+            if self._call.is_relayed:
+                client = relayed = Relayed(self._receive, lambda: self._written)
+                self._receive = relayed.receive
+            else:
+                client = stack.enter_context(contextlib.closing(Peer(transport_of(scope))))
             stream = await self._unless_starved(stack.enter_async_context(self._opening))
-            receipts, ended = _Receipts(stream, peer), False
+            receipts, ended = Receipts(client, stream.acknowledge), False
             if launch := self._launch:
                 words = [word[:_LONGEST_WORD] for word in launch.arguments[:_MOST_WORDS]]
                 self._call.link.note_command(Start(stream.pid, now(), words, launch.user[:100]))
@@ -170,15 +134,20 @@ class ProcessStream(ServerStream):
                     self._note_finish(stream.pid, None)
             if ended:
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(receipts.settle_all(), _LINGER_SECONDS)
+                    async with asyncio.timeout(LINGER_SECONDS):
+                        if self._call.is_relayed:
+                            await disconnection(self._receive)
+                        else:
+                            await receipts.settle_all()
+                receipts.settle()
 
-    async def _pump(self, stream: CommandStream, receipts: _Receipts) -> None:
+    async def _pump(self, stream: CommandStream, receipts: Receipts) -> None:
         while isinstance(event := await stream.next(), Output):
             parts = _STREAMS[event.stream], base64.b64encode(event.data)
             await self.send(b'{"event":{"data":{"%s":"%s"}}}' % parts)
-            receipts.note_sent()
+            receipts.note_sent(stream.position)
         self._note_finish(stream.pid, event)
         if self._launch and Cause.TIMEOUT in event.causes:
             raise self._timeout()
         await self.send({"event": {"end": end_event(event)}}, is_last=True)
-        receipts.note_sent()
+        receipts.note_sent(stream.position)

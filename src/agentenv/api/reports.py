@@ -44,6 +44,63 @@ def _entry(event: journal.Event) -> dict[str, Any]:
     return {"timestamp": rfc3339(event.time), "message": event.text, **fields}
 
 
+def _id_of(node: Node) -> str:
+    """Several nodes of a cluster can be on one host."""
+    return node.cluster.id[:12] if node.cluster else platform.node()
+
+
+def require_this_node(node: Node, node_id: str) -> None:
+    if node_id != _id_of(node) and not (node.cluster and node.cluster.id.startswith(node_id)):
+        raise NotFound(f"node {node_id[:100]!r} not found")
+
+
+async def describe_node(node: Node) -> dict[str, Any]:
+    sandboxes, admission = node.sandboxes, node.sandboxes.admission
+    room = {"freeBytes": admission.free_bytes, "reserveBytes": admission.reserve}
+    live = {
+        "pools": vars(sandboxes.pools.stock),
+        "admission": {"waiting": admission.waiting, **room},
+    }
+    return await node.store.database.run(_from_catalog, node) | live
+
+
+def _from_catalog(db: Connection, node: Node) -> dict[str, Any]:
+    count, vcpus, memory = records.totals(db, State.RUNNING)
+    paused = records.totals(db, State.PAUSED)
+    disk, total = shutil.disk_usage(node.settings.home_path), probes.memory_mib() << 20
+    home = {"mountPoint": str(node.settings.home_path), "device": "", "filesystemType": ""}
+    cpu = {"cpuArchitecture": platform.machine(), "cpuModelName": probes.cpu_name()}
+    model = {"cpuFamily": probes.cpu_field("cpu family"), "cpuModel": probes.cpu_field("model")}
+    return {
+        "id": _id_of(node),
+        "host": platform.node(),
+        "clusterID": "local",
+        "status": node.cluster.state if node.cluster else "ready",
+        "machineInfo": cpu | model,
+        "sandboxCount": count,
+        "sandboxPausedCount": paused[0],
+        "metrics": {
+            "allocatedCPU": vcpus,
+            "allocatedMemoryBytes": memory << 20,
+            "pausedAllocatedCPU": paused[1],
+            "pausedAllocatedMemoryBytes": paused[2] << 20,
+            "cpuCount": os.cpu_count(),
+            "cpuPercent": min(100, round(100 * os.getloadavg()[0] / (os.cpu_count() or 1))),
+            "memoryTotalBytes": total,
+            "memoryUsedBytes": total - probes.available_bytes(),
+            "disks": [{**home, "usedBytes": disk.used, "totalBytes": disk.total}],
+        },
+        "cache": {
+            "limitBytes": node.store.cache.limit,
+            "usedBytes": node.store.cache.used,
+            "unpublishedBytes": node.store.cache.unpublished,
+            "fetchedBytes": dict(node.host.sharing.sources.fetched),
+        },
+        "repositoryNodeID": node.host.sharing.member.node_id,
+        "cachedBuilds": names.build_ids(db),
+    }
+
+
 def report_routes(node: Node) -> APIRouter:
     router, sandboxes, run = APIRouter(), node.sandboxes, node.store.database.run
 
@@ -104,58 +161,13 @@ def report_routes(node: Node) -> APIRouter:
         found = await run(journal.refusals_of, sandbox_id)
         return JSONResponse([{"destination": place, "count": count} for place, count in found])
 
-    async def describe_node() -> dict[str, Any]:
-        admission = sandboxes.admission
-        room = {"freeBytes": admission.free_bytes, "reserveBytes": admission.reserve}
-        live = {
-            "pools": vars(sandboxes.pools.stock),
-            "admission": {"waiting": admission.waiting, **room},
-        }
-        return await run(from_catalog) | live
-
-    def from_catalog(db: Connection) -> dict[str, Any]:
-        count, vcpus, memory = records.totals(db, State.RUNNING)
-        paused = records.totals(db, State.PAUSED)
-        disk, total = shutil.disk_usage(node.settings.home_path), probes.memory_mib() << 20
-        home = {"mountPoint": str(node.settings.home_path), "device": "", "filesystemType": ""}
-        cpu = {"cpuArchitecture": platform.machine(), "cpuModelName": probes.cpu_name()}
-        model = {"cpuFamily": probes.cpu_field("cpu family"), "cpuModel": probes.cpu_field("model")}
-        return {
-            "id": platform.node(),
-            "clusterID": "local",
-            "status": "ready",
-            "machineInfo": cpu | model,
-            "sandboxCount": count,
-            "sandboxPausedCount": paused[0],
-            "metrics": {
-                "allocatedCPU": vcpus,
-                "allocatedMemoryBytes": memory << 20,
-                "pausedAllocatedCPU": paused[1],
-                "pausedAllocatedMemoryBytes": paused[2] << 20,
-                "cpuCount": os.cpu_count(),
-                "cpuPercent": min(100, round(100 * os.getloadavg()[0] / (os.cpu_count() or 1))),
-                "memoryTotalBytes": total,
-                "memoryUsedBytes": total - probes.available_bytes(),
-                "disks": [{**home, "usedBytes": disk.used, "totalBytes": disk.total}],
-            },
-            "cache": {
-                "limitBytes": node.store.cache.limit,
-                "usedBytes": node.store.cache.used,
-                "unpublishedBytes": node.store.cache.unpublished,
-                "fetchedBytes": dict(node.host.sharing.sources.fetched),
-            },
-            "repositoryNodeID": node.host.sharing.member.node_id,
-            "cachedBuilds": names.build_ids(db),
-        }
-
     @router.get("/nodes", dependencies=FOR_THE_OPERATOR)
     async def list_nodes(cluster: Annotated[str, Query(alias="clusterID")] = "local") -> Response:
-        return JSONResponse([await describe_node()] if cluster == "local" else [])
+        return JSONResponse([await describe_node(node)] if cluster == "local" else [])
 
     @router.get("/nodes/{node_id}", dependencies=FOR_THE_OPERATOR)
     async def find_node(node_id: str) -> Response:
-        if node_id != platform.node():
-            raise NotFound(f"node {node_id[:100]!r} not found")
-        return JSONResponse(await describe_node())
+        require_this_node(node, node_id)
+        return JSONResponse(await describe_node(node))
 
     return router

@@ -1,33 +1,24 @@
 """E2B's routes for sandboxes, and AgentENV's."""
 
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
-from urllib.parse import parse_qsl, unquote
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Header, Query, Response
-from pydantic import AwareDatetime
+from fastapi import APIRouter, Header, Response
 from starlette.responses import JSONResponse
 
 from agentenv.api import control_requests as bodies
+from agentenv.api.clustered import gateway
 from agentenv.api.credentials import Credentials
 from agentenv.api.errors import error_body
 from agentenv.api.snapshots import Wait, durability
 from agentenv.api.wording import (
     ENVD_VERSION,
-    EVERYTHING,
-    Cursor,
-    Limit,
-    Several,
-    microseconds_of,
-    paged,
     rfc3339,
-    words_of,
 )
 from agentenv.catalog import owners
-from agentenv.catalog.paging import PageRequest
-from agentenv.errors import AenvError, Conflict, InvalidRequest, Unsupported
+from agentenv.errors import AenvError, Conflict, Unsupported
 from agentenv.node import Node
-from agentenv.sandboxes.records import Filter, Sandbox, Spec, State
+from agentenv.sandboxes.records import Sandbox, Spec, State
 from agentenv.snapshots.records import manifest_of
 from agentenv.templates.sizes import Shape
 
@@ -40,7 +31,7 @@ def _identity(sandbox: Sandbox) -> dict[str, Any]:
     return {**names, "clientID": "aenv", "envdVersion": ENVD_VERSION}
 
 
-def _listed(sandbox: Sandbox) -> dict[str, Any]:
+def listed(sandbox: Sandbox) -> dict[str, Any]:
     options, since = sandbox.spec.options, sandbox.hibernated_at
     return {
         **_identity(sandbox),
@@ -64,8 +55,12 @@ def _listed(sandbox: Sandbox) -> dict[str, Any]:
 @dataclass(frozen=True)
 class Views:
     credentials: Credentials
-    # Always sent: without it the SDKs would make URLs under E2B's own domain.
-    domain: str
+    own_domain: str
+
+    @property
+    def domain(self) -> str:
+        """Always sent: without it the SDKs would make URLs under E2B's own domain."""
+        return front.domain if (front := gateway.get()) else self.own_domain
 
     def access(self, sandbox: Sandbox) -> dict[str, Any]:
         options, view = sandbox.spec.options, {**_identity(sandbox), "domain": self.domain}
@@ -88,22 +83,7 @@ class Views:
         }
         lifecycle = {"autoResume": bool(options.wake_seconds), "onTimeout": sandbox.spec.on_timeout}
         more = {"network": network, "allowInternetAccess": policy.internet, "lifecycle": lifecycle}
-        return _listed(sandbox) | self.access(sandbox) | more
-
-
-def _parse_states(values: list[str] | None) -> list[State]:
-    try:
-        return [State(state) for state in words_of(values)] or list(State)
-    except ValueError:
-        raise InvalidRequest("state must be running, paused, or both with a comma") from None
-
-
-def _parse_metadata(text: str) -> dict[str, str]:
-    try:
-        pairs = parse_qsl(text, keep_blank_values=True, strict_parsing=True, max_num_fields=100)
-    except ValueError:
-        raise InvalidRequest("metadata must be key=value&key=value, with at most 100") from None
-    return {unquote(key): unquote(value) for key, value in pairs}
+        return listed(sandbox) | self.access(sandbox) | more
 
 
 def starting_routes(node: Node, views: Views) -> APIRouter:
@@ -212,26 +192,6 @@ def finding_routes(node: Node, views: Views) -> APIRouter:
                 await node.host.sharing.wait(wait or "usable", head.id, offers.backlog, sandbox_id)
                 detail |= await durability(store, head.id, await offers.is_published(sandbox_id))
         return JSONResponse(detail)
-
-    @router.get("/v2/sandboxes")
-    async def search(
-        state: Several = None,
-        metadata: str = "",
-        template: str | None = None,
-        started_after: Annotated[AwareDatetime | None, Query(alias="startedAfter")] = None,
-        order: Literal["asc", "desc"] = "desc",
-        limit: Limit = 100,
-        cursor: Cursor = None,
-        id_prefix: Annotated[str, Query(alias="idPrefix")] = "",
-    ) -> Response:
-        since = microseconds_of(started_after) if started_after else None
-        wanted = Filter(_parse_states(state), _parse_metadata(metadata), template, since, id_prefix)
-        page = await sandboxes.search(wanted, PageRequest(limit, cursor, order == "asc"))
-        return paged(page, [_listed(sandbox) for sandbox in page.items])
-
-    @router.get("/sandboxes")
-    async def list_running(metadata: str = "") -> Response:
-        return await search([State.RUNNING], metadata, limit=EVERYTHING)
 
     @router.get("/sandboxes/{sandbox_id}/custom-extension-params")
     async def extension_params(sandbox_id: str) -> Response:

@@ -13,13 +13,17 @@ from urllib.parse import urlsplit
 from agentenv.api import tls
 from agentenv.api.app import App
 from agentenv.api.credentials import Credentials
+from agentenv.api.door import Door
 from agentenv.api.http import BACKLOG, HttpServer
 from agentenv.api.keys import Keys
+from agentenv.api.reports import describe_node
 from agentenv.api.workers import Workers
+from agentenv.cluster.nodes import State
 from agentenv.config import Settings
 from agentenv.errors import AenvError, HostError
 from agentenv.host.tasks import gather_all
 from agentenv.node import Node
+from agentenv.sandboxes import records
 
 
 def bind(settings: Settings) -> socket.socket:
@@ -80,20 +84,31 @@ async def serve(
     stop: asyncio.Event,
     announce: Callable[[dict[str, str]], None],
 ) -> None:
-    credentials = Credentials.load(node.settings)
-    app = App(node, credentials, await Keys.load(node.store.database), front.domain)
+    settings, agent, local = node.settings, node.cluster, node.store.database
+    if agent:
+        credentials = await Credentials.of_cluster(settings, agent.database)
+    else:
+        credentials = Credentials.load(settings)
+    keys = Keys(agent.database if agent else local)
+    app = App(node, Door(credentials, keys, lambda: local.run(records.ids)), front.domain)
 
     async def pause_all() -> None:
         """While HTTP still runs, so that open streams are told why they end. A failure is met
         again, and reported, when the node closes."""
         with contextlib.suppress(AenvError):
-            await node.sandboxes.pause_all()
+            await (node.sandboxes.close() if node.restart.is_set() else node.sandboxes.pause_all())
 
     async def wait() -> None:
         # What has been made so far stays, and would only lengthen every collection.
         gc.freeze()
+        if agent:
+            authority = tls.authority_path(settings).read_text() if settings.tls.local_ca else None
+            await agent.serve(authority, lambda: describe_node(node))
         announce(sdk_environment(node.settings, front.url, credentials))
         await stop.wait()
+        if agent:
+            with contextlib.suppress(AenvError):
+                await agent.set_state(State.DRAINING)
 
     if node.settings.workers:
         workers = Workers(app, front.certificate, front.key)

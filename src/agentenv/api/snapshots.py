@@ -1,13 +1,12 @@
 """E2B's routes for snapshots."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Response
 from starlette.responses import JSONResponse
 
 from agentenv.api.control_requests import ExpiryRequest, SnapshotRequest
-from agentenv.api.wording import Cursor, Limit, paged, rfc3339
-from agentenv.catalog.paging import PageRequest
+from agentenv.api.wording import rfc3339
 from agentenv.catalog.schema import now
 from agentenv.errors import InvalidRequest
 from agentenv.node import Node
@@ -28,7 +27,7 @@ def _in(seconds: int | None) -> int | None:
     return None if seconds is None else now() + seconds * 10**6
 
 
-def _snapshot(tagged: names.Tagged) -> dict[str, Any]:
+def describe_snapshot(tagged: names.Tagged) -> dict[str, Any]:
     times = dict.fromkeys(("createdAt", "updatedAt"), rfc3339(tagged.created_at))
     return {
         "snapshotID": tagged.reference,
@@ -50,21 +49,10 @@ def snapshot_routes(node: Node) -> APIRouter:
             sandbox_id, body.name, memory=body.memory, expires_at=expires_at
         )
         sizes = {"cpuCount": spec.vcpus, "memoryMB": spec.memory_mib, "diskSizeMB": spec.disk_mib}
-        return JSONResponse(_snapshot(tagged) | sizes, 201)
-
-    @router.get("/snapshots")
-    async def list_snapshots(
-        sandbox_id: Annotated[str | None, Query(alias="sandboxID")] = None,
-        name: str | None = None,
-        limit: Limit = 100,
-        cursor: Cursor = None,
-    ) -> Response:
-        request = PageRequest(limit, cursor)
-        page = await store.database.run(names.list_taken, sandbox_id, name, request)
-        return paged(page, [_snapshot(tagged) for tagged in page.items])
+        return JSONResponse(describe_snapshot(tagged) | sizes, 201)
 
     @router.get("/snapshots/{reference:path}")
-    async def describe_snapshot(reference: str, wait: Wait = None) -> Response:
+    async def snapshot_info(reference: str, wait: Wait = None) -> Response:
         tagged = await sharing.names.resolve(reference)
         if wait == "published" and tagged.name == names.BASE:
             raise InvalidRequest(f"'{names.BASE}' is never published: each node has its own")
@@ -74,7 +62,7 @@ def snapshot_routes(node: Node) -> APIRouter:
         state = await durability(
             store, tagged.snapshot_id, await sharing.names.is_published(tagged)
         )
-        return JSONResponse(_snapshot(tagged) | state)
+        return JSONResponse(describe_snapshot(tagged) | state)
 
     @router.put("/snapshots/{reference:path}/expiry", status_code=204)
     async def set_expiry(reference: str, body: ExpiryRequest) -> None:

@@ -23,6 +23,7 @@ class ServerStream:
         self._deadline = time.monotonic() + seconds if seconds else None
         self._last_sent = time.monotonic()
         self._is_complete = False
+        self._written = 0
         self._receive: Receive
         self._send: Send
 
@@ -45,9 +46,14 @@ class ServerStream:
         except Exception as error:
             if not self._is_complete:
                 await self._write(envelope({"error": connect_error(error)}, END_OF_STREAM), True)
+        if self._call.is_relayed:
+            await send({"type": "http.response.body"})
 
     async def _write(self, data: bytes, is_last: bool) -> None:
-        await self._send({"type": "http.response.body", "body": data, "more_body": not is_last})
+        # Receipts can be read only for as long as the answer is unfinished.
+        has_more = not is_last or self._call.is_relayed
+        await self._send({"type": "http.response.body", "body": data, "more_body": has_more})
+        self._written += len(data)
         self._last_sent, self._is_complete = time.monotonic(), is_last
 
     async def send(self, message: dict[str, Any] | bytes, *, is_last: bool = False) -> None:

@@ -10,11 +10,11 @@ from sqlalchemy import Connection
 from starlette.responses import JSONResponse
 
 from agentenv.api import template_requests as bodies
+from agentenv.api.clustered import gateway
 from agentenv.api.credentials import Credentials
 from agentenv.api.keys import FOR_THE_OPERATOR
 from agentenv.api.wording import (
     ENVD_VERSION,
-    EVERYTHING,
     Cursor,
     Limit,
     Several,
@@ -35,7 +35,7 @@ from agentenv.vmm.interface import MachineSize
 _LINES_AT_ONCE = 1000
 
 
-def _template(summary: Summary) -> dict[str, Any]:
+def describe_template(summary: Summary) -> dict[str, Any]:
     row, tagged, manifest = summary.template, summary.tagged, summary.manifest
     build = {
         "buildID": tagged.build_id,
@@ -122,6 +122,8 @@ def build_routes(node: Node, credentials: Credentials) -> APIRouter:
             raise InvalidRequest("a hash of files is letters and digits")
         origin = node.settings.public_url or str(request.base_url).rstrip("/")
         whose = f"&owner={quote(owner)}" if (owner := owners.current.get()) else ""
+        if node.cluster and (front := gateway.get()):
+            origin, whose = front.url, f"{whose}&node={node.cluster.id}"
         url = f"{origin}/uploads/{key}?token={credentials.upload_token(owners.scoped(key))}{whose}"
         return JSONResponse({"present": bool(builds.uploads.find(key)), "url": url}, 201)
 
@@ -174,15 +176,6 @@ def catalog_routes(node: Node) -> APIRouter:
     async def spread(reference: str) -> None:
         node.store.collect_soon()
         await node.host.sharing.spread(reference)
-
-    @router.get("/v2/templates")
-    async def list_templates(limit: Limit = 100, cursor: Cursor = None) -> Response:
-        page = await run(records.page_of_templates, PageRequest(limit, cursor))
-        return paged(page, list(map(_template, page.items)))
-
-    @router.get("/templates")
-    async def list_all_templates() -> Response:
-        return await list_templates(EVERYTHING)
 
     @router.post("/templates/tags")
     async def assign_tags(body: bodies.AssignTags) -> Response:
@@ -243,7 +236,9 @@ def catalog_routes(node: Node) -> APIRouter:
         summary = await run(records.summarize, reference)
         tagged = await run(names.tags_of, summary.template.id)
         builds = await run(records.builds_of, summary.template.id, list(Status))
-        return JSONResponse(_template(summary) | {"builds": [_build(b, tagged) for b in builds]})
+        return JSONResponse(
+            describe_template(summary) | {"builds": [_build(b, tagged) for b in builds]}
+        )
 
     @router.delete("/templates/{reference:path}")
     async def delete_template(reference: str) -> Response:

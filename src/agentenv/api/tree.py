@@ -24,7 +24,7 @@ class PruneRequest(StrictBody):
     dry_run: bool = False
 
 
-def _describe(branch: Branch) -> dict[str, Any]:
+def describe_branch(branch: Branch) -> dict[str, Any]:
     first = branch.tags[0]
     return {
         "snapshotID": first.reference,
@@ -55,7 +55,9 @@ def tree_routes(node: Node) -> APIRouter:
 
     @router.get("/snapshot-tree")
     async def list_tree(of: str = "") -> Response:
-        return JSONResponse(list(map(_describe, await (around(of) if of else run(tree.whole)))))
+        return JSONResponse(
+            list(map(describe_branch, await (around(of) if of else run(tree.whole))))
+        )
 
     @router.post("/snapshot-tree/prune")
     async def prune_tree(body: PruneRequest) -> Response:

@@ -4,7 +4,7 @@ import errno
 import os
 import posixpath
 import stat
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Header, Query, Request, Response
@@ -115,11 +115,13 @@ def _remove(tree: Tree, path: bytes) -> None:
             tree.unlink(*left.pop())
 
 
-def volume_routes(volumes: Volumes, credentials: Credentials, domain: str | None) -> APIRouter:
+def volume_routes(
+    volumes: Volumes, credentials: Credentials, domain: Callable[[], str | None]
+) -> APIRouter:
     router = APIRouter()
 
-    def access(volume: Volume) -> dict[str, str]:
-        token, home = credentials.volume_token(volume.id), {"domain": domain} if domain else {}
+    def access(volume: Volume) -> dict[str, str | None]:
+        token, home = credentials.volume_token(volume.id), {"domain": domain()} if domain() else {}
         return {"volumeID": volume.id, "name": volume.name, "token": token, **home}
 
     @router.post("/volumes")

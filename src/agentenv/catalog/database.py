@@ -49,7 +49,7 @@ def _connect(path: Path) -> Connection:
         raise FormatError(f"cannot open {path}: {error.orig}") from error
 
 
-def _migrate(connection: Connection, path: Path) -> None:
+def migrate(connection: Connection, path: Path | str) -> None:
     config = alembic.config.Config(attributes={"connection": connection})
     config.set_main_option("script_location", "agentenv.catalog:migrations")
     try:
@@ -79,7 +79,7 @@ class Database:
             connection = await loop.run_in_executor(thread, _connect, path)
             try:
                 database = cls(path, thread, connection)
-                await database.run(_migrate, path)
+                await database.run(migrate, path)
                 await loop.run_in_executor(thread, _enforce_references, connection)
                 await asyncio.to_thread(durable.sync, path.parent)
                 yield database

@@ -4,10 +4,10 @@ An owner is the name of an API key, and the operator is the empty name. Whatever
 request, in any task or transaction, is done as its key's owner, so no lookup can forget to ask.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from enum import StrEnum
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, Select, func, select, true
 
@@ -26,6 +26,16 @@ class Quota(StrEnum):
     MEMORY = "memoryMB"
     SNAPSHOTS = "snapshots"
     TEMPLATES = "templates"
+
+
+class Allowance(NamedTuple):
+    limits: Mapping[Quota, int]
+    # What the owner has used on other nodes.
+    elsewhere: Mapping[Quota, int]
+
+
+# In a cluster, whose database has the keys.
+allowance: ContextVar[Allowance | None] = ContextVar("allowance", default=None)
 
 
 def may_see(owner: str) -> bool:
@@ -58,18 +68,27 @@ def usage(db: Connection, owner: str) -> dict[Quota, int]:
     return {quota: db.scalar(_use(quota, owner, "")) or 0 for quota in Quota}
 
 
+def check(
+    owner: str, limits: Mapping[Quota, int], more: Mapping[Quota, int], used: Callable[[Quota], int]
+) -> None:
+    for quota, amount in more.items():
+        if (limit := limits.get(quota)) is not None and (taken := used(quota)) + amount > limit:
+            raise OverQuota(
+                f"the key '{owner}' has used {taken} of its quota of {limit} {quota}, and this"
+                f" needs {amount} more; free some, or ask the operator to raise it"
+            )
+
+
 def require_room(
     db: Connection, owner: str, more: Mapping[Quota, int], *, but_sandbox: str = ""
 ) -> None:
     """In the transaction that adds `more`, before it does."""
     if owner == OPERATOR:
         return
-    limits = db.scalar(select(api_keys.c.quotas).filter_by(name=owner)) or {}
-    for quota, amount in more.items():
-        if (limit := limits.get(quota)) is not None:
-            used = db.scalar(_use(quota, owner, but_sandbox)) or 0
-            if used + amount > limit:
-                raise OverQuota(
-                    f"the key '{owner}' has used {used} of its quota of {limit} {quota}, and this"
-                    f" needs {amount} more; free some, or ask the operator to raise it"
-                )
+    own = select(api_keys.c.quotas).filter_by(name=owner)
+    limits, elsewhere = allowance.get() or Allowance(db.scalar(own) or {}, {})
+
+    def used(quota: Quota) -> int:
+        return (db.scalar(_use(quota, owner, but_sandbox)) or 0) + elsewhere.get(quota, 0)
+
+    check(owner, limits, more, used)

@@ -246,6 +246,8 @@ endings = Table(
     # `reason` is in words. sandboxes/endings.py has the values of these two.
     Column("kind", Text, nullable=False, server_default="unknown"),
     Column("fault", Text),
+    # In a cluster's database: the node that ended it, which has its log.
+    Column("node_id", Text),
 )
 
 commands = Table(

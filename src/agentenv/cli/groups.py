@@ -13,6 +13,7 @@ _ALIASES = {
     "snap": "snapshot",
     "templates": "template",
     "keys": "key",
+    "nodes": "node",
 }
 
 

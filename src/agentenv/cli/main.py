@@ -26,7 +26,8 @@ _MODULES = {
     "templates": ("template", "build", "build-interpreter"),
     "images": ("pull", "import", "export"),
     "access": ("auth", "key", "completion"),
-    "node": ("serve", "setup", "doctor", "gc", "verify", "bench", "server"),
+    "cluster": ("node",),
+    "node": ("serve", "gateway", "setup", "doctor", "gc", "verify", "bench", "server"),
 }
 
 

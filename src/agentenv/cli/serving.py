@@ -1,6 +1,7 @@
 """`aenv setup` and `aenv serve`."""
 
 import asyncio
+import resource
 import shlex
 import signal
 from pathlib import Path
@@ -10,7 +11,8 @@ import uvloop
 from agentenv.api import server
 from agentenv.cli.doctor import require_usable_host, require_vmm, settings_with_privileges
 from agentenv.cli.terminal import progress, say
-from agentenv.config import Settings
+from agentenv.config import Settings, load_settings
+from agentenv.gateway import server as gateway_server
 from agentenv.images.dependencies import Dependencies
 from agentenv.node import claimed, open_node
 from agentenv.templates.self_test import Verdicts
@@ -38,6 +40,13 @@ async def _run(settings: Settings, front: server.Front | None) -> None:
     _, port = front.listener.getsockname()[:2] if front else settings.listen_address
     async with open_node(settings, progress, stop, port, joins=front is not None) as node:
         if front and not stop.is_set():
+
+            def restart() -> None:
+                if not stop.is_set():
+                    node.restart.set()
+                stop.set()
+
+            asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, restart)
             await server.serve(node, front, stop, _announce)
 
 
@@ -54,9 +63,22 @@ def setup(config: Path | None) -> None:
 
 def serve(config: Path | None) -> None:
     settings = settings_with_privileges(config)
+    if settings.database_url:
+        settings = settings.listening_by_default_on("0.0.0.0:8000")
     require_usable_host(settings)
     with claimed(settings), server.bind(settings) as listener:
         front = server.Front.of(settings, listener)
         Dependencies(settings).fetch(progress)
         require_vmm(settings)
         uvloop.run(_run(settings, front))
+
+
+def gateway(config: Path | None) -> None:
+    async def run(front: server.Front) -> None:
+        await gateway_server.serve(settings, front, stop_on_signals(), _announce)
+
+    settings = load_settings(config).listening_by_default_on("0.0.0.0:8080")
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    with server.bind(settings) as listener:
+        uvloop.run(run(server.Front.of(settings, listener)))

@@ -6,6 +6,7 @@ import os
 import re
 import secrets
 import shutil
+import signal
 import subprocess
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -157,6 +158,10 @@ class Jailer:
         """Some may have ended."""
         return [jail.process for jail in self._jails if hasattr(jail, "process")]
 
+    def signal_all(self, number: int) -> None:
+        for process in self.processes():
+            process.signal(number)
+
     async def create(self) -> Jail:
         jail = self._jail(self._directory / secrets.token_hex(8))
         with _translating("make a VMM's directory"):
@@ -171,6 +176,8 @@ class Jailer:
         for process in Process.find_under(self._directory):
             jail = jails[process.directory.name] = self._jail(process.directory)
             jail.process = process
+            # The earlier server may have stopped it for want of a lease.
+            process.signal(signal.SIGCONT)
         known = {path.name for path in self._directory.glob("*")} | self._cgroups.names()
         for name in known - jails.keys():
             await self._jail(self._directory / name).destroy()

@@ -104,10 +104,13 @@ class Process:
             self._child.wait()
         self.exited.set()
 
-    async def kill(self) -> None:
+    def signal(self, number: int) -> None:
         if not self.exited.is_set():
             with contextlib.suppress(ProcessLookupError):
-                signal.pidfd_send_signal(self._pidfd, signal.SIGKILL)
+                signal.pidfd_send_signal(self._pidfd, number)
+
+    async def kill(self) -> None:
+        self.signal(signal.SIGKILL)
         try:
             await asyncio.wait_for(self.exited.wait(), _KILL_SECONDS)
         except TimeoutError:

@@ -14,6 +14,7 @@ class Thread(NamedTuple):
     # How often it has been given one.
     turns: int
     is_in_io: bool
+    is_stopped: bool
 
 
 def _read(path: str) -> bytes:
@@ -29,5 +30,6 @@ def threads_of(pid: int) -> dict[int, Thread]:
             with contextlib.suppress(OSError, ValueError):
                 _, delay, turns = map(int, _read(f"{tasks}/{tid}/schedstat").split())
                 place = _read(f"{tasks}/{tid}/wchan")
-                found[int(tid)] = Thread(delay / 1e9, turns, any(each in place for each in _IO))
+                is_in_io = any(each in place for each in _IO)
+                found[int(tid)] = Thread(delay / 1e9, turns, is_in_io, b"signal_stop" in place)
     return found

@@ -63,6 +63,7 @@ GUEST_OUT_OF_MEMORY = Ending(
 HOST_OUT_OF_MEMORY = Ending(
     Reason.OUT_OF_MEMORY, Fault.PLATFORM, "it was lost: the host killed its VMM for lack of memory"
 )
+NODE_LOST = Ending(Reason.NODE_LOST, Fault.PLATFORM, "it was lost with its node")
 STORAGE_FAILED = Ending(
     Reason.STORAGE_FAILURE, Fault.PLATFORM, "it was lost: the server's storage failed"
 )
@@ -85,9 +86,11 @@ def _ended(row: Row[Any]) -> Ended:
     return Ended(row.sandbox_id, row.owner, row.ended_at, ending)
 
 
-def add(db: Connection, sandbox_id: str, owner: str, ending: Ending) -> None:
+def add(
+    db: Connection, sandbox_id: str, owner: str, ending: Ending, node_id: str | None = None
+) -> None:
     cause = {"kind": ending.reason, "fault": ending.fault, "reason": ending.message}
-    values = {"sandbox_id": sandbox_id, "owner": owner, "ended_at": now()}
+    values = {"sandbox_id": sandbox_id, "owner": owner, "ended_at": now(), "node_id": node_id}
     db.execute(insert(endings), values | cause)
 
 

@@ -7,12 +7,14 @@ from dataclasses import replace
 
 from sqlalchemy import Connection
 
+from agentenv.catalog.owners import Quota
 from agentenv.catalog.schema import now
 from agentenv.errors import AenvError, Rewound, VmmError
 from agentenv.host.tasks import gather_all, undone_on_failure
 from agentenv.sandboxes import journal, records
 from agentenv.sandboxes.admission import Admission
 from agentenv.sandboxes.berth import Berth
+from agentenv.sandboxes.claims import Alone, Claims, Sender
 from agentenv.sandboxes.endings import Ending
 from agentenv.sandboxes.hooks import Hooks
 from agentenv.sandboxes.host import Host, Placement
@@ -40,6 +42,7 @@ class Launcher:
     ) -> None:
         self._host, self._database, self._supervisor = host, host.store.database, supervisor
         self._admission, self._pools, self._hooks, self._end = admission, pools, hooks, end
+        self.claims: Claims = Alone()
         self._discards: set[asyncio.Task[None]] = set()
 
     async def obtain(
@@ -82,7 +85,22 @@ class Launcher:
             await self._hooks.start(sandbox, machine.vm.jail.process.pid, is_fresh=is_fresh)
             ends_at = before.ends_at if seconds is None else records.deadline(seconds)
             sandbox = replace(sandbox, state=State.RUNNING, ends_at=ends_at)
-            return sandbox, await self._database.run(commit)
+            async with self.claims.claimed(sandbox, records.needs_of(before)):
+                return sandbox, await self._database.run(commit)
+
+    async def send(self, sandbox: Sandbox, sender: Sender, seconds: int, event: str) -> None:
+        """A new one, which is paused here only for as long as another node needs to take it."""
+
+        def commit(db: Connection) -> None:
+            records.add(db, paused)
+            journal.note(db, sandbox.id, event)
+
+        paused = replace(sandbox, ends_at=now(), resumed_at=now()).with_options(
+            retention_seconds=None
+        )
+        async with self.claims.claimed(paused, {Quota.SANDBOXES: 1}):
+            await self._database.run(commit)
+        await sender(sandbox, seconds)
 
     async def rewind(
         self, sandbox: Sandbox, old: Running | None, head: Manifest, seconds: int | None, event: str

@@ -13,7 +13,6 @@ from sqlalchemy import Connection
 
 from agentenv import logs, metrics
 from agentenv.catalog import owners
-from agentenv.catalog.paging import Page, PageRequest
 from agentenv.catalog.schema import now
 from agentenv.errors import (
     AenvError,
@@ -27,11 +26,12 @@ from agentenv.errors import (
 )
 from agentenv.host.backlog import Backlog
 from agentenv.host.jail import Jailer
-from agentenv.host.tasks import Tasks, gather_all
+from agentenv.host.tasks import Tasks, gather_all, undone_on_failure
 from agentenv.sandboxes import endings, journal, outfitting, records, stalls
 from agentenv.sandboxes.admission import Admission
 from agentenv.sandboxes.booting import reboot
 from agentenv.sandboxes.checkpoints import PAUSED, Checkpoints
+from agentenv.sandboxes.claims import Claims, Sender
 from agentenv.sandboxes.endings import Ended, Ending, Fault, Reason
 from agentenv.sandboxes.hibernation import Hibernation
 from agentenv.sandboxes.hooks import Hooks
@@ -41,7 +41,7 @@ from agentenv.sandboxes.microvm import MicroVm
 from agentenv.sandboxes.offers import Offers
 from agentenv.sandboxes.operations import Operations, Turns
 from agentenv.sandboxes.pools import Pools
-from agentenv.sandboxes.records import Filter, Sandbox, Spec, State
+from agentenv.sandboxes.records import Sandbox, Spec, State
 from agentenv.sandboxes.relief import Relief
 from agentenv.sandboxes.supervisor import Running, Supervisor
 from agentenv.snapshots import names
@@ -111,8 +111,12 @@ class Sandboxes:
         await self.get(sandbox_id)
         return None
 
-    async def search(self, wanted: Filter, request: PageRequest) -> Page[Sandbox]:
-        return await self._database.run(records.search, wanted, request)
+    def join(self, cluster: Claims) -> None:
+        self._launcher.claims = cluster
+
+    @property
+    def running_count(self) -> int:
+        return len(self._running)
 
     def if_running(self, sandbox_id: str) -> Running | None:
         return self._running.get(sandbox_id)
@@ -321,20 +325,24 @@ class Sandboxes:
     async def fork(
         self, sandbox_id: str, count: int, seconds: int, more_metadata: Mapping[str, str]
     ) -> list[Sandbox | AenvError]:
-        # A guest that runs takes the CPU from those that are still to be restored.
-        restored = asyncio.Barrier(count)
+        event = f"forked from {sandbox_id}"
 
-        async def child(placement: Placement, spec: Spec) -> Sandbox | AenvError:
-            sandbox = _new(placement, replace(spec, metadata={**spec.metadata, **more_metadata}))
+        async def start(sandbox: Sandbox, restored: asyncio.Barrier) -> Sandbox:
+            try:
+                machine = await self._launcher.obtain(sandbox, siblings=restored.parties)
+            finally:
+                await restored.wait()
+            async with self._operations.lock(sandbox.id):
+                return (await self._launcher.start(sandbox, machine, seconds, event)).sandbox
+
+        async def child(sandbox: Sandbox, way: asyncio.Barrier | Sender) -> Sandbox | AenvError:
             logs.sandbox_id.set(sandbox.id)
             try:
-                try:
-                    machine = await self._launcher.obtain(sandbox, siblings=count)
-                finally:
-                    await restored.wait()
-                async with self._operations.lock(sandbox.id):
-                    event = f"forked from {sandbox_id}"
-                    return (await self._launcher.start(sandbox, machine, seconds, event)).sandbox
+                if isinstance(way, asyncio.Barrier):
+                    return await start(sandbox, way)
+                async with undone_on_failure(lambda: self._drop_unsent(sandbox.id)):
+                    await self._launcher.send(sandbox, way, seconds, event)
+                return sandbox
             except AenvError as error:
                 return error
 
@@ -342,26 +350,44 @@ class Sandboxes:
             with contextlib.ExitStack() as holds:
                 async with self._operations.lock(sandbox_id):
                     parent = await self._require_running(sandbox_id)
-                    head = holds.enter_context(
-                        await self._checkpoints.snapshot(parent, lambda *_: None)
-                    ).id
-                    spec, origin = parent.sandbox.spec, parent.sandbox.placement.origin or head
-                    holds.enter_context(self._store.holds.take(origin))
-                return await gather_all(
-                    *(child(Placement(head, origin), spec) for _ in range(count))
-                )
+                    taken = await self._checkpoints.snapshot(parent, lambda *_: None)
+                    head, spec = holds.enter_context(taken).id, parent.sandbox.spec
+                    place = Placement(head, parent.sandbox.placement.origin or head)
+                    holds.enter_context(self._store.holds.take(place.origin or head))
+                spec = replace(spec, metadata={**spec.metadata, **more_metadata})
+                senders = await self._launcher.claims.overflow(parent.sandbox, count)
+                # A guest that runs takes the CPU from those that are still to be restored.
+                restored = asyncio.Barrier(max(1, here := count - len(senders)))
+                ways: list[asyncio.Barrier | Sender] = [*[restored] * here, *senders]
+                return await gather_all(*(child(_new(place, spec), way) for way in ways))
 
         return await self._operations.run(f"fork {names.new_id()}", work)
 
-    async def kill(self, sandbox_id: str) -> None:
+    async def _drop_unsent(self, sandbox_id: str) -> None:
+        with contextlib.suppress(AenvError):
+            why = "it did not start: no other node took it"
+            await self.kill(sandbox_id, Ending(Reason.START_FAILURE, Fault.PLATFORM, why))
+
+    async def kill(self, sandbox_id: str, ending: Ending = endings.KILLED) -> None:
         async def work() -> None:
             if running := self._running.get(sandbox_id):
-                await self._end(running, endings.KILLED)
+                await self._end(running, ending)
             else:
                 await self._take(sandbox_id)
-                await self._forget(sandbox_id, endings.KILLED)
+                await self._forget(sandbox_id, ending)
 
         await self._operations.run(sandbox_id, work)
+
+    async def give_up(self, sandbox_id: str, ending: Ending) -> None:
+        """For one that its cluster has ended. Its VMM may be stopped, with an operation waiting."""
+        if (running := self._running.get(sandbox_id)) and running.machine.is_sound:
+            running.fate = ending
+            await running.machine.vm.jail.process.kill()
+        async with self._operations.lock(sandbox_id):
+            if running := self._running.get(sandbox_id):
+                await self._end(running, ending)
+            elif sandbox_id in await self._database.run(records.ids):
+                await self._forget(sandbox_id, ending)
 
     async def _forget(self, sandbox_id: str, ending: Ending) -> None:
         await self._database.run(records.end, sandbox_id, ending)

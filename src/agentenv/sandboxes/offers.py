@@ -64,6 +64,10 @@ def _offer(db: Connection, sandbox_id: str) -> Row[Any] | None:
     return db.execute(_OFFER, {"key": sandbox_id}).first()
 
 
+def is_open(db: Connection, sandbox_id: str) -> bool:
+    return bool((offer := _offer(db, sandbox_id)) and offer.state == Offer.OPEN)
+
+
 def _set(db: Connection, sandbox_id: str, state: Offer | None, generation: int = 0) -> None:
     db.execute(delete(offers).filter_by(sandbox_id=sandbox_id))
     if state:
@@ -105,12 +109,12 @@ class Offers:
 
     async def _due(self, *, is_urgent: bool = False) -> list[str]:
         delay = 0 if is_urgent else self._store.settings.publish_delay_secs * 10**6
-        is_open = exists().where(
+        is_offered = exists().where(
             offers.c.sandbox_id == sandboxes.c.id, offers.c.state == Offer.OPEN
         )
         query = select(sandboxes.c.id).filter_by(state=State.PAUSED).limit(_BATCH)
         query = query.where(
-            sandboxes.c.ends_at <= now() - delay, ~is_open, ~is_lost(sandboxes.c.head)
+            sandboxes.c.ends_at <= now() - delay, ~is_offered, ~is_lost(sandboxes.c.head)
         )
         return await self._database.run(lambda db: list(db.scalars(query)))
 
@@ -121,8 +125,11 @@ class Offers:
         return await self._database.run(lambda db: list(db.scalars(query)))
 
     async def is_published(self, sandbox_id: str) -> bool:
-        offer = await self._database.run(_offer, sandbox_id)
-        return bool(offer and offer.state == Offer.OPEN)
+        return await self._database.run(is_open, sandbox_id)
+
+    async def unpublished(self) -> list[str]:
+        """Some of them."""
+        return await self._due(is_urgent=True)
 
     async def _turns(self, sandbox_id: str) -> list[Turn]:
         await self._member.ready()

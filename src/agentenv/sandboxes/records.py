@@ -5,7 +5,20 @@ from dataclasses import dataclass, field, fields, replace
 from enum import StrEnum
 from typing import Any, Literal
 
-from sqlalchemy import Connection, Row, bindparam, delete, exists, func, insert, or_, select, update
+from sqlalchemy import (
+    Connection,
+    Row,
+    Select,
+    Table,
+    bindparam,
+    delete,
+    exists,
+    func,
+    insert,
+    or_,
+    select,
+    update,
+)
 
 from agentenv.catalog import owners
 from agentenv.catalog.owners import Quota
@@ -152,12 +165,18 @@ def move_paused(sandbox: Sandbox, db: Connection, snapshot_id: str) -> None:
     save(db, replace(sandbox, placement=Placement(snapshot_id), received={}))
 
 
-def require_quota(db: Connection, sandbox: Sandbox) -> None:
+def needs_of(sandbox: Sandbox) -> dict[Quota, int]:
     """For it to run."""
-    spec = sandbox.spec
-    more = {Quota.RUNNING: 1, Quota.VCPUS: spec.vcpus, Quota.MEMORY: spec.memory_mib}
-    more |= {} if sandbox.resumed_at else {Quota.SANDBOXES: 1}
-    owners.require_room(db, spec.owner, more, but_sandbox=sandbox.id)
+    more = {
+        Quota.RUNNING: 1,
+        Quota.VCPUS: sandbox.spec.vcpus,
+        Quota.MEMORY: sandbox.spec.memory_mib,
+    }
+    return more | ({} if sandbox.resumed_at else {Quota.SANDBOXES: 1})
+
+
+def require_quota(db: Connection, sandbox: Sandbox) -> None:
+    owners.require_room(db, sandbox.spec.owner, needs_of(sandbox), but_sandbox=sandbox.id)
 
 
 def end(db: Connection, sandbox_id: str, ending: Ending) -> None:
@@ -200,15 +219,18 @@ def totals(db: Connection, state: State) -> tuple[int, int, int]:
     return count, vcpus, memory
 
 
-def search(db: Connection, wanted: Filter, request: PageRequest) -> Page[Sandbox]:
-    columns = sandboxes.c
-    query = select(sandboxes).where(owners.visible(columns.owner))
+def matching(wanted: Filter, table: Table, pairs: Table) -> Select[Any]:
+    """A cluster's tables have the same columns for this."""
+    columns = table.c
+    query = select(table).where(owners.visible(columns.owner))
     if wanted.id_prefix:
-        query = query.where(columns.id >= wanted.id_prefix, columns.id < f"{wanted.id_prefix}~")
+        # IDs are hexadecimal, so this holds in any collation.
+        query = query.where(columns.id.between(wanted.id_prefix, f"{wanted.id_prefix}g"))
+        query = query.where(columns.id.startswith(wanted.id_prefix, autoescape=True))
     if set(wanted.states) != set(State):
         query = query.where(columns.state.in_(wanted.states))
     for key, value in wanted.metadata.items():
-        pair = sandbox_metadata.c
+        pair = pairs.c
         query = query.where(
             exists().where(pair.sandbox_id == columns.id, pair.key == key, pair.value == value)
         )
@@ -216,4 +238,9 @@ def search(db: Connection, wanted: Filter, request: PageRequest) -> Page[Sandbox
         query = query.where(or_(columns.template_id == name, columns.alias == name))
     if wanted.started_after is not None:
         query = query.where(columns.started_at >= wanted.started_after)
-    return fetch_page(db, query, (columns.started_at, columns.id), request, _sandbox)
+    return query
+
+
+def search(db: Connection, wanted: Filter, request: PageRequest) -> Page[Sandbox]:
+    query = matching(wanted, sandboxes, sandbox_metadata)
+    return fetch_page(db, query, (sandboxes.c.started_at, sandboxes.c.id), request, _sandbox)

@@ -30,6 +30,8 @@ def _stall(running: Running, before: Threads, after: Threads, seconds: float) ->
     )
     if is_stuck:
         return Stall(storage=seconds)
+    if any(thread.is_stopped for thread in after.values()):
+        return Stall(cpu=seconds)
     delay = max((new.delay_seconds - old.delay_seconds for old, new in pairs), default=0)
     return Stall(cpu=delay if delay > _NOISE * seconds else 0)
 

@@ -42,6 +42,8 @@ class Running:
     reclaimed_at: float = 0
     # Its VMM has stopped, and waits for room on the host's disk.
     lacks_room: bool = False
+    # Why its VMM is being killed.
+    fate: Ending | None = None
 
     @property
     def is_hibernating(self) -> bool:
@@ -144,7 +146,7 @@ class Supervisor:
                     await vm.proceed()
                 await running.machine.link.catch_up_clock()
                 return
-            ending = await _ending_for(trouble, running.machine)
+            ending = running.fate or await _ending_for(trouble, running.machine)
             log.warning("sandbox %s ended: %s", sandbox_id, ending)
             await self._end(running, ending)
 

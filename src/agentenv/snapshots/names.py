@@ -51,8 +51,12 @@ class Tagged:
     owner: str = owners.OPERATOR
 
     @property
+    def suffix(self) -> str:
+        return f"{'@' if ':' in self.tag else ':'}{self.tag}"
+
+    @property
     def reference(self) -> str:
-        return f"{self.name or self.template_id}{'@' if ':' in self.tag else ':'}{self.tag}"
+        return (self.name or self.template_id) + self.suffix
 
 
 def tagged_from(row: Row[Any]) -> Tagged:

@@ -37,7 +37,7 @@ def _row(db: Connection, template_id: str, tag: str) -> Row[Any] | None:
     return db.execute(select(tags).filter_by(template_id=template_id, tag=tag)).first()
 
 
-def _is_changed_here(db: Connection, template_id: str, tag: str | None = None) -> bool:
+def is_changed_here(db: Connection, template_id: str, tag: str | None = None) -> bool:
     changes = name_changes.c
     which = [changes.tag.in_([tag, names.EVERY_TAG])] if tag else []
     return bool(db.scalar(select(exists().where(changes.template_id == template_id, *which))))
@@ -81,6 +81,11 @@ class SharedNames:
         while due := await self._due(is_urgent=True):
             await each_of(self._publish, due, _AT_ONCE)
 
+    async def finish_all(self) -> None:
+        """Like `publish_all`, while the backlog runs."""
+        while due := await self._due(is_urgent=True):
+            await each_of(self.backlog.finish, due, _AT_ONCE)
+
     async def _due(self, *, is_urgent: bool = False) -> list[str]:
         changes = name_changes.c
         delay = 0 if is_urgent else self._store.settings.publish_delay_secs * 10**6
@@ -89,7 +94,7 @@ class SharedNames:
         return await self._database.run(lambda db: list(db.scalars(query)))
 
     async def is_published(self, tagged: Tagged) -> bool:
-        is_changed = await self._database.run(_is_changed_here, tagged.template_id, tagged.tag)
+        is_changed = await self._database.run(is_changed_here, tagged.template_id, tagged.tag)
         return tagged.name != names.BASE and not is_changed
 
     async def _publish(self, template_id: str) -> None:
@@ -177,7 +182,7 @@ class SharedNames:
             is_ours = select(exists().where(builds.c.id == tag, builds.c.snapshot_id.is_not(None)))
             if (_BUILD_ID.fullmatch(tag) and db.scalar(is_ours)) or (row and not row.edition):
                 return True, None
-            return _is_changed_here(db, template_id, tag), row and row.edition
+            return is_changed_here(db, template_id, tag), row and row.edition
 
         stands, ours = before = await self._database.run(look)
         if stands or ((ours or has_fallback) and await self._edition(key) == ours):
@@ -244,13 +249,13 @@ class SharedNames:
             borrowed = db.execute(query.where(tags.c.borrowed_at.is_not(None))).all()
             for number, row in enumerate(borrowed):
                 is_idle = number >= _MOST_BORROWED or row.used_at <= now() - days * 86400 * 10**6
-                if is_idle and not _is_changed_here(db, row.template_id):
+                if is_idle and not is_changed_here(db, row.template_id):
                     _drop(db, row.template_id, row.tag)
             shared = select(tags.c.template_id, tags.c.tag).where(tags.c.edition.is_not(None))
             return [(row.template_id, row.tag) for row in db.execute(shared)]
 
         def forget_builds(db: Connection, template_id: str) -> None:
-            if not names.tags_of(db, template_id) and not _is_changed_here(db, template_id):
+            if not names.tags_of(db, template_id) and not is_changed_here(db, template_id):
                 ready = builds.c.template_id == template_id, builds.c.snapshot_id.is_not(None)
                 db.execute(delete(builds).where(*ready))
                 names.delete_if_empty(db, template_id)

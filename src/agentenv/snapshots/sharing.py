@@ -111,8 +111,9 @@ class Sharing:
                 await backlog.finish(subject)
 
     async def spread(self, reference: str) -> None:
-        """After a template's tags have changed. It waits only if the settings say so."""
-        if self._settings.snapshot.wait_for == "published":
+        """After a template's tags have changed. It waits only if the settings say so, or in a
+        cluster, where the next request may go to another node."""
+        if self._settings.snapshot.wait_for == "published" or self._settings.database_url:
             with naming("it is done on this node, but not yet published"):
                 await self.names.backlog.finish(id_for(split(reference)[0]))
 

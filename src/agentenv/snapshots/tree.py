@@ -53,10 +53,21 @@ def _line(db: Connection, snapshot_id: str | None) -> Iterator[Tagged]:
         snapshot_id = db.scalar(_PARENT, {"key": snapshot_id})
 
 
+def nearest_named(db: Connection, snapshot_id: str | None) -> str | None:
+    """Itself or an ancestor. One that the node does not have is named on another."""
+    while snapshot_id and not names.has_tag(db, snapshot_id):
+        if not (row := db.execute(_PARENT, {"key": snapshot_id}).first()):
+            break
+        snapshot_id = row.parent_id
+    return snapshot_id
+
+
 def named_ancestor(db: Connection, snapshot_id: str) -> str | None:
-    """The nearest that another node could know."""
-    found = next(_line(db, db.scalar(_PARENT, {"key": snapshot_id})), None)
-    return found.snapshot_id if found else None
+    return nearest_named(db, db.scalar(_PARENT, {"key": snapshot_id}))
+
+
+def template_under(db: Connection, snapshot_id: str | None) -> str | None:
+    return next((each.template_id for each in _line(db, snapshot_id) if each.recipe), None)
 
 
 def _with_descendants(seeds: Select[tuple[str]] | Collection[str]) -> Select[tuple[str]]:
@@ -89,7 +100,7 @@ def _grow(db: Connection, seeds: Select[tuple[str]] | Collection[str]) -> list[B
         standing[head].append(sandbox_id)
 
     for top in children.keys() - parents.keys():
-        template_id = next((each.template_id for each in _line(db, top) if each.recipe), None)
+        template_id = template_under(db, top)
         left: list[tuple[str, Branch | None]] = [(each, None) for each in children[top]]
         while left:
             snapshot_id, nearest = left.pop()
@@ -122,14 +133,28 @@ def around(db: Connection, snapshot_id: str | None, sandbox_id: str | None = Non
     return _grow(db, seen)
 
 
+def doomed(branches: list[Branch], top: Tagged, keep: Collection[Tagged]) -> list[Tagged]:
+    """A snapshot and its descendants, but for those to `keep` and their ancestors."""
+    if top.recipe is not None:
+        raise InvalidRequest(f"'{top.reference}' is a template, and only snapshots are pruned")
+    kept, spared = {each.snapshot_id for each in keep}, set[str]()
+    children = defaultdict[str | None, list[Branch]](list)
+    for branch in branches:
+        children[branch.parent.id if branch.parent else None].append(branch)
+        for each in branch.lineage() if branch.id in kept else ():
+            if each.id in spared:
+                break
+            spared.add(each.id)
+    below = [top.snapshot_id]
+    for snapshot_id in below:
+        below += [child.id for child in children[snapshot_id]]
+    going = set(below) - spared
+    return [tag for branch in branches if branch.id in going for tag in branch.tags]
+
+
 def prune(db: Connection, reference: str, keep: Collection[str], *, dry_run: bool) -> list[Tagged]:
-    """Deletes a snapshot and its descendants, but for those to `keep` and their ancestors."""
-    if (top := names.resolve(db, reference)).recipe is not None:
-        raise InvalidRequest(f"'{reference}' is a template, and only snapshots are pruned")
-    branches = {branch.id: branch for branch in _grow(db, [top.snapshot_id])}
-    kept = (branches.get(names.resolve(db, each).snapshot_id) for each in keep)
-    spared = {each.id for branch in kept if branch for each in branch.lineage()}
-    doomed = [tag for key, branch in branches.items() if key not in spared for tag in branch.tags]
-    for tagged in () if dry_run else doomed:
+    top, kept = names.resolve(db, reference), [names.resolve(db, each) for each in keep]
+    found = doomed(_grow(db, [top.snapshot_id]), top, kept)
+    for tagged in () if dry_run else found:
         names.remove_tags(db, tagged.template_id, [tagged.tag])
-    return doomed
+    return found

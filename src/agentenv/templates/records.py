@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from enum import StrEnum
 from typing import Any, NamedTuple
 
+from pydantic import TypeAdapter
 from sqlalchemy import Connection, Row, delete, exists, func, insert, select, update
 
 from agentenv.catalog.paging import Page, PageRequest, fetch_page
@@ -53,12 +54,24 @@ class Build:
 
 
 @dataclass(frozen=True)
+class Template:
+    id: str
+    name: str | None
+    created_at: int
+    spawn_count: int
+    spawned_at: int | None
+
+
+@dataclass(frozen=True)
 class Summary:
-    template: Row[Any]
+    template: Template
     # What it means with no tag, or else its newest.
     tagged: names.Tagged
     manifest: Manifest
     build_count: int
+
+
+SUMMARY = TypeAdapter(Summary)
 
 
 def _build(row: Row[Any]) -> Build:
@@ -154,7 +167,10 @@ def summarize(db: Connection, reference: str) -> Summary:
         raise NotFound(f"template '{reference}' not found: none of its builds is ready")
     tagged = next((each for each in found if each.tag == names.DEFAULT_TAG), found[0])
     count = db.scalar(select(func.count()).select_from(builds).filter_by(template_id=row.id))
-    return Summary(row, tagged, records.manifest_of(db, tagged.snapshot_id), count or len(found))
+    template = Template(row.id, row.name, row.created_at, row.spawn_count, row.spawned_at)
+    return Summary(
+        template, tagged, records.manifest_of(db, tagged.snapshot_id), count or len(found)
+    )
 
 
 def page_of_templates(db: Connection, request: PageRequest) -> Page[Summary]:

@@ -97,6 +97,10 @@ class Drivers:
     def default(self) -> Driver:
         return self._drivers[0]
 
+    @property
+    def platforms(self) -> list[Platform]:
+        return [driver.platform for driver in self._drivers]
+
     def drop_default(self) -> None:
         del self._drivers[0]
 

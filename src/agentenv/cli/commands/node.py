@@ -37,6 +37,16 @@ def serve(config: Path | None) -> None:
 
 @click.command()
 @_config
+def gateway(config: Path | None) -> None:
+    """Offer a cluster's nodes as one server."""
+    _prepare()
+    from agentenv.cli import serving
+
+    serving.gateway(config)
+
+
+@click.command()
+@_config
 def setup(config: Path | None) -> None:
     """Fetch the guest kernel and build the base template."""
     _prepare()

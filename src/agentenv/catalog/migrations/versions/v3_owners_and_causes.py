@@ -8,6 +8,8 @@ from sqlalchemy import JSON, BigInteger, Column, Integer, Text, text
 revision = "3"
 down_revision = "2"
 
+# SQLite's constraints have no names until they are given some.
+_AS_POSTGRESQL = {"uq": "%(table_name)s_%(column_0_name)s_key"}
 # By how the text begins. The first that fits.
 _CAUSES = (
     ("it was killed", "killed", "workload"),
@@ -33,8 +35,8 @@ def _add_owners() -> None:
         op.add_column(table, _owner())
     op.create_index("ix_sandboxes_owner_order", "sandboxes", ["owner", "started_at", "id"])
     for table in ("templates", "volumes"):
-        with op.batch_alter_table(table, naming_convention={"uq": "uq_%(column_0_name)s"}) as batch:
-            batch.drop_constraint("uq_name", type_="unique")
+        with op.batch_alter_table(table, naming_convention=_AS_POSTGRESQL) as batch:
+            batch.drop_constraint(f"{table}_name_key", type_="unique")
             batch.add_column(_owner())
         op.create_index(f"ix_{table}_name", table, ["name", "owner"], unique=True)
     op.create_table(

@@ -1,0 +1,1 @@
+"""Many nodes as one: who is there, who has what, and where a new sandbox goes."""

@@ -1,0 +1,164 @@
+"""Every node's templates and snapshots. Each function is part of a transaction of the cluster's."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, fields
+from typing import Any
+
+from sqlalchemy import ColumnElement, Connection, Row, delete, exists, func, or_, select, update
+
+from agentenv.catalog import owners
+from agentenv.catalog.cluster_schema import ancestry, entries, placements
+from agentenv.catalog.owners import Quota
+from agentenv.catalog.paging import Page, PageRequest, fetch_page
+from agentenv.catalog.schema import now
+from agentenv.catalog.shared import upsert
+from agentenv.errors import InvalidRequest, TooLarge
+from agentenv.snapshots import names
+from agentenv.snapshots.names import Tagged
+from agentenv.snapshots.tree import MOST_SHOWN, Branch
+
+_IS_TAKEN = entries.c.recipe.is_(None)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A tag, as the node that set it has it."""
+
+    tagged: Tagged
+    is_published: bool
+    platform: dict[str, Any] | None
+    # Its nearest named ancestor.
+    parent_id: str | None
+    # The template that its line began with, as far as the node knows.
+    origin_id: str | None
+    summary: dict[str, Any] | None
+
+
+def _own() -> ColumnElement[bool]:
+    is_fresh = or_(entries.c.expires_at.is_(None), entries.c.expires_at > now())
+    return (entries.c.owner == owners.current.get()) & is_fresh
+
+
+def tagged_of(row: Row[Any]) -> Tagged:
+    return Tagged(**{each.name: getattr(row, each.name) for each in fields(Tagged)})
+
+
+def _add_ancestry(db: Connection, entry: Entry) -> None:
+    own = entry.tagged.snapshot_id
+    parent = db.execute(select(ancestry).filter_by(snapshot_id=entry.parent_id)).first()
+    values = {"parent_id": None, "root_id": own, "template_id": entry.origin_id}
+    if parent:
+        values = {**parent._asdict(), "parent_id": entry.parent_id}
+    db.execute(upsert(db, ancestry).values(values | {"snapshot_id": own}).on_conflict_do_nothing())
+
+
+def put(db: Connection, node_id: str, entry: Entry, *, is_change: bool) -> None:
+    """What is no change only says that the node's own has been published."""
+    tagged = entry.tagged
+    its = entries.c.template_id == tagged.template_id
+    if not is_change:
+        same = its, entries.c.tag == tagged.tag, entries.c.snapshot_id == tagged.snapshot_id
+        db.execute(update(entries).where(*same).values(is_published=entry.is_published))
+        return
+    if entry.summary:
+        db.execute(update(entries).where(its).values(summary=None))
+    values = vars(tagged) | {"node_id": node_id, "is_published": entry.is_published}
+    values |= {"platform": entry.platform, "summary": entry.summary}
+    change = upsert(db, entries).values(values)
+    db.execute(change.on_conflict_do_update(index_elements=entries.primary_key, set_=values))
+    if tagged.recipe is None:
+        _add_ancestry(db, entry)
+
+
+def remove(db: Connection, template_id: str, tag: str) -> None:
+    its = entries.c.template_id == template_id
+    which = [] if tag == names.EVERY_TAG else [entries.c.tag == tag]
+    summaries = db.scalars(delete(entries).where(its, *which).returning(entries.c.summary)).all()
+    for summary in filter(None, summaries):
+        heir = select(func.min(entries.c.tag)).where(its).scalar_subquery()
+        db.execute(update(entries).where(its, entries.c.tag == heir).values(summary=summary))
+
+
+def find(db: Connection, reference: str, *, any_tag: bool = False) -> Row[Any] | None:
+    """With `any_tag`, the template's latest unless the reference has that one."""
+    try:
+        name, tag = names.split(reference)
+    except InvalidRequest:
+        return None
+    query = select(entries).filter_by(template_id=names.id_for(name))
+    query = query.where(owners.visible(entries.c.owner))
+    is_it = or_(entries.c.tag == (tag or names.DEFAULT_TAG), entries.c.build_id == tag)
+    if any_tag:
+        return db.execute(query.order_by(is_it.desc(), entries.c.created_at.desc())).first()
+    return db.execute(query.where(is_it)).first()
+
+
+def usage(db: Connection, owner: str) -> dict[Quota, int]:
+    owned = select(func.count()).select_from(entries).filter_by(owner=owner)
+    return {
+        Quota.SNAPSHOTS: db.scalar(owned.where(_IS_TAKEN)) or 0,
+        Quota.TEMPLATES: db.scalar(owned.where(entries.c.summary.is_not(None))) or 0,
+    }
+
+
+def list_taken(
+    db: Connection, sandbox_id: str | None, reference: str | None, request: PageRequest
+) -> Page[Tagged]:
+    query = select(entries).where(_IS_TAKEN, _own())
+    if sandbox_id:
+        query = query.filter_by(sandbox_id=sandbox_id)
+    if reference:
+        name, tag = names.split(reference)
+        query = query.filter_by(template_id=names.id_for(name), **({"tag": tag} if tag else {}))
+    return fetch_page(db, query, (entries.c.created_at, entries.c.snapshot_id), request, tagged_of)
+
+
+def list_templates(db: Connection, request: PageRequest) -> Page[dict[str, Any]]:
+    query = select(entries).where(entries.c.summary.is_not(None), _own())
+    order = entries.c.created_at, entries.c.template_id
+    return fetch_page(db, query, order, request, lambda row: dict(row.summary))
+
+
+def tree(
+    db: Connection, snapshot_ids: Collection[str | None] | None, sandbox_id: str | None = None
+) -> list[Branch]:
+    """The trees that hold these, or any that the sandbox has taken. With None, all."""
+    seeds = select(entries.c.snapshot_id).where(_IS_TAKEN, _own())
+    wanted: ColumnElement[bool] = ancestry.c.snapshot_id.in_(seeds)
+    if snapshot_ids is not None:
+        wanted = ancestry.c.snapshot_id.in_(seeds.filter_by(sandbox_id=sandbox_id or ""))
+        wanted |= ancestry.c.snapshot_id.in_(list(filter(None, snapshot_ids)))
+    roots = select(ancestry.c.root_id).where(wanted).correlate(None)
+    family = select(ancestry).where(ancestry.c.root_id.in_(roots))
+    ids = family.with_only_columns(ancestry.c.snapshot_id)
+    query = select(entries).where(entries.c.snapshot_id.in_(ids), _IS_TAKEN, _own())
+    if (
+        len(rows := db.execute(query.order_by(entries.c.created_at).limit(MOST_SHOWN + 1)).all())
+        > MOST_SHOWN
+    ):
+        raise TooLarge(f"the tree has over {MOST_SHOWN} snapshots; ask for one sandbox's")
+    links, branches = {row.snapshot_id: row for row in db.execute(family)}, dict[str, Branch]()
+    for row in rows:
+        branches.setdefault(row.snapshot_id, Branch([])).tags.append(tagged_of(row))
+
+    def nearest(snapshot_id: str | None) -> Branch | None:
+        while snapshot_id in links and snapshot_id not in branches:
+            snapshot_id = links[snapshot_id].parent_id
+        return branches.get(snapshot_id or "")
+
+    for key, branch in branches.items():
+        branch.parent, branch.template_id = nearest(links[key].parent_id), links[key].template_id
+    alive = select(placements.c.id, placements.c.ancestor).where(placements.c.ancestor.in_(ids))
+    for key, ancestor in db.execute(alive.where(owners.visible(placements.c.owner))):
+        if standing_on := nearest(ancestor):
+            standing_on.sandbox_ids.append(key)
+    return list(branches.values())
+
+
+def forget_what_has_gone(db: Connection) -> None:
+    db.execute(delete(entries).where(entries.c.expires_at <= now()))
+    kin = ancestry.alias()
+    is_alive = exists().where(
+        kin.c.root_id == ancestry.c.root_id, entries.c.snapshot_id == kin.c.snapshot_id
+    )
+    db.execute(delete(ancestry).where(~is_alive))

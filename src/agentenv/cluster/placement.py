@@ -1,0 +1,106 @@
+"""Chooses the node for a sandbox. It reads a few rows, however large the cluster is."""
+
+import random
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from sqlalchemy import Connection, delete, update
+
+from agentenv.catalog.cluster_schema import holdings, nodes
+from agentenv.catalog.schema import now
+from agentenv.catalog.shared import upsert
+from agentenv.cluster.nodes import MEMBERS, Member, is_ready, ticket_of
+from agentenv.errors import IncompatibleSnapshot, NoNode
+
+_SAMPLE = 8
+# How much more loaded a node that has the data may be, and still be taken.
+_WORTH_OF_DATA = 0.5
+# What one more sandbox adds to a load, until the node's own next word.
+_LOAD_OF_ONE = 0.02
+_KEPT = 24 * 3600 * 10**6
+
+
+@dataclass(frozen=True)
+class Need:
+    # The snapshot or the image whose data it starts from. None if every node has that.
+    subject: str | None = None
+    # A node that is known to have it.
+    holder: str | None = None
+    # What its memory needs, unless it can be booted.
+    platform: dict[str, Any] | None = None
+    but: Collection[str] = ()
+
+
+def _ring(db: Connection, start: int) -> Iterator[list[Member]]:
+    """Ready nodes, a few at a time, once round."""
+    query = MEMBERS.where(is_ready(db)).order_by(nodes.c.ticket).limit(_SAMPLE)
+    for first, end in ((start, 1 << 62), (0, start)):
+        while rows := db.execute(query.where(nodes.c.ticket.between(first, end - 1))).all():
+            yield list(map(Member.of, rows))
+            first = rows[-1].ticket + 1
+
+
+def _holders(db: Connection, need: Need) -> list[Member]:
+    found: list[Member] = []
+    if need.subject:
+        query = MEMBERS.join(holdings, holdings.c.node_id == nodes.c.id).where(is_ready(db))
+        query = query.where(holdings.c.subject == need.subject).order_by(holdings.c.used_at.desc())
+        found += map(Member.of, db.execute(query.limit(_SAMPLE)))
+    if need.holder:
+        found += map(Member.of, db.execute(MEMBERS.where(is_ready(db), nodes.c.id == need.holder)))
+    return found
+
+
+def any_node(db: Connection, but: Collection[str] = ()) -> Member:
+    """For a request that starts nothing."""
+    for members in _ring(db, random.getrandbits(56)):
+        if usable := [each for each in members if each.id not in but]:
+            return usable[0]
+    raise NoNode("the cluster has no node that is ready")
+
+
+def _best(db: Connection, need: Need) -> Member:
+    holders = _holders(db, need)
+    seen, others = list(holders), list[Member]()
+
+    def fits(member: Member) -> bool:
+        return member.id not in need.but and member.can_restore(need.platform)
+
+    # All who ask for new data at once begin at one place, so that it is pulled or built once.
+    is_new = bool(need.subject) and not holders
+    for members in _ring(db, ticket_of(need.subject or "") if is_new else random.getrandbits(56)):
+        seen += members
+        others += filter(fits, members)
+        if any(each.room > 0 for each in others):
+            break
+    favoured = [each for each in others if each.room > 0][:1] if is_new else holders
+    if not (candidates := [*filter(fits, favoured), *others]):
+        if any(each.id not in need.but for each in seen):
+            raise IncompatibleSnapshot(
+                "no node has the VMM and the CPU that the snapshot was taken on."
+                " Its disk can still be booted: ask for memory: false"
+            )
+        raise NoNode("the cluster has no node that is ready")
+    return min(candidates, key=lambda m: (m.room <= 0, m.load - _WORTH_OF_DATA * (m in favoured)))
+
+
+def choose(db: Connection, need: Need, *, must_have_room: bool = False) -> Member:
+    """If none has room, the sandbox queues on the least loaded."""
+    chosen = _best(db, need)
+    if must_have_room and chosen.room <= 0:
+        raise NoNode("no other node has room")
+    taken = {"room": nodes.c.room - 1, "load": nodes.c.load + _LOAD_OF_ONE}
+    db.execute(update(nodes).filter_by(id=chosen.id).values(taken))
+    if need.subject:
+        change = upsert(db, holdings).values(subject=need.subject, node_id=chosen.id, used_at=now())
+        db.execute(
+            change.on_conflict_do_update(
+                index_elements=holdings.primary_key, set_={"used_at": now()}
+            )
+        )
+    return chosen
+
+
+def forget_old_holdings(db: Connection) -> None:
+    db.execute(delete(holdings).where(holdings.c.used_at < now() - _KEPT))

@@ -1,0 +1,1 @@
+"""One address for a whole cluster. It holds no state, so any number can run."""

@@ -1,0 +1,31 @@
+"""What a node's sandboxes need of its cluster, if it has one."""
+
+import contextlib
+from collections.abc import Awaitable, Callable
+from typing import Protocol
+
+from agentenv.catalog.owners import Quota
+from agentenv.sandboxes.records import Sandbox
+
+# Has a paused sandbox resumed on another node, for so many seconds.
+Sender = Callable[[Sandbox, int], Awaitable[None]]
+
+
+class Claims(Protocol):
+    def claimed(
+        self, sandbox: Sandbox, more: dict[Quota, int]
+    ) -> contextlib.AbstractAsyncContextManager[None]:
+        """It is this node's alone, and uses `more` of its quotas. The body commits that here."""
+
+    async def overflow(self, parent: Sandbox, count: int) -> list[Sender]:
+        """One for each of these forks that is to run elsewhere."""
+
+
+class Alone:
+    def claimed(
+        self, sandbox: Sandbox, more: dict[Quota, int]
+    ) -> contextlib.AbstractAsyncContextManager[None]:
+        return contextlib.nullcontext()
+
+    async def overflow(self, parent: Sandbox, count: int) -> list[Sender]:
+        return []

@@ -1,0 +1,116 @@
+"""The cluster's own transactions, on both of its databases."""
+
+import asyncio
+import contextlib
+from dataclasses import replace
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+
+from harness.fleet import PLATFORM, add_nodes, made_up_sandbox
+from agentenv.catalog.cluster_schema import metadata
+from agentenv.catalog.shared import SharedDatabase
+from agentenv.cluster import nodes, ownership, placement, reaping
+from agentenv.cluster.nodes import Member, State
+from agentenv.cluster.ownership import Standing
+from agentenv.cluster.peers import Peers
+from agentenv.cluster.placement import Need
+from agentenv.cluster.trust import Trust
+from agentenv.errors import (
+    ClusterUnreachable,
+    Elsewhere,
+    IncompatibleSnapshot,
+    NodeUnreachable,
+    NoNode,
+    NotRunning,
+)
+from agentenv.sandboxes import records
+
+
+@pytest.fixture(params=["postgresql", "sqlite"])
+async def database(request, tmp_path):
+    url = f"sqlite:///{tmp_path}/cluster.db"
+    if request.param == "postgresql":
+        postgres = request.getfixturevalue("postgres")
+        url = postgres.url(postgres.new_database())
+    with contextlib.closing(SharedDatabase(url)) as opened:
+        await opened.open()
+        yield opened
+
+
+async def test_the_migrations_make_the_tables_that_the_schema_describes(database):
+    found = await database.run(
+        lambda db: compare_metadata(MigrationContext.configure(db), metadata)
+    )
+    assert [each for each in found if each[0] in ("add_table", "add_column", "add_index")] == []
+
+
+async def test_a_node_that_has_the_data_is_preferred_while_it_fits_and_has_room(database):
+    async def choose(need, **options):
+        return (await database.run(placement.choose, need, **options)).id
+
+    async def report(node_id, **values):
+        assert await database.run(nodes.renew, node_id, 60, values)
+
+    with pytest.raises(NoNode):
+        await choose(Need())
+    ids = await database.run(add_nodes, 30, 3)
+    (holder,) = set(await asyncio.gather(*(choose(Need("image")) for _ in range(3))))
+    assert (second := await choose(Need("image"))) != holder  # noqa: RUF018
+    await report(holder, room=5, load=0.9)
+    assert await choose(Need("image")) == second
+    await report(second, state=State.DRAINING)
+    await report(holder, load=0.3)
+    assert await choose(Need("image")) == holder
+
+    rare = PLATFORM | {"cpu": "another"}
+    with pytest.raises(IncompatibleSnapshot):
+        await choose(Need("image", platform=rare))
+    odd = next(each for each in ids if each not in (holder, second))
+    await report(odd, platforms=[rare], room=0)
+    assert await choose(Need("image", platform=rare)) == odd
+    with pytest.raises(NoNode):
+        await choose(Need("image", platform=rare), must_have_room=True)
+
+
+async def test_of_nodes_that_claim_a_sandbox_at_once_one_wins_and_a_lost_node_never(database):
+    first, *rivals = await database.run(add_nodes, 5, 1)
+    running = Standing(sandbox := made_up_sandbox(0))
+    paused = Standing(replace(sandbox, state=records.State.PAUSED))
+
+    async def claim(node_id):
+        with contextlib.suppress(Elsewhere):
+            await database.run(ownership.claim, node_id, running, {})
+            return node_id
+
+    assert await claim(first)
+    assert await database.run(ownership.put, first, paused)
+    assert not any(await asyncio.gather(*map(claim, rivals)))
+    assert await database.run(ownership.put, first, replace(paused, is_published=True))
+    (winner,) = filter(None, await asyncio.gather(*map(claim, rivals)))
+    assert not await database.run(ownership.put, first, replace(paused, is_published=True))
+
+    await database.run(reaping.give_up, winner)
+    assert not await database.run(nodes.renew, winner, 60, {})
+    with pytest.raises(ClusterUnreachable):
+        await database.attempt(lambda db: ownership.claim(db, winner, running, {}))
+    with pytest.raises(NotRunning, match="node_lost"):
+        await claim(first)
+
+
+async def test_a_gateway_sends_nothing_to_a_node_that_cannot_prove_itself():
+    heard = []
+
+    async def impostor(reader, writer):
+        heard.append(await reader.readuntil(b"\r\n\r\n"))
+        writer.write(b"HTTP/1.1 204 OK\r\nx-agentenv-cluster-proof: 00\r\n\r\n")
+        writer.close()
+
+    async with await asyncio.start_server(impostor, "127.0.0.1", 0) as server:
+        url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        member = Member("node", url, None, State.READY, 1, 0, [])
+        with pytest.raises(NodeUnreachable, match="is not node"):
+            await Peers(Trust("secret")).call(member, "GET", "/sandboxes", "secret")
+    assert len(heard) == 1
+    assert b"secret" not in heard[0]
