@@ -119,6 +119,14 @@ class FirecrackerSettings(_Section):
     releases_url: str = "https://github.com/firecracker-microvm/firecracker/releases/download"
     snapshot_route: Literal["auto", "diff"] = "auto"
     allowed_extra_boot_args_prefixes: Words = ()
+    cpu_template: Literal["C3", "T2", "T2A", "T2CL", "T2S", "V1N1"] | None = None
+    cpu_template_path: Path | None = None
+
+    @model_validator(mode="after")
+    def _check_templates(self) -> Self:
+        if self.cpu_template and self.cpu_template_path:
+            raise ValueError("set either cpu_template or cpu_template_path")
+        return self
 
 
 class ResolverSettings(_Section):
@@ -243,6 +251,16 @@ class BlockdSettings(_Section):
 class QemuSettings(_Section):
     binary_path: Path | None = None
     accelerator: Literal["auto", "kvm", "tcg"] = "auto"
+    cpu_model: str | None = None
+
+    @field_validator("cpu_model")
+    @classmethod
+    def _check_model(cls, model: str | None) -> str | None:
+        if model is not None and not re.fullmatch(r"\w[\w.-]*(,[+-]?\w[\w.-]*(=\w+)?)*", model):
+            raise ValueError("must be a model and perhaps features, such as Haswell-v4,-pcid")
+        if model and model.partition(",")[0] in ("host", "max"):
+            raise ValueError("host and max differ from host to host; name a model")
+        return model
 
 
 class KernelSettings(_Section):

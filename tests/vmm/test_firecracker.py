@@ -8,8 +8,9 @@ from types import SimpleNamespace
 import pytest
 from aiohttp import web
 
-from agentenv.config import DiskRateLimit, MachineSettings
+from agentenv.config import DiskRateLimit, FirecrackerSettings, MachineSettings
 from agentenv.vmm import firecracker
+from agentenv.vmm.firecracker_machine import CpuTemplate
 from agentenv.vmm.interface import BootFiles, Hardware, MachineSize
 from agentenv.vmm.pagemap import Region
 
@@ -17,6 +18,8 @@ BEFORE, AFTER = {"new", "configured"}, {"Resumed", "Paused"}
 # The states that allow each request, its required fields, and its optional ones.
 RULES = {
     "PUT machine-config": (BEFORE, "vcpu_count mem_size_mib", "track_dirty_pages smt"),
+    "PATCH machine-config": ({"configured"}, "", "cpu_template"),
+    "PUT cpu-config": (BEFORE, "", "cpuid_modifiers msr_modifiers"),
     "PUT boot-source": (BEFORE, "kernel_image_path", "initrd_path boot_args"),
     "PUT balloon": (BEFORE, "amount_mib deflate_on_oom", "free_page_reporting"),
     "PUT drives": (BEFORE, "drive_id is_root_device path_on_host is_read_only", "io_engine"),
@@ -65,7 +68,8 @@ class StandIn:
         pass
 
     async def _answer(self, request):
-        body = self.bodies[request.path] = await request.json()
+        body = await request.json()
+        self.bodies[request.path] = self.bodies.get(request.path, {}) | body
         kind, _, name = request.path.removeprefix("/snapshot")[1:].partition("/")
         states, required, optional = RULES[f"{request.method} {kind}"]
         assert self.state in states
@@ -84,13 +88,20 @@ class StandIn:
         return web.Response(status=204)
 
 
+@pytest.mark.parametrize("cpu", ["usual", "static", "custom"])
 @pytest.mark.parametrize("route", ["boot", "diff", "pagemap"])
-async def test_a_vms_life_keeps_to_the_apis_rules(tmp_path, monkeypatch, route):
+async def test_a_vms_life_keeps_to_the_apis_rules(tmp_path, monkeypatch, route, cpu):
+    (path := tmp_path / "cpu.json").write_text('{"msr_modifiers": [{"addr": "0x10a"}]}')
+    template = {
+        "static": CpuTemplate.of(FirecrackerSettings(cpu_template="T2S")),
+        "custom": CpuTemplate.of(FirecrackerSettings(cpu_template_path=path)),
+    }.get(cpu)
     monkeypatch.setattr(firecracker, "mapped_regions", lambda *_: [Region(0, 4096, 4096)])
     jail = StandIn(tmp_path)
     machine = SimpleNamespace(
         binary="firecracker", platform=None, runtime={}, route=route, takes_overlays=False
     )
+    machine.cpu_template = template
     settings = MachineSettings(disk_rate_limit=DiskRateLimit(enabled=True, iops=505))
     driver = firecracker.FirecrackerDriver(machine, jail, settings)
     hardware = Hardware(
@@ -112,5 +123,11 @@ async def test_a_vms_life_keeps_to_the_apis_rules(tmp_path, monkeypatch, route):
         await vm.stop()
         assert await vm.save_state() == b"state"
     await vm.kill()
+    sent = (
+        jail.bodies.get("/machine-config", {}).get("cpu_template"),
+        jail.bodies.get("/cpu-config"),
+    )
+    at_boot = {"static": ("T2S", None), "custom": (None, {"msr_modifiers": [{"addr": "0x10a"}]})}
+    assert sent == (at_boot if route == "boot" else {}).get(cpu, (None, None))
     bucket = jail.bodies["/drives/disk"]["rate_limiter"]["ops"]
     assert 1000 * bucket["size"] / bucket["refill_time"] == pytest.approx(505, rel=0.02)

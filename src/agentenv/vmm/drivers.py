@@ -10,7 +10,7 @@ from agentenv.errors import HostError, IncompatibleSnapshot
 from agentenv.host import probes
 from agentenv.host.jail import Jail, Jailer
 from agentenv.vmm import firecracker, hardware
-from agentenv.vmm.firecracker_machine import FirecrackerMachine
+from agentenv.vmm.firecracker_machine import CpuTemplate, FirecrackerMachine
 from agentenv.vmm.interface import Driver, Platform, Vm
 from agentenv.vmm.qemu import QemuDriver, QemuVm
 from agentenv.vmm.qemu_machine import QemuMachine
@@ -71,6 +71,36 @@ def survey(settings: Settings) -> Survey:
     consider(wants_qemu and accelerator != "kvm", lambda: QemuMachine.probe(settings, "tcg"))
     for machine in (*found.candidates, *found.others):
         found.others.extend(machine.earlier() if isinstance(machine, QemuMachine) else ())
+    return _with_common_cpu(found, settings)
+
+
+def _with_common_cpu(usual: Survey, settings: Settings) -> Survey:
+    """Where one is set, no guest boots on another CPU. The usual machines only restore."""
+    model, wanted = settings.qemu.cpu_model, settings.firecracker
+    has_template = bool(wanted.cpu_template or wanted.cpu_template_path)
+    if not model and not has_template:
+        return usual
+    found = Survey([], [], list(usual.problems))
+    # A host whose CPU lacks the model must not fall back on emulating it.
+    has_kvm = any(each.platform.accelerator == "kvm" for each in usual.candidates)
+    may_emulate = settings.qemu.accelerator == "tcg" or not has_kvm
+    for machine in (*usual.candidates, *usual.others):
+        is_allowed = may_emulate or machine.platform.accelerator == "kvm"
+        boots = is_allowed and machine in usual.candidates
+        machines = found.candidates if boots else found.others
+        try:
+            if isinstance(machine, FirecrackerMachine):
+                if has_template:
+                    machines.append(machine.with_cpu_template(CpuTemplate.of(wanted)))
+            elif model and machine.is_current:
+                machines.append(machine.with_cpu_model(model))
+        except HostError as error:
+            if boots and str(error) not in found.problems:
+                found.problems.append(str(error))
+    if not found.candidates and not (model and has_template):
+        asked = "qemu.cpu_model" if model else "firecracker.cpu_template"
+        found.problems.append(f"with {asked} set, no other VMM or CPU may boot guests")
+    found.others.extend((*usual.candidates, *usual.others))
     return found
 
 

@@ -221,6 +221,8 @@ class FirecrackerDriver:
         async with undone_on_failure(vm.kill):
             # Its memory is anonymous, so only a diff can find what it holds.
             asked = requests.boot_requests(hardware.size, files.arguments, track_dirty_pages=True)
+            if template := self.machine.cpu_template:
+                asked.append(template.request)
             await vm.boot(asked, [self._limit])
         return vm
 

@@ -1,11 +1,13 @@
 """Which Firecracker to run, and the requests that make its virtual hardware."""
 
+import hashlib
+import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Self
 
-from agentenv.config import DiskRateLimit, Settings
+from agentenv.config import DiskRateLimit, FirecrackerSettings, Settings
 from agentenv.errors import HostError
 from agentenv.host import probes
 from agentenv.host.confinement import Shared
@@ -42,12 +44,34 @@ def downloaded_binary(settings: Settings) -> Path:
     return settings.deps_path / f"firecracker-{RELEASE}-{settings.machine.architecture}"
 
 
+class CpuTemplate(NamedTuple):
+    name: str
+    # For before a boot. A snapshot's state has the result in it.
+    request: Request
+
+    @classmethod
+    def of(cls, settings: FirecrackerSettings) -> Self:
+        if name := settings.cpu_template:
+            return cls(name, Request("PATCH", "/machine-config", {"cpu_template": name}))
+        path = settings.cpu_template_path
+        assert path
+        try:
+            body = json.loads(path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise HostError(f"cannot read firecracker.cpu_template_path {path}: {error}") from None
+        if not isinstance(body, dict) or not any(body.values()):
+            raise HostError(f"firecracker.cpu_template_path {path} has no modifiers in it")
+        digest = hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()
+        return cls(f"template {digest[:12]}", Request("PUT", "/cpu-config", body))
+
+
 @dataclass(frozen=True)
 class FirecrackerMachine:
     binary: Path
     platform: Platform
     runtime: dict[str, Shared]
     route: Route
+    cpu_template: CpuTemplate | None = None
 
     @classmethod
     def probe(cls, settings: Settings, route: Route) -> Self:
@@ -75,9 +99,16 @@ class FirecrackerMachine:
             runtime["/sys/devices/system/cpu"] = Shared(Path("/sys/devices/system/cpu"))
         return cls(binary, platform, runtime, route)
 
+    def with_cpu_template(self, template: CpuTemplate) -> Self:
+        """Firecracker refuses to boot with one of its own that is not for this host, which so
+        fails the self-test."""
+        platform = self.platform.model_copy(update={"cpu": hardware.common_cpu(template.name)})
+        return replace(self, platform=platform, cpu_template=template)
+
     def __str__(self) -> str:
         slower = ", with diff snapshots" if self.route == "diff" else ""
-        return f"Firecracker {self.platform.version}{slower}"
+        cpu = hardware.shown_as(self.cpu_template.name if self.cpu_template else None)
+        return f"Firecracker {self.platform.version}{slower}{cpu}"
 
     @property
     def takes_overlays(self) -> bool:

@@ -58,3 +58,13 @@ def kvm_is_accessible() -> bool:
 def host_cpu() -> str:
     features = " ".join(sorted(probes.cpu_features()))
     return f"{probes.cpu_name()} {hashlib.sha256(features.encode()).hexdigest()[:8]}"
+
+
+def common_cpu(model: str) -> str:
+    """No model hides the vendor, and a guest's state does not carry over to another's CPU."""
+    return f"{model} on {probes.cpu_field('vendor_id') or probes.cpu_field('CPU implementer')}"
+
+
+def shown_as(model: str | None) -> str:
+    """For a VMM's name. With the host's CPU in it, a self-test's verdict holds for no other."""
+    return f", showing {host_cpu()} as {model}" if model else ""

@@ -3,6 +3,7 @@
 import mmap
 import os
 import re
+import subprocess
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, Self
@@ -28,6 +29,7 @@ _EMULATES_IN_PARALLEL = (8, 1)
 # operand. Linux allocates memory with it, and on a busy host a restored guest now and then panics.
 _EMULATES_WIDE_EXCHANGE = (8, 0)
 _SANDBOX = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"
+_QUIT = '{"execute": "qmp_capabilities"} {"execute": "quit"}'
 
 # QEMU frees what its balloon reports only if it has opened the memory file for writing, and has
 # punched a hole in it. Siblings share that file, so QEMU is only let believe so. It gets the file
@@ -68,6 +70,8 @@ class QemuMachine:
     has_own_filter: bool
     emulator_threads: Literal["single", "multi"]
     has_faulty_wide_exchange: bool
+    # What guests get in place of the usual CPU.
+    cpu_model: str | None = None
 
     @classmethod
     def probe(cls, settings: Settings, accelerator: Literal["kvm", "tcg"]) -> Self:
@@ -106,17 +110,54 @@ class QemuMachine:
             ),
         )
 
+    def with_cpu_model(self, model: str) -> Self:
+        """Blocks. What KVM lacks shows only once a VMM starts, and so fails the self-test."""
+        if not self._emulated and self.platform.architecture != "x86_64":
+            raise HostError("KVM on arm64 has no CPU but the host's; unset qemu.cpu_model")
+        cpu = model if self._emulated else hardware.common_cpu(model)
+        platform = self.platform.model_copy(update={"cpu": cpu})
+        machine = replace(self, platform=platform, cpu_model=model)
+        if self._emulated and (refusal := machine._refusal_to_emulate()):
+            raise HostError(f"{self} cannot be qemu.cpu_model {model}: {refusal}")
+        return machine
+
+    def _refusal_to_emulate(self) -> str | None:
+        board = _BOARDS[self.platform.architecture]
+        command = [str(self.binary), "-nodefaults", "-no-user-config", "-display", "none", "-S"]
+        command += ["-machine", board.machine, "-accel", "tcg", "-cpu", self._cpu, "-qmp", "stdio"]
+        variables = probes.loader_variables()
+        try:
+            done = subprocess.run(
+                command, input=_QUIT, capture_output=True, text=True, timeout=60, env=variables
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            return str(error)
+        said = "; ".join(line.partition(": ")[2] for line in done.stderr.splitlines())
+        return (said or f"exit status {done.returncode}") if done.returncode else None
+
+    @property
+    def is_current(self) -> bool:
+        return self.platform.hardware == _HARDWARE
+
     def earlier(self) -> list[Self]:
         """With the hardware that earlier releases took snapshots of."""
         platforms = (self.platform.model_copy(update={"hardware": n}) for n in range(1, _HARDWARE))
         return [replace(self, platform=platform) for platform in platforms]
 
     def __str__(self) -> str:
-        return f"QEMU {self.platform.version} {'under emulation' if self._emulated else 'on KVM'}"
+        how = "under emulation" if self._emulated else "on KVM"
+        return f"QEMU {self.platform.version} {how}{hardware.shown_as(self.cpu_model)}"
 
     @property
     def _emulated(self) -> bool:
         return self.platform.accelerator == "tcg"
+
+    @property
+    def _cpu(self) -> str:
+        if not self.cpu_model:
+            return _BOARDS[self.platform.architecture].emulated_cpu if self._emulated else "host"
+        # Or QEMU would only warn, and leave out what the host lacks.
+        return self.cpu_model + ",enforce" * (self.platform.architecture == "x86_64")
 
     def arguments(
         self, size: MachineSize, limit: DiskRateLimit, *, direct: bool, maps_memory: bool = True
@@ -137,7 +178,7 @@ class QemuMachine:
             # announce a card while that card is being brought down.
             *("-global", "migration.announce-rounds=0"),
             *("-accel", emulator if self._emulated else "kvm"),
-            *("-cpu", board.emulated_cpu if self._emulated else "host"),
+            *("-cpu", self._cpu),
             *("-smp", str(size.vcpus), "-m", f"{size.memory_mib}M"),
             *("-object", f"{memory},id=ram,size={size.memory_mib}M"),
             # The process stays when the guest ends, so that its console can be read.
