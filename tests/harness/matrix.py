@@ -15,6 +15,7 @@ from agentenv.cli.terminal import progress
 from agentenv.host import durable, linux
 from agentenv.images import debian, kernel, tools
 from harness.account import as_user, give
+from harness.deploying import fetch_for_deploying
 from harness.fetch import CACHE, ROOT, bootstrap_tar, dependencies, extract, fetch_wheels, pip
 
 QEMU_10 = CACHE / "qemu-10"
@@ -153,5 +154,6 @@ if __name__ == "__main__":
         once(NODE, fetch_node)
         once(BARE, fetch_bare)
         once(MIRROR, fetch_mirror)
+        fetch_for_deploying()
         if not HARBOR.exists():
             fetch_harbor()

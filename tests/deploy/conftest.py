@@ -1,0 +1,15 @@
+import shutil
+import subprocess
+
+import pytest
+from harness.deploying import HOST_TAR, WHEELHOUSE
+
+
+@pytest.fixture
+def debian(tmp_path):
+    """The files of a host that has the packages, and whose pip has an index of its own."""
+    (root := tmp_path / "root").mkdir(0o755)
+    subprocess.run(["tar", "--xattrs", "-C", root, "-xf", HOST_TAR], check=True)
+    shutil.copytree(WHEELHOUSE, root / "wheelhouse")
+    (root / "etc/pip.conf").write_text("[global]\nno-index = true\nfind-links = /wheelhouse\n")
+    return root
