@@ -1,5 +1,6 @@
 """deploy/install.sh, which here only ever runs in a Debian of the test's own."""
 
+import hashlib
 import json
 import shlex
 import shutil
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import zipfile
 
+import httpx
 import pytest
 from e2b import Template
 from harness.fetch import DEPS, ROOT
@@ -109,9 +111,16 @@ def stock(root):
 
 
 def push_uncompressed(registry, root):
-    layer = registry.put_blob("host", run("tar", "--xattrs", "-C", root, "-c", "."))
-    layer["mediaType"] = "application/vnd.oci.image.layer.v1.tar"
-    registry.put_image("host:1", [layer], [layer["digest"]])
+    run("tar", "--xattrs", "-C", root, "-cf", archive := root.with_suffix(".tar"), ".")
+    place = httpx.post(f"http://{registry.host}/v2/host/blobs/uploads/").headers["location"]
+    # From a file: httpx takes quadratic time over so many bytes.
+    with open(archive, "rb") as file:
+        digest = f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
+        file.seek(0)
+        httpx.put(f"{place}&digest={digest}", content=file, timeout=900).raise_for_status()
+    kind = "application/vnd.oci.image.layer.v1.tar"
+    layer = {"mediaType": kind, "digest": digest, "size": archive.stat().st_size}
+    registry.put_image("host:1", [layer], [digest])
     return f"{registry.host}/host:1"
 
 
