@@ -98,18 +98,17 @@ place() {
 }
 
 save_settings() {
-    local name file=/etc/default/$1 draft=$work/settings
+    local name line file=/etc/default/$1 draft=$work/settings
     if [ -e "$file" ]; then
         cp "$file" "$draft"
     else
         echo "# Settings, as variables. After a change: systemctl restart $1" >"$draft"
     fi
     for name in $(given_settings); do
-        local line
         line=$name=\"$(printf %s "${!name}" | sed 's/[\\"`$]/\\&/g')\"
         grep -qxF "$line" "$draft" && continue
-        sed -i -e "\$a\\" -e "/^$name=/d" "$draft"
-        echo "$line" >>"$draft"
+        { grep -v "^$name=" "$draft" || true; echo "$line"; } >"$draft.new"
+        mv "$draft.new" "$draft"
     done
     place "$1" 600 "$draft" "$file"
 }

@@ -82,6 +82,11 @@ def test_a_checkout_is_installed_and_outlives_a_broken_upgrade_and_its_data_an_u
     assert (host / "etc/systemd/system/multi-user.target.wants/aenv.service").is_symlink()
     assert not (host / "checkout/src/agentenv/bin").exists()
 
+    settings.write_text("AENV_WORKERS=1\nAENV_VMM_DRIVER=qemu")
+    install(host, AENV_WORKERS="2")
+    assert settings.read_text() == 'AENV_VMM_DRIVER=qemu\nAENV_WORKERS="2"\n'
+    assert len(list(host.glob("opt/aenv/releases/*"))) == 1
+
     (host / "agentenv-9-py3-none-any.whl").write_text("cut short")
     assert in_chroot(host, INSTALL, "--from", "/agentenv-9-py3-none-any.whl").returncode == 1
     assert "serve" in in_chroot(host, "/usr/local/bin/aenv", "--help").stdout
