@@ -28,7 +28,9 @@ def commands(postgres, directory):
         for _ in range(5):
             through.commands.run("true")
         took = medians(
-            100, direct=lambda: direct.commands.run("true"), through=lambda: through.commands.run("true")
+            100,
+            direct=lambda: direct.commands.run("true"),
+            through=lambda: through.commands.run("true"),
         )
     print(", ".join(f"{name} {seconds * 1000:.1f} ms" for name, seconds in took.items()))
     ratio = took["through"] / took["direct"]

@@ -5,6 +5,7 @@ import contextlib
 import http.client
 import json
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -113,19 +114,29 @@ def test_a_key_has_its_quota_and_its_builds_once_for_the_cluster(cluster, gatewa
 
 def test_output_that_a_client_has_not_got_outlasts_its_gateway_and_the_database(cluster, gateway):
     sandbox, doomed = gateway.create(), cluster.gateways[1]
-    start = {"process": {"cmd": "/bin/sh", "args": ["-c", "seq 3000000"]}}
+    start = {"process": {"cmd": "/bin/sh", "args": ["-c", "seq 120000"]}}
     with doomed.connection() as connection:
+        connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         connection.request(
             "POST", "/process.Process/Start", envelope(start), doomed.guest_headers(sandbox)
         )
         response, events = connection.getresponse(), []
-        # All the buffers on the way fill up.
+
+        def read_event():
+            events.append(json.loads(response.read(int.from_bytes(response.read(5)[1:])))["event"])
+
+        while len(str(events)) < 200_000:
+            read_event()
+        # The rest, which is less than envd keeps, piles up in the gateway.
         time.sleep(3)
         doomed.stop(signal.SIGKILL)
-        with contextlib.suppress(http.client.IncompleteRead, ConnectionResetError):
-            while head := response.read(5):
-                events.append(json.loads(response.read(int.from_bytes(head[1:])))["event"])
-    seen = b"".join(base64.b64decode(each["data"]["stdout"]) for each in events[1:]).decode()
+        with contextlib.suppress(
+            http.client.IncompleteRead, ConnectionResetError, LookupError, ValueError
+        ):
+            while True:
+                read_event()
+    outputs = [each["data"]["stdout"] for each in events if "data" in each]
+    seen = b"".join(map(base64.b64decode, outputs)).decode()
     output(sandbox, "true")
     cluster.postgres.kill()
     try:
@@ -133,10 +144,10 @@ def test_output_that_a_client_has_not_got_outlasts_its_gateway_and_the_database(
     finally:
         cluster.postgres.start()
         doomed.start()
-    whole = "".join(f"{number}\n" for number in range(1, 3000001))
+    whole = "".join(f"{number}\n" for number in range(1, 120001))
     assert whole.startswith(seen)
     assert whole.endswith(rest)
-    assert len(seen) + len(rest) >= len(whole) > len(rest)
+    assert len(seen) + len(rest) >= len(whole) > len(rest) > len(whole) / 3
 
 
 def test_a_drain_moves_sandboxes_under_their_clients_and_a_restart_leaves_them(cluster, gateway):

@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
-
 from harness.fleet import PLATFORM, add_nodes, made_up_sandbox
+
 from agentenv.catalog.cluster_schema import metadata
 from agentenv.catalog.shared import SharedDatabase
 from agentenv.cluster import nodes, ownership, placement, reaping

@@ -5,6 +5,7 @@ import http.client
 import os
 import random
 import secrets
+import select
 import socket
 import subprocess
 import threading
@@ -58,6 +59,11 @@ class Minio:
         return False
 
 
+def _has_ended(connection):
+    (poll := select.poll()).register(connection, select.POLLIN)
+    return bool(poll.poll(0))
+
+
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
@@ -93,6 +99,9 @@ class _Handler(BaseHTTPRequestHandler):
             return self._refuse(int(fault), "InternalError" if fault == "500" else "SlowDown")
         if fault == "flip" and body:
             body = faults.flipped(body)
+        # MinIO closes idle connections, and the client could not have seen that coming.
+        if self.upstream.sock and _has_ended(self.upstream.sock):
+            self.upstream.close()
         self.upstream.request(self.command, url.geturl(), body, dict(self.headers))
         answer = self.upstream.getresponse()
         content = answer.read()

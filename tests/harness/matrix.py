@@ -16,7 +16,16 @@ from agentenv.host import durable, linux
 from agentenv.images import debian, kernel, tools
 from harness.account import as_user, give
 from harness.deploying import fetch_for_deploying
-from harness.fetch import CACHE, ROOT, bootstrap_tar, dependencies, extract, fetch_wheels, pip
+from harness.fetch import (
+    CACHE,
+    ROOT,
+    bootstrap_tar,
+    dependencies,
+    extract,
+    fetch_install_wheels,
+    fetch_wheels,
+    pip,
+)
 
 QEMU_10 = CACHE / "qemu-10"
 # Debian with systemd and Docker.
@@ -154,6 +163,7 @@ if __name__ == "__main__":
         once(NODE, fetch_node)
         once(BARE, fetch_bare)
         once(MIRROR, fetch_mirror)
+        fetch_install_wheels()
         fetch_for_deploying()
         if not HARBOR.exists():
             fetch_harbor()

@@ -174,7 +174,8 @@ class Agent:
         if admission.shortfall > 0 or admission.is_stalled or self.state is not State.READY:
             return 0
         room = 1 - admission.shortfall // _USUAL_BYTES
-        room = room if most is None else min(room, most - self._sandboxes.running_count)
+        if most is not None:
+            room = min(room, most - self._sandboxes.running_count - admission.starting)
         return max(0, room - admission.waiting)
 
     def _report(self) -> dict[str, Any]:

@@ -70,7 +70,9 @@ class Mover:
         if sandbox.spec.options.mounts:
             raise Conflict("it has a volume, which is on this node")
         saved = (await self._host.store.manifest(sandbox.placement.head)).platform
-        need = Need(sandbox.spec.template_id, None, saved.model_dump() if saved else None, [self._node_id])
+        need = Need(
+            sandbox.spec.template_id, None, saved.model_dump() if saved else None, [self._node_id]
+        )
         return await self._database.run(placement.choose, need, must_have_room=True)
 
     async def _call(self, target: Member, method: str, path: str, body: dict[str, Any]) -> None:

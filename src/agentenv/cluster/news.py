@@ -82,7 +82,9 @@ def standing_of(db: Connection, sandbox: Sandbox, is_moving: bool = False) -> St
     platform = manifest_of(db, head).platform
     is_published = sandbox.state is State.PAUSED and offers.is_open(db, sandbox.id)
     ancestor = tree.nearest_named(db, head)
-    return Standing(sandbox, is_published, is_moving, ancestor, platform.model_dump() if platform else None)
+    return Standing(
+        sandbox, is_published, is_moving, ancestor, platform.model_dump() if platform else None
+    )
 
 
 def _write(db: Connection, node_id: str, batch: _Batch) -> None:

@@ -87,11 +87,15 @@ def _best(db: Connection, need: Need) -> Member:
 
 def choose(db: Connection, need: Need, *, must_have_room: bool = False) -> Member:
     """If none has room, the sandbox queues on the least loaded."""
-    chosen = _best(db, need)
-    if must_have_room and chosen.room <= 0:
-        raise NoNode("no other node has room")
-    taken = {"room": nodes.c.room - 1, "load": nodes.c.load + _LOAD_OF_ONE}
-    db.execute(update(nodes).filter_by(id=chosen.id).values(taken))
+    take = update(nodes).values(room=nodes.c.room - 1, load=nodes.c.load + _LOAD_OF_ONE)
+    while (chosen := _best(db, need)).room > 0:
+        # Another gateway may have just taken its last place.
+        if db.execute(take.where(nodes.c.id == chosen.id, nodes.c.room > 0)).rowcount:
+            break
+    else:
+        if must_have_room:
+            raise NoNode("no other node has room")
+        db.execute(take.where(nodes.c.id == chosen.id))
     if need.subject:
         change = upsert(db, holdings).values(subject=need.subject, node_id=chosen.id, used_at=now())
         db.execute(

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from sqlalchemy import Connection
 
+from agentenv.config import CPUS
 from agentenv.errors import FormatError, ImageError, naming
 from agentenv.host.tasks import cancel
 from agentenv.images import oci, origins, workers
@@ -47,7 +48,7 @@ class Converter:
         self._store, self._staging = store, staging
         self._disk_mib, self._on_demand = disk_mib, on_demand
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
-        self._turns = asyncio.Semaphore(os.cpu_count() or 1)
+        self._turns = asyncio.Semaphore(CPUS)
 
     async def convert(self, image: oci.Image, source: oci.Source, progress: Progress) -> Hold:
         """A snapshot that is only a disk."""

@@ -13,6 +13,7 @@ import zstandard
 from blake3 import blake3
 from numpy.typing import NDArray
 
+from agentenv.config import CPUS
 from agentenv.errors import Damaged, StorageError
 from agentenv.host.tasks import gather_all
 from agentenv.layers import lsmt
@@ -29,10 +30,9 @@ _BATCH = 64
 # Fewer bytes than this between two wanted chunks cost less than another request.
 _GAP = 512 << 10
 _ATTEMPTS = 4
-_CPUS = os.cpu_count() or 1
 # Guests wait for the first, and so never queue behind an upload.
-_unpacking = ThreadPoolExecutor(max(2, _CPUS), "unpacking")
-_packing = ThreadPoolExecutor(max(1, _CPUS // 4), "packing")
+_unpacking = ThreadPoolExecutor(max(2, CPUS), "unpacking")
+_packing = ThreadPoolExecutor(max(1, CPUS // 4), "packing")
 
 
 async def _on(threads: ThreadPoolExecutor, work: Callable[..., T], *arguments: object) -> T:

@@ -27,6 +27,7 @@ class Admission:
 
     def __init__(self, settings: AdmissionSettings, jailer: Jailer) -> None:
         self.waiting = 0
+        self.starting = 0
         self.waiting_for_memory = 0
         self.reserve = 0
         self.is_stalled = False
@@ -115,7 +116,11 @@ class Admission:
             finally:
                 self.waiting -= 1
             self._admitted.append(time.monotonic())
-            yield
+            self.starting += 1
+            try:
+                yield
+            finally:
+                self.starting -= 1
 
     def close(self) -> None:
         self._is_closed = True

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import os
 from collections.abc import Awaitable, Callable
 
 import numpy as np
@@ -13,6 +12,7 @@ from sqlalchemy import Connection, exists, select, update
 
 from agentenv.catalog.database import Database
 from agentenv.catalog.schema import snapshots, tags
+from agentenv.config import CPUS
 from agentenv.errors import AenvError
 from agentenv.host import probes
 from agentenv.host.tasks import Tasks, gather_all
@@ -69,7 +69,7 @@ class Traces:
         self.on_recorded: Callable[[str, bytes], Awaitable[None]]
         self._under_way: set[str] = set()
         self._tasks = Tasks()
-        self._warming = asyncio.Semaphore(max(1, (os.cpu_count() or 1) // 4))
+        self._warming = asyncio.Semaphore(max(1, CPUS // 4))
 
     async def close(self) -> None:
         await self._tasks.cancel()
