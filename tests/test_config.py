@@ -3,7 +3,8 @@ from pathlib import Path
 import pytest
 from harness.fetch import ROOT
 
-from agentenv.config import load_settings, setting_names, variable_for
+from agentenv.config import setting_names
+from agentenv.config.loading import load_settings, variable_for
 from agentenv.errors import ConfigError
 
 

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from agentenv.config import load_settings
+from agentenv.config.loading import load_settings
 from agentenv.errors import AenvError
 from agentenv.host.cgroups import Cgroups
 

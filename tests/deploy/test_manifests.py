@@ -15,7 +15,8 @@ from harness.images import run
 from harness.registries import free_port
 from harness.waiting import eventually
 
-from agentenv.config import load_settings, setting_names, variable_for
+from agentenv.config import setting_names
+from agentenv.config.loading import load_settings, variable_for
 
 pytestmark = pytest.mark.slow
 

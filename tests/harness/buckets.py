@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 import httpx
 import pytest
 
-from agentenv.config import load_settings
+from agentenv.config.loading import load_settings
 from agentenv.repository.store import Repository
 from harness.fetch import MINIO
 from harness.waiting import eventually

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from agentenv.cli.terminal import progress
-from agentenv.config import load_settings
+from agentenv.config.loading import load_settings
 from agentenv.host import durable
 from agentenv.images import tools
 from agentenv.images.dependencies import Dependencies

@@ -40,6 +40,8 @@ from harness.fetch import ROOT, dependencies
 # interrupt just as a guest leaves, and the lab panics.
 SIZE = MachineSize(vcpus=1, memory_mib=int(os.environ.get("AENV_LAB_MEMORY_MIB", 8192)))
 SECONDS = float(os.environ.get("AENV_LAB_SECONDS", 4 * 3600))
+# A file for /lab, which is made if it is missing. The lab ends as if its power were cut.
+KEPT_DISK = os.environ.get("AENV_LAB_DISK")
 CPU = "EPYC,+svm,+npt"
 # What the lab exits with when it fails itself, as `timeout` and `docker run` do.
 BROKEN = 125
@@ -99,7 +101,10 @@ def prepare_files(directory, fetched):
     for needed in (fetched.kernel.directory, fetched.base_layer.parent):
         shutil.copytree(needed, tree / "home" / "deps" / needed.name, copy_function=os.link)
     options = ["-q", "-t", "ext4", "-E", "lazy_journal_init=1", "-i", "1048576", "-d", tree]
-    tools.run("mke2fs", [*options, directory / "lab", "64G"])
+    if not (disk := Path(KEPT_DISK or directory / "lab")).exists():
+        tools.run("mke2fs", [*options, disk, "64G"])
+    if KEPT_DISK:
+        (directory / "lab").symlink_to(disk.resolve())
 
 
 def qemu_arguments(settings):

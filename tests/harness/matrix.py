@@ -38,6 +38,7 @@ NODE = CACHE / "node"
 BARE, BARE_HOME = CACHE / "bare", "/home/researcher"
 # All that `aenv setup` fetches, as a flat repository.
 MIRROR = CACHE / "mirror"
+FUZZERS = CACHE / "fuzzers"
 HARBOR = CACHE / "harbor" / "bin" / "harbor"
 _BINFMT = "/proc/sys/fs/binfmt_misc"
 
@@ -160,6 +161,7 @@ if __name__ == "__main__":
         fetch_wheels(ALL_WHEELS, "ipykernel", *interpreter.PACKAGES)
         for version, directory in OLD_SDKS.items():
             once(directory, install_into, f"e2b=={version}")
+        once(FUZZERS, install_into, "atheris==3.0.0", "schemathesis==4.32.5")
         once(NODE, fetch_node)
         once(BARE, fetch_bare)
         once(MIRROR, fetch_mirror)

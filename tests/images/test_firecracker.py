@@ -12,7 +12,7 @@ import threading
 import pytest
 from harness.fetch import DEPS
 
-from agentenv.config import load_settings
+from agentenv.config.loading import load_settings
 from agentenv.errors import HostError
 from agentenv.images import dependencies
 from agentenv.vmm.firecracker_machine import downloaded_binary

@@ -6,7 +6,8 @@ import pytest
 from harness.guest import fork, output
 from harness.server import AENV, clean_environment
 
-from agentenv.config import DiskRateLimit, load_settings
+from agentenv.config import DiskRateLimit
+from agentenv.config.loading import load_settings
 from agentenv.errors import ConfigError
 from agentenv.host import probes
 from agentenv.vmm import drivers

@@ -2,6 +2,8 @@
 
 import asyncio
 import fcntl
+import json
+import resource
 import socket
 import sys
 import termios
@@ -14,31 +16,39 @@ from agentenv.network.relay import Streams
 
 LARGEST_HEAD = 64 * 1024
 
+_MOST_CONNECTIONS = 100_000
 _PROTOCOL, _ARRIVAL = "agentenv.protocol", "agentenv.arrival"
 # Where struct tcp_info keeps tcpi_bytes_acked.
 _BYTES_ACKED = slice(120, 128)
 
 
 class HttpProtocol(HttpToolsProtocol):
-    """uvicorn's, with itself in each request's state, and with a limit on headers."""
+    """uvicorn's, with itself in each request's state, and limits on headers and connections."""
 
     # Of the request whose headers are arriving, if any.
     _head_size: int | None = 0
 
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        # Some descriptors must be left for the sandboxes.
+        most = min(_MOST_CONNECTIONS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
+        if len(self.connections) > most:
+            self._refuse(429, f"the server has {most} connections open; close some")
+
     def data_received(self, data: bytes) -> None:
         while self._head_size is not None and data and not self.transport.is_closing():
             if self._head_size >= LARGEST_HEAD:
-                return self._refuse_head()
+                return self._refuse(431, f"the headers are over the limit of {LARGEST_HEAD} bytes")
             room = LARGEST_HEAD - self._head_size
             piece, data = data[:room], data[room:]
             self._head_size += len(piece)
             super().data_received(piece)
         return super().data_received(data) if data and not self.transport.is_closing() else None
 
-    def _refuse_head(self) -> None:
-        body = b'{"code":431,"message":"the headers are over the limit of %d bytes"}' % LARGEST_HEAD
-        head = b"HTTP/1.1 431 Too Large\r\nconnection: close\r\ncontent-length: %d\r\n\r\n"
-        self.transport.write(head % len(body) + body)
+    def _refuse(self, status: int, message: str) -> None:
+        body = json.dumps({"code": status, "message": message}).encode()
+        head = b"HTTP/1.1 %d Refused\r\nconnection: close\r\ncontent-length: %d\r\n\r\n"
+        self.transport.write(head % (status, len(body)) + body)
         self.transport.close()
 
     def on_message_begin(self) -> None:

@@ -4,7 +4,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from agentenv.api import files, filesystem, process, tunnel, watching
+from agentenv.api import files, filesystem, process, tunnel, unpacking, watching
 from agentenv.api.call import Call
 from agentenv.api.errors import gateway_response
 from agentenv.api.ports import Forwarding
@@ -14,7 +14,8 @@ from agentenv.errors import Unsupported
 from agentenv.guest.link import Link
 from agentenv.guest.protocol import PORT
 
-ROUTES = process.ROUTES | filesystem.ROUTES | watching.ROUTES | files.ROUTES | tunnel.ROUTES
+ROUTES = process.ROUTES | filesystem.ROUTES | watching.ROUTES | files.ROUTES
+ROUTES |= tunnel.ROUTES | unpacking.ROUTES
 
 
 def refusal(error: Exception, target: Target | Visit) -> Response:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import os
-import socket
 import tempfile
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ from agentenv.bench import catalog, clients, crowds, report, scenarios
 from agentenv.bench.floor import Floor
 from agentenv.bench.parts import Part
 from agentenv.bench.samples import Samples, scaled
-from agentenv.bench.served import Served
+from agentenv.bench.served import Served, own_variables
 from agentenv.bench.stock import Stock, StockVmm
 from agentenv.bench.stock_firecracker import StockFirecracker
 from agentenv.bench.stock_qemu import BareQemu, StockQemu
@@ -46,11 +45,6 @@ class Results:
     plan: Plan
     measures: list[report.Measure]
     targets: list[report.Target]
-
-
-def _free_address() -> str:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
 @dataclass(frozen=True)
@@ -138,15 +132,10 @@ async def measure(
         root = Path(
             stack.enter_context(tempfile.TemporaryDirectory("", "bench-", settings.home_path))
         )
-        variables = {
-            "AENV_CONFIG_PATH": str(config or ""),
-            "AENV_HOME_PATH": str(root / "home"),
-            "AENV_RUNTIME_PATH": str(root / "run"),
-            "AENV_DEPS_PATH": str(settings.deps_path),
+        variables = own_variables(settings, config, root) | {
             "AENV_MACHINE_MEM_SIZE_MIB": str(size.memory_mib),
             # On a slow host the floor itself takes longer over a burst than the SDKs would wait.
             "AENV_ADMISSION_QUEUE_SECS": "3600",
-            "API_ADDR": _free_address(),
         }
         serving = functools.partial(Served.start, variables, root / "log")
         async with contextlib.AsyncExitStack() as running:

@@ -5,7 +5,9 @@ import base64
 import contextlib
 import json
 import os
+import re
 import shlex
+import socket
 import sys
 from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
@@ -15,6 +17,7 @@ import aiohttp
 
 from agentenv.api.call import envelope
 from agentenv.bench.subject import QUIET_SECONDS
+from agentenv.config import Settings
 from agentenv.errors import HostError
 from agentenv.sandboxes.pools import BUSY
 
@@ -22,9 +25,24 @@ _LIFETIME = {"timeout": 24 * 3600}
 _ANSWER_SECONDS = 3600
 
 
+def own_variables(settings: Settings, config: Path | None, root: Path) -> dict[str, str]:
+    """For a server with these settings, that keeps all that it has under `root`."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    return {
+        "AENV_CONFIG_PATH": str(config or ""),
+        "AENV_HOME_PATH": str(root / "home"),
+        "AENV_RUNTIME_PATH": str(root / "run"),
+        "AENV_DEPS_PATH": str(settings.deps_path),
+        "API_ADDR": address,
+    }
+
+
 class Served:
-    def __init__(self, session: aiohttp.ClientSession, exports: Mapping[str, str]) -> None:
-        self.session = session
+    def __init__(
+        self, session: aiohttp.ClientSession, exports: Mapping[str, str], pid: int
+    ) -> None:
+        self.session, self.pid = session, pid
         # The variables that point a client at it.
         self.exports = exports
 
@@ -53,7 +71,7 @@ class Served:
                 timeout=aiohttp.ClientTimeout(_ANSWER_SECONDS),
                 connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_ANSWER_SECONDS),
             ) as session:
-                yield cls(session, exports)
+                yield cls(session, exports, process.pid)
         finally:
             with contextlib.suppress(ProcessLookupError):
                 process.terminate()
@@ -65,6 +83,15 @@ class Served:
         if not response.ok:
             raise HostError(f"{method} {path} failed: {text}")
         return json.loads(text or "null")
+
+    async def platform_failures(self) -> list[str]:
+        """The lines of its metrics that count failed requests, or endings that were its fault."""
+        async with self.session.get("/metrics") as response:
+            lines = (await response.text()).splitlines()
+        failed = re.compile(
+            r'aenv_\w+_(count|total)\{.*(outcome="failed"|fault="platform").*\} [^0]'
+        )
+        return list(filter(failed.match, lines))
 
     async def create(self, template: str = "base") -> "ServedGuest":
         body = {"templateID": template, **_LIFETIME}
@@ -89,14 +116,14 @@ class Served:
 class ServedGuest:
     def __init__(self, server: Served, access: Mapping[str, str]) -> None:
         self._server = server
-        self._path = f"/sandboxes/{access['sandboxID']}"
+        self.path = f"/sandboxes/{access['sandboxID']}"
         self._headers = {
             "E2b-Sandbox-Id": access["sandboxID"],
             "X-Access-Token": access["envdAccessToken"],
             "Content-Type": "application/connect+json",
         }
         self.snapshots: list[str] = []
-        self._latest = self._path
+        self._latest = self.path
 
     async def run(self, command: str) -> str:
         start = {"process": {"cmd": "/bin/bash", "args": ["-l", "-c", command]}, "stdin": False}
@@ -116,27 +143,43 @@ class ServedGuest:
                 raise HostError(f"a command failed: {error}: {output!r}")
         return output.decode()
 
+    async def _file(self, method: str, path: str, content: bytes | None = None) -> str:
+        headers = self._headers | {"Content-Type": "application/octet-stream"}
+        async with self._server.session.request(
+            method, "/files", params={"path": path}, data=content, headers=headers
+        ) as response:
+            text = await response.text()
+        if not response.ok:
+            raise HostError(f"{method} of {path} failed: {text}")
+        return text
+
+    async def read(self, path: str) -> str:
+        return await self._file("GET", path)
+
+    async def write(self, path: str, text: str) -> None:
+        await self._file("POST", path, text.encode())
+
     async def pause(self) -> None:
-        await self._server.call("POST", f"{self._path}/pause")
-        self._latest = self._path
+        await self._server.call("POST", f"{self.path}/pause")
+        self._latest = self.path
 
     async def resume(self) -> None:
-        await self._server.call("POST", f"/v2{self._path}/connect", _LIFETIME)
+        await self._server.call("POST", f"/v2{self.path}/connect", _LIFETIME)
 
     async def snapshot(self) -> None:
-        taken = await self._server.call("POST", f"{self._path}/snapshots")
+        taken = await self._server.call("POST", f"{self.path}/snapshots")
         self.snapshots.append(taken["snapshotID"])
         self._latest = f"/snapshots/{taken['snapshotID']}"
 
     async def rewind(self) -> None:
         """To its latest snapshot."""
-        await self._server.call("POST", f"{self._path}/rewind", {"snapshotID": self.snapshots[-1]})
+        await self._server.call("POST", f"{self.path}/rewind", {"snapshotID": self.snapshots[-1]})
 
     async def hibernate(self) -> None:
         """Once, as soon as it is idle."""
-        path = f"{self._path}/hibernation"
+        path = f"{self.path}/hibernation"
         await self._server.call("PUT", path, {"hibernateAfterSeconds": QUIET_SECONDS})
-        while not (await self._server.call("GET", self._path))["hibernatedAt"]:
+        while not (await self._server.call("GET", self.path))["hibernatedAt"]:
             await asyncio.sleep(QUIET_SECONDS)
         await self._server.call("PUT", path, {"hibernateAfterSeconds": None})
 
@@ -152,12 +195,12 @@ class ServedGuest:
 
     async def fork(self, count: int) -> list[Self]:
         body = {"count": count, **_LIFETIME}
-        results = await self._server.call("POST", f"{self._path}/fork", body)
+        results = await self._server.call("POST", f"{self.path}/fork", body)
         if errors := [result["error"] for result in results if "error" in result]:
             raise HostError(f"a fork failed: {errors[0]}")
         return [type(self)(self._server, result["sandbox"]) for result in results]
 
     async def kill(self) -> None:
-        await self._server.call("DELETE", self._path)
+        await self._server.call("DELETE", self.path)
         for snapshot in self.snapshots:
             await self._server.call("DELETE", f"/templates/{snapshot}")

@@ -3,7 +3,9 @@
 import dataclasses
 import json
 import os
+from collections.abc import Callable, Coroutine
 from pathlib import Path
+from typing import Any, TypeVar
 
 import uvloop
 from rich import box
@@ -13,13 +15,17 @@ from rich.table import Column, Table
 from agentenv.bench.plot import draw
 from agentenv.bench.report import Figures
 from agentenv.bench.run import Plan, Results, measure
+from agentenv.bench.soak import soak
 from agentenv.cli.doctor import require_usable_host, require_vmm, settings_with_privileges
 from agentenv.cli.serving import stop_on_signals
 from agentenv.cli.terminal import progress
-from agentenv.config import config_path
+from agentenv.config import Settings
+from agentenv.config.loading import config_path
 from agentenv.errors import ConfigError
 from agentenv.host.tasks import unless
 from agentenv.images.dependencies import Dependencies
+
+T = TypeVar("T")
 
 
 def _table(first: str, *others: str) -> Table:
@@ -50,20 +56,41 @@ def _print(results: Results) -> None:
     Console(width=120, markup=False).print(measures, targets)
 
 
-def run(config: Path | None, plan: Plan, *, as_json: bool, plot: Path | None) -> None:
-    if plot and (plot.is_dir() or not os.access(plot if plot.exists() else plot.parent, os.W_OK)):
-        raise ConfigError(f"--plot: cannot write {plot}")
+def _measured(config: Path | None, begin: Callable[[Settings], Coroutine[Any, Any, T]]) -> T:
     settings = settings_with_privileges(config)
     require_usable_host(settings)
     Dependencies(settings).fetch(progress)
     require_vmm(settings)
 
-    async def work() -> Results:
-        return await unless(
-            stop_on_signals(), measure(settings, config_path(config), plan, progress)
-        )
+    async def work() -> T:
+        return await unless(stop_on_signals(), begin(settings))
 
-    results = uvloop.run(work())
+    return uvloop.run(work())
+
+
+def run_soak(config: Path | None, operations: int, *, as_json: bool) -> bool:
+    """Whether nothing failed and nothing leaked."""
+    results = _measured(config, lambda s: soak(s, config_path(config), operations, progress))
+    found = dataclasses.asdict(results)
+    if as_json:
+        print(json.dumps(found, indent=2))
+    else:
+        counts = ", ".join(f"{count} {kind}" for kind, count in results.operations.items())
+        print(f"In {results.seconds} s: {counts}.\n{len(results.failures)} failed.")
+        print(*map(ascii, results.failures), sep="\n")
+        table = _table("held", "before", "after", "leaks")
+        for name, before in found["before"].items():
+            table.add_row(
+                name, str(before), str(found["after"][name]), "YES" * (name in results.leaks)
+            )
+        Console(width=120, markup=False).print(table)
+    return not results.failures and not results.leaks
+
+
+def run(config: Path | None, plan: Plan, *, as_json: bool, plot: Path | None) -> None:
+    if plot and (plot.is_dir() or not os.access(plot if plot.exists() else plot.parent, os.W_OK)):
+        raise ConfigError(f"--plot: cannot write {plot}")
+    results = _measured(config, lambda s: measure(s, config_path(config), plan, progress))
     if as_json:
         print(json.dumps(dataclasses.asdict(results), indent=2))
     else:

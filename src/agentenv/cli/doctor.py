@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Literal
 
 from agentenv.cli.terminal import say
-from agentenv.config import Settings, load_settings
+from agentenv.config import Settings
+from agentenv.config.loading import load_settings
 from agentenv.errors import AenvError, HostError
 from agentenv.ext4 import library as ext4_library
 from agentenv.host import cgroups, probes, seccomp, user_namespace

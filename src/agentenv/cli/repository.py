@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from agentenv.cli.terminal import say
-from agentenv.config import Settings, load_settings
+from agentenv.config import Settings
+from agentenv.config.loading import load_settings
 from agentenv.errors import AenvError, NotFound
 from agentenv.repository import documents
 from agentenv.repository.collection import Collection, Report

@@ -11,7 +11,8 @@ import uvloop
 from agentenv.api import server
 from agentenv.cli.doctor import require_usable_host, require_vmm, settings_with_privileges
 from agentenv.cli.terminal import progress, say
-from agentenv.config import Settings, load_settings
+from agentenv.config import Settings
+from agentenv.config.loading import load_settings
 from agentenv.gateway import server as gateway_server
 from agentenv.images.dependencies import Dependencies
 from agentenv.node import claimed, open_node

@@ -7,11 +7,12 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from agentenv import wire
-from agentenv.errors import GuestUnreachable
+from agentenv.errors import GuestUnreachable, TooLarge
 from agentenv.guest.link import Channel, Link
 from agentenv.guest.protocol import Cause, Frame, Request
 
 _INPUT_PIECE = 1 << 20
+_LARGEST_OUTPUT = 4 << 20
 
 # A pid, or the tag that a command was started with.
 Selector = int | str
@@ -132,13 +133,15 @@ def attach(link: Link, selector: Selector) -> contextlib.AbstractAsyncContextMan
 
 async def run(link: Link, launch: Launch) -> tuple[Ending, bytes]:
     """For the product's own short commands. Returns both streams together."""
-    output = b""
+    output = bytearray()
     async with start(link, launch) as stream:
         while isinstance(event := await stream.next(), Output):
             output += event.data
+            if len(output) > _LARGEST_OUTPUT:
+                raise TooLarge(f"a short command printed over {_LARGEST_OUTPUT >> 20} MiB")
             stream.acknowledge(stream.position)
         stream.acknowledge(stream.position)
-    return event, output
+    return event, bytes(output)
 
 
 async def list_commands(link: Link) -> list[tuple[int, str]]:

@@ -17,6 +17,8 @@ GATE_PORT = 3129
 _REJECT = ("meta l4proto tcp reject with tcp reset", "reject with icmp type admin-prohibited")
 _FROM_GUEST = f'iifname "{WORKLOAD.tap}"'
 _MOST_REFUSALS = 2048
+# The node tracks all its guests' connections in one table, which one guest must not fill.
+_NEW_CONNECTIONS = "1000/second burst 10000 packets"
 _HOOKS = {
     "forward": "type filter hook forward priority filter; policy drop;",
     "input": "type filter hook input priority filter;",
@@ -102,6 +104,7 @@ def for_sandbox(policy: Policy, limits: Limits, *, is_new: bool) -> str:
         "steer": _steering(policy),
         "forward": (
             f'iifname "{UPLINK}" ct state established,related accept',
+            f"{_FROM_GUEST} ct status ! confirmed limit rate over {_NEW_CONNECTIONS} goto refuse",
             f"{_FROM_GUEST} goto outwards",
         ),
         "input": (

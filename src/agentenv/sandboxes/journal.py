@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from sqlalchemy import Connection, delete, func, insert, select
+from sqlalchemy import Connection, bindparam, delete, func, insert, select
 from sqlalchemy.dialects.sqlite import insert as upsert
 
 from agentenv.catalog.schema import commands, endings, events, now, refusals
@@ -11,7 +11,10 @@ from agentenv.catalog.schema import commands, endings, events, now, refusals
 KEPT = 7 * 24 * 3600 * 10**6
 LIFECYCLE, CONSOLE = "lifecycle", "console"
 
-_MOST_CONSOLE_LINES = 5000
+# Of each source.
+_MOST_LINES = 5000
+_OWN = select(events.c.id).filter_by(sandbox_id=bindparam("sandbox_id"), source=bindparam("source"))
+_TRIM = delete(events).where(events.c.id.in_(_OWN.order_by(events.c.id.desc()).offset(_MOST_LINES)))
 
 
 class Event(NamedTuple):
@@ -27,9 +30,7 @@ def note(db: Connection, sandbox_id: str, *texts: str, source: str = LIFECYCLE) 
         start = now()
         rows = [{**own, "time": start + at, "text": text} for at, text in enumerate(texts)]
         db.execute(insert(events), rows)
-    if texts and source == CONSOLE:
-        newest = select(events.c.id).filter_by(**own).order_by(events.c.id.desc())
-        db.execute(delete(events).where(events.c.id.in_(newest.offset(_MOST_CONSOLE_LINES))))
+        db.execute(_TRIM, own)
 
 
 def read(db: Connection, sandbox_id: str) -> list[Event]:

@@ -350,11 +350,11 @@ class Sandboxes:
             with contextlib.ExitStack() as holds:
                 async with self._operations.lock(sandbox_id):
                     parent = await self._require_running(sandbox_id)
+                    spec = parent.sandbox.spec.with_metadata(more_metadata)
                     taken = await self._checkpoints.snapshot(parent, lambda *_: None)
-                    head, spec = holds.enter_context(taken).id, parent.sandbox.spec
+                    head = holds.enter_context(taken).id
                     place = Placement(head, parent.sandbox.placement.origin or head)
                     holds.enter_context(self._store.holds.take(place.origin or head))
-                spec = replace(spec, metadata={**spec.metadata, **more_metadata})
                 senders = await self._launcher.claims.overflow(parent.sandbox, count)
                 # A guest that runs takes the CPU from those that are still to be restored.
                 restored = asyncio.Barrier(max(1, here := count - len(senders)))

@@ -24,11 +24,13 @@ from agentenv.catalog import owners
 from agentenv.catalog.owners import Quota
 from agentenv.catalog.paging import Page, PageRequest, fetch_page
 from agentenv.catalog.schema import now, sandbox_metadata, sandboxes, templates
-from agentenv.errors import NotRunning
+from agentenv.errors import NotRunning, TooLarge
 from agentenv.sandboxes import endings, journal
 from agentenv.sandboxes.endings import Ending
 from agentenv.sandboxes.host import Placement
 from agentenv.sandboxes.options import Options
+
+_LARGEST_METADATA = 1 << 20
 
 # Building a statement takes longer than running it, and these are in every operation.
 _BY_ID = sandboxes.c.id == bindparam("key")
@@ -64,6 +66,14 @@ class Spec:
     disk_mib: int
     options: Options
     owner: str = owners.OPERATOR
+
+    def with_metadata(self, more: Mapping[str, str]) -> "Spec":
+        metadata = {**self.metadata, **more}
+        if sum(map(len, (*metadata, *metadata.values()))) > _LARGEST_METADATA:
+            raise TooLarge(
+                f"with its parent's, the metadata is over {_LARGEST_METADATA} characters"
+            )
+        return replace(self, metadata=metadata)
 
 
 @dataclass(frozen=True)

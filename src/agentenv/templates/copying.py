@@ -12,7 +12,7 @@ from collections.abc import AsyncIterable, AsyncIterator, Generator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from agentenv.errors import BuildError, GuestRefusal
+from agentenv.errors import BuildError, GuestRefusal, TooLarge
 from agentenv.ext4 import streams
 from agentenv.guest import files
 from agentenv.guest.files import Member
@@ -26,6 +26,7 @@ from agentenv.snapshots.store import SnapshotStore
 
 _BATCH = 1 << 20
 _MOST_LINKS = 40
+_MOST_MEMBERS, _LARGEST_INDEX = 2_000_000, 256 << 20
 
 
 class _Entry(NamedTuple):
@@ -81,15 +82,21 @@ def _normal(name: str) -> str:
 
 def _names_in(archive: Path, limit: int) -> Index:
     """Blocks."""
+    index, size = Index(), 0
     with open(archive, "rb") as file, contextlib.closing(streams.Stream(file, limit)) as stream:
-        return {
-            _normal(each.name): _Entry(
+        for each in streams.members(stream):
+            size += len(each.name) + len(each.linkname)
+            if len(index) == _MOST_MEMBERS or size > _LARGEST_INDEX:
+                raise TooLarge(
+                    f"the archive has over {_MOST_MEMBERS} members,"
+                    f" or over {_LARGEST_INDEX >> 20} MiB of names; copy it in parts"
+                )
+            index[_normal(each.name)] = _Entry(
                 each.isdir(),
                 each.linkname if each.issym() else None,
                 _normal(each.linkname if each.islnk() else each.name),
             )
-            for each in streams.members(stream)
-        }
+    return index
 
 
 def _followed(index: Index, path: str) -> str | None:

@@ -11,10 +11,11 @@ from sqlalchemy import Connection, Row, delete, exists, func, insert, select, up
 
 from agentenv.catalog.paging import Page, PageRequest, fetch_page
 from agentenv.catalog.schema import builds, now, tags, templates
-from agentenv.errors import Conflict, NotFound
+from agentenv.errors import Conflict, NotFound, TooMany
 from agentenv.snapshots import names, records
 from agentenv.snapshots.manifest import Manifest
 
+_MOST_OPEN = 20_000
 # For its client to upload its files and start it.
 _LONGEST_WAIT = 2 * 3600 * 10**6
 _WITHOUT_LOG = select(*(column for column in builds.c if column is not builds.c.log))
@@ -83,6 +84,9 @@ def _build(row: Row[Any]) -> Build:
 
 def add(db: Connection, name: str, wanted: Wanted) -> Build:
     names.check_usable(db, name, names.BUILD)
+    is_open = builds.c.status.in_([Status.WAITING, Status.BUILDING])
+    if db.execute(select(func.count()).where(is_open)).scalar_one() >= _MOST_OPEN:
+        raise TooMany(f"{_MOST_OPEN} builds are waiting or running; try again later")
     ids = {"id": str(uuid.uuid4()), "template_id": names.ensure_template(db, name, names.BUILD)}
     values = {"status": Status.WAITING, "wanted": asdict(wanted), "log": []}
     db.execute(insert(builds), {**ids, **values, "created_at": now(), "updated_at": now()})

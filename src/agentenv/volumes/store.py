@@ -13,17 +13,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from sqlalchemy import Connection, delete, insert, select, update
+from sqlalchemy import Connection, delete, func, insert, select, update
 
 from agentenv.catalog import owners
 from agentenv.catalog.database import Database
 from agentenv.catalog.schema import volumes
-from agentenv.errors import Conflict, FileRefusal, InvalidRequest, NotFound
+from agentenv.errors import Conflict, FileRefusal, InvalidRequest, NotFound, TooMany
 from agentenv.host import durable
 from agentenv.snapshots.names import new_id
 from agentenv.volumes.tree import Node, Tree, refusal
 
 T = TypeVar("T")
+
+_MOST_VOLUMES = 100_000
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,9 @@ class Volumes:
         def add(db: Connection) -> None:
             if db.execute(select(volumes).filter_by(**own)).first():
                 raise Conflict(f"a volume named {name!r} exists")
+            count = select(func.count()).select_from(volumes).filter_by(owner=own["owner"])
+            if db.execute(count).scalar_one() >= _MOST_VOLUMES:
+                raise TooMany(f"a key can have {_MOST_VOLUMES} volumes; delete some")
             db.execute(insert(volumes), {"id": volume.id, **own, "root": 0, "used_bytes": 0})
             root = Tree(db, volume.id, self.limit).new_node(stat.S_IFDIR | 0o777, 0, 0)
             db.execute(update(volumes).filter_by(id=volume.id).values(root=root.id))

@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import click
+from click.core import ParameterSource
 
 from agentenv.bench.parts import Part
 from agentenv.cli.options import POSITIVE
@@ -82,7 +83,9 @@ def doctor(config: Path | None) -> int:
 
 
 @click.command()
+@click.argument("kind", type=click.Choice(["soak"]), required=False)
 @_config
+@click.option("--operations", type=POSITIVE, default=10_000, help="How many a soak has.")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, not a table.")
 @click.option("--rounds", type=POSITIVE, default=20, help="Samples of each quick operation.")
 @click.option("--heavy-rounds", type=POSITIVE, default=3, help="Samples of each slow one.")
@@ -97,21 +100,31 @@ def doctor(config: Path | None) -> int:
 )
 @click.option("--plot", type=click.Path(path_type=Path), help="An SVG file to draw the times in.")
 def bench(
+    kind: str | None,
     config: Path | None,
+    operations: int,
     as_json: bool,
     rounds: int,
     heavy_rounds: int,
     scale: float,
     only: tuple[str, ...],
     plot: Path | None,
-) -> None:
-    """Measure a server of its own beside the stock VMM."""
+) -> int:
+    """Measure a server of its own beside the stock VMM, or `soak` it and look for leaks."""
+    source = click.get_current_context().get_parameter_source
+    for name in ("rounds", "heavy_rounds", "scale", "only", "plot") if kind else ("operations",):
+        if source(name) is not ParameterSource.DEFAULT:
+            flag = name.replace("_", "-")
+            raise InvalidRequest(f"--{flag} is {'not' if kind else 'only'} for `aenv bench soak`")
     _prepare()
     from agentenv.bench.run import Plan
     from agentenv.cli import benchmark
 
+    if kind:
+        return 0 if benchmark.run_soak(config, operations, as_json=as_json) else 1
     plan = Plan(rounds, heavy_rounds, scale, tuple(map(Part, only or Part)))
     benchmark.run(config, plan, as_json=as_json, plot=plot)
+    return 0
 
 
 @click.command()

@@ -1,0 +1,67 @@
+"""The two halves of the test of a power cut, as they run in the lab. Each prints lines of JSON."""
+
+import json
+import sys
+import time
+
+from e2b import SandboxException
+
+from harness.guest import Keeper, fork, output
+from harness.server import Server
+
+PATIENT = {"request_timeout": 1800}
+READ = "echo 0 >/tmp/ask; cat /tmp/answer; dd if=f iflag=direct bs=1M status=none | md5sum"
+
+
+def start():
+    frugal = {"WORKERS": 0, "POOL_HIGH_WATERMARK": 0, "POOL_LOW_WATERMARK": 0}
+    frugal |= {"MACHINE_VCPU_COUNT": 1, "MACHINE_MEM_SIZE_MIB": 256, "ENVD_INIT_TIMEOUT_SECS": 600}
+    server = Server(
+        "/lab/home", **{f"AENV_{name}": value for name, value in frugal.items()}
+    ).start()
+    server.options |= PATIENT
+    return server
+
+
+def change(sandbox):
+    write = "head -c 1M /dev/urandom >>f; echo 4099 >/tmp/ask; cat /tmp/answer >/dev/null"
+    return output(sandbox, f"{write}; {READ}")
+
+
+def before():
+    def report(kind, name, content, durable):
+        print(json.dumps({"kind": kind, "name": name, "content": content, "durable": durable}))
+
+    server = start()
+    sandbox = server.create(timeout=7200)
+    Keeper.start(sandbox, 8)
+    for name in ("first", "second"):
+        content = change(sandbox)
+        sandbox.create_snapshot(name=name)
+        server.durable(name)
+        report("snapshot", name, content, True)
+    (paused,) = fork(sandbox)
+    held, content = change(paused), change(sandbox)
+    paused.pause()
+    status = server.request("GET", f"/sandboxes/{paused.sandbox_id}?wait=durable").json()
+    report("paused", paused.sandbox_id, held, status["durability"] == "durable")
+    sandbox.create_snapshot(name="last")
+    report("snapshot", "last", content, False)
+    report("running", sandbox.sandbox_id, None, False)
+    time.sleep(600)
+
+
+def after(reports):
+    server = start()
+    for each in reports:
+        try:
+            begin = server.create if each["kind"] == "snapshot" else server.connect
+            print(json.dumps(output(sandbox := begin(each["name"]), READ)))
+            sandbox.kill()
+        except SandboxException as error:
+            print(json.dumps(str(error)))
+    assert (verified := server.aenv("verify")).returncode == 0, verified.stdout
+
+
+if __name__ == "__main__":
+    after(json.loads(sys.argv[1])) if sys.argv[1:] else before()
