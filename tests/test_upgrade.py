@@ -7,15 +7,15 @@ import sys
 import tarfile
 
 import pytest
+from e2b import Template
 from harness.fetch import ROOT
 from harness.guest import REREAD, Keeper, fork, output
+from harness.matrix import RELEASE, RELEASE_LIBRARIES
 
 from agentenv import sdk
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
-# Catalog 1, and QEMU's hardware 1.
-RELEASE = "5127180"
 BUILD = """
 import pathlib, platform, hatch_build
 for name in hatch_build.PROGRAMS:
@@ -29,7 +29,7 @@ def test_a_home_of_the_first_release_opens_whole(own_server, tmp_path):
     ) as tree:
         tree.extractall(earlier := tmp_path / "earlier", filter="data")
     subprocess.run([sys.executable, "-c", BUILD], cwd=earlier, check=True)
-    server = own_server(tmp_path / "home", PYTHONPATH=earlier / "src")
+    server = own_server(tmp_path / "home", PYTHONPATH=f"{earlier}/src:{RELEASE_LIBRARIES}")
     assert server.query("select * from alembic_version") == [("1",)]
     running = server.create()
     Keeper.start(running, 8)
@@ -39,6 +39,7 @@ def test_a_home_of_the_first_release_opens_whole(own_server, tmp_path):
     paused.pause()
     (killed,) = fork(running)
     killed.kill()
+    server.build(Template().from_template("base").run_cmd("echo built >f"), "template")
     volume = server.request("POST", "/volumes", json={"name": "kept"}).json()
     content = f"/volumecontent/{volume['volumeID']}/file?path=/f"
     token = {"Authorization": f"Bearer {volume['token']}"}
@@ -54,6 +55,7 @@ def test_a_home_of_the_first_release_opens_whole(own_server, tmp_path):
         assert server.query("select * from alembic_version") == [("4",)]
         assert server.query("pragma foreign_key_check") == []
         assert server.request("GET", content, token).text == "stored"
+        assert server.create("template").files.read("f") == "built\n"
         assert (sdk.ending(killed).reason, sdk.ending(killed).fault) == ("killed", "workload")
         sdk.rewind(running, snapshot)
         assert [(each.snapshot_id, each.parent_id) for each in sdk.tree(running)] == [

@@ -195,9 +195,8 @@ def test_a_node_that_is_cut_off_stops_and_what_it_published_lives_on(cluster, ga
         assert beside.post("/v2/sandboxes").status_code == 503
         assert gateway.sandbox_ids() == [kept.sandbox_id]
     eventually(lambda: gateway.listed("/nodes", "status") == ["ready"] * 3 and not node.vmms())
-    assert (
-        node.request("GET", f"/sandboxes/{lost.sandbox_id}/ending").json()["reason"] == "node_lost"
-    )
+    path = f"/sandboxes/{lost.sandbox_id}/ending"
+    assert eventually(lambda: node.request("GET", path).json().get("reason")) == "node_lost"
 
 
 def test_nodes_and_gateways_believe_only_each_other(cluster):

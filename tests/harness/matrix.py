@@ -38,6 +38,9 @@ NODE = CACHE / "node"
 BARE, BARE_HOME = CACHE / "bare", "/home/researcher"
 # All that `aenv setup` fetches, as a flat repository.
 MIRROR = CACHE / "mirror"
+# The first release, and those of its libraries that today's code does without.
+RELEASE = "5127180"
+RELEASE_LIBRARIES = CACHE / f"release-{RELEASE}"
 FUZZERS = CACHE / "fuzzers"
 HARBOR = CACHE / "harbor" / "bin" / "harbor"
 _BINFMT = "/proc/sys/fs/binfmt_misc"
@@ -88,6 +91,14 @@ def fetch_arm64():
 
 def install_into(directory, *packages):
     pip("install", "--target", directory, *packages)
+
+
+def fetch_release_libraries(directory):
+    then = subprocess.check_output(["git", "-C", ROOT, "show", f"{RELEASE}:requirements.lock"])
+    pins = set(then.decode().splitlines()) - set(
+        (ROOT / "requirements.lock").read_text().splitlines()
+    )
+    install_into(directory, "--no-deps", *(each for each in pins if "==" in each))
 
 
 def fetch_node(directory):
@@ -162,6 +173,7 @@ if __name__ == "__main__":
         for version, directory in OLD_SDKS.items():
             once(directory, install_into, f"e2b=={version}")
         once(FUZZERS, install_into, "atheris==3.0.0", "schemathesis==4.32.5")
+        once(RELEASE_LIBRARIES, fetch_release_libraries)
         once(NODE, fetch_node)
         once(BARE, fetch_bare)
         once(MIRROR, fetch_mirror)

@@ -15,7 +15,7 @@ from harness.guest import output
 AT_ONCE, MOST_SANDBOXES, MOST_SNAPSHOTS = 4, 3, 3
 # It remembers the words that it reads, in nothing but its own memory.
 KEEPER = (
-    'while read w; do if [ "$w" = ? ]; then echo $all >/tmp/answer; else all="$all $w"; fi; done'
+    'while read w; do if [ "$w" = ask ]; then echo $all >/tmp/answer; else all="$all $w"; fi; done'
 )
 WEIGHTS = {
     "write": 4,
@@ -189,7 +189,7 @@ class Race:
             self._look_inside(key)
 
     def _look_inside(self, key):
-        self.handles[key].commands.send_stdin(self.keeper.pid, "?\n", request_timeout=300)
+        self.handles[key].commands.send_stdin(self.keeper.pid, "ask\n", request_timeout=300)
         seen = output(self.handles[key], "echo $(</tmp/answer) d/*").replace("d/", "").split()
         words = frozenset(seen) - {"*"}
         assert len(seen) == len(set(seen))

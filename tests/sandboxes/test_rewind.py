@@ -66,6 +66,7 @@ def test_a_rewind_over_a_later_snapshots_memory_is_exact_and_outlasts_the_server
 
 
 def test_the_tree_follows_forks_and_rewinds_and_closes_over_what_is_deleted(server, sandbox):
+    ((before,),) = server.query("select count(*) from snapshots")
     root = snapshot(sandbox, name="root")
     (child,) = fork(sandbox)
     left = snapshot(child)
@@ -99,7 +100,7 @@ def test_the_tree_follows_forks_and_rewinds_and_closes_over_what_is_deleted(serv
     # Also once nothing holds the snapshots that lay between.
     child.kill()
     sandbox.kill()
-    eventually(lambda: server.query("select count(*) from snapshots") == [(4,)])
+    eventually(lambda: server.query("select count(*) from snapshots") == [(before + 3,)])
     assert parents(sandbox) == {root: None, below: root}
 
 

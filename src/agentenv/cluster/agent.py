@@ -193,11 +193,14 @@ class Agent:
     def _set_stopped(self, is_stopped: bool) -> None:
         self._jailer.signal_all(signal.SIGSTOP if is_stopped else signal.SIGCONT)
 
+    def require_lease(self) -> None:
+        if not self.lease.is_held:
+            raise ClusterUnreachable("this node has no lease, and starts nothing")
+
     @contextlib.asynccontextmanager
     async def claimed(self, sandbox: Sandbox, more: dict[Quota, int]) -> AsyncIterator[None]:
         """The body commits it to the catalog. If that fails, the cluster is told so."""
-        if not self.lease.is_held:
-            raise ClusterUnreachable("this node has no lease, and starts nothing")
+        self.require_lease()
         async with self.news.withheld(sandbox.id):
             standing = replace(await self._local.run(standing_of, sandbox), is_published=False)
             await self.database.run(ownership.claim, self.id, standing, more)

@@ -60,7 +60,10 @@ class Connection:
     async def next(self) -> object:
         with self._translating():
             while (event := self.http.next_event()) is h11.NEED_DATA:
-                self.http.receive_data(await self.reader.read(_PIECE))
+                data = await self.reader.read(_PIECE)
+                if not data and self.http.their_state is h11.SEND_RESPONSE:
+                    raise ConnectionResetError("there was no answer")
+                self.http.receive_data(data)
         if isinstance(event, h11.ConnectionClosed):
             raise NodeBroke(f"{self.member} closed the connection")
         return event

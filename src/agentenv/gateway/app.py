@@ -32,6 +32,7 @@ from agentenv.errors import (
     AenvError,
     ClusterUnreachable,
     Elsewhere,
+    NodeBroke,
     NodeUnreachable,
     NoNode,
     NotRunning,
@@ -156,6 +157,9 @@ class App:
                 await forwarding.to(route.member, self._peers, exchange.id)
                 exchange.status = forwarding.status
                 return None
+            except NodeBroke:
+                if target or request.method != "GET" or time.monotonic() > deadline:
+                    raise
             except (NodeUnreachable, Elsewhere, NoNode) as error:
                 if time.monotonic() > deadline or (isinstance(error, NoNode) and not avoided):
                     raise

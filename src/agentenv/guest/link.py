@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 PATIENCE_SECONDS = 600
 
 _READ_AHEAD = 512 * 1024
+_FRAMES_IN_A_TURN = 16
 _SEED_SIZE = 64
 _CLOCK_TOLERANCE_SECONDS = 0.25
 _CLOCK_ATTEMPTS = 5
@@ -35,6 +36,7 @@ class Channel:
         self, link: "Link", reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
         self._link, self._reader, self._writer = link, reader, writer
+        self._frames = 0
 
     @property
     def streams(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
@@ -53,6 +55,10 @@ class Channel:
                 await self._writer.drain()
 
     async def receive(self, seconds: float | None = PATIENCE_SECONDS) -> tuple[int, bytes]:
+        self._frames += 1
+        if self._frames % _FRAMES_IN_A_TURN == 0:
+            # Those that have arrived are read without a pause, and a guest can make them tiny.
+            await asyncio.sleep(0)
         with self._link.translating():
             async with asyncio.timeout(seconds):
                 kind, payload = await wire.read_frame(self._reader, LARGEST_FRAME)

@@ -12,6 +12,9 @@ Sender = Callable[[Sandbox, int], Awaitable[None]]
 
 
 class Claims(Protocol):
+    def require_lease(self) -> None:
+        """Without one, a VMM would be stopped as it starts."""
+
     def claimed(
         self, sandbox: Sandbox, more: dict[Quota, int]
     ) -> contextlib.AbstractAsyncContextManager[None]:
@@ -22,6 +25,9 @@ class Claims(Protocol):
 
 
 class Alone:
+    def require_lease(self) -> None:
+        return None
+
     def claimed(
         self, sandbox: Sandbox, more: dict[Quota, int]
     ) -> contextlib.AbstractAsyncContextManager[None]:

@@ -48,6 +48,7 @@ class Launcher:
     async def obtain(
         self, sandbox: Sandbox, *, may_be_warm: bool = False, siblings: int = 1
     ) -> MicroVm:
+        self.claims.require_lease()
         if sandbox.spec.owner:
             await self._database.run(records.require_quota, sandbox)
         async with self._admission.one():
