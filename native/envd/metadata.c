@@ -14,10 +14,15 @@ static bool is_ours(const char *name) {
     return strncmp(name, PREFIX, strlen(PREFIX)) == 0;
 }
 
+static ssize_t list_names(const char *path, char names[LARGEST]) {
+    ssize_t size = listxattr(path, names, LARGEST);
+    return size < 0 ? 0 : size;
+}
+
 void put_metadata(struct payload *payload, const char *path) {
     char names[LARGEST], value[LARGEST];
     scoped_payload pairs = {0};
-    ssize_t size = listxattr(path, names, sizeof names), length;
+    ssize_t size = list_names(path, names), length;
     for (char *name = names; name < names + size; name += strlen(name) + 1) {
         if (is_ours(name) && (length = getxattr(path, name, value, sizeof value)) >= 0) {
             put_text(&pairs, name + strlen(PREFIX));
@@ -29,7 +34,7 @@ void put_metadata(struct payload *payload, const char *path) {
 
 int set_metadata(const char *path, struct message *request) {
     char names[LARGEST];
-    ssize_t size = listxattr(path, names, sizeof names);
+    ssize_t size = list_names(path, names);
     for (char *name = names; name < names + size; name += strlen(name) + 1)
         if (is_ours(name) && removexattr(path, name) < 0)
             return -1;

@@ -33,8 +33,8 @@ chroot --userspec=65534:65534 --groups=65534 . /fuzz/envd "$@"
 
 
 def assert_nothing_found(done):
-    said = done.stderr.decode(errors="replace")
-    print(said[-6000:])
+    said = (done.stderr + done.stdout).decode(errors="replace")
+    print(re.sub(r"(#\d+\t(NEW|REDUCE|pulse)|INFO: Instr).*\n", "", said)[-6000:])
     assert done.returncode == 0
     first, last = (int(re.search(rf"{at} +cov: (\d+)", said)[1]) for at in ("INITED", "DONE"))
     assert last > first
@@ -85,7 +85,14 @@ def test_envd_takes_any_bytes(tmp_path):
     native = ROOT / "native"
     sources = {*native.glob("envd/*.c"), *native.glob("wire/*.c")} - {native / "envd/main.c"}
     sanitizers = "-fsanitize=fuzzer,address,undefined", "-fno-sanitize-recover=all", "-O1", "-g"
-    flags = "-std=gnu2x", "-D_GNU_SOURCE", f"-I{native}/envd", f"-I{native}/wire", *sanitizers
+    flags = (
+        "-std=gnu2x",
+        "-D_GNU_SOURCE",
+        "-includestdbool.h",
+        f"-I{native}/envd",
+        f"-I{native}/wire",
+        *sanitizers,
+    )
     program = ROOT / "tests/fuzz/envd.c", *sources, "-o", tmp_path / "fuzz/envd"
     subprocess.run(["clang", *flags, *program], check=True)
     apart = "unshare", "--mount", "--net", "--ipc", "--pid", "--kill-child", "sh", "-ec", CONFINE

@@ -113,14 +113,17 @@ class StandIn:
 
     @staticmethod
     def _say(connection, pieces):
-        with contextlib.suppress(OSError):
+        with connection, contextlib.suppress(OSError):
             for piece in pieces:
                 connection.sendall(piece)
+            while connection.recv(1 << 16):
+                continue
 
     def hang_up(self):
         while self.connections:
-            with self.connections.pop() as connection, contextlib.suppress(OSError):
-                connection.shutdown(socket.SHUT_RDWR)
+            # Only its own thread closes it, or that could write to a reused descriptor.
+            with contextlib.suppress(OSError):
+                self.connections.pop().shutdown(socket.SHUT_RDWR)
 
     def close(self):
         self._listener.shutdown(socket.SHUT_RDWR)
@@ -153,6 +156,7 @@ def test_a_stand_in_for_envd_harms_only_its_own_requests(server, sandbox):
             contextlib.suppress(httpx.TransportError),
             httpx.stream(method, server.url + path, verify=False, **options) as answer,
         ):
+            print(stand_in.manner.__name__, path, answer.status_code)
             for piece in answer.iter_raw():
                 assert b"internal error" not in piece
                 if time.monotonic() > deadline:
@@ -163,7 +167,7 @@ def test_a_stand_in_for_envd_harms_only_its_own_requests(server, sandbox):
         for stand_in.manner in (*manners, endless_nothing, silence):
             with ThreadPoolExecutor(len(requests) // 2) as threads:
                 list(threads.map(ask, requests))
-            assert stand_in.connections
+            assert eventually(lambda: stand_in.connections, 10)
             if stand_in.manner is not silence:
                 stand_in.hang_up()
         # With requests still waiting for it.

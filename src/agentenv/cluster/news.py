@@ -40,6 +40,8 @@ _TRIGGERS = (
     ("volumes", "INSERT", "'volume', new.id, ''"),
     ("volumes", "DELETE", "'volume', old.id, ''"),
 )
+# A snapshot of a paused sandbox gives its head a name, and so moves it in the tree.
+_ON_A_NEW_NAME = "SELECT 'sandbox', id, '' FROM sandboxes WHERE head = new.snapshot_id"
 _EVERYTHING = (
     "SELECT 'sandbox', id, '' FROM sandboxes",
     "SELECT 'change', template_id, tag FROM name_changes ORDER BY id",
@@ -70,6 +72,9 @@ def _watch(db: Connection) -> None:
     for table, event, values in _TRIGGERS:
         trigger = f"CREATE TEMP TRIGGER {table}_{event} AFTER {event} ON {table}"
         db.execute(text(f"{trigger} BEGIN {_ADD} VALUES ({values}); END"))
+    for event in ("INSERT", "UPDATE OF snapshot_id"):
+        trigger = f"CREATE TEMP TRIGGER tags_{event.split()[0]} AFTER {event} ON tags"
+        db.execute(text(f"{trigger} BEGIN {_ADD} {_ON_A_NEW_NAME}; END"))
 
 
 def _note(db: Connection, sandbox_ids: Collection[str]) -> None:

@@ -17,6 +17,8 @@ from agentenv.errors import ImageError
 _PIECE = 1 << 20
 # No caller reads more at once, so a larger read is of a header that would be held in memory.
 _LARGEST_READ = 4 << 20
+# tarfile follows a chain of extended headers by recursion.
+_DAMAGE = tarfile.TarError, ValueError, OverflowError, IndexError, RecursionError
 
 
 def _decompressed(file: BinaryIO) -> IO[bytes]:
@@ -115,6 +117,8 @@ def members(stream: Stream) -> Iterator[tarfile.TarInfo]:
         if stream.tell():
             raise ImageError(f"it is no tar archive: {error}") from None
         return
+    except _DAMAGE as error:
+        raise ImageError(f"its archive is damaged: {error}") from error
     try:
         while member := archive.next():
             yield member
@@ -125,7 +129,7 @@ def members(stream: Stream) -> Iterator[tarfile.TarInfo]:
                 if stream.tell() >= member.offset_data + member.size:
                     return
                 raise ImageError(f"its archive is cut short, in {member.name[:200]!r}")
-    except (tarfile.TarError, ValueError, OverflowError) as error:
+    except _DAMAGE as error:
         raise ImageError(f"its archive is damaged: {error}") from error
 
 

@@ -210,6 +210,6 @@ def for_control(db: Connection, asked: Asked) -> Route | Ended:
         return Route(_with_volumes(db, subject) or placement.any_node(db, asked.avoided))
     if (found := _VOLUME.fullmatch(path)) and (home := _with_volumes(db, f"volume {found[1]}")):
         return Route(home)
-    if path.startswith("/nodes/"):
+    if path.startswith("/nodes/") and owners.current.get() == owners.OPERATOR:
         return _for_node(db, path.split("/")[2])
     return _anywhere(db, asked, asked.query.get("node") if path.startswith("/uploads/") else None)

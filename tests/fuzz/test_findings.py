@@ -1,0 +1,40 @@
+"""What the fuzzers have found. Each parser's first inputs are run here too."""
+
+import contextlib
+import io
+import tarfile
+
+import pytest
+from harness.images import entry, tar_of
+from harness.parsers import TARGETS
+
+from agentenv.errors import ImageError
+from agentenv.ext4 import streams
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_each_target_takes_its_first_inputs_whole_and_cut_short(name):
+    run, seeds = TARGETS[name]
+    assert seeds()
+    for seed in seeds():
+        for length in (len(seed), len(seed) // 2, 0):
+            run(seed[:length])
+
+
+@pytest.mark.parametrize(
+    "archive",
+    [
+        tar_of(entry("f", b"ab", pax_headers={"GNU.sparse.size": "9", "GNU.sparse.map": "0,,2"})),
+        entry("x", type=tarfile.XHDTYPE)[0].tobuf() * 2000 + tar_of(entry("f")),
+    ],
+    ids=["a sparse map", "endless extended headers"],
+)
+def test_damage_in_the_first_member_of_an_archive_is_named(archive):
+    stream = streams.Stream(io.BytesIO(archive), 1 << 30)
+    with contextlib.closing(stream), pytest.raises(ImageError, match="archive is damaged"):
+        list(streams.members(stream))
+
+
+def test_a_link_whose_attributes_cannot_be_listed_has_no_metadata(sandbox):
+    sandbox.commands.run("ln -s nowhere link")
+    assert not sandbox.files.get_info("link").metadata
