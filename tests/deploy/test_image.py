@@ -1,6 +1,7 @@
 """The container image, built and run by buildah, on a base that is made here."""
 
 import json
+import resource
 import subprocess
 import sys
 
@@ -41,6 +42,7 @@ def image(debian, tmp_path):
     buildah("add", base, debian, "/")
     buildah("commit", "--rm", base, "localhost/base")
     options = "--isolation=chroot", "--pull-never", "--build-arg=BASE=localhost/base"
+    options += (f"--ulimit=nofile={resource.getrlimit(resource.RLIMIT_NOFILE)[1]}",)
     print(buildah("build", *options, "--file", ROOT / "deploy/Containerfile", "--tag=aenv", ROOT))
     container = buildah("from", "--pull-never", "aenv")
     yield buildah("mount", container), json.loads(buildah("inspect", container))["OCIv1"]["config"]

@@ -36,7 +36,7 @@ _MOST_GUESTS, _MOST_SNAPSHOTS = 3, 3
 # Threads, caches and the allocator's arenas grow to their working size in this share.
 _WARM_UP = 0.1
 _MEMORY_SLACK, _DISK_SLACK_MIB = 1.1, 1
-_SETTLING_SECONDS, _GC_SECONDS = 120, 5
+_SETTLING_SECONDS, _GC_SECONDS = 120, 3
 _PLACES = "/home/user/word", "/dev/shm/word"
 
 
