@@ -1,13 +1,15 @@
 """Restarts, and failures of the node's own parts."""
 
+import contextlib
 import os
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 from e2b import Sandbox, SandboxException, SandboxState
 from harness.guest import Keeper, fork, output
-from harness.server import AENV, clean_environment
+from harness.server import AENV, Server, clean_environment, copy_home
 from harness.waiting import eventually
 
 
@@ -117,3 +119,17 @@ def test_servers_share_a_machine_and_never_a_home(server, sandbox, own_server):
     second = subprocess.run([*AENV, "serve"], env=environment, capture_output=True, text=True)
     assert second.returncode == 1
     assert "another aenv is using" in second.stderr
+
+
+def test_a_host_that_shares_its_mounts_as_under_systemd_keeps_them(prepared_home, tmp_path):
+    def mounts(pid):
+        return sorted(
+            line.split()[4] for line in Path(f"/proc/{pid}/mountinfo").read_text().splitlines()
+        )
+
+    server = Server(copy_home(prepared_home, tmp_path / "home"))
+    share = "unshare", "--mount", "sh", "-ec", 'mount --make-rshared /; exec "$@"', "-"
+    server.command, before = [*share, *AENV], mounts("self")
+    with contextlib.closing(server.start()):
+        assert output(server.create(), "echo ok") == "ok"
+        assert mounts(server.process.pid) == before

@@ -51,8 +51,6 @@ async def test_a_jail_tells_whether_its_program_was_killed_for_memory(tmp_path, 
         contextlib.closing(Cgroups.open(tmp_path / "cgroups")) as cgroups,
         contextlib.closing(NetworkNamespace.create()) as network,
     ):
-        # As systemd may, while it is empty.
-        cgroups.remove("")
         jail = await Jailer(tmp_path / "jails", cgroups, 100_000).create()
         program = Program([str(PROGRAMS[0]), "-c", command], runtime_of(PROGRAMS[0]))
         await jail.start(program, network)

@@ -132,18 +132,14 @@ class Cgroups:
         groups = {controller: parents[each] / name for controller, each in hierarchies.items()}
         version = max((each.version for each in parents), default=0)
         record.write_text(json.dumps([version, groups], default=str))
-        self = cls(version, groups, record)
         try:
             for group in set(groups.values()):
-                self._make(group)
+                group.mkdir(exist_ok=True)
+                if version == 2:
+                    (group / "cgroup.subtree_control").write_text(_ENABLE)
         except OSError as error:
             raise HostError(f"cannot make a cgroup: {error}") from error
-        return self
-
-    def _make(self, group: Path) -> None:
-        group.mkdir(exist_ok=True)
-        if self._version == 2:
-            (group / "cgroup.subtree_control").write_text(_ENABLE)
+        return cls(version, groups, record)
 
     @property
     def memory_group(self) -> Path | None:
@@ -151,9 +147,6 @@ class Cgroups:
 
     def add(self, name: str, pid: int) -> None:
         for group in set(self._groups.values()):
-            # systemd now and then removes cgroups that have no process.
-            if not group.exists():
-                self._make(group)
             (group / name).mkdir()
             # One that has already ended is reported by whoever talks to it.
             with contextlib.suppress(ProcessLookupError):

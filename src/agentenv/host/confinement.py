@@ -111,6 +111,13 @@ def _place(taken: Mapping[str, _Taken], uid: int) -> None:
             call("syscall", _MOVE_MOUNT, each.mount, b"", _AT_FDCWD, bytes(path), _FROM_FD)
 
 
+def keep_mounts_private() -> None:
+    """What the calling thread and its children mount or unmount then reaches nobody else."""
+    call("unshare", linux.CLONE_NEWNS)
+    call("mount", None, b"/", None, _MS_REC | _MS_PRIVATE, None)
+    os.chdir("/")
+
+
 def enter_new_root(
     mountpoint: Path, files: Mapping[str, Shared], outputs: Iterable[str], first_uid: int
 ) -> int:

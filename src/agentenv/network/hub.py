@@ -15,7 +15,7 @@ from typing import TypeVar
 
 from agentenv.config import NetworkSettings
 from agentenv.errors import AenvError, HostError
-from agentenv.host import probes
+from agentenv.host import confinement, probes
 from agentenv.host.namespaces import NetworkNamespace
 from agentenv.host.processes import Process
 from agentenv.host.tasks import Tasks
@@ -137,6 +137,9 @@ class Hub:
                         [_program("slirp4netns"), *arguments, place, UPLINK],
                         self._directory / UPLINK,
                         pass_fds=[theirs.fileno()],
+                        # Its sandbox unmounts all that it finds. Where mounts are shared, as under
+                        # systemd, the host would lose them too.
+                        prepare=confinement.keep_mounts_private,
                     )
                 ours.settimeout(_START_SECONDS)
                 with contextlib.suppress(OSError):
