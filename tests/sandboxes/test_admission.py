@@ -132,6 +132,7 @@ def test_an_idle_guests_file_cache_goes_back_to_the_host(own_server):
 
 @pytest.mark.slow
 def test_nothing_starts_while_the_host_stalls_for_memory(own_server, tmp_path):
+    """It needs an idle host: the kernel counts only the time in which nothing else can run."""
     if not os.path.exists("/proc/pressure/memory"):
         pytest.skip("this kernel does not count stalls")
     server = own_server(AENV_ADMISSION_MEMORY_STALL_PERCENT=0.5, AENV_ADMISSION_QUEUE_SECS=1)

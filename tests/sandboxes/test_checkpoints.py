@@ -84,6 +84,7 @@ def test_a_command_goes_on_after_a_pause_from_where_its_client_was(sandbox):
     assert again.wait().stdout == "4\n5\n6\n"
 
 
+@pytest.mark.slow
 def test_checksums_hold_across_ten_generations(server, sandbox):
     Keeper.start(sandbox, 200)
     for generation in range(10):
@@ -131,6 +132,7 @@ def test_a_guest_that_does_not_answer_is_still_paused_and_forked(server, sandbox
     assert output(sandbox.connect(), "echo ok") == output(child, "echo ok") == "ok"
 
 
+@pytest.mark.slow
 def test_one_parent_is_forked_thirty_times_and_its_children_outlive_it(sandbox):
     children = []
     for number in range(30):

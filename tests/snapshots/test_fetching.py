@@ -107,6 +107,7 @@ def test_the_cache_stays_in_bounds_under_guests_that_read_more_than_it_holds(s3_
     assert 64 * MIB < gauge.most <= 128 * MIB
 
 
+@pytest.mark.slow
 def test_on_a_full_disk_the_cache_makes_room_and_the_guest_goes_on(s3_node, tmp_path):
     first = s3_node()
     sandbox = first.create()

@@ -140,6 +140,7 @@ def test_names_follow_other_nodes_and_a_collection_spares_what_is_in_use(posix_n
     assert eventually(lambda: layer_keys(first.aenv("gc")))
 
 
+@pytest.mark.slow
 def test_a_command_that_has_used_the_bucket_exits_cleanly_on_a_busy_host(s3_node):
     node = s3_node()
     with ThreadPoolExecutor(4) as pool:

@@ -72,6 +72,7 @@ def test_each_kind_of_step_works_in_an_image_with_no_tools(server, busybox, tmp_
         assert output(each, "wget -qO- 127.0.0.1:8080/deep/a.py") == "src/deep/a.py"
 
 
+@pytest.mark.slow
 def test_e2bs_base_image_means_base_or_the_image_that_is_set(server, own_server, busybox):
     other = own_server(AENV_IMAGE_RESOLVER_E2B_BASE_IMAGE=busybox)
     for each, has_python in ((server, True), (other, False)):
