@@ -11,7 +11,8 @@ import sys
 from pathlib import Path
 
 COMMAND = [sys.executable, "-P", __file__]
-_ONLY_READS = ("LIST", "STALLED", "READS", "CHANGES", "ringbuf-read", "query-status")
+# They only read, or happen all the time.
+_IGNORED = ("LIST", "STALLED", "READS", "CHANGES", "ringbuf-read", "query-status", "schedule")
 
 
 class Trap:
@@ -71,7 +72,7 @@ def _main():
         @functools.wraps(original)
         async def watched(*arguments, **options):
             result = await original(*arguments, **options)
-            if (said := detail(*arguments)) not in _ONLY_READS:
+            if (said := detail(*arguments)) not in _IGNORED:
                 after(f"{owner.__name__}.{method} {said}".strip())
             return result
 
