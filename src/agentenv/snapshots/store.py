@@ -13,7 +13,7 @@ from sqlalchemy import Connection
 
 from agentenv.catalog.database import Database
 from agentenv.config import SnapshotSettings
-from agentenv.errors import AenvError, NotFound
+from agentenv.errors import AenvError, NotFound, StorageError
 from agentenv.guest.protocol import PROTOCOL
 from agentenv.host.processes import Process
 from agentenv.host.tasks import Tasks
@@ -302,6 +302,13 @@ class SnapshotStore:
         with self.holds.take(snapshot_id):
             await self._settler.wait((await self.manifest(snapshot_id)).layers)
             await self.manifest(snapshot_id)  # Raises if it was lost meanwhile.
+
+    async def raise_if_being_lost(self, snapshot_id: str) -> None:
+        """For when it has failed to restore. The VMM that held its memory may just have died."""
+        manifest = await self.manifest(snapshot_id)
+        with contextlib.suppress(StorageError):
+            await self.until_settled(manifest)
+        await self.manifest(snapshot_id)
 
     async def until_settled(self, manifest: Manifest) -> None:
         """Unlike `wait_until_durable`, it does not keep the snapshot from being deleted."""
