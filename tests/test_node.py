@@ -91,6 +91,7 @@ def test_when_blockd_dies_running_sandboxes_are_lost_and_the_server_goes_on(own_
     assert paused.connect().files.read("f") == "kept"
 
 
+@pytest.mark.slow
 def test_a_snapshot_from_another_platform_is_refused_but_its_disk_boots(own_server):
     server = own_server()
     sandbox = server.create()

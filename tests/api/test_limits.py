@@ -41,6 +41,7 @@ def test_connections_past_the_limit_are_refused_and_leave_descriptors_for_sandbo
     eventually(lambda: server.request("GET", "/health").is_success)
 
 
+@pytest.mark.slow
 def test_a_guest_that_opens_connections_without_end_is_refused_and_recovers(world, server, sandbox):
     flood = f"""
         import socket

@@ -20,6 +20,7 @@ def soak(home, operations):
     return results
 
 
+@pytest.mark.slow
 def test_a_short_soak_has_no_failure_and_leaves_no_process_or_file(tmp_path):
     results = soak(tmp_path, 60)
     # So short a warm-up does not bring memory to its working size.

@@ -112,6 +112,7 @@ def test_a_key_has_its_quota_and_its_builds_once_for_the_cluster(cluster, gatewa
     assert (listed["usage"]["runningSandboxes"], listed["usage"]["templates"]) == (3, 1)
 
 
+@pytest.mark.slow
 def test_output_that_a_client_has_not_got_outlasts_its_gateway_and_the_database(cluster, gateway):
     sandbox, doomed = gateway.create(), cluster.gateways[1]
     start = {"process": {"cmd": "/bin/sh", "args": ["-c", "seq 120000"]}}

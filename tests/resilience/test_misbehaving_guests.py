@@ -189,6 +189,7 @@ FLOODS = {
 }
 
 
+@pytest.mark.slow
 def test_floods_and_then_a_panic_leave_the_others_alone(world, server, sandbox):
     with undisturbed(server) as neighbour:
         for flood in FLOODS.values():

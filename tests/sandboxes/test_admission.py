@@ -40,6 +40,7 @@ def test_starts_go_by_memory_in_use_and_make_room_by_hibernating_the_idlest(own_
     assert Keeper.checksum(first) == expected
 
 
+@pytest.mark.slow
 def test_guests_that_outgrow_the_node_take_turns_and_their_clients_notice_nothing(own_server):
     server = own_server(**SMALL)
     code = """

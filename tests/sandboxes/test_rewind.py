@@ -51,6 +51,7 @@ def test_a_sandbox_goes_back_and_forth_from_every_state_under_one_handle(server,
     assert server.request("GET", f"/sandboxes/{sandbox.sandbox_id}/logs").text.count("rewound") == 8
 
 
+@pytest.mark.slow
 def test_a_rewind_over_a_later_snapshots_memory_is_exact_and_outlasts_the_server(own_server):
     server = own_server()
     parent = server.create()

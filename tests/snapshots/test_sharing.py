@@ -148,6 +148,7 @@ def test_a_command_that_has_used_the_bucket_exits_cleanly_on_a_busy_host(s3_node
     assert [result.returncode for result in results] == [0] * 16
 
 
+@pytest.mark.slow
 def test_a_node_collects_by_itself_what_has_expired(own_server):
     settings = {"EXPIRY_SECS": 10, "GC_INTERVAL_SECS": 1, "PUBLISH_DELAY_SECS": 0}
     node = own_server(**{f"AENV_SNAPSHOT_{name}": value for name, value in settings.items()})
@@ -166,6 +167,7 @@ def test_a_node_collects_by_itself_what_has_expired(own_server):
     )
 
 
+@pytest.mark.slow
 def test_publishing_resumes_after_a_crash_and_commits_last(s3_node, faults):
     node = s3_node(AENV_SNAPSHOT_PUBLISH_DELAY_SECS=0)
     faults.held = "/layers/"
@@ -197,6 +199,7 @@ def test_a_sandbox_that_is_killed_while_it_is_published_leaves_the_node_at_once(
     assert "waits" not in node.log.read_text()
 
 
+@pytest.mark.slow
 def test_damage_is_found_by_verify_and_loses_only_the_sandbox_that_reads_it(posix_node, tmp_path):
     first = posix_node()
     sandbox = first.create()

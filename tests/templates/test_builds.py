@@ -197,6 +197,7 @@ def test_an_upload_needs_its_own_token(server):
     assert server.request("GET", "/templates/base/files/abc").json()["present"] is False
 
 
+@pytest.mark.slow
 def test_a_restart_fails_the_build_under_way_and_reboots_a_foreign_template(own_server):
     server = own_server()
     api = {"api_url": server.url, "api_key": server.key}

@@ -146,6 +146,7 @@ def test_a_snapshot_is_exported_with_what_it_had_not_synced(server, registry, bu
     assert output(server.create("built"), "id -un; cat own") == "user\nunsynced"
 
 
+@pytest.mark.slow
 def test_a_bad_image_is_named_and_leaves_no_template(server, registry, tmp_path):
     def put(name, content, diff_id=None, **config):
         blob = registry.put_blob("bad", content)

@@ -24,6 +24,7 @@ from agentenv.repository.objects import Entry
 _PART = 8 << 20
 _MOST_PARTS = 9000
 _PROCESS_SECONDS = 60
+_DOUBTED_REFUSALS = 2
 # Short, since whoever can wait tries again.
 _RETRY: Any = {
     "max_retries": 4,
@@ -165,8 +166,15 @@ class Bucket:
         return False
 
     async def write(self, key: str, content: bytes) -> None:
-        with self._translating():
-            await obstore.put_async(self._store, key, content, use_multipart=False)
+        async def put() -> None:
+            with self._translating():
+                await obstore.put_async(self._store, key, content, use_multipart=False)
+
+        # MinIO can deny a write while it removes the directory that a deleted neighbour has left.
+        for _ in range(_DOUBTED_REFUSALS):
+            with contextlib.suppress(RepositoryRefusal):
+                return await put()
+        return await put()
 
     async def upload(self, key: str, pieces: AsyncIterator[bytes], most_bytes: int) -> None:
         if most_bytes <= _PART:
