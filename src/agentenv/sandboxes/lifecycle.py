@@ -155,7 +155,7 @@ class Sandboxes:
         # A hook comes before the guest runs, and a user's snapshot goes on from its instant.
         may_be_warm = is_template and not self._host.settings.custom_extension.url
 
-        idempotency_key = idempotency_key and owners.scoped(idempotency_key)
+        idempotency_key = owners.scoped(idempotency_key) if idempotency_key else None
 
         async def work() -> Sandbox:
             if idempotency_key and (
