@@ -6,7 +6,7 @@ import random
 import re
 from pathlib import Path
 
-from harness.blocks import layer_store
+from harness.blocks import layer_store, worker_of
 from harness.server import memory_of
 from measuring import scratch, seconds_of
 
@@ -32,7 +32,8 @@ def measure(directory, transport, flags):
         blockd, everywhere = store.blockd, range(0, SIZE, PIECE)
         base = run(store.add_file(directory.parent / "base")).id
         run(blockd.put_view("base", SIZE, store.table(base), is_memory=False))
-        before, paths = host_memory() + memory_of(blockd.process.pid), []
+        worker = worker_of(blockd.process.pid)
+        before, paths = host_memory() + memory_of(worker), []
 
         def attach():
             for name in map(str, range(DISKS)):
@@ -45,7 +46,7 @@ def measure(directory, transport, flags):
         scattered = random.Random(0).sample(range(0, SIZE, PAGE), SMALL_READS)
         small = seconds_of(sweep, os.preadv, fds[0], PAGE, scattered) / SMALL_READS
         reading = sum(seconds_of(sweep, os.preadv, fd, PIECE, everywhere) for fd in fds) / DISKS
-        held = (host_memory() + memory_of(blockd.process.pid) - before) / DISKS
+        held = (host_memory() + memory_of(worker) - before) / DISKS
         writing = seconds_of(sweep, os.pwritev, fds[0], PIECE, everywhere)
         writing += seconds_of(os.fsync, fds[0])
         for name, fd in enumerate(fds):

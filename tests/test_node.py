@@ -1,6 +1,7 @@
 """Restarts, and failures of the node's own parts."""
 
 import contextlib
+import itertools
 import os
 import signal
 import subprocess
@@ -13,7 +14,10 @@ from harness.server import AENV, Server, clean_environment, copy_home
 from harness.waiting import eventually
 
 
-def test_a_stop_pauses_everything_and_leaves_no_process(own_server):
+@pytest.mark.parametrize(
+    "number", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.slow)]
+)
+def test_a_stop_pauses_everything_and_leaves_no_process(own_server, number):
     server = own_server()
     running, paused = server.create(), server.create()
     Keeper.start(running, 20)
@@ -22,7 +26,7 @@ def test_a_stop_pauses_everything_and_leaves_no_process(own_server):
     snapshot = paused.create_snapshot().snapshot_id
     paused.pause()
 
-    assert server.stop() == 0
+    assert server.stop(number) == 0
     assert not server.helpers()
     assert server.query("select distinct state from layers") == [("durable",)]
     # As after a restart of the machine.
@@ -78,11 +82,20 @@ def test_a_crash_of_the_host_loses_only_what_was_not_durable_and_says_so(own_ser
         assert (refusal["code"], "lost" in refusal["message"]) == (404, True)
 
 
-def test_when_blockd_dies_running_sandboxes_are_lost_and_the_server_goes_on(own_server):
+def test_guests_outlive_blockd_but_not_its_keeper_and_the_server_goes_on(own_server):
     server = own_server()
     running, paused = server.create(), server.create()
     paused.files.write("f", "kept")
     paused.pause()
+    copy = "dd if=/bin/bash of=f bs=4k oflag=direct status=none; echo; sleep 0.1"
+    loop = f"until [ -e stop ]; do {copy}; dd if=f iflag=direct status=none | cmp - /bin/bash; done"
+    copying = running.commands.run(f"set -e; {loop}", background=True, timeout=0)
+    for _ in itertools.islice(copying, 3):
+        os.kill(server.blockd(), signal.SIGKILL)
+    running.files.write("stop", "")
+    assert copying.wait().exit_code == 0
+    assert output(fork(running)[0], "dd if=f iflag=direct status=none | cmp - /bin/bash") == ""
+
     blockd = server.helpers()["blockd"]
     os.kill(blockd, signal.SIGKILL)
     eventually(lambda: server.helpers().get("blockd", blockd) != blockd)

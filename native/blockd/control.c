@@ -6,7 +6,9 @@
 
 #include "copy.h"
 #include "fuse.h"
+#include "keeper.h"
 #include "overlay.h"
+#include "records.h"
 #include "ublk.h"
 
 enum { PROTOCOL = 1, LARGEST_REQUEST = 1 << 30, BACKGROUND_NICENESS = 10 };
@@ -36,6 +38,13 @@ static int send_list(int fd, void (*put_list)(struct payload *)) {
     return send_payload(fd, FRAME_OK, &list);
 }
 
+static int publish(int fd, struct device *device) {
+    if (publish_device(device) == 0)
+        return send_ok(fd);
+    erase_record(device);
+    return refuse(fd, "make", device->name);
+}
+
 /* Makes a view, or gives one a new table for the same content. */
 static int on_put_view(int fd, struct message *request) {
     const char *name = take_text(request);
@@ -46,7 +55,7 @@ static int on_put_view(int fd, struct message *request) {
         return refuse(fd, "open the layers of", name);
     scoped_device *view = find_device(name);
     bool is_new = !view;
-    if (is_new && !(view = new_device(name, kind, size)))
+    if (is_new && !(view = new_device(name, kind, size, new_serial())))
         return refuse(fd, "make", name);
     if (view->kind != kind || view->size != size)
         return send_error(fd, EEXIST, "%s exists with another kind or size", name);
@@ -54,8 +63,9 @@ static int on_put_view(int fd, struct message *request) {
     struct table old = view->table;
     view->table = table;
     table = old;
+    record_device(view);
     pthread_rwlock_unlock(&view->lock);
-    return is_new && publish_device(view) < 0 ? refuse(fd, "make", name) : send_ok(fd);
+    return is_new ? publish(fd, view) : send_ok(fd);
 }
 
 /* Makes a disk, or moves one onto a view that holds its old upper layer. A write since CHANGES
@@ -69,11 +79,11 @@ static int on_put_disk(int fd, struct message *request) {
         return send_error(fd, ENOENT, "there is no view %s", base_name);
     scoped_device *disk = find_device(name);
     bool is_new = !disk;
-    if (is_new && !(disk = new_device(name, DEVICE_DISK, base->size)))
+    if (is_new && !(disk = new_device(name, DEVICE_DISK, base->size, new_serial())))
         return refuse(fd, "make", name);
     if (disk->kind != DEVICE_DISK || disk->size != base->size)
         return send_error(fd, EEXIST, "%s exists with another kind or size", name);
-    struct upper *upper = open_upper(path, disk->size);
+    struct upper *upper = new_upper(path, disk->size);
     if (!upper)
         return refuse(fd, "open", path);
 
@@ -89,12 +99,14 @@ static int on_put_disk(int fd, struct message *request) {
         struct upper *old = disk->upper;
         disk->upper = upper;
         upper = old;
+        set_upper_failure(disk->upper, disk->failure);
     }
+    record_device(disk);
     pthread_rwlock_unlock(&disk->lock);
     close_upper(upper);
     if (stale)
         return send_error(fd, ESTALE, "%s was written while it was being sealed", name);
-    return is_new && publish_device(disk) < 0 ? refuse(fd, "make", name) : send_ok(fd);
+    return is_new ? publish(fd, disk) : send_ok(fd);
 }
 
 /* Both choices are for good. The answer is the disk's ublk number, or -1 for FUSE. */
@@ -104,11 +116,17 @@ static int on_expose(int fd, struct message *request) {
     scoped_device *disk = find_device(name);
     if (!disk || disk->kind != DEVICE_DISK)
         return send_error(fd, ENOENT, "there is no disk %s", name);
+    if (wants_ublk)
+        forbid_recovery();
     if (wants_ublk && !disk->ublk && attach_to_ublk(disk) < 0)
         return send_error(fd, errno, "cannot make a ublk device: %s%s", strerror(errno),
                           errno == EACCES ? "; raise ublk_drv's ublks_max" : "");
-    if (is_patient)
+    if (is_patient) {
+        pthread_rwlock_wrlock(&disk->lock);
         disk->is_patient = true;
+        record_device(disk);
+        pthread_rwlock_unlock(&disk->lock);
+    }
     int64_t number = ublk_number(disk);
     return send_frame(fd, FRAME_OK, &number, sizeof number);
 }
@@ -150,6 +168,8 @@ static int on_remove(int fd, struct message *request) {
         withdraw_device(device);
         evict_from_fuse(device);
         evict_from_ublk(device);
+        /* Last, so that after a crash the request finds it again, and the kernel is told. */
+        erase_record(device);
     }
     return send_ok(fd);
 }
@@ -169,7 +189,8 @@ static int on_copy(int fd, struct message *request) {
     scoped_fd int output = open(path, O_WRONLY | O_CLOEXEC);
     scoped_payload extents = {0};
     struct copy copy = {&table, baseline, output, position, fd, in_background};
-    if (output < 0 || copy_table(&copy, &extents) < 0)
+    /* An attempt that crashed may have written more. */
+    if (output < 0 || ftruncate(output, position) < 0 || copy_table(&copy, &extents) < 0)
         return refuse(fd, "write", path);
     return send_payload(fd, FRAME_OK, &extents);
 }

@@ -6,13 +6,29 @@
 
 #include "presence.h"
 
-enum { RETRY_US = 200 * 1000, UNIT = 64 * 1024 };
+enum { RETRY_US = 200 * 1000, UNIT = 64 * 1024, BUCKETS = 4096, SERIAL_BITS = 40 };
 
-static struct device *devices;
+static struct device *devices, *buckets[BUCKETS];
+static atomic_uint_fast64_t serials;
 static pthread_mutex_t devices_lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_rwlock_t buckets_lock = PTHREAD_RWLOCK_INITIALIZER;
 
-struct device *new_device(const char *name, enum device_kind kind, uint64_t size) {
-    static atomic_uint_fast64_t serials = 2;
+void begin_serials(uint64_t generation) {
+    serials = (generation + 1) << SERIAL_BITS;
+}
+
+uint64_t new_serial(void) {
+    return serials++;
+}
+
+static struct device **link_to_serial(uint64_t serial) {
+    struct device **link = &buckets[serial % BUCKETS];
+    while (*link && (*link)->serial != serial)
+        link = &(*link)->next_in_bucket;
+    return link;
+}
+
+struct device *new_device(const char *name, enum device_kind kind, uint64_t size, uint64_t serial) {
     struct device *device = calloc(1, sizeof *device);
     if (!device || !(device->name = strdup(name))) {
         release_memory(&device);
@@ -25,10 +41,25 @@ struct device *new_device(const char *name, enum device_kind kind, uint64_t size
     }
     device->kind = kind;
     device->size = size;
-    device->serial = serials++;
+    device->serial = serial;
     device->holders = 1;
     pthread_rwlock_init(&device->lock, NULL);
+    pthread_rwlock_wrlock(&buckets_lock);
+    *link_to_serial(serial) = device;
+    pthread_rwlock_unlock(&buckets_lock);
     return device;
+}
+
+struct device *find_serial(uint64_t serial) {
+    pthread_rwlock_rdlock(&buckets_lock);
+    struct device *device = *link_to_serial(serial);
+    /* One with no holder is on its way out. */
+    size_t holders = device ? device->holders : 0;
+    while (holders && !atomic_compare_exchange_weak(&device->holders, &holders, holders + 1))
+        continue;
+    pthread_rwlock_unlock(&buckets_lock);
+    errno = ENOENT;
+    return holders ? device : NULL;
 }
 
 static struct device **link_to(const char *name) {
@@ -116,6 +147,9 @@ void hold_device(struct device *device) {
 void drop_device(struct device *device, size_t holds) {
     if (atomic_fetch_sub(&device->holders, holds) != holds)
         return;
+    pthread_rwlock_wrlock(&buckets_lock);
+    *link_to_serial(device->serial) = device->next_in_bucket;
+    pthread_rwlock_unlock(&buckets_lock);
     release_table(&device->table);
     release_device(&device->base);
     close_upper(device->upper);
@@ -136,9 +170,12 @@ void release_device(struct device **device) {
    yet to be fetched: both are tried again. */
 static int finish(struct device *device, int result, const char *operation) {
     int cause = errno, none = 0;
+    bool is_first = result < 0 && cause != ENOSPC && cause != EDQUOT && cause != EAGAIN &&
+                    atomic_compare_exchange_strong(&device->failure, &none, cause);
+    if (is_first && device->upper)
+        set_upper_failure(device->upper, cause);
     pthread_rwlock_unlock(&device->lock);
-    if (result < 0 && cause != ENOSPC && cause != EDQUOT && cause != EAGAIN &&
-        atomic_compare_exchange_strong(&device->failure, &none, cause))
+    if (is_first)
         fprintf(stderr, "blockd: %s of %s failed: %s\n", operation, device->name, strerror(cause));
     errno = cause == EDQUOT ? ENOSPC : cause;
     return result;
@@ -204,7 +241,9 @@ int discard_device(struct device *device, uint64_t offset, uint64_t length) {
     if (!is_writable(device, offset, length) || (offset | length) % SECTOR)
         return -1;
     pthread_rwlock_rdlock(&device->lock);
-    return finish(device, discard_upper(device->upper, offset, length), "a discard");
+    discard_upper(device->upper, offset, length);
+    pthread_rwlock_unlock(&device->lock);
+    return 0;
 }
 
 bool withholds_error(const struct device *device) {

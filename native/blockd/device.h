@@ -9,11 +9,14 @@
 enum device_kind { DEVICE_VIEW, DEVICE_MEMORY, DEVICE_DISK };
 
 struct device {
-    struct device *next;
+    /* Among those that are published, and those whose serials share a bucket. */
+    struct device *next, *next_in_bucket;
     char *name;
     enum device_kind kind;
     uint64_t size, serial;
     atomic_size_t holders;
+    /* From a process that crashed, and so with no count of what the kernel holds of it. */
+    bool is_inherited;
     /* The first I/O error that a retry cannot cure. A checkpoint fails while it is set. */
     atomic_int failure;
     /* Whether the latest write found the host's disk full. */
@@ -33,9 +36,14 @@ struct device {
     struct upper *upper;
 };
 
-/* Both return a held device. A new one stays out of sight until it is published. */
-struct device *new_device(const char *name, enum device_kind kind, uint64_t size);
+/* No two processes under one keeper give out the same. */
+void begin_serials(uint64_t generation);
+uint64_t new_serial(void);
+
+/* All return a held device. A new one has no name until it is published. */
+struct device *new_device(const char *name, enum device_kind kind, uint64_t size, uint64_t serial);
 struct device *find_device(const char *name);
+struct device *find_serial(uint64_t serial);
 int publish_device(struct device *device);
 void withdraw_device(struct device *device);
 void put_device_names(struct payload *payload);

@@ -3,10 +3,10 @@
 #include <fcntl.h>
 #include <linux/falloc.h>
 #include <linux/fuse.h>
-#include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/mount.h>
 #include <sys/stat.h>
 #include <sys/uio.h>
@@ -21,19 +21,26 @@ enum {
     VALID_SECONDS = 365 * 24 * 3600,
     /* The default, 12, lets a few sandboxes' read-ahead throttle all the others'. */
     BACKGROUND_REQUESTS = 1024,
+    NOTIFY_RESEND = 7,
 };
 
 static int channel = -1;
 static _Thread_local bool is_replaced;
+/* NULL once it has been passed on. */
+static _Thread_local void *request_buffer;
 
 int mount_fuse(const char *mountpoint) {
     char options[128];
-    if (unshare(CLONE_NEWNS) < 0 || mount(NULL, "/", NULL, MS_REC | MS_SLAVE, NULL) < 0 ||
-        (channel = open("/dev/fuse", O_RDWR | O_CLOEXEC)) < 0)
+    if ((channel = open("/dev/fuse", O_RDWR | O_CLOEXEC)) < 0)
         return -1;
     snprintf(options, sizeof options, "fd=%d,rootmode=40000,user_id=%d,group_id=%d,allow_other",
              channel, getuid(), getgid());
     return mount("blockd", mountpoint, "fuse.blockd", MS_NOSUID | MS_NODEV | MS_NOATIME, options);
+}
+
+int resend_fuse_requests(void) {
+    struct fuse_out_header notice = {sizeof notice, NOTIFY_RESEND, 0};
+    return write(channel, &notice, sizeof notice) < 0 ? -1 : 0;
 }
 
 static int reply(const struct fuse_in_header *request, int error, const void *body, size_t size) {
@@ -41,11 +48,6 @@ static int reply(const struct fuse_in_header *request, int error, const void *bo
     struct fuse_out_header header = {sizeof header + size, -error, request->unique};
     struct iovec parts[] = {{&header, sizeof header}, {(void *)body, size}};
     return writev(channel, parts, COUNT(parts)) < 0 ? -1 : 0;
-}
-
-/* A file's node ID is its device's address, which the kernel's lookup count keeps alive. */
-static struct device *device_of(uint64_t node) {
-    return node == FUSE_ROOT_ID ? NULL : (struct device *)(uintptr_t)node;
 }
 
 static struct fuse_attr attributes_of(const struct device *device) {
@@ -72,22 +74,24 @@ static void on_init(const struct fuse_in_header *request, const struct fuse_init
     reply(request, 0, &answer, sizeof answer);
 }
 
+/* A file's node ID is its device's serial. The kernel's lookup count keeps the device alive. */
 static void on_lookup(const struct fuse_in_header *request, const char *name) {
     struct device *device = find_device(name);
     struct fuse_entry_out entry = {
-        .nodeid = (uintptr_t)device,
-        .generation = device ? device->serial : 0,
+        .nodeid = device ? device->serial : 0,
         .entry_valid = VALID_SECONDS,
         .attr_valid = VALID_SECONDS,
         .attr = attributes_of(device),
     };
-    if (reply(request, device ? 0 : ENOENT, &entry, sizeof entry) < 0)
+    if (reply(request, device ? 0 : ENOENT, &entry, sizeof entry) < 0 ||
+        (device && device->is_inherited))
         release_device(&device);
 }
 
 static void forget(uint64_t node, uint64_t lookups) {
-    if (device_of(node))
-        drop_device(device_of(node), lookups);
+    scoped_device *device = find_serial(node);
+    if (device && !device->is_inherited)
+        drop_device(device, lookups);
 }
 
 static void on_batch_forget(const struct fuse_batch_forget_in *batch) {
@@ -122,10 +126,13 @@ static bool is_being_killed(uint32_t pid) {
 }
 
 /* A worker that waits is replaced, so that one stalled disk holds up no other. */
-static bool try_again(const struct device *device) {
+static bool try_again(const struct device *device, bool needs_buffer) {
     if (!withholds_error(device))
         return false;
-    is_replaced = is_replaced || start_thread(serve_fuse, NULL) == 0;
+    if (!is_replaced && start_thread(serve_fuse, needs_buffer ? NULL : request_buffer) == 0) {
+        is_replaced = true;
+        request_buffer = needs_buffer ? request_buffer : NULL;
+    }
     wait_before_retry();
     return true;
 }
@@ -135,7 +142,7 @@ static void on_read(const struct fuse_in_header *request, struct device *device,
     uint64_t offset = LESSER(range->offset, device->size);
     size_t length = LESSER(LESSER(range->size, device->size - offset), LARGEST_IO);
     int result;
-    while ((result = read_device(device, buffer, offset, length)) < 0 && try_again(device))
+    while ((result = read_device(device, buffer, offset, length)) < 0 && try_again(device, false))
         if (device->kind == DEVICE_MEMORY && is_being_killed(request->pid))
             break;
     reply(request, result < 0 ? EIO : 0, buffer, length);
@@ -146,7 +153,7 @@ static void on_write(const struct fuse_in_header *request, struct device *device
     struct fuse_write_out answer = {.size = range->size};
     int result;
     while ((result = write_device(device, range + 1, range->offset, range->size)) < 0 &&
-           try_again(device))
+           try_again(device, true))
         continue;
     reply(request, result < 0 ? errno : 0, &answer, sizeof answer);
 }
@@ -161,9 +168,13 @@ static void on_fallocate(const struct fuse_in_header *request, struct device *de
     reply(request, error, NULL, 0);
 }
 
-static void dispatch(const struct fuse_in_header *request, void *scratch) {
-    const void *body = request + 1;
-    struct device *device = device_of(request->nodeid);
+static void dispatch(const struct fuse_in_header *received, void *scratch) {
+    const struct fuse_in_header header = *received, *request = &header;
+    const void *body = received + 1;
+    scoped_device *device = find_serial(request->nodeid);
+    /* It was removed while in use, before or after a crash. */
+    if (!device && request->nodeid > FUSE_ROOT_ID && request->opcode != FUSE_FORGET)
+        return (void)reply(request, EIO, NULL, 0);
     switch (request->opcode) {
     case FUSE_INIT:
         return on_init(request, body);
@@ -199,15 +210,19 @@ static void dispatch(const struct fuse_in_header *request, void *scratch) {
     }
 }
 
-void *serve_fuse(void *unused) {
-    (void)unused;
-    scoped_memory void *request = malloc(BUFFER_SIZE);
+void *serve_fuse(void *spare) {
+    /* Populated: a page fault in a process that is being killed fails the request for good. */
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE;
+    request_buffer = spare ? spare : mmap(NULL, BUFFER_SIZE, PROT_READ | PROT_WRITE, flags, -1, 0);
     scoped_memory void *scratch = malloc(LARGEST_IO);
-    while (request && scratch) {
-        if (is_replaced)
+    while (request_buffer != MAP_FAILED && scratch) {
+        if (is_replaced) {
+            if (request_buffer)
+                munmap(request_buffer, BUFFER_SIZE);
             return NULL;
-        if (read(channel, request, BUFFER_SIZE) > 0)
-            dispatch(request, scratch);
+        }
+        if (read(channel, request_buffer, BUFFER_SIZE) > 0)
+            dispatch(request_buffer, scratch);
         else if (errno != EINTR && errno != ENOENT && errno != EAGAIN)
             break;
     }
@@ -217,7 +232,7 @@ void *serve_fuse(void *unused) {
 
 void evict_from_fuse(const struct device *device) {
     size_t length = strlen(device->name);
-    struct fuse_notify_delete_out notice = {FUSE_ROOT_ID, (uintptr_t)device, length, 0};
+    struct fuse_notify_delete_out notice = {FUSE_ROOT_ID, device->serial, length, 0};
     struct fuse_out_header header = {sizeof header + sizeof notice + length + 1,
                                      FUSE_NOTIFY_DELETE, 0};
     struct iovec parts[] = {

@@ -3,9 +3,10 @@
 
 #include "device.h"
 
-/* Mounts in a mount namespace of this process's own, which therefore ends with it. */
 int mount_fuse(const char *mountpoint);
-/* A thread's body. Run as many as there should be requests in progress. */
-void *serve_fuse(void *unused);
+/* Has the kernel repeat what a process that crashed had not answered. Needs Linux 6.9. */
+int resend_fuse_requests(void);
+/* A thread's body. Run as many as there should be requests in progress, each with NULL. */
+void *serve_fuse(void *spare);
 /* Lets the kernel free a withdrawn device's cached pages once its last user closes it. */
 void evict_from_fuse(const struct device *device);

@@ -1,12 +1,16 @@
 /* blockd serves guests' disks and memory from stacks of layers.
    Usage: blockd MOUNTPOINT, with its listening control socket as standard input. */
 #include <fcntl.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdio.h>
+#include <sys/mount.h>
 #include <sys/socket.h>
 
 #include "control.h"
 #include "fuse.h"
+#include "keeper.h"
+#include "records.h"
 #include "threads.h"
 #include "ublk.h"
 
@@ -32,8 +36,14 @@ int main(int argc, char **argv) {
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);
     shield_from_oom_killer();
-    if (mount_fuse(argv[1]) < 0)
+    /* The mounts end with this namespace, and so with the keeper. */
+    if (unshare(CLONE_NEWNS) < 0 || mount(NULL, "/", NULL, MS_REC | MS_SLAVE, NULL) < 0 ||
+        open_records(argv[1]) < 0 || mount_fuse(argv[1]) < 0)
         return fail("blockd: cannot mount FUSE");
+    uint64_t generation = run_under_keeper();
+    begin_serials(generation);
+    if (generation > 0 && (restore_devices() < 0 || resend_fuse_requests() < 0))
+        return fail("blockd: cannot recover");
     prepare_ublk(argv[1]);
     long workers = LESSER(FEWEST_WORKERS + 2 * sysconf(_SC_NPROCESSORS_ONLN), MOST_WORKERS);
     while (workers-- > 0)

@@ -22,6 +22,7 @@ struct source {
     /* NULL if all of it is here. */
     struct presence *_Atomic presence;
     atomic_uint drops;
+    char path[];
 };
 
 static struct source *sources;
@@ -42,13 +43,14 @@ static struct source *open_source(const char *path) {
     struct source *source = sources;
     while (source && (source->inode != status.st_ino || source->device != status.st_dev))
         source = source->next;
-    if (!source && (source = calloc(1, sizeof *source))) {
+    if (!source && (source = calloc(1, sizeof *source + strlen(path) + 1))) {
         struct presence *presence;
         if (open_presence(path, &presence) < 0) {
             release_memory(&source);
         } else {
             *source = (struct source){sources, status.st_dev, status.st_ino, steal_fd(&fd),
                                       process_of(path), .presence = presence};
+            strcpy(source->path, path);
             sources = source;
         }
     }
@@ -116,6 +118,25 @@ int take_table(struct message *message, struct table *table) {
     table->extent_count = size / sizeof(struct extent);
     errno = EINVAL;
     return message->bad || size % sizeof(struct extent) || !is_well_formed(table) ? -1 : 0;
+}
+
+void put_table(struct payload *record, const struct table *table) {
+    put_number(record, table->source_count);
+    for (size_t i = 0; i < table->source_count; i++)
+        put_text(record, table->sources[i]->path);
+    put_bytes(record, table->extents, table->extent_count * sizeof(struct extent));
+    for (size_t i = 0; i < table->source_count; i++)
+        put_number(record, table->sources[i]->inode);
+}
+
+int retake_table(struct message *record, struct table *table) {
+    if (take_table(record, table) < 0)
+        return -1;
+    errno = ESRCH;
+    for (size_t i = 0; i < table->source_count; i++)
+        if (take_number(record) != table->sources[i]->inode && table->sources[i]->process)
+            return -1;
+    return 0;
 }
 
 void release_table(struct table *table) {

@@ -19,6 +19,9 @@ struct table {
 
 /* Reads a list of paths and a list of extents, and opens the paths. */
 int take_table(struct message *message, struct table *table);
+/* The same for a record. A source that has become another process's memory gives ESRCH. */
+void put_table(struct payload *record, const struct table *table);
+int retake_table(struct message *record, struct table *table);
 void release_table(struct table *table);
 /* How often anyone has read from one of its sources. It wraps around. */
 unsigned count_reads(const struct table *table, int64_t source);

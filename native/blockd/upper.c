@@ -2,77 +2,125 @@
 
 #include <fcntl.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <string.h>
+#include <sys/file.h>
+#include <sys/mman.h>
 
 /* The disk's byte N lies at HEADER + N, which is where a sealed layer's index can point. */
 enum { HEADER = 4096, WORDS = 512, GROUP_SECTORS = WORDS * 64 };
 
-/* Bitmaps for 16 MiB, allocated on first use. The file's holes cannot replace them: the file
-   system allocates whole blocks, and a guest may write one sector. */
+/* Bitmaps for 16 MiB. The file's holes cannot replace them: the file system allocates whole
+   blocks, and a guest may write one sector. */
 struct group {
     uint64_t data[WORDS], zeros[WORDS];
 };
 
-struct upper {
-    pthread_mutex_t lock;
-    char *path;
-    int fd;
+/* The start of the bitmaps' file. Groups follow it, and take no memory until they are touched. */
+struct summary {
     uint64_t revision;
-    size_t group_count;
-    struct group *groups[];
+    atomic_int failure;
+    bool has_group[];
 };
 
-struct upper *open_upper(const char *path, uint64_t size) {
-    size_t count = size / SECTOR / GROUP_SECTORS + 1;
-    scoped_fd int fd = open(path, O_RDWR | O_CLOEXEC);
-    struct upper *upper = fd < 0 ? NULL : calloc(1, sizeof *upper + count * sizeof(void *));
-    if (!upper || !(upper->path = strdup(path))) {
-        release_memory(&upper);
+struct upper {
+    pthread_mutex_t lock;
+    char *path, *bitmaps;
+    int fd, directory;
+    size_t group_count, mapped_size;
+    struct summary *summary;
+    struct group *groups;
+};
+
+/* The mapping keeps the file's lock, which tells that it is in use. */
+static int map_bitmaps(struct upper *upper, bool is_new) {
+    size_t first = (sizeof(struct summary) + upper->group_count) / sizeof(struct group) + 1;
+    upper->mapped_size = (first + upper->group_count) * sizeof(struct group);
+    int flags = O_RDWR | O_CLOEXEC | (is_new ? O_CREAT | O_EXCL : 0);
+    scoped_fd int fd = openat(upper->directory, upper->bitmaps, flags, 0600);
+    if (fd < 0 || flock(fd, LOCK_EX | LOCK_NB) < 0 || ftruncate(fd, upper->mapped_size) < 0)
+        return -1;
+    void *mapped = mmap(NULL, upper->mapped_size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+    if (mapped == MAP_FAILED)
+        return -1;
+    upper->summary = mapped;
+    upper->groups = (struct group *)mapped + first;
+    return 0;
+}
+
+struct upper *open_upper(const char *path, uint64_t size, int directory, const char *bitmaps,
+                         bool is_new) {
+    struct upper *upper = calloc(1, sizeof *upper);
+    if (!upper)
         return NULL;
-    }
     pthread_mutex_init(&upper->lock, NULL);
-    upper->fd = steal_fd(&fd);
-    upper->group_count = count;
-    return upper;
+    upper->directory = directory;
+    upper->group_count = size / SECTOR / GROUP_SECTORS + 1;
+    if ((upper->fd = open(path, O_RDWR | O_CLOEXEC)) >= 0 && (upper->path = strdup(path)) &&
+        (upper->bitmaps = strdup(bitmaps)) && map_bitmaps(upper, is_new) == 0)
+        return upper;
+    int cause = errno;
+    close_upper(upper);
+    errno = cause;
+    return NULL;
 }
 
 void close_upper(struct upper *upper) {
     if (!upper)
         return;
-    for (size_t i = 0; i < upper->group_count; i++)
-        free(upper->groups[i]);
+    if (upper->summary)
+        munmap(upper->summary, upper->mapped_size);
+    if (upper->bitmaps)
+        unlinkat(upper->directory, upper->bitmaps, 0);
     release_fd(&upper->fd);
+    free(upper->bitmaps);
     free(upper->path);
     free(upper);
+}
+
+bool is_upper_open(int directory, const char *bitmaps) {
+    scoped_fd int fd = openat(directory, bitmaps, O_RDONLY | O_CLOEXEC);
+    return flock(fd, LOCK_EX | LOCK_NB) < 0;
 }
 
 const char *upper_path(const struct upper *upper) {
     return upper->path;
 }
 
-static int mark(struct upper *upper, uint64_t offset, uint64_t length, enum holding holding) {
+const char *upper_bitmaps(const struct upper *upper) {
+    return upper->bitmaps;
+}
+
+void set_upper_failure(struct upper *upper, int failure) {
+    upper->summary->failure = failure;
+}
+
+int upper_failure(const struct upper *upper) {
+    return upper->summary->failure;
+}
+
+/* A crash can leave this half done, but then the request that called for it is sent again. */
+static void mark(struct upper *upper, uint64_t offset, uint64_t length, enum holding holding) {
     uint64_t sector = offset / SECTOR, end = (offset + length) / SECTOR;
     pthread_mutex_lock(&upper->lock);
-    upper->revision++;
+    upper->summary->revision++;
     while (sector < end) {
-        struct group **group = &upper->groups[sector / GROUP_SECTORS];
-        if (!*group && !(*group = calloc(1, sizeof **group)))
-            break;
+        struct group *group = &upper->groups[sector / GROUP_SECTORS];
+        upper->summary->has_group[sector / GROUP_SECTORS] = true;
         size_t word = sector % GROUP_SECTORS / 64, bit = sector % 64;
         size_t count = LESSER(64 - bit, end - sector);
         uint64_t mask = ~UINT64_C(0) >> (64 - count) << bit;
-        (holding == HOLDS_DATA ? (*group)->data : (*group)->zeros)[word] |= mask;
-        (holding == HOLDS_DATA ? (*group)->zeros : (*group)->data)[word] &= ~mask;
+        (holding == HOLDS_DATA ? group->data : group->zeros)[word] |= mask;
+        (holding == HOLDS_DATA ? group->zeros : group->data)[word] &= ~mask;
         sector += count;
     }
     pthread_mutex_unlock(&upper->lock);
-    return sector < end ? -1 : 0;
 }
 
 /* What `sector` holds, and how far that is known to go on from one look at the bitmaps. */
 static enum holding look(const struct upper *upper, uint64_t sector, uint64_t *count) {
-    const struct group *group = upper->groups[sector / GROUP_SECTORS];
-    if (!group) {
+    const struct group *group = &upper->groups[sector / GROUP_SECTORS];
+    if (!upper->summary->has_group[sector / GROUP_SECTORS]) {
         *count = GROUP_SECTORS - sector % GROUP_SECTORS;
         return HOLDS_NOTHING;
     }
@@ -102,20 +150,19 @@ int read_upper(struct upper *upper, void *buffer, uint64_t offset, size_t length
 int write_upper(struct upper *upper, const void *buffer, uint64_t offset, size_t length) {
     if (write_at(upper->fd, buffer, length, HEADER + offset) < 0)
         return -1;
-    return mark(upper, offset, length, HOLDS_DATA);
+    mark(upper, offset, length, HOLDS_DATA);
+    return 0;
 }
 
-int discard_upper(struct upper *upper, uint64_t offset, uint64_t length) {
-    if (mark(upper, offset, length, HOLDS_ZEROS) < 0)
-        return -1;
+void discard_upper(struct upper *upper, uint64_t offset, uint64_t length) {
+    mark(upper, offset, length, HOLDS_ZEROS);
     /* Only returns space: the bitmap already says zeros, so a failure changes no content. */
     fallocate(upper->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, HEADER + offset, length);
-    return 0;
 }
 
 uint64_t upper_revision(struct upper *upper) {
     pthread_mutex_lock(&upper->lock);
-    uint64_t revision = upper->revision;
+    uint64_t revision = upper->summary->revision;
     pthread_mutex_unlock(&upper->lock);
     return revision;
 }

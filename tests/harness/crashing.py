@@ -22,7 +22,8 @@ class Trap:
         self._order, self._trail = Path(f"{home}.order"), Path(f"{home}.trail")
 
     def set(self, step=None, helpers=None, spared=()):
-        """With `helpers`, those in that directory of run/ are killed, and not the server."""
+        """With `helpers`, those in that directory of run/ are killed, and not the server. Of
+        blockd's two, only the one that works is, unless `helpers` is "keeper"."""
         self._trail.write_text("")
         draft = self._order.with_suffix(".draft")
         draft.write_text(json.dumps([os.urandom(8).hex(), step, helpers, list(spared)]))
@@ -61,10 +62,13 @@ def _main():
             print(step := f"{name} {counts[nonce, name]}", file=trail)
         if step == fatal:
             trap.remove()
-            found = processes.marked_under(Path(home, "run", helpers)) if helpers else ()
-            for pid in {pid for pid, _ in found} - set(spared) if helpers else [os.getpid()]:
+            if not helpers:
+                os.kill(os.getpid(), signal.SIGKILL)
+            directory = Path(home, "run", "vms" if helpers == "vms" else "blockd")
+            for pid in {pid for pid, _ in processes.marked_under(directory)} - set(spared):
                 with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
+                    if (os.getsid(pid) == pid) != (helpers == "blockd"):
+                        os.kill(pid, signal.SIGKILL)
 
     def watch(owner, method, detail=lambda *_: ""):
         original = getattr(owner, method)

@@ -18,6 +18,7 @@ from pathlib import Path
 import httpx
 from e2b import Sandbox, Template
 
+from harness.blocks import worker_of
 from harness.fetch import DEPS
 from harness.waiting import eventually
 
@@ -248,15 +249,20 @@ class Server:
 
     def helpers(self):
         """The pid of each process that this home's servers have started, by its directory."""
-        found = {}
+        found, children = {}, {}
         for entry in filter(str.isdecimal, os.listdir("/proc")):
             with contextlib.suppress(OSError):
                 variables = Path("/proc", entry, "environ").read_bytes()
                 if marked := re.search(rb"AENV_PROCESS_DIRECTORY=([^\0]*)", variables):
                     directory = Path(os.fsdecode(marked[1]))
                     if directory.is_relative_to(self.home):
-                        found[str(directory.relative_to(self.home / "run"))] = int(entry)
-        return found
+                        among = found if os.getsid(int(entry)) == int(entry) else children
+                        among[str(directory.relative_to(self.home / "run"))] = int(entry)
+        return found | {f"orphan of {name}": children[name] for name in children.keys() - found}
+
+    def blockd(self):
+        """Among the helpers, that name is its keeper's."""
+        return eventually(lambda: worker_of(self.helpers()["blockd"]))
 
     def vmms(self):
         return {pid for name, pid in self.helpers().items() if name.startswith("vms/")}

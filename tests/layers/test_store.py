@@ -1,25 +1,17 @@
 """The layer stack, through a real blockd, against a byte array."""
 
 import errno
-import mmap
 import os
-import random
 from zlib import crc32
 
 import pytest
+from harness.blocks import NOISE, SECTOR, SIZE, Disk
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule, run_state_machine_as_test
 
 from agentenv.errors import StorageError
 from agentenv.host.sparse import punch
-from agentenv.layers.extents import stack
-from agentenv.layers.store import new_layer_id
-
-SECTOR = 512
-# Past the longest entry of an index, and past one group of blockd's bitmaps.
-SIZE = 17 << 20
-NOISE = random.Random(0).randbytes(SIZE + 4096)
 
 # Mostly near a few boundaries, so that ranges overlap.
 _near = st.builds(int.__add__, st.sampled_from([70, 16376, 32768]), st.integers(-70, 70))
@@ -30,62 +22,6 @@ ranges = st.builds(
     _starts,
     _lengths,
 )
-
-
-class Disk:
-    """A writable device over a stack, as a sandbox has."""
-
-    def __init__(self, store, run):
-        self.store, self.run, self.blockd = store, run, store.blockd
-        self.name, self.layers, self.views = new_layer_id(), [], []
-        self.move_on(0)
-        self.path = run(self.blockd.expose(self.name))
-        # A block device has a cache, which would answer in blockd's place.
-        self.fd = os.open(self.path, os.O_RDWR | os.O_DIRECT * self.path.is_block_device())
-
-    def read(self, offset, length):
-        with mmap.mmap(-1, length) as aligned:
-            assert os.preadv(self.fd, [aligned], offset) == length
-            return aligned.read()
-
-    def write(self, offset, data):
-        with mmap.mmap(-1, len(data)) as aligned:
-            aligned.write(data)
-            assert os.pwritev(self.fd, [aligned], offset) == len(data)
-
-    def table(self, layers):
-        return stack([self.store.table(layer) for layer in layers])
-
-    def put_view(self, name):
-        self.run(self.blockd.put_view(name, SIZE, self.table(self.layers), is_memory=False))
-
-    def move_on(self, revision):
-        self.upper = new_layer_id()
-        self.run(self.store.create(self.upper))
-        self.views.append(new_layer_id())
-        self.put_view(self.views[-1])
-        self.run(
-            self.blockd.put_disk(self.name, self.views[-1], self.store.path(self.upper), revision)
-        )
-
-    def seal(self):
-        changes = self.run(self.blockd.changes(self.name, self.path))
-        self.layers.append(self.run(self.store.seal_upper(self.upper, SIZE, changes)).id)
-        return changes.revision
-
-    def compact(self, start, end):
-        run = self.layers[start:end]
-        self.layers[start:end] = [
-            self.run(self.store.pack(new_layer_id(), SIZE, self.table(run))).id
-        ]
-        self.put_view(self.views[-1])
-        self.run(self.store.remove(run))
-
-    def close(self):
-        os.close(self.fd)
-        for name in (self.name, *self.views):
-            self.run(self.blockd.remove(name))
-        self.run(self.store.remove(self.store.ids()))
 
 
 def test_any_history_reads_as_the_byte_array_does(blocks):

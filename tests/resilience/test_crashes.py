@@ -47,7 +47,7 @@ class Trial:
         return ask
 
     def _content(self, sandbox_id):
-        """None if it has been lost, which only a helper's death may cause."""
+        """None if it has been lost, which only a VMM's death or the keeper's may cause."""
         try:
             return content(self.server.connect(sandbox_id))
         except SandboxException:
@@ -157,15 +157,15 @@ class Bench:
         self.expected = content(self.neighbour)
         self.seed = self.neighbour.create_snapshot(name="seed").snapshot_id
         server.published("/snapshots/seed")
-        # All that run need blockd.
-        if helpers == "blockd":
+        # All that run need blockd's keeper.
+        if helpers == "keeper":
             self.neighbour.pause()
         self.info, self.vmms = self.neighbour.get_info(), self._own_vmms()
         eventually(lambda: server.vmms() == self.vmms)
         self.files = self._settled_files()
 
     def _own_vmms(self):
-        return set() if self.helpers == "blockd" else {self.server.vmm_of(self.neighbour)}
+        return set() if self.helpers == "keeper" else {self.server.vmm_of(self.neighbour)}
 
     def _settled_files(self):
         def look():
@@ -185,7 +185,8 @@ class Bench:
     def run(self, operation, step=None):
         print("---", operation, step, flush=True)
         server = self.server
-        trial = getattr(Trial(server, self.seed, bool(self.helpers and step)), operation)()
+        may_be_lost = bool(step) and self.helpers in ("keeper", "vms")
+        trial = getattr(Trial(server, self.seed, may_be_lost), operation)()
         act = next(trial)
         self.trap.set(step, self.helpers, self.vmms)
         with ThreadPoolExecutor(1) as thread:
@@ -198,6 +199,7 @@ class Bench:
                 server.process.wait(10)
                 server.start()
         is_cut = has_sprung and not self.helpers and acting.exception()
+        assert self.helpers != "blockd" or acting.result()
         with contextlib.suppress(StopIteration):
             trial.send(None if is_cut else acting.result())
         self._assert_nothing_else_has_changed()
@@ -285,7 +287,7 @@ def test_the_server_dies_after_each_step_of_a_build(crash):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("helpers", ["blockd", "vms"])
+@pytest.mark.parametrize("helpers", ["blockd", "keeper", "vms"])
 @pytest.mark.parametrize("operation", ["pause", "resume", "snapshot", "fork", "rewind"])
 def test_a_helper_dies_after_each_step(crash, operation, helpers):
     crash(operation, helpers)

@@ -33,7 +33,7 @@ def undisturbed(server):
     output(neighbour, "true")
 
     def memory():
-        pids = server.process.pid, *server.workers(), server.helpers()["blockd"]
+        pids = server.process.pid, *server.workers(), server.blockd()
         return sum(map(memory_of, pids))
 
     def work():

@@ -101,7 +101,7 @@ def test_a_command_that_times_out_while_it_is_starved_says_for_how_long(server, 
     control(server, sandbox, cpu_max="max", cpu_cfs_quota_us="-1")
 
     output(sandbox, f"kill {spinner}; {REREAD}")
-    os.kill(blockd := server.helpers()["blockd"], signal.SIGSTOP)
+    os.kill(blockd := server.blockd(), signal.SIGSTOP)
     try:
         assert 2 < stalled_seconds(sandbox, "cat /usr/bin/* >/dev/null", "storage") <= 8
     finally:

@@ -95,7 +95,9 @@ class Process:
         """Those that an earlier server started in a directory below `root`."""
         for pid, directory in marked_under(root):
             with contextlib.suppress(ProcessLookupError):
-                yield cls(pid, directory, None)
+                # Their children have the same mark.
+                if os.getsid(pid) == pid:
+                    yield cls(pid, directory, None)
 
     def _on_exit(self) -> None:
         asyncio.get_running_loop().remove_reader(self._pidfd)
@@ -115,6 +117,14 @@ class Process:
             await asyncio.wait_for(self.exited.wait(), _KILL_SECONDS)
         except TimeoutError:
             raise HostError(f"process {self.pid} is stuck in the kernel and does not die") from None
+
+    async def kill_with_children(self) -> None:
+        children = []
+        for pid, directory in marked_under(self.directory):
+            with contextlib.suppress(ProcessLookupError):
+                children.append(Process(pid, directory, None))
+        for each in (self, *children):
+            await each.kill()
 
     @contextlib.contextmanager
     def pinned(self) -> Iterator[str]:

@@ -28,6 +28,8 @@ _PROTOCOL = 1
 _LARGEST_REPLY = 1 << 30
 _ANSWER_SECONDS = 120
 _COPY_SECONDS = 3600
+# Every request can be repeated, for when blockd has crashed and its keeper has started another.
+_ATTEMPTS = 4
 
 
 class _Request(IntEnum):
@@ -58,6 +60,7 @@ def _table_fields(table: Table) -> wire.Field:
 
 
 class Blockd:
+    # The keeper, whose child does the work. If this ends, all devices have gone.
     process: Process
     # One that an earlier release started cannot.
     can_overlay = True
@@ -95,7 +98,7 @@ class Blockd:
         """For when every disk has been removed and closed."""
         with contextlib.suppress(StorageError):
             await self._call(_Request.FINISH)
-        await self.process.kill()
+        await self.process.kill_with_children()
         shutil.rmtree(self._directory, ignore_errors=True)
 
     def path(self, name: str) -> Path:
@@ -191,15 +194,26 @@ class Blockd:
             fields = wanted, mapped, f"{directory}/mem", list(regions)
             await self._call(_Request.OVERLAY, fields, seconds=_COPY_SECONDS)
 
+    async def _exchange(self, frame: bytes) -> tuple[int, bytes]:
+        keeper, attempts = self.process, _ATTEMPTS
+        while True:
+            reader, writer = await asyncio.open_unix_connection(sock=connect_to(self._socket))
+            try:
+                with contextlib.closing(writer):
+                    writer.write(frame)
+                    return await wire.read_frame(reader, _LARGEST_REPLY)
+            except (ConnectionError, EOFError):
+                if not (attempts := attempts - 1) or keeper.exited.is_set():
+                    raise
+
     async def _call(
         self, request: _Request, *fields: wire.Field, seconds: float = _ANSWER_SECONDS
     ) -> bytes:
         try:
             async with asyncio.timeout(seconds):
-                reader, writer = await asyncio.open_unix_connection(sock=connect_to(self._socket))
-                with contextlib.closing(writer):
-                    writer.write(wire.frame(request, wire.pack(_PROTOCOL, *fields)))
-                    kind, payload = await wire.read_frame(reader, _LARGEST_REPLY)
+                kind, payload = await self._exchange(
+                    wire.frame(request, wire.pack(_PROTOCOL, *fields))
+                )
         except (OSError, EOFError) as error:
             raise StorageError(f"blockd does not answer: {error!r}") from error
         if kind == wire.ERROR:
