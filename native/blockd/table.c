@@ -163,7 +163,9 @@ int read_at(int fd, void *buffer, size_t length, uint64_t position) {
 int write_at(int fd, const void *buffer, size_t length, uint64_t position) {
     for (size_t done = 0; done < length;) {
         ssize_t put = pwrite(fd, (const char *)buffer + done, length - done, position + done);
-        if (put >= 0)
+        if (put == 0) /* The memory of a process that has ended takes nothing. */
+            errno = ESRCH;
+        if (put > 0)
             done += put;
         else if (errno != EINTR)
             return -1;

@@ -1,15 +1,20 @@
 """Writing one view's pages over a private mapping of another, against byte arrays."""
 
+import asyncio
 import ctypes
 import mmap
 import os
 import random
+import subprocess
+import sys
 from zlib import crc32
 
+import pytest
 from harness.blocks import layer_store
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from agentenv.errors import AenvError
 from agentenv.host.processes import Process
 from agentenv.layers.extents import ZERO, Table, data_size, make_extents, stack
 from agentenv.layers.store import new_layer_id
@@ -83,3 +88,32 @@ def test_the_mapping_reads_as_the_other_view_and_only_differing_pages_are_privat
     with layer_store(tmp_path, "fuse") as (store, run):
         process = run(this_process())
         check()
+
+
+HOLDER = f"""
+import ctypes
+memory = ctypes.create_string_buffer({SIZE})
+print(ctypes.addressof(memory), flush=True)
+input()
+"""
+
+
+def test_a_process_that_ends_while_it_is_written_to_fails_the_request(tmp_path):
+    (tmp_path / "noise").write_bytes(NOISE)
+
+    async def interrupt(child):
+        for name, shift in (("mapped", None), ("wanted", 0)):
+            table = table_of(tmp_path / "noise", [(0, PAGES, shift)])
+            await store.blockd.put_view(name, SIZE, table, is_memory=True)
+        regions = [Region(0, int(child.stdout.readline()), SIZE)] * 10_000
+        process = Process(child.pid, tmp_path, child)
+        asyncio.get_running_loop().call_later(0.5, child.kill)
+        await asyncio.wait_for(store.blockd.overlay("wanted", "mapped", process, regions), 60)
+
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with (
+        layer_store(tmp_path, "fuse") as (store, run),
+        subprocess.Popen([sys.executable, "-c", HOLDER], **pipes) as child,
+        pytest.raises(AenvError, match="No such process"),
+    ):
+        run(interrupt(child))
