@@ -27,6 +27,7 @@ def test_a_stop_pauses_everything_and_leaves_no_process(own_server, number):
     paused.pause()
 
     assert server.stop(number) == 0
+    assert "pausing the sandboxes that run (1)" in server.log.read_text()
     assert not server.helpers()
     assert server.query("select distinct state from layers") == [("durable",)]
     # As after a restart of the machine.

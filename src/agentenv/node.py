@@ -162,6 +162,8 @@ async def _wind_down(node: Node, cgroups: Cgroups) -> None:
     if node.restart.is_set():
         await node.sandboxes.close()
         return await node.cluster.leave(comes_back=True) if node.cluster else None
+    if count := node.sandboxes.running_count:
+        log.warning("pausing the sandboxes that run (%d), and storing them", count)
     try:
         await node.sandboxes.pause_all()
         await node.store.wind_down()
@@ -238,7 +240,7 @@ async def open_node(
         stack.push_async_callback(_wind_down, node, cgroups)
         tasks = Tasks()
         stack.push_async_callback(tasks.cancel)
-        tasks.start(_keep_blockd_alive(store, node.sandboxes), "blockd's keeper")
+        tasks.start(_keep_blockd_alive(store, node.sandboxes), "blockd's watcher")
         tasks.start(_watch_stalled_disks(blockd, node.sandboxes), "the disks' watcher")
         chosen = await unless(
             stop, choose_driver(host, machines.candidates, dependencies, progress)
