@@ -13,7 +13,7 @@ from agentenv.catalog.database import Database
 from agentenv.cluster.agent import Agent
 from agentenv.config import Settings
 from agentenv.errors import AenvError, HostError, StorageFull
-from agentenv.host import durable
+from agentenv.host import durable, linux
 from agentenv.host.cgroups import Cgroups
 from agentenv.host.jail import Jailer
 from agentenv.host.tasks import Tasks, gather_all, unless
@@ -43,6 +43,7 @@ from agentenv.volumes.store import Volumes
 log = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 2
+_TRIM_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -148,6 +149,12 @@ async def _watch_stalled_disks(blockd: Blockd, sandboxes: Sandboxes) -> None:
                     await sandboxes.lose(running)
 
 
+async def _give_memory_back() -> None:
+    while True:
+        await asyncio.sleep(_TRIM_SECONDS)
+        await asyncio.to_thread(linux.trim_heap)
+
+
 async def _publish_what_is_left(node: Node) -> None:
     try:
         await gather_all(node.sandboxes.offers.publish_all(), node.host.sharing.names.publish_all())
@@ -242,6 +249,7 @@ async def open_node(
         stack.push_async_callback(tasks.cancel)
         tasks.start(_keep_blockd_alive(store, node.sandboxes), "blockd's watcher")
         tasks.start(_watch_stalled_disks(blockd, node.sandboxes), "the disks' watcher")
+        tasks.start(_give_memory_back(), "trimming the heap")
         chosen = await unless(
             stop, choose_driver(host, machines.candidates, dependencies, progress)
         )

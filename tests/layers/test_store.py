@@ -2,6 +2,7 @@
 
 import errno
 import os
+import weakref
 from zlib import crc32
 
 import pytest
@@ -120,3 +121,12 @@ def test_a_discard_gives_the_room_back(disk):
     os.fsync(disk.fd)
     assert disk.read(0, 8192) == NOISE[:4096] + bytes(4096)
     assert disk.store.path(disk.upper).stat().st_blocks * SECTOR < 1 << 20
+
+
+def test_a_removed_layers_index_is_not_kept(disk):
+    disk.write(0, NOISE[:4096])
+    disk.move_on(disk.seal())
+    index = weakref.ref(disk.store.index(layer := disk.layers[0]))
+    assert index() is disk.store.index(layer)
+    disk.run(disk.store.remove([layer]))
+    assert index() is None

@@ -29,6 +29,12 @@ def call(function: str, *arguments: int | bytes | None) -> int:
     return result
 
 
+def trim_heap() -> None:
+    """Blocks. Left to itself, glibc keeps for good the most that each thread has ever needed."""
+    if hasattr(_libc, "malloc_trim"):
+        call("malloc_trim", 0)
+
+
 def on_own_thread(work: Callable[[], T]) -> T:
     """Blocks. For work that changes its thread in a way that cannot be undone."""
     with ThreadPoolExecutor(1) as thread:

@@ -2,10 +2,10 @@
 
 import asyncio
 import contextlib
-import functools
 import os
 import secrets
 import shutil
+import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,7 +43,9 @@ class LayerStore:
         directory.mkdir(exist_ok=True)
         self.blockd = blockd
         self._directory = directory
-        self._index = functools.lru_cache(_CACHED_INDEXES)(lsmt.read_index)
+        # Least recently used first.
+        self._indexes: dict[str, lsmt.Index] = {}
+        self._indexes_lock = threading.Lock()
 
     def path(self, layer_id: str) -> Path:
         return self._directory / layer_id
@@ -54,7 +56,13 @@ class LayerStore:
     def index(self, layer_id: str) -> lsmt.Index:
         """Blocks on first use."""
         with translating("read a layer"):
-            return self._index(self.path(layer_id))
+            index = self._indexes.get(layer_id) or lsmt.read_index(self.path(layer_id))
+        with self._indexes_lock:
+            self._indexes.pop(layer_id, None)
+            self._indexes[layer_id] = index
+            if len(self._indexes) > _CACHED_INDEXES:
+                del self._indexes[next(iter(self._indexes))]
+        return index
 
     def table(self, layer_id: str) -> Table:
         """Blocks on first use."""
@@ -125,6 +133,8 @@ class LayerStore:
             # In this order, since a file without its map would pass for whole.
             self.path(layer_id).unlink(missing_ok=True)
             self.path(layer_id + MAP).unlink(missing_ok=True)
+            with self._indexes_lock:
+                self._indexes.pop(layer_id, None)
 
         for layer_id in layer_ids:
             await asyncio.to_thread(work, layer_id)
