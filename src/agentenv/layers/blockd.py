@@ -71,6 +71,7 @@ class Blockd:
         self._socket = directory / "control"
         self.fetcher_socket = directory / "fetcher"
         self._mountpoint = directory / "devices"
+        self._has_started = asyncio.Event()
 
     async def start(self) -> None:
         self._mountpoint.mkdir(parents=True, exist_ok=True)
@@ -83,6 +84,14 @@ class Blockd:
         except StorageError:
             await self.process.kill()
             raise StorageError(f"blockd did not start: {self.process.last_words()}") from None
+        self._has_started.set()
+
+    async def until_replaced(self) -> None:
+        """If it has ended, gives the server a while to start another."""
+        if self.process.exited.is_set():
+            self._has_started.clear()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._has_started.wait(), _ANSWER_SECONDS)
 
     async def adopt(self) -> bool:
         """Whether an earlier server left one running."""

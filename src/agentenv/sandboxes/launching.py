@@ -48,11 +48,17 @@ class Launcher:
     async def obtain(
         self, sandbox: Sandbox, *, may_be_warm: bool = False, siblings: int = 1
     ) -> MicroVm:
+        async def restore() -> MicroVm:
+            async with self._admission.one():
+                return await self._pools.start(sandbox, may_be_warm=may_be_warm, users=siblings)
+
         self.claims.require_lease()
         if sandbox.spec.owner:
             await self._database.run(records.require_quota, sandbox)
-        async with self._admission.one():
-            return await self._pools.start(sandbox, may_be_warm=may_be_warm, users=siblings)
+        # The next blockd starts only once those that run have been ended, which takes their locks.
+        if sandbox.state is not State.RUNNING:
+            await self._host.store.layers.blockd.until_replaced()
+        return await self._host.store.restoring(sandbox.placement.head, restore)
 
     async def start(
         self,

@@ -21,10 +21,8 @@ from agentenv.errors import (
     InvalidRequest,
     NotRunning,
     SnapshotLost,
-    StorageError,
     TooMany,
     Unhealthy,
-    VmmError,
 )
 from agentenv.host.backlog import Backlog
 from agentenv.host.jail import Jailer
@@ -202,11 +200,7 @@ class Sandboxes:
             if reboots:
                 sandbox = await self._reboot(replace(sandbox, spec=spec))
             event = "booted again" if reboots else "resumed"
-            try:
-                machine = await self._launcher.obtain(sandbox)
-            except (VmmError, StorageError):
-                await self._store.raise_if_being_lost(sandbox.placement.head)
-                raise
+            machine = await self._launcher.obtain(sandbox)
             sandbox = (await self._launcher.start(sandbox, machine, seconds, event)).sandbox
             if reboots:
                 await outfitting.mount(machine.link, spec.options.mounts)

@@ -5,15 +5,15 @@ import contextlib
 import logging
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable, Mapping, Set
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Set
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, TypeVar
 
 from sqlalchemy import Connection
 
 from agentenv.catalog.database import Database
 from agentenv.config import SnapshotSettings
-from agentenv.errors import AenvError, NotFound, StorageError
+from agentenv.errors import AenvError, NotFound, StorageError, VmmError
 from agentenv.guest.protocol import PROTOCOL
 from agentenv.host.processes import Process
 from agentenv.host.tasks import Tasks
@@ -39,6 +39,7 @@ _COLLECTION_DELAY_SECONDS = 0.5
 # Its search grows with the number of snapshots, and must still leave the catalog to others.
 _REST_PER_SEARCH = 50
 
+T = TypeVar("T")
 Change = Callable[[Manifest], Manifest]
 # Runs in the transaction that adds a snapshot, and is told its ID.
 Record = Callable[[Connection, str], object]
@@ -303,12 +304,20 @@ class SnapshotStore:
             await self._settler.wait((await self.manifest(snapshot_id)).layers)
             await self.manifest(snapshot_id)  # Raises if it was lost meanwhile.
 
-    async def raise_if_being_lost(self, snapshot_id: str) -> None:
-        """For when it has failed to restore. The VMM that held its memory may just have died."""
-        manifest = await self.manifest(snapshot_id)
-        with contextlib.suppress(StorageError):
-            await self.until_settled(manifest)
-        await self.manifest(snapshot_id)
+    async def restoring(self, snapshot_id: str, restore: Callable[[], Awaitable[T]]) -> T:
+        """The VMM that holds its memory may die meanwhile. Then it is lost, or had been copied out
+        already and is restored from the copy."""
+        frozen = set(self.views.frozen)
+        try:
+            return await restore()
+        except (VmmError, StorageError):
+            manifest = await self.manifest(snapshot_id)
+            with contextlib.suppress(StorageError):
+                await self.until_settled(manifest)
+            await self.manifest(snapshot_id)
+            if frozen.isdisjoint(manifest.layers):
+                raise
+        return await restore()
 
     async def until_settled(self, manifest: Manifest) -> None:
         """Unlike `wait_until_durable`, it does not keep the snapshot from being deleted."""
