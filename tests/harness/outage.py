@@ -1,14 +1,17 @@
 """The two halves of the test of a power cut, as they run in the lab. Each prints lines of JSON."""
 
+import itertools
 import json
+import os
 import sys
-import time
 
 from e2b import SandboxException
 
 from harness.guest import Keeper, fork, output
 from harness.server import Server
 
+# A stride that came again would undo its change.
+STRIDES = itertools.count(4099)
 PATIENT = {"request_timeout": 1800}
 READ = "echo 0 >/tmp/ask; cat /tmp/answer; dd if=f iflag=direct bs=1M status=none | md5sum"
 
@@ -24,8 +27,8 @@ def start():
 
 
 def change(sandbox):
-    write = "head -c 1M /dev/urandom >>f; echo 4099 >/tmp/ask; cat /tmp/answer >/dev/null"
-    return output(sandbox, f"{write}; {READ}")
+    Keeper.checksum(sandbox, after_changing_every=next(STRIDES))
+    return output(sandbox, f"head -c 1M /dev/urandom >>f; {READ}")
 
 
 def before():
@@ -48,7 +51,8 @@ def before():
     sandbox.create_snapshot(name="last")
     report("snapshot", "last", content, False)
     report("running", sandbox.sandbox_id, None, False)
-    time.sleep(600)
+    # With its command, the lab ends at once.
+    os._exit(0)
 
 
 def after(reports):
@@ -59,7 +63,9 @@ def after(reports):
             print(json.dumps(output(sandbox := begin(each["name"]), READ)))
             sandbox.kill()
         except SandboxException as error:
-            print(json.dumps(str(error)))
+            # The SDK puts its own words on a 404 from `connect`.
+            ending = server.request("GET", f"/sandboxes/{each['name']}/ending").json()
+            print(json.dumps(f"{error}: {ending['message']}, fault: {ending.get('fault')}"))
     assert (verified := server.aenv("verify")).returncode == 0, verified.stdout
 
 

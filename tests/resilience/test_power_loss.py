@@ -19,12 +19,8 @@ def lab(disk, *arguments):
 
 
 def test_what_was_reported_durable_restores_byte_for_byte(tmp_path):
-    reports = []
     with lab(disk := tmp_path / "disk") as first:
-        for line in first.stdout:
-            reports.append(json.loads(line))
-            if reports[-1]["kind"] == "running":
-                first.terminate()
+        reports = list(map(json.loads, first.stdout))
     print(reports)
     assert [each["durable"] for each in reports] == [True, True, True, False, False]
     with lab(disk, json.dumps(reports)) as second:
