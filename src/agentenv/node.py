@@ -169,8 +169,6 @@ async def _wind_down(node: Node, cgroups: Cgroups) -> None:
     if node.restart.is_set():
         await node.sandboxes.close()
         return await node.cluster.leave(comes_back=True) if node.cluster else None
-    if count := node.sandboxes.running_count:
-        log.warning("pausing the sandboxes that run (%d), and storing them", count)
     try:
         await node.sandboxes.pause_all()
         await node.store.wind_down()

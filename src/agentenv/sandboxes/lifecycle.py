@@ -469,6 +469,8 @@ class Sandboxes:
 
         turns = Turns()
         await self.close()
+        if self._running:
+            log.warning("pausing the sandboxes that run (%d), and storing them", len(self._running))
         await gather_all(*map(pause, list(self._running.values())))
 
     async def close(self) -> None:
