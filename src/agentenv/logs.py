@@ -1,5 +1,6 @@
 """The server's log. Each line says which request and which sandbox it is about."""
 
+import faulthandler
 import json
 import logging
 import os
@@ -72,6 +73,8 @@ def _choice(variable: str, allowed: tuple[str, ...], default: str) -> str:
 
 
 def configure_logging() -> None:
+    # A fault in native code would otherwise end the process without a word.
+    faulthandler.enable(2)
     handler = logging.StreamHandler()
     is_json = _choice("AENV_LOG_FORMAT", _FORMATS, "text") == "json"
     handler.setFormatter(_Json() if is_json else _Text())

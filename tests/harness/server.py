@@ -292,6 +292,7 @@ class Server:
 
     def clear(self):
         """Removes every sandbox, snapshot and template, and checks that nothing of them is left."""
+        assert self.process.poll() is None, f"the server ended with {self.process.returncode}"
         while ids := self.sandbox_ids():
             for sandbox_id in ids:
                 self.request("DELETE", f"/sandboxes/{sandbox_id}")
