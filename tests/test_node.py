@@ -38,6 +38,7 @@ def test_a_stop_pauses_everything_and_leaves_no_process(own_server, number):
     assert paused.connect().files.read("f") == server.create(snapshot).files.read("f") == "kept"
 
 
+@pytest.mark.slow
 def test_sandboxes_outlive_a_killed_server(own_server):
     server = own_server()
     running, paused, expiring = server.create(), server.create(), server.create()

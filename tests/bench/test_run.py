@@ -10,7 +10,7 @@ from harness.server import AENV, Server, clean_environment
 @pytest.mark.parametrize(
     ("parts", "targets"),
     [
-        (["lifecycle", "rewind", "client", "forks", "heavy"], 18),
+        (["lifecycle", "forks"], 10),
         pytest.param([], 35, marks=pytest.mark.slow),
     ],
 )

@@ -44,6 +44,7 @@ def test_each_fork_has_its_own_randomness_identity_and_files(server):
     assert len({server.guest_headers(each)["X-Access-Token"] for each in family}) == 9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("copy_limit", [4096, 0], ids=["copied", "handed over"])
 def test_a_stream_loses_and_repeats_nothing_through_twenty_snapshots(own_server, copy_limit):
     server = own_server(AENV_SNAPSHOT_COPY_LIMIT_MIB=copy_limit)
@@ -121,6 +122,7 @@ def test_memory_and_disk_are_of_the_same_moment(sandbox):
         child.kill()
 
 
+@pytest.mark.slow
 def test_a_guest_that_does_not_answer_is_still_paused_and_forked(server, sandbox):
     # Nothing else in the guest runs for a while, envd included.
     hog = "chrt -f 99 timeout 8 chrt -f 98 sh -c 'while :; do :; done'"

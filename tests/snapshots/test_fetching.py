@@ -43,7 +43,8 @@ def test_errors_cuts_and_flipped_bits_cost_only_time(s3_node, faults):
     assert first.aenv("verify").returncode == 0
 
 
-@pytest.mark.parametrize("seconds", [5, pytest.param(65, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("seconds", [5, 65])
 def test_guests_wait_out_an_outage_and_hold_up_nobody_else(s3_node, faults, seconds):
     first, second = s3_node(), s3_node()
     sandbox = first.create()

@@ -105,6 +105,7 @@ def test_a_paused_sandbox_resumes_on_any_node_and_on_only_one(posix_node):
     assert "ended on another node" in winner.start().request("GET", path).text
 
 
+@pytest.mark.slow
 def test_names_follow_other_nodes_and_a_collection_spares_what_is_in_use(posix_node):
     first, second = (posix_node(AENV_SNAPSHOT_WAIT_FOR="published") for _ in range(2))
     first.build(Template().from_template("base").run_cmd("echo built >/tmp/v"), "task")

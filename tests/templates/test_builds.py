@@ -94,6 +94,7 @@ def test_steps_are_cached_until_one_changes_or_is_forced(server):
     assert int(output(server.create("cached"), "df -m --output=avail / | tail -1")) >= 20000
 
 
+@pytest.mark.slow
 def test_eight_equal_builds_run_once_and_all_succeed(server, api):
     def build(_):
         template = (
@@ -140,6 +141,7 @@ def test_names_tags_lists_and_deletion(server, api):
         Template.build(template, "base", **api)
 
 
+@pytest.mark.slow
 def test_a_dockerfile_builds_the_same_however_it_was_saved(server, busybox, tmp_path):
     (tmp_path / "f").write_text("copied")
     lines = [

@@ -99,6 +99,7 @@ def test_drives_have_umocis_tree_and_follow_a_fork(own_server, registry, odd_lay
     assert "'init=x' is not allowed" in refusal.json()["message"]
 
 
+@pytest.mark.slow
 def test_images_with_a_common_base_share_it(server, front, registry, tmp_path):
     layout = Layout(tmp_path / "shared").add(busybox_layer())
     layout.add(tar_of(entry("big", os.urandom(30 << 20))))
