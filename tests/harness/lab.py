@@ -111,7 +111,7 @@ def qemu_arguments(settings):
     machine = QemuMachine.probe(settings, "tcg")
     arguments = machine.arguments(SIZE, DiskRateLimit(), direct=False, maps_memory=False)
     replaced = {
-        "-cpu": CPU,
+        "-cpu": CPU + ",-avx2" * machine.has_faulty_gathers,
         "-accel": "tcg,tb-size=1024",
         # virtiofsd reads and writes it.
         "-object": f"memory-backend-memfd,share=on,id=ram,size={SIZE.memory_mib}M",

@@ -3,7 +3,7 @@
 import subprocess
 
 import pytest
-from harness.guest import fork, output
+from harness.guest import fork, output, script
 from harness.server import AENV, clean_environment
 
 from agentenv.config import DiskRateLimit
@@ -121,3 +121,25 @@ def test_guests_get_the_model_and_one_that_was_paused_before_keeps_its_own_cpu(o
     (child,) = fork(server.connect(old.sandbox_id))
     assert (output(child, "cat /dev/shm/word"), has_aes(child)) == ("kept", True)
     assert not has_aes(fork(server.create())[0])
+
+
+@pytest.mark.slow
+def test_an_emulator_that_gathers_the_wrong_memory_offers_no_avx2(own_server):
+    server = own_server(
+        **EMULATED, AENV_QEMU_CPU_MODEL="SandyBridge-v1,-x2apic,-tsc-deadline,+avx2"
+    )
+    sandbox = server.create()
+    flags = output(sandbox, "cat /proc/cpuinfo").split()
+    assert "avx" in flags
+    if "avx2" in flags:
+        # vmovq xmm4, rsi; vpcmpeqd xmm0, xmm0, xmm0; vpgatherqq xmm1, [rdi + xmm4], xmm0;
+        # vmovq rax, xmm1
+        code = """
+            import ctypes, mmap
+            page = mmap.mmap(-1, 4096, prot=7)
+            page.write(bytes.fromhex("c4e1f96ee6 c5f976c0 c4e2f9910c27 c4e1f97ec8 c3"))
+            page[72] = 7
+            start = ctypes.addressof(ctypes.c_char.from_buffer(page))
+            print(ctypes.CFUNCTYPE(*[ctypes.c_uint64] * 3)(start)(start + 64, 8))
+        """
+        assert output(sandbox, script(code)) == "7"

@@ -28,6 +28,9 @@ _EMULATES_IN_PARALLEL = (8, 1)
 # Before it, an emulated `cmpxchg16b` between two interrupts can fill the flags with a stale
 # operand. Linux allocates memory with it, and on a busy host a restored guest now and then panics.
 _EMULATES_WIDE_EXCHANGE = (8, 0)
+# Before it, an emulated AVX2 gather whose index is in register 4 reads the wrong memory. NumPy
+# sorts with such gathers.
+_EMULATES_GATHERS = (9, 1)
 _SANDBOX = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"
 _QUIT = '{"execute": "qmp_capabilities"} {"execute": "quit"}'
 
@@ -70,6 +73,7 @@ class QemuMachine:
     has_own_filter: bool
     emulator_threads: Literal["single", "multi"]
     has_faulty_wide_exchange: bool
+    has_faulty_gathers: bool
     # What guests get in place of the usual CPU.
     cpu_model: str | None = None
 
@@ -87,6 +91,7 @@ class QemuMachine:
             has = f"is QEMU {found[1]}" if found else "is not QEMU"
             raise HostError(f"{binary} {has}; install QEMU 7.2 or later, or set qemu.binary_path")
         emulated = accelerator == "tcg"
+        emulates_x86 = emulated and architecture == "x86_64"
         firmware = map(Path, probes.output_of(binary, "-L", "help").splitlines())
         directories = {path.resolve() for path in firmware if path.is_dir()}
         return cls(
@@ -98,16 +103,15 @@ class QemuMachine:
                 architecture=architecture,
                 accelerator=accelerator,
                 cpu=_BOARDS[architecture].emulated_cpu if emulated else hardware.host_cpu(),
-                clock_khz=probes.clock_khz() if emulated and architecture == "x86_64" else 0,
+                clock_khz=probes.clock_khz() if emulates_x86 else 0,
             ),
             runtime_of(binary)
             | {str(path): Shared(path) for path in directories}
             | hardware.devices(*["/dev/kvm"] * (not emulated)),
             has_own_filter="\n-sandbox" in usage,
             emulator_threads="multi" if series >= _EMULATES_IN_PARALLEL else "single",
-            has_faulty_wide_exchange=(
-                emulated and architecture == "x86_64" and series < _EMULATES_WIDE_EXCHANGE
-            ),
+            has_faulty_wide_exchange=emulates_x86 and series < _EMULATES_WIDE_EXCHANGE,
+            has_faulty_gathers=emulates_x86 and series < _EMULATES_GATHERS,
         )
 
     def with_cpu_model(self, model: str) -> Self:
@@ -156,8 +160,9 @@ class QemuMachine:
     def _cpu(self) -> str:
         if not self.cpu_model:
             return _BOARDS[self.platform.architecture].emulated_cpu if self._emulated else "host"
+        model = self.cpu_model + ",-avx2" * self.has_faulty_gathers
         # Or QEMU would only warn, and leave out what the host lacks.
-        return self.cpu_model + ",enforce" * (self.platform.architecture == "x86_64")
+        return model + ",enforce" * (self.platform.architecture == "x86_64")
 
     def arguments(
         self, size: MachineSize, limit: DiskRateLimit, *, direct: bool, maps_memory: bool = True
