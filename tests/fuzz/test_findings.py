@@ -2,14 +2,16 @@
 
 import contextlib
 import io
+import json
 import tarfile
 
 import pytest
 from harness.images import entry, tar_of
 from harness.parsers import TARGETS
 
-from agentenv.errors import ImageError
+from agentenv.errors import FormatError, ImageError
 from agentenv.ext4 import streams
+from agentenv.snapshots.manifest import Manifest
 
 
 @pytest.mark.parametrize("name", TARGETS)
@@ -33,6 +35,15 @@ def test_damage_in_the_first_member_of_an_archive_is_named(archive):
     stream = streams.Stream(io.BytesIO(archive), 1 << 30)
     with contextlib.closing(stream), pytest.raises(ImageError, match="archive is damaged"):
         list(streams.members(stream))
+
+
+@pytest.mark.parametrize("role", ["disk", "memory"])
+def test_a_manifest_that_lacks_a_stack_is_damaged(role):
+    _, seeds = TARGETS["manifests"]
+    (snapshot,) = (each for each in map(json.loads, seeds()) if "stacks" in each)
+    del snapshot["stacks"][role]
+    with pytest.raises(FormatError, match=f"has no {role}"):
+        Manifest.parse(json.dumps(snapshot))
 
 
 def test_a_link_whose_attributes_cannot_be_listed_has_no_metadata(sandbox):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from enum import StrEnum
 from typing import Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from agentenv.errors import FormatError
 from agentenv.vmm.interface import MachineSize, Platform
@@ -91,6 +91,14 @@ class Manifest(_Frozen):
     stacks: dict[Role, Stack]
     boot: Boot = Boot()
 
+    @model_validator(mode="after")
+    def _has_its_stacks(self) -> Self:
+        """An image gets its modules only when it is booted."""
+        for role in Role if self.platform else (Role.MEMORY, Role.DISK):
+            if role not in self.stacks:
+                raise ValueError(f"it has no {role}")
+        return self
+
     @property
     def disk_size(self) -> int:
         return self.stacks[Role.DISK].size
@@ -138,7 +146,7 @@ class Manifest(_Frozen):
         """Whether it is the same machine, with the other's memory at the bottom of its own."""
 
         def machine(each: Manifest) -> object:
-            return each.platform, each.size, each.disk_size, each.stacks[Role.MODULES]
+            return each.platform, each.size, each.disk_size, each.stacks.get(Role.MODULES)
 
         below = other.stacks[Role.MEMORY].layers
         is_above = self.stacks[Role.MEMORY].layers[: len(below)] == below
