@@ -4,6 +4,7 @@ import contextlib
 import io
 import json
 import os
+import selectors
 import shutil
 import socket
 import subprocess
@@ -141,15 +142,16 @@ def test_large_headers_and_too_many_requests_are_refused(server, sandbox):
     refusal = server.request("GET", "/health", {"Big": "x" * 65536})
     assert (refusal.status_code, "65536 bytes" in refusal.json()["message"]) == (431, True)
     assert server.request("GET", "/health", {"Big": "x" * 60000}).status_code == 204
-    start(
-        sandbox,
-        DEAF,
-    )
+    start(sandbox, DEAF)
     with contextlib.ExitStack() as stack:
-        for _ in range(MOST_OPEN_REQUESTS):
+        answers = stack.enter_context(selectors.DefaultSelector())
+        # They can arrive in any order.
+        for _ in range(MOST_OPEN_REQUESTS + 1):
             connection = stack.enter_context(server.connection())
             connection.request("GET", "/", headers={"Host": sandbox.get_host(8000)})
-        eventually(lambda: server.port(sandbox, 8001).status_code == 429)
+            answers.register(connection.sock, selectors.EVENT_READ, connection)
+        ((refused, _),) = answers.select(60)
+        assert refused.data.getresponse().status == server.port(sandbox, 8001).status_code == 429
         assert output(server.create(), "echo ok") == "ok"
     eventually(lambda: server.port(sandbox, 8001).status_code == 502)
 

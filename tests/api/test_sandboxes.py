@@ -37,7 +37,10 @@ def test_metrics_follow_the_guest(server, sandbox):
     assert (last.cpu_count, 0 < last.cpu_used_pct <= 100) == (2, True)
     latest = server.request("GET", f"/sandboxes/metrics?sandbox_ids={sandbox.sandbox_id},x").json()
     assert list(latest["sandboxes"]) == [sandbox.sandbox_id]
-    (node,) = server.request("GET", "/nodes").json()
+    # A gateway lists what each node last reported.
+    (node,) = eventually(
+        lambda: [each for each in server.request("GET", "/nodes").json() if each["sandboxCount"]]
+    )
     assert (node["sandboxCount"], node["metrics"]["allocatedCPU"]) == (1, 2)
     assert server.request("GET", f"/nodes/{node['id']}").json()["sandboxPausedCount"] == 0
 
