@@ -20,6 +20,7 @@ def fill(sandbox, name, mib):
     output(sandbox, f"head -c 1M /dev/urandom >/tmp/noise; {pieces} | {write}; sync")
 
 
+@pytest.mark.slow
 def test_errors_cuts_and_flipped_bits_cost_only_time(s3_node, faults):
     first, second = s3_node(), s3_node()
     sandbox = first.create()

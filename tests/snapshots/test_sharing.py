@@ -69,6 +69,7 @@ def test_a_program_goes_on_at_an_empty_node_after_its_own_has_been_deleted(s3_no
     eventually(lambda: sum(size for size in faults.served if size > 1 << 20) > 24 << 20)
 
 
+@pytest.mark.slow
 def test_a_paused_sandbox_resumes_on_any_node_and_on_only_one(posix_node):
     nodes = [posix_node(AENV_SNAPSHOT_WAIT_FOR="published") for _ in range(2)]
     sandbox = nodes[0].create(metadata={"task": "7"}, envs={"A": "b"})
