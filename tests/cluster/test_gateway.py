@@ -96,13 +96,16 @@ def test_a_key_has_its_quota_and_its_builds_once_for_the_cluster(cluster, gatewa
         built = [node.query("select snapshot_id from builds") for node in cluster.nodes]
         ((first, second),) = filter(None, built)
         assert first == second
-        tries = [threads.submit(gateway.create, "task", api_key=key, retries=0) for _ in range(5)]
-    made = [each.result() for each in tries if not each.exception()]
+        # These fill a node, or are on two, so the race for the last place is across nodes.
+        made = [gateway.create("task", api_key=key) for _ in range(2)]
+        eventually(lambda: cluster.query("select sum(room) from nodes") == [(4,)])
+        tries = [threads.submit(gateway.create, "task", api_key=key, retries=0) for _ in range(3)]
+    made += [each.result() for each in tries if not each.exception()]
     assert [type(each.exception()) for each in tries if each.exception()] == [
         RateLimitException
     ] * 2
     assert [each.files.read("/f") for each in made] == ["copied"] * 3
-    assert len(set(map(cluster.node_of, made))) == 2
+    assert len(set(map(cluster.node_of, made))) > 1
     names = gateway.request("GET", "/v2/templates", {"X-API-Key": key}).json()
     assert ([each["names"] for each in names], gateway.template_names()) == (
         [["task"], ["base"]],
