@@ -38,9 +38,8 @@ def test_metrics_follow_the_guest(server, sandbox):
     latest = server.request("GET", f"/sandboxes/metrics?sandbox_ids={sandbox.sandbox_id},x").json()
     assert list(latest["sandboxes"]) == [sandbox.sandbox_id]
     # A gateway lists what each node last reported.
-    (node,) = eventually(
-        lambda: [each for each in server.request("GET", "/nodes").json() if each["sandboxCount"]]
-    )
+    eventually(lambda: server.request("GET", "/nodes").json()[0]["sandboxCount"])
+    (node,) = server.request("GET", "/nodes").json()
     assert (node["sandboxCount"], node["metrics"]["allocatedCPU"]) == (1, 2)
     assert server.request("GET", f"/nodes/{node['id']}").json()["sandboxPausedCount"] == 0
 
