@@ -25,6 +25,7 @@ def test_a_warm_vm_becomes_a_sandbox_like_any_other(server):
     ticks = {pid: Path(f"/proc/{pid}/stat").read_text().split()[13] for pid in waiting}
     time.sleep(3)
     assert ticks == {pid: Path(f"/proc/{pid}/stat").read_text().split()[13] for pid in waiting}
+    assert {Path(f"/proc/{pid}/stat").read_text().split()[2] for pid in waiting} == {"T"}
 
     closed = server.create(allow_internet_access=False, envs={"TASK": "7"})
     assert server.vmm_of(closed) in waiting

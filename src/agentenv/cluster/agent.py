@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import os
-import signal
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import replace
@@ -191,7 +190,8 @@ class Agent:
         }
 
     def _set_stopped(self, is_stopped: bool) -> None:
-        self._jailer.signal_all(signal.SIGSTOP if is_stopped else signal.SIGCONT)
+        for process in self._jailer.processes():
+            process.set_suspended("no lease", is_stopped)
 
     def require_lease(self) -> None:
         if not self.lease.is_held:

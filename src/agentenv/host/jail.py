@@ -158,10 +158,6 @@ class Jailer:
         """Some may have ended."""
         return [jail.process for jail in self._jails if hasattr(jail, "process")]
 
-    def signal_all(self, number: int) -> None:
-        for process in self.processes():
-            process.signal(number)
-
     async def create(self) -> Jail:
         jail = self._jail(self._directory / secrets.token_hex(8))
         with _translating("make a VMM's directory"):
@@ -176,7 +172,7 @@ class Jailer:
         for process in Process.find_under(self._directory):
             jail = jails[process.directory.name] = self._jail(process.directory)
             jail.process = process
-            # The earlier server may have stopped it for want of a lease.
+            # The earlier server may have suspended it.
             process.signal(signal.SIGCONT)
         known = {path.name for path in self._directory.glob("*")} | self._cgroups.names()
         for name in known - jails.keys():

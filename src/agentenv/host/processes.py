@@ -44,6 +44,7 @@ class Process:
         self.directory = directory
         self.exited = asyncio.Event()
         self._child = child
+        self._suspensions: set[str] = set()
         self._pidfd = os.pidfd_open(pid)
         asyncio.get_running_loop().add_reader(self._pidfd, self._on_exit)
 
@@ -110,6 +111,11 @@ class Process:
         if not self.exited.is_set():
             with contextlib.suppress(ProcessLookupError):
                 signal.pidfd_send_signal(self._pidfd, number)
+
+    def set_suspended(self, cause: str, is_suspended: bool) -> None:
+        """It gets no CPU while any cause holds."""
+        (self._suspensions.add if is_suspended else self._suspensions.discard)(cause)
+        self.signal(signal.SIGSTOP if self._suspensions else signal.SIGCONT)
 
     async def kill(self) -> None:
         self.signal(signal.SIGKILL)

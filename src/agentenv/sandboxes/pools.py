@@ -90,7 +90,9 @@ class Pools:
         if may_be_warm and head.platform:
             machine = (warm := self._shelf(head, is_warm=True)).take()
             self._note(warm, options.policy)
-        if not machine:
+        if machine:
+            machine.vm.jail.process.set_suspended("pooled", False)
+        else:
             machine = await self._take_staged(origin, options, is_noted=may_be_warm)
             async with undone_on_failure(machine.abandon):
                 await machine.load(head)
@@ -163,6 +165,9 @@ class Pools:
             await unless(self._is_emptying, _warm_up(machine))
             await machine.vm.stop()
             await machine.berth.connect(Options(policy=policy))
+        # A stopped single-threaded emulator goes on waking for the guest's next timer, which never
+        # comes nearer.
+        machine.vm.jail.process.set_suspended("pooled", True)
         return machine
 
     def _plan(self) -> dict[Shelf[Any], int]:
