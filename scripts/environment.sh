@@ -136,6 +136,9 @@ prepare() {
         export AENV_BUILD_ARCHITECTURES
         cat pyproject.toml hatch_build.py native/*/* "$venv/architectures" |
             once agentenv install_agentenv
+        # As pip does for what it copies. Root writes no byte code here, and would compile it all
+        # at every start.
+        "$venv/bin/python" -m compileall -qq src >&2 || true
     ) 9<"$root/scripts"
 }
 
