@@ -1,5 +1,6 @@
 """The commands that run on the server's own host. Each imports what it needs when it runs."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -24,6 +25,8 @@ def _prepare() -> None:
     from agentenv.logs import configure_logging
 
     configure_logging()
+    # NumPy would start a spinning thread for each CPU, for sums that the server never does.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 @click.command()
