@@ -142,11 +142,12 @@ def test_large_headers_and_too_many_requests_are_refused(server, sandbox):
     refusal = server.request("GET", "/health", {"Big": "x" * 65536})
     assert (refusal.status_code, "65536 bytes" in refusal.json()["message"]) == (431, True)
     assert server.request("GET", "/health", {"Big": "x" * 60000}).status_code == 204
-    start(sandbox, DEAF)
+    # Its stream is one open request for as long as this is kept.
+    next(_stream := iter(sandbox.commands.run(script(DEAF), background=True, timeout=0)))
     with contextlib.ExitStack() as stack:
         answers = stack.enter_context(selectors.DefaultSelector())
         # They can arrive in any order.
-        for _ in range(MOST_OPEN_REQUESTS + 1):
+        for _ in range(MOST_OPEN_REQUESTS):
             connection = stack.enter_context(server.connection())
             connection.request("GET", "/", headers={"Host": sandbox.get_host(8000)})
             answers.register(connection.sock, selectors.EVENT_READ, connection)

@@ -134,7 +134,9 @@ def test_a_sandbox_tells_its_processes_and_its_recent_commands(server, sandbox):
         found = server.request("GET", f"/sandboxes/{sandbox.sandbox_id}/processes").json()
         return {each["command"]: each for each in found}
 
-    found = eventually(lambda: processes().get("sleep 902"))
+    # In the middle of its `exec`, it has no memory yet.
+    eventually(lambda: processes().get("sleep 902", {}).get("state") == "S")
+    found = processes()["sleep 902"]
     assert (found["pid"], found["ppid"], found["rssBytes"] > 0) == (sleeper.pid, 1, True)
     assert len(processes()) < 5
     sandbox.kill()
