@@ -4,6 +4,7 @@ import subprocess
 import sys
 import time
 
+import pytest
 from harness.fetch import ROOT
 from harness.server import clean_environment
 from harness.waiting import eventually
@@ -11,12 +12,14 @@ from harness.waiting import eventually
 CASES = [([1, 2, 9], 2), ([9, 1, 2], 2), ([1, 2, 4, 9], 3), ([4, 9, 1, 2], 3)]
 
 
-def start(server, name):
-    command, variables = (
-        [sys.executable, ROOT / "examples" / name],
-        clean_environment(**server.exports),
+def start(server, *arguments):
+    return subprocess.Popen(
+        [sys.executable, *arguments],
+        cwd=ROOT / "examples",
+        env=clean_environment(**server.exports),
+        stdout=subprocess.PIPE,
+        text=True,
     )
-    return subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, text=True)
 
 
 def printed_by(process):
@@ -25,11 +28,19 @@ def printed_by(process):
     return printed
 
 
-def test_each_rollout_gets_the_reward_that_its_own_patch_earns(server):
-    printed = printed_by(start(server, "rollouts.py"))
+@pytest.mark.parametrize(
+    ("arguments", "count"),
+    [
+        (["-c", "import rollouts as r; r.ATTEMPTS = r.ATTEMPTS[::5]; r.main()"], 4),
+        pytest.param(["rollouts.py"], 16, marks=pytest.mark.slow),
+    ],
+    ids=["a few", "all"],
+)
+def test_each_rollout_gets_the_reward_that_its_own_patch_earns(server, arguments, count):
+    printed = printed_by(start(server, *arguments))
     before, *rollouts = [line.split("  ") for line in printed.splitlines()]
     assert before == ["0.25", "before any patch"]
-    assert len({attempt for _, attempt in rollouts}) == 16
+    assert len({attempt for _, attempt in rollouts}) == count
     for reward, attempt in rollouts:
         passed = [eval(attempt, {"values": values}) == median for values, median in CASES]
         assert float(reward) == sum(passed) / 4

@@ -51,11 +51,17 @@ def test_an_ordinary_user_runs_the_main_job_on_kvm():
     [
         pytest.param(
             "layers/test_store.py vmm/test_drivers.py",
-            "(ublk and not any_history) or (qemu_on_kvm and (asked_for or hold_across))",
+            "(ublk and not any_history) or (qemu_on_kvm and (asked_for or dead_vmm))",
             ON_UBLK,
             id="QEMU on KVM and ublk, in short",
         ),
-        pytest.param("layers", "ublk", {}, id="ublk", marks=slow),
+        pytest.param(
+            "layers vmm/test_drivers.py",
+            "ublk or (qemu_on_kvm and hold_across)",
+            ON_UBLK,
+            id="ublk",
+            marks=slow,
+        ),
         pytest.param("vmm templates", "qemu_on_kvm or falls_back", {}, id="QEMU", marks=slow),
         pytest.param("vmm", "firecracker_", {}, id="Firecracker", marks=[slow, needs_firecracker]),
         pytest.param(

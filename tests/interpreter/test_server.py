@@ -1,7 +1,9 @@
 """E2B's code interpreter SDK, on a template whose packages come from a mock index."""
 
 import base64
+import shutil
 import subprocess
+import zipfile
 
 import pytest
 from e2b import SandboxException, TimeoutException
@@ -23,9 +25,23 @@ def trusting(own_server, world):
     return own_server(AENV_NETWORK_CA_CERTIFICATES_PATH=world.certificate)
 
 
+@pytest.fixture
+def lean_wheels(tmp_path):
+    """The kernel does without its completer and its debugger, which are most of pip's work."""
+    lean = shutil.copytree(WHEELS, tmp_path / "wheels")
+    for wheel in (*WHEELS.glob("jedi-*"), *WHEELS.glob("debugpy-*")):
+        with zipfile.ZipFile(wheel) as whole, zipfile.ZipFile(lean / wheel.name, "w") as empty:
+            for name in whole.namelist():
+                if name.endswith((".dist-info/METADATA", ".dist-info/WHEEL", ".dist-info/RECORD")):
+                    empty.writestr(name, whole.read(name))
+    return lean
+
+
 @pytest.mark.timeout(1200)
-def test_code_runs_with_contexts_errors_and_rich_results_and_forks_keep_variables(trusting, world):
-    build(trusting, world, WHEELS, "--package=ipykernel")
+def test_code_runs_with_contexts_errors_and_rich_results_and_forks_keep_variables(
+    trusting, world, lean_wheels
+):
+    build(trusting, world, lean_wheels, "--package=ipykernel")
     sandbox = Sandbox.create(envs={"A": "create"}, timeout=900, **trusting.options)
     done = sandbox.run_code("import os, sys; x = 6; print('out'); print('err', file=sys.stderr); x")
     assert ("".join(done.logs.stdout), "".join(done.logs.stderr)) == ("out\n", "err\n")
