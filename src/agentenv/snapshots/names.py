@@ -4,6 +4,7 @@ As in E2B, a template is a set of tagged snapshots with an ID and perhaps a name
 from a sandbox is a template too.
 """
 
+import functools
 import hashlib
 import re
 import secrets
@@ -11,7 +12,19 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Row, delete, insert, or_, select, update
+from sqlalchemy import (
+    BindParameter,
+    ColumnElement,
+    Connection,
+    Row,
+    Select,
+    bindparam,
+    delete,
+    insert,
+    or_,
+    select,
+    update,
+)
 
 from agentenv.catalog import owners
 from agentenv.catalog.owners import Quota
@@ -100,7 +113,7 @@ def listed() -> ColumnElement[bool]:
     return or_(templates.c.owner == owners.current.get(), templates.c.name == BASE)
 
 
-def _is(name: str) -> ColumnElement[bool]:
+def _is(name: str | BindParameter[str]) -> ColumnElement[bool]:
     by_id = (templates.c.id == name) & or_(owners.visible(templates.c.owner), listed())
     return or_(by_id, (templates.c.name == name) & listed())
 
@@ -126,11 +139,17 @@ def build_ids(db: Connection) -> list[str]:
     return list(db.scalars(select(tags.c.build_id).distinct()))
 
 
+@functools.lru_cache
+def _resolution(_current_owner: str) -> Select[Any]:
+    """Building it takes longer than running it."""
+    tag: BindParameter[str] = bindparam("tag")
+    return TAGGED.where(_is(bindparam("name")), or_(tags.c.tag == tag, tags.c.build_id == tag))
+
+
 def resolve(db: Connection, reference: str) -> Tagged:
     name, tag = split(reference)
     tag = tag or DEFAULT_TAG
-    wanted = TAGGED.where(_is(name), or_(tags.c.tag == tag, tags.c.build_id == tag))
-    if row := db.execute(wanted).first():
+    if row := db.execute(_resolution(owners.current.get()), {"name": name, "tag": tag}).first():
         return tagged_from(row)
     row = template(db, reference)
     build = db.execute(select(builds).filter_by(template_id=row.id, id=tag)).first()

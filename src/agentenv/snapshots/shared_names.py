@@ -7,10 +7,11 @@ import math
 import re
 import time
 import weakref
+from collections.abc import Awaitable, Callable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from sqlalchemy import Connection, Row, delete, exists, func, insert, select, update
+from sqlalchemy import Connection, Row, bindparam, delete, exists, func, insert, select, update
 
 from agentenv.catalog.schema import builds, name_changes, now, tags, templates
 from agentenv.errors import Conflict, NotFound, RepositoryUnreachable, SnapshotLost
@@ -32,15 +33,29 @@ _AT_ONCE = 8
 _MOST_BORROWED = 10_000
 _BATCH = 1000
 
+# Built once, since every start from a name runs them.
+_TAG = select(tags).filter_by(template_id=bindparam("id"), tag=bindparam("tag"))
+_ANY_CHANGE = select(name_changes.c.id).filter_by(template_id=bindparam("id")).limit(1)
+_TAG_CHANGE = _ANY_CHANGE.where(name_changes.c.tag.in_([bindparam("tag"), names.EVERY_TAG]))
+
+# Whether the caller could do without a name that the catalog lacks.
+Fallback = Callable[[], Awaitable[bool]]
+
 
 def _row(db: Connection, template_id: str, tag: str) -> Row[Any] | None:
-    return db.execute(select(tags).filter_by(template_id=template_id, tag=tag)).first()
+    return db.execute(_TAG, {"id": template_id, "tag": tag}).first()
 
 
 def is_changed_here(db: Connection, template_id: str, tag: str | None = None) -> bool:
-    changes = name_changes.c
-    which = [changes.tag.in_([tag, names.EVERY_TAG])] if tag else []
-    return bool(db.scalar(select(exists().where(changes.template_id == template_id, *which))))
+    query = _TAG_CHANGE if tag else _ANY_CHANGE
+    return db.scalar(query, {"id": template_id, "tag": tag}) is not None
+
+
+def _is_built_here(db: Connection, tag: str) -> bool:
+    if not _BUILD_ID.fullmatch(tag):
+        return False
+    ready = builds.c.id == tag, builds.c.snapshot_id.is_not(None)
+    return bool(db.scalar(select(exists().where(*ready))))
 
 
 def _drop(db: Connection, template_id: str, tag: str) -> None:
@@ -133,7 +148,7 @@ class SharedNames:
         return None
 
     async def refresh(
-        self, reference: str, *, has_fallback: bool = False
+        self, reference: str, *, has_fallback: Fallback | None = None
     ) -> RepositoryUnreachable | None:
         """Before a name is resolved. If the repository is away, the catalog is left as it is, and
         the caller raises the result unless the catalog has the name, or it has a fallback."""
@@ -152,7 +167,9 @@ class SharedNames:
         except NotFound as error:
             raise outage or error from None
 
-    async def _refresh(self, template_id: str, tag: str, has_fallback: bool = False) -> None:
+    async def _refresh(
+        self, template_id: str, tag: str, has_fallback: Fallback | None = None
+    ) -> None:
         """Those who ask at once share a look, if it began after they came."""
         key, arrived = documents.tag_key(template_id, tag), time.monotonic()
         lookup = self._lookups.setdefault(key, _Lookup())
@@ -175,17 +192,20 @@ class SharedNames:
             log.warning("names are taken as this node last knew them: %s", cause)
             raise RepositoryUnreachable(cause) from None
 
-    async def _compare(self, template_id: str, tag: str, key: str, has_fallback: bool) -> None:
+    async def _compare(
+        self, template_id: str, tag: str, key: str, has_fallback: Fallback | None
+    ) -> None:
         def look(db: Connection) -> tuple[bool, str | None]:
             """Whether the node's word stands, and the edition that it has."""
             row = _row(db, template_id, tag)
-            is_ours = select(exists().where(builds.c.id == tag, builds.c.snapshot_id.is_not(None)))
-            if (_BUILD_ID.fullmatch(tag) and db.scalar(is_ours)) or (row and not row.edition):
+            if _is_built_here(db, tag) or (row and not row.edition):
                 return True, None
             return is_changed_here(db, template_id, tag), row and row.edition
 
         stands, ours = before = await self._database.run(look)
-        if stands or ((ours or has_fallback) and await self._edition(key) == ours):
+        if stands:
+            return
+        if (ours or (has_fallback and await has_fallback())) and await self._edition(key) == ours:
             return
         await self._exchange.member.ready()
         found = await self._repository.load_edition(key, Commit)

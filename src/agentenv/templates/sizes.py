@@ -118,7 +118,9 @@ class Templates:
             return await self._images.template(reference)
         shared, run = self._host.sharing.names, self._store.database.run
         if "@" not in reference:
-            outage = await shared.refresh(reference, has_fallback=await self._is_pulled(reference))
+            outage = await shared.refresh(
+                reference, has_fallback=lambda: self._is_pulled(reference)
+            )
             try:
                 return await run(names.resolve, reference)
             except NotFound:
