@@ -43,8 +43,8 @@ def memory_of(pid, field="RssAnon"):
     return int(re.search(rf"{field}:\s*(\d+)", status)[1]) << 10
 
 
-def copy_home(source, target):
-    shutil.copytree(source / "layers", target / "layers", copy_function=os.link)
+def copy_home(source, target, copy=os.link):
+    shutil.copytree(source / "layers", target / "layers", copy_function=copy, dirs_exist_ok=True)
     shutil.copytree(source / "self-tests", target / "self-tests")
     shutil.copy(source / "catalog.db", target)
     return target

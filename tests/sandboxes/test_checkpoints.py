@@ -145,16 +145,17 @@ def test_one_parent_is_forked_thirty_times_and_its_children_outlive_it(sandbox):
     assert output(children[-1], f"{REREAD}; cat number") == "29"
 
 
-def test_a_chain_thirty_deep_keeps_everything_and_is_compacted(server, sandbox):
-    for number in range(30):
+@pytest.mark.parametrize("depth", [18, pytest.param(30, marks=pytest.mark.slow)])
+def test_a_deep_chain_keeps_everything_and_is_compacted(server, sandbox, depth):
+    for number in range(depth):
         output(sandbox, f"echo {number} >f{number}; echo {number} >>/dev/shm/all; sync")
         parent, (sandbox,) = sandbox, fork(sandbox)
         parent.kill()
     snapshot = sandbox.create_snapshot().snapshot_id
     eventually(lambda: server.durable(snapshot)["depth"] <= 14)
     for each in (sandbox, server.create(snapshot)):
-        shown = output(each, f"{REREAD}; cat f{{0..29}} /dev/shm/all")
-        assert shown.split() == [str(number) for number in range(30)] * 2
+        shown = output(each, f"{REREAD}; cat f{{0..{depth - 1}}} /dev/shm/all")
+        assert shown.split() == [str(number) for number in range(depth)] * 2
 
 
 @pytest.mark.slow

@@ -7,14 +7,16 @@ import subprocess
 import pytest
 from e2b import SandboxException
 from harness.guest import REREAD, Keeper, output
+from harness.server import copy_home
 from harness.waiting import eventually
 
 
 @pytest.fixture
-def small_disk(tmp_path):
+def small_disk(tmp_path, prepared_home):
     layers = tmp_path / "home" / "layers"
     layers.mkdir(parents=True)
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=2G", "small", layers], check=True)
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1G", "small", layers], check=True)
+    copy_home(prepared_home, layers.parent, lambda *paths: subprocess.check_call(["cp", *paths]))
 
     @contextlib.contextmanager
     def full(but_mib=0):

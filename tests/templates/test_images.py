@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import math
 import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ import pytest
 import zstandard
 from e2b import CommandExitException, Sandbox, SandboxException, Template
 from harness.fetch import DEBIAN_TAR
-from harness.guest import REREAD, fork, output, script
+from harness.guest import fork, output, script
 from harness.images import Layout, busybox_layer, entry, run, tar_of, tree, unpacked
 from harness.server import AENV, clean_environment
 
@@ -63,40 +64,53 @@ def test_an_image_with_no_shell_has_files_and_says_why_it_has_no_commands(server
         sandbox.commands.run("true")
 
 
-def test_drives_have_umocis_tree_and_follow_a_fork(own_server, registry, odd_layers, tmp_path):
-    """The root is `base`, exported and imported, which has Python to look with."""
-    server = own_server(AENV_FIRECRACKER_ALLOWED_EXTRA_BOOT_ARGS_PREFIXES="audit=,loglevel=")
+@pytest.fixture
+def odd_layout(odd_layers, tmp_path):
     layout = Layout(tmp_path / "odd")
     for layer in odd_layers:
         layout.add(layer)
-    odd = {"image": registry.push(layout, "odd:1", "--dest-compress-format=zstd")}
-    assert aenv(server, "export", "base", "--output", tmp_path / "base.tar").returncode == 0
-    assert aenv(server, "import", tmp_path / "base.tar", "copy:1").returncode == 0
+    return layout
+
+
+def test_drives_have_their_places_and_sizes_and_follow_a_fork(
+    own_server, registry, busybox, odd_layout
+):
+    server = own_server(AENV_FIRECRACKER_ALLOWED_EXTRA_BOOT_ARGS_PREFIXES="audit=,loglevel=")
+    odd = {"image": registry.push(odd_layout, "odd:1", "--dest-compress-format=zstd")}
     drives = [
         {"driveID": "whole", "source": odd},
         {"driveID": "part", "source": odd, "subPath": "odd/sticky", "mountPath": "/data"}
         | {"readOnly": False, "diskSizeMB": 20480},
     ]
     sizes = {"cpuCount": 1, "memoryMB": 256, "diskSizeMB": 32768}
-    sandbox = cold(server, image="copy:1", attachedDrives=drives, extraBootArgs="audit=0", **sizes)
+    sandbox = cold(server, image=busybox, attachedDrives=drives, extraBootArgs="audit=0", **sizes)
 
-    code = f"import json, os, stat, zlib\n{inspect.getsource(tree)}print(json.dumps(tree('.')))"
-    seen = json.loads(output(sandbox, f"cd /mnt/whole; sudo {script(code)}"))
-    assert seen == tree(unpacked(layout.image, tmp_path / "bundle"))
-    assert int(output(sandbox, "sudo du -k /mnt/whole/odd/sparse").split()[0]) < 1000
-    assert output(sandbox, "nproc; df -BG --output=size / /data").split() == [
-        *("1", "1G-blocks", "32G", "20G")
-    ]
+    assert int(output(sandbox, "du -k /mnt/whole/odd/sparse").split()[0]) < 1000
+    cpus, *kib = map(int, output(sandbox, "nproc; df / /data | awk 'NR>1 {print $2}'").split())
+    assert (cpus, [math.ceil(each / 2**20) for each in kib]) == (1, [32, 20])
     assert "audit=0" in output(sandbox, "cat /proc/cmdline")
-    assert "Read-only" in output(sandbox, "sudo touch /mnt/whole/f 2>&1; echo mine >/data/f")
+    assert "Read-only" in output(sandbox, "touch /mnt/whole/f 2>&1; echo mine >/data/f")
     sandbox.pause()
     (child,) = fork(sandbox.connect())
-    assert output(child, f"{REREAD}; cat /data/f /data/through-a-link") == "mine\nt"
+    reread = "sync; echo 3 >/proc/sys/vm/drop_caches"
+    assert output(child, f"{reread}; cat /data/f /data/through-a-link") == "mine\nt"
 
     refusal = server.request(
         "POST", "/sandboxes-cold", json={"image": "a", "extraBootArgs": "init=x"}
     )
     assert "'init=x' is not allowed" in refusal.json()["message"]
+
+
+@pytest.mark.slow
+def test_a_guest_sees_umocis_tree_on_a_drive(server, registry, odd_layout, tmp_path):
+    """The root is `base`, exported and imported, which has Python to look with."""
+    drives = [{"driveID": "whole", "source": {"image": registry.push(odd_layout, "odd:2")}}]
+    assert aenv(server, "export", "base", "--output", tmp_path / "base.tar").returncode == 0
+    assert aenv(server, "import", tmp_path / "base.tar", "copy:1").returncode == 0
+    sandbox = cold(server, image="copy:1", attachedDrives=drives)
+    code = f"import json, os, stat, zlib\n{inspect.getsource(tree)}print(json.dumps(tree('.')))"
+    seen = json.loads(output(sandbox, f"cd /mnt/whole; sudo {script(code)}"))
+    assert seen == tree(unpacked(odd_layout.image, tmp_path / "bundle"))
 
 
 @pytest.mark.slow
