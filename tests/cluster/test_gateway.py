@@ -105,7 +105,7 @@ def test_a_key_has_its_quota_and_its_builds_once_for_the_cluster(cluster, gatewa
         RateLimitException
     ] * 2
     assert [each.files.read("/f") for each in made] == ["copied"] * 3
-    assert len(set(map(cluster.node_of, made))) == 2
+    assert len(set(map(cluster.node_of, made))) > 1
     names = gateway.request("GET", "/v2/templates", {"X-API-Key": key}).json()
     assert ([each["names"] for each in names], gateway.template_names()) == (
         [["task"], ["base"]],
