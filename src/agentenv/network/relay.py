@@ -14,7 +14,8 @@ _PIECE = 256 * 1024
 
 def reset(writer: asyncio.StreamWriter) -> None:
     """So that the other end cannot take a broken stream for a complete one."""
-    with contextlib.suppress(OSError, AttributeError):
+    # uvloop raises the last two for a connection that has closed.
+    with contextlib.suppress(OSError, AttributeError, ValueError):
         linger = struct.pack("ii", 1, 0)
         writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
     writer.transport.abort()
