@@ -17,6 +17,7 @@ from agentenv.errors import AenvError
 from agentenv.host import probes
 from agentenv.host.tasks import Tasks, gather_all
 from agentenv.layers.blockd import UNIT
+from agentenv.layers.copies import Copy
 from agentenv.layers.extents import LENGTH, ZERO, join_neighbours, make_extents
 from agentenv.snapshots.copies import LayerCache
 from agentenv.snapshots.manifest import Manifest, Role
@@ -32,7 +33,7 @@ FIRST_SECONDS = 5
 _ROLES = Role.MEMORY, Role.DISK
 _ROLE_SHIFT = 40
 _MOST_UNITS = (128 << 20) // UNIT
-# Chunks between two that are wanted come too, if there are no more than this.
+# Chunks between two that must be fetched come too, if there are no more than this.
 _GAP = 3
 
 
@@ -49,11 +50,12 @@ def _units_of(trace: bytes, role: Role) -> NDArray[np.int64]:
     return np.asarray(units[units >> _ROLE_SHIFT == _ROLES.index(role)] % (1 << _ROLE_SHIFT))
 
 
-def _with_gaps(chunks: NDArray[np.int64]) -> list[int]:
-    chunks = np.unique(chunks)
-    steps = np.diff(chunks)
-    between = [chunks[:-1][(steps > n) & (steps <= _GAP + 1)] + n for n in range(1, _GAP + 1)]
-    return list(map(int, np.sort(np.concatenate([chunks, *between]))))
+def _with_gaps(copy: Copy, chunks: NDArray[np.int64]) -> list[int]:
+    """Filling a gap makes one request of two. Beside a chunk that is here, it saves none."""
+    absent = np.array(copy.absent(np.unique(chunks).tolist()), np.int64)
+    steps = np.diff(absent)
+    between = [absent[:-1][(steps > n) & (steps <= _GAP + 1)] + n for n in range(1, _GAP + 1)]
+    return list(map(int, np.unique(np.concatenate([chunks, *between]))))
 
 
 def _wants_trace(db: Connection, snapshot_id: str) -> bool:
@@ -144,7 +146,7 @@ class Traces:
         most = min(2 * _MOST_UNITS, self._cache.budget // 4 // UNIT)
         await gather_all(
             *(
-                copy.bring(_with_gaps(chunks)[:most])
+                copy.bring(_with_gaps(copy, chunks)[:most])
                 for layer_id, chunks, _ in found
                 if (copy := self._cache.copies.get(layer_id))
             )
