@@ -58,6 +58,8 @@ def test_a_program_goes_on_at_an_empty_node_after_its_own_has_been_deleted(s3_no
         lambda: any("/traces/" in path for method, path, *_ in faults.requests if method == "PUT")
     )
     restored.kill()
+    # The first use of a trace fetches the rest of each unit that was read in part.
+    restore().kill()
     second.restart()
     faults.served.clear()
     restore()
