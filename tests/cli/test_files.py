@@ -68,6 +68,16 @@ def test_a_tree_comes_back_as_it_went_with_or_without_programs(aenv, sandbox, pr
     assert without_directories_times(described(tmp_path / "c")) == expected
 
 
+def test_a_transfer_draws_its_progress_only_on_a_terminal(aenv, sandbox, tmp_path):
+    here, sent = sandbox.sandbox_id, tmp_path / "sent"
+    sent.write_bytes(os.urandom(2 << 20))
+    assert "2.0/2.0 MiB" in aenv.screen("upload", here, sent, "there")
+    assert "2.0/2.0 MiB" in aenv.screen("download", here, "there", tmp_path / "drawn")
+    piped = aenv.attempt("download", here, "there", tmp_path / "piped")
+    assert (piped.returncode, piped.stderr, "MiB" in piped.stdout) == (0, "", False)
+    assert (tmp_path / "drawn").read_bytes() == sent.read_bytes()
+
+
 def test_a_file_goes_where_cp_would_put_it_and_replaces_nothing(aenv, server, sandbox, project):
     here, script = sandbox.sandbox_id, project / "run.sh"
     assert "Uploading" in aenv.screen("upload", here, script, "/tmp", "--user=root")
