@@ -1,11 +1,26 @@
 """Layers and commits for a repository, with no node behind them."""
 
+import asyncio
 import random
 import uuid
 
 from agentenv.layers.conversion import layer_from_raw
+from agentenv.layers.copies import CHUNK
 from agentenv.repository.documents import Commit, StoredLayer
 from agentenv.repository.packs import Outgoing
+
+
+class FileSource:
+    def __init__(self, path):
+        self.content, self.asked = path.read_bytes(), []
+
+    async def size(self):
+        return len(self.content)
+
+    async def fetch(self, numbers):
+        self.asked.append(list(numbers))
+        await asyncio.sleep(0)
+        return {number: self.content[number * CHUNK : (number + 1) * CHUNK] for number in numbers}
 
 
 def make_layer(directory, seed, size=1 << 20):

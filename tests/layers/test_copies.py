@@ -6,7 +6,7 @@ import random
 import shutil
 
 import numpy as np
-from harness.commits import make_layer
+from harness.commits import FileSource, make_layer
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -14,19 +14,6 @@ from agentenv import wire
 from agentenv.host.processes import listen_at
 from agentenv.layers.copies import BLOCK_CHUNKS, CHUNK, Copy
 from agentenv.layers.extents import ZERO, Table, make_extents
-
-
-class FileSource:
-    def __init__(self, path):
-        self.content, self.asked = path.read_bytes(), []
-
-    async def size(self):
-        return len(self.content)
-
-    async def fetch(self, numbers):
-        self.asked.append(list(numbers))
-        await asyncio.sleep(0)
-        return {number: self.content[number * CHUNK : (number + 1) * CHUNK] for number in numbers}
 
 
 async def test_equal_requests_are_merged_and_a_sequential_reader_is_fetched_for_ahead(tmp_path):

@@ -1,20 +1,14 @@
 import numpy as np
+from harness.commits import FileSource, make_layer
 
 from agentenv.layers.copies import CHUNK, Copy
 from agentenv.snapshots.traces import _with_gaps
 
 
-class Ones:
-    async def size(self):
-        return 32 * CHUNK
-
-    async def fetch(self, numbers):
-        return dict.fromkeys(numbers, b"\1" * CHUNK)
-
-
 async def test_a_prefetch_fills_only_the_gaps_that_save_a_request(tmp_path):
-    await Copy.make_empty(tmp_path / "layer", Ones())
-    copy, wanted = Copy(tmp_path / "layer", Ones()), np.array([3, 1, 3, 10, 12, 20])
+    source = FileSource(make_layer(tmp_path, 0, 32 * CHUNK))
+    await Copy.make_empty(tmp_path / "layer", source)
+    copy, wanted = Copy(tmp_path / "layer", source), np.array([3, 1, 3, 10, 12, 20])
     assert _with_gaps(copy, wanted) == [1, 2, 3, 10, 11, 12, 20]
     await copy.bring([1, 3])
     assert _with_gaps(copy, wanted) == [1, 3, 10, 11, 12, 20]
