@@ -69,7 +69,8 @@ def test_a_tree_comes_back_as_it_went_with_or_without_programs(aenv, sandbox, pr
 
 
 def test_a_transfer_draws_its_progress_only_on_a_terminal(aenv, sandbox, tmp_path):
-    here, sent = sandbox.sandbox_id, tmp_path / "sent"
+    aenv = aenv.using(COLUMNS=80)
+    here, sent = sandbox.sandbox_id, tmp_path / ("long" * 20)
     sent.write_bytes(os.urandom(2 << 20))
     assert "2.0/2.0 MiB" in aenv.screen("upload", here, sent, "there")
     assert "2.0/2.0 MiB" in aenv.screen("download", here, "there", tmp_path / "drawn")

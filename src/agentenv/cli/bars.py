@@ -33,7 +33,8 @@ def bar(
         transient=True,
         redirect_stdout=sys.stdout.isatty(),
     ) as drawing:
-        task = drawing.add_task(escaped(title)[:50], total=total)
+        # A longer title would make the figures wrap.
+        task = drawing.add_task(escaped(title)[: drawing.console.width // 3], total=total)
         yield lambda amount: drawing.advance(task, amount)
 
 
