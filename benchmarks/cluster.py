@@ -4,13 +4,13 @@ import asyncio
 import contextlib
 import statistics
 
+from agentenv_bench.samples import Samples
 from e2b import Sandbox
 from harness import fleet
 from harness.cluster import Fronted, Postgres
 from measuring import medians, scratch, target
 
-from agentenv.bench.samples import Samples
-from agentenv.catalog.shared import SharedDatabase
+from agentenv.storage.catalog.shared import SharedDatabase
 
 FEW, MANY, CREATES = 100, 1000, 5000
 

@@ -16,8 +16,8 @@ from harness.registries import Registry
 from harness.server import CacheGauge, Server, copy_home
 from measuring import scratch, seconds_of, serving, target
 
-from agentenv.host.tasks import each_of
-from agentenv.snapshots.traces import FIRST_SECONDS
+from agentenv.storage.cache.traces import FIRST_SECONDS
+from agentenv.tasks import map_bounded
 
 MB = 10**6
 ROUNDS = 3
@@ -59,7 +59,7 @@ def download(faults, directory):
             data = await objects.read(*pieces[number], RANGE)
             await asyncio.to_thread(os.pwrite, file.fileno(), data, number * RANGE)
 
-        await each_of(fetch, range(len(pieces)), 16)
+        await map_bounded(fetch, range(len(pieces)), 16)
         return sum(each.size for each in layers)
 
     with tempfile.TemporaryFile(dir=directory) as file:

@@ -7,7 +7,7 @@ from harness.guest import script
 from measuring import medians, scratch, serving, target
 
 from agentenv.host.namespaces import NetworkNamespace
-from agentenv.network.slot import WORKLOAD
+from agentenv.runtime.network.slot import WORKLOAD
 
 SIZE = 128 << 20
 FILE = "/dev/shm/file"

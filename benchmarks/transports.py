@@ -10,7 +10,7 @@ from harness.blocks import layer_store, worker_of
 from harness.server import memory_of
 from measuring import scratch, seconds_of
 
-from agentenv.layers.conversion import layer_from_raw
+from agentenv.storage.layers.conversion import layer_from_raw
 
 SIZE, PIECE, PAGE, DISKS, SMALL_READS = 64 << 20, 512 << 10, 4096, 8, 2000
 

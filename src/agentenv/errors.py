@@ -79,11 +79,11 @@ class Forbidden(AenvError):
     """A sandbox's port asks for its traffic token, or a route for the operator's key."""
 
 
-class TooMany(AenvError):
+class TooManyRequests(AenvError):
     """Too many requests are open. Nothing has changed."""
 
 
-class OverQuota(TooMany):
+class OverQuota(TooManyRequests):
     """The key has as much as it may. Nothing has changed."""
 
 
@@ -103,7 +103,7 @@ class FormatError(AenvError):
     """A stored file is damaged, or comes from a later release."""
 
 
-class Damaged(FormatError):
+class ChecksumMismatch(FormatError):
     """A hash is wrong. Reading again may cure it."""
 
 
@@ -111,7 +111,7 @@ class RepositoryUnreachable(AenvError):
     """The repository does not answer, or keeps failing."""
 
 
-class RepositoryRefusal(RepositoryUnreachable):
+class RepositoryAccessDenied(RepositoryUnreachable):
     """The credentials or the bucket are wrong."""
 
 
@@ -152,7 +152,7 @@ class PortClosed(GuestUnreachable):
         super().__init__(f"the sandbox is running, but its port is not open: {port}")
 
 
-class Unowned(GuestUnreachable):
+class UnknownAccessToken(GuestUnreachable):
     """No sandbox has a request's token."""
 
 
@@ -172,14 +172,14 @@ class NodeUnreachable(AenvError):
         self.node_id = node_id
 
 
-class NodeBroke(GuestUnreachable):
+class NodeConnectionLost(GuestUnreachable):
     """A node may or may not have done what it was asked."""
 
     def __init__(self, message: str) -> None:
         super().__init__(f"{message} [fault: platform]")
 
 
-class NodeRefusal(AenvError):
+class NodeError(AenvError):
     """Another node's own error."""
 
     def __init__(self, status: int, message: str) -> None:
@@ -187,7 +187,7 @@ class NodeRefusal(AenvError):
         self.status = status
 
 
-class Elsewhere(AenvError):
+class OnAnotherNode(AenvError):
     """Another node has the sandbox. Nothing has changed."""
 
 
@@ -195,7 +195,7 @@ class HookFailed(AenvError):
     """The operator's extension refused, or did not answer."""
 
 
-class FileRefusal(AenvError):
+class FileError(AenvError):
     """`code` is an errno."""
 
     def __init__(self, code: int, message: str) -> None:
@@ -203,12 +203,12 @@ class FileRefusal(AenvError):
         self.code = code
 
 
-class GuestRefusal(FileRefusal):
+class GuestError(FileError):
     """envd answered with an error, whose code may also be one of its own."""
 
 
 @contextlib.contextmanager
-def naming(subject: str) -> Iterator[None]:
+def prefix_errors(subject: str) -> Iterator[None]:
     """Begins the text of an error with what it happened to."""
     try:
         yield

@@ -5,6 +5,9 @@ import struct
 from collections.abc import Sequence
 from typing import TypeAlias
 
+# The version of envd's requests. A snapshot records it, because it holds its own envd.
+ENVD_PROTOCOL = 1
+
 OK = 0
 ERROR = 1
 

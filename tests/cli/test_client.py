@@ -153,7 +153,7 @@ for each in pkgutil.walk_packages(agentenv.cli.__path__, "agentenv.cli."):
         print(__import__(each.name) and each.name)
 """
     loaded = run("click e2b_dockerfile_utils", everything)
-    assert (loaded.stderr, "agentenv.cli.dockerfile.plans" in loaded.stdout) == ("", True)
+    assert (loaded.stderr, "agentenv.templates.dockerfile.plans" in loaded.stdout) == ("", True)
 
 
 def test_bash_completes_commands_flags_and_ids(mocked):

@@ -20,8 +20,8 @@ from harness.server import AENV, clean_environment
 from harness.waiting import eventually
 
 from agentenv import sdk
-from agentenv.api.call import envelope
-from agentenv.cluster import trust
+from agentenv.cluster import auth
+from agentenv.server.envd.call import envelope
 
 LEASE = 12
 
@@ -204,9 +204,9 @@ def test_a_node_that_is_cut_off_stops_and_what_it_published_lives_on(cluster, ga
 
 
 def test_nodes_and_gateways_believe_only_each_other(cluster):
-    node, stranger = cluster.nodes[0], trust.Trust("another key")
+    node, stranger = cluster.nodes[0], auth.ClusterAuth("another key")
     ((node_id,),) = cluster.query(f"select id from nodes where url = '{node.url}'")
-    forged = {"X-API-Key": node.key, trust.PASS: stranger.pass_for(node_id, "GET")}
+    forged = {"X-API-Key": node.key, auth.PASS: stranger.pass_for(node_id, "GET")}
     assert node.request("GET", "/v2/sandboxes", forged).status_code == 401
     assert cluster.gateways[0].request("GET", f"/nodes/{node_id}", forged).status_code == 200
     assert (
@@ -228,12 +228,12 @@ def test_nodes_and_gateways_believe_only_each_other(cluster):
 @pytest.mark.timeout(3600)
 def test_the_sdks_tests_pass_through_a_gateway():
     names = "async_sdk control envd errors files ports process sandboxes keys"
-    files = [f"tests/api/test_{name}.py" for name in names.split()]
+    files = [f"tests/server/test_{name}.py" for name in names.split()]
     files += [
-        "tests/sandboxes/test_rewind.py",
-        "tests/volumes",
+        "tests/runtime/test_rewind.py",
+        "tests/runtime/volumes",
         "tests/sdk",
-        "tests/test_examples.py",
+        "tests/system/test_examples.py",
     ]
     command = [
         sys.executable,

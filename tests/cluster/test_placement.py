@@ -9,23 +9,23 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from harness.fleet import PLATFORM, add_nodes, made_up_sandbox
 
-from agentenv.catalog.cluster_schema import metadata
-from agentenv.catalog.shared import SharedDatabase
 from agentenv.cluster import nodes, ownership, placement, reaping
-from agentenv.cluster.nodes import Member, State
-from agentenv.cluster.ownership import Standing
-from agentenv.cluster.peers import Peers
-from agentenv.cluster.placement import Need
-from agentenv.cluster.trust import Trust
+from agentenv.cluster.auth import ClusterAuth
+from agentenv.cluster.client import NodeClient
+from agentenv.cluster.nodes import NodeRecord, NodeState
+from agentenv.cluster.ownership import SandboxStatus
+from agentenv.cluster.placement import Requirements
 from agentenv.errors import (
     ClusterUnreachable,
-    Elsewhere,
     IncompatibleSnapshot,
     NodeUnreachable,
     NoNode,
     NotRunning,
+    OnAnotherNode,
 )
-from agentenv.sandboxes import records
+from agentenv.runtime import records
+from agentenv.storage.catalog.cluster_schema import metadata
+from agentenv.storage.catalog.shared import SharedDatabase
 
 
 @pytest.fixture(params=["postgresql", "sqlite"])
@@ -54,33 +54,33 @@ async def test_a_node_that_has_the_data_is_preferred_while_it_fits_and_has_room(
         assert await database.run(nodes.renew, node_id, 60, values)
 
     with pytest.raises(NoNode):
-        await choose(Need())
+        await choose(Requirements())
     ids = await database.run(add_nodes, 30, 3)
-    (holder,) = set(await asyncio.gather(*(choose(Need("image")) for _ in range(3))))
-    assert (second := await choose(Need("image"))) != holder  # noqa: RUF018
+    (holder,) = set(await asyncio.gather(*(choose(Requirements("image")) for _ in range(3))))
+    assert (second := await choose(Requirements("image"))) != holder  # noqa: RUF018
     await report(holder, room=5, load=0.9)
-    assert await choose(Need("image")) == second
-    await report(second, state=State.DRAINING)
+    assert await choose(Requirements("image")) == second
+    await report(second, state=NodeState.DRAINING)
     await report(holder, load=0.3)
-    assert await choose(Need("image")) == holder
+    assert await choose(Requirements("image")) == holder
 
     rare = PLATFORM | {"cpu": "another"}
     with pytest.raises(IncompatibleSnapshot):
-        await choose(Need("image", platform=rare))
+        await choose(Requirements("image", platform=rare))
     odd = next(each for each in ids if each not in (holder, second))
     await report(odd, platforms=[rare], room=0)
-    assert await choose(Need("image", platform=rare)) == odd
+    assert await choose(Requirements("image", platform=rare)) == odd
     with pytest.raises(NoNode):
-        await choose(Need("image", platform=rare), must_have_room=True)
+        await choose(Requirements("image", platform=rare), must_have_room=True)
 
 
 async def test_of_nodes_that_claim_a_sandbox_at_once_one_wins_and_a_lost_node_never(database):
     first, *rivals = await database.run(add_nodes, 5, 1)
-    running = Standing(sandbox := made_up_sandbox(0))
-    paused = Standing(replace(sandbox, state=records.State.PAUSED))
+    running = SandboxStatus(sandbox := made_up_sandbox(0))
+    paused = SandboxStatus(replace(sandbox, state=records.State.PAUSED))
 
     async def claim(node_id):
-        with contextlib.suppress(Elsewhere):
+        with contextlib.suppress(OnAnotherNode):
             await database.run(ownership.claim, node_id, running, {})
             return node_id
 
@@ -109,8 +109,8 @@ async def test_a_gateway_sends_nothing_to_a_node_that_cannot_prove_itself():
 
     async with await asyncio.start_server(impostor, "127.0.0.1", 0) as server:
         url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
-        member = Member("node", url, None, State.READY, 1, 0, [])
+        member = NodeRecord("node", url, None, NodeState.READY, 1, 0, [])
         with pytest.raises(NodeUnreachable, match="is not node"):
-            await Peers(Trust("secret")).call(member, "GET", "/sandboxes", "secret")
+            await NodeClient(ClusterAuth("secret")).call(member, "GET", "/sandboxes", "secret")
     assert len(heard) == 1
     assert b"secret" not in heard[0]

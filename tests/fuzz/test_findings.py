@@ -10,8 +10,8 @@ from harness.images import entry, tar_of
 from harness.parsers import TARGETS
 
 from agentenv.errors import FormatError, ImageError
-from agentenv.ext4 import streams
-from agentenv.snapshots.manifest import Manifest
+from agentenv.storage.snapshots.manifest import Manifest
+from agentenv.templates.ext4 import streams
 
 
 @pytest.mark.parametrize("name", TARGETS)

@@ -11,7 +11,8 @@ from harness.matrix import FUZZERS
 from harness.parsers import TARGETS
 
 from agentenv import wire
-from agentenv.guest.protocol import PROTOCOL, Frame, Request
+from agentenv.runtime.guest.protocol import Frame, Request
+from agentenv.wire import ENVD_PROTOCOL
 
 SECONDS = int(os.environ.get("AENV_TEST_FUZZ_SECONDS", 60))
 LIBFUZZER = f"-max_total_time={SECONDS}", "-timeout=30", "-seed=1", "-max_len=20000"
@@ -58,7 +59,7 @@ def test_a_parser_only_ever_refuses_by_name(name, tmp_path):
 
 def requests():
     def request(kind, *fields):
-        return wire.frame(kind, wire.pack(PROTOCOL, *fields))
+        return wire.frame(kind, wire.pack(ENVD_PROTOCOL, *fields))
 
     file, user = ("65534:65534", "~/d/f"), "65534:65534"
     content = wire.frame(Frame.DATA, b"x") + wire.frame(wire.OK)

@@ -8,9 +8,9 @@ import random
 from pathlib import Path
 
 from agentenv.config import BlockdSettings
-from agentenv.layers.blockd import Blockd
-from agentenv.layers.extents import stack
-from agentenv.layers.store import LayerStore, new_layer_id
+from agentenv.storage.layers.blockd import Blockd
+from agentenv.storage.layers.extents import stack
+from agentenv.storage.layers.store import LayerStore, new_layer_id
 
 SECTOR = 512
 # Past the longest entry of an index, and past one group of blockd's bitmaps.

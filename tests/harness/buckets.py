@@ -17,7 +17,7 @@ import httpx
 import pytest
 
 from agentenv.config.loading import load_settings
-from agentenv.repository.store import Repository
+from agentenv.storage.repository.store import Repository
 from harness.fetch import MINIO
 from harness.waiting import eventually
 

@@ -4,10 +4,10 @@ import asyncio
 import random
 import uuid
 
-from agentenv.layers.conversion import layer_from_raw
-from agentenv.layers.copies import CHUNK
-from agentenv.repository.documents import Commit, StoredLayer
-from agentenv.repository.packs import Outgoing
+from agentenv.storage.layers.conversion import layer_from_raw
+from agentenv.storage.layers.copies import CHUNK
+from agentenv.storage.repository.documents import Commit, StoredLayer
+from agentenv.storage.repository.packs import Outgoing
 
 
 class FileSource:

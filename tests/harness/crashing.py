@@ -40,14 +40,14 @@ class Trap:
 
 
 def _main():
-    from agentenv.catalog.database import Database
     from agentenv.cli.main import main
     from agentenv.host import processes
-    from agentenv.layers.blockd import Blockd
-    from agentenv.layers.store import LayerStore
-    from agentenv.repository.posix import Directory
-    from agentenv.sandboxes.berth import Berth
-    from agentenv.vmm.qemu import QemuVm
+    from agentenv.runtime.network.sandbox_network import SandboxNetwork
+    from agentenv.runtime.vmm.qemu import QemuVm
+    from agentenv.storage.catalog.database import Database
+    from agentenv.storage.layers.blockd import Blockd
+    from agentenv.storage.layers.store import LayerStore
+    from agentenv.storage.repository.posix import Directory
 
     home, counts = os.environ["AENV_HOME_PATH"], collections.Counter()
     trap = Trap(home)
@@ -101,7 +101,7 @@ def _main():
     Database.run = commit
     watch(Blockd, "_call", lambda _, request, *__: request.name)
     watch(QemuVm, "execute", lambda _, command: command)
-    watch(Berth, "connect")
+    watch(SandboxNetwork, "connect")
     for method in ("start", "kill"):
         watch(processes.Process, method)
     for method in ("create", "seal_upper", "pack", "sync", "remove"):

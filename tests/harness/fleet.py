@@ -4,22 +4,20 @@ import random
 import secrets
 from collections import OrderedDict
 
+from agentenv_bench.samples import Samples
 from sqlalchemy import Connection, insert, text, update
 
-from agentenv.bench.samples import Samples
-from agentenv.catalog.cluster_schema import holdings, placements
-from agentenv.catalog.cluster_schema import nodes as node_rows
-from agentenv.catalog.schema import now
-from agentenv.catalog.shared import SharedDatabase
 from agentenv.cluster import nodes, ownership, placement
-from agentenv.cluster.nodes import State
-from agentenv.cluster.ownership import Standing
-from agentenv.cluster.placement import Need
-from agentenv.sandboxes import records
-from agentenv.sandboxes.host import Placement
-from agentenv.sandboxes.options import Options
-from agentenv.sandboxes.records import Sandbox, Spec
-from agentenv.snapshots.names import new_id
+from agentenv.cluster.nodes import NodeState
+from agentenv.cluster.ownership import SandboxStatus
+from agentenv.cluster.placement import Requirements
+from agentenv.runtime import records
+from agentenv.runtime.records import Sandbox, SandboxOptions, SandboxSpec, VmBinding
+from agentenv.storage.catalog.cluster_schema import holdings, placements
+from agentenv.storage.catalog.cluster_schema import nodes as node_rows
+from agentenv.storage.catalog.schema import now
+from agentenv.storage.catalog.shared import SharedDatabase
+from agentenv.storage.snapshots.names import new_id
 
 PLATFORM = {
     "vmm": "qemu",
@@ -39,14 +37,16 @@ _DAY = 24 * 3600
 def add_nodes(db: Connection, count: int, room: int) -> list[str]:
     ids = [secrets.token_hex(32) for _ in range(count)]
     for node_id in ids:
-        values = {"url": "http://simulated", "state": State.READY, "room": room, "load": 0.0}
+        values = {"url": "http://simulated", "state": NodeState.READY, "room": room, "load": 0.0}
         nodes.enter(db, node_id, _DAY, values | {"platforms": [PLATFORM], "report": {}})
     return ids
 
 
 def made_up_sandbox(number: int) -> Sandbox:
-    spec = Spec(f"template {number % TEMPLATES}", None, {}, {}, "kill", 2, 512, 16384, Options())
-    return Sandbox(new_id(), spec, records.State.RUNNING, now(), now(), Placement(""))
+    spec = SandboxSpec(
+        f"template {number % TEMPLATES}", None, {}, {}, "kill", 2, 512, 16384, SandboxOptions()
+    )
+    return Sandbox(new_id(), spec, records.State.RUNNING, now(), now(), VmBinding(""))
 
 
 def _popular(draws: random.Random, count: int) -> list[str]:
@@ -56,7 +56,10 @@ def _popular(draws: random.Random, count: int) -> list[str]:
 
 
 def _populate(db: Connection, count: int) -> None:
-    ids, model = add_nodes(db, count, 10**6), ownership.values_of("", Standing(made_up_sandbox(0)))
+    ids, model = (
+        add_nodes(db, count, 10**6),
+        ownership.values_of("", SandboxStatus(made_up_sandbox(0))),
+    )
     draws = random.Random(0)
     for node_id in ids:
         used = _popular(draws, SANDBOXES_PER_NODE)
@@ -76,9 +79,11 @@ async def time_placement(
         await database.run(_populate, count)
     for number, subject in enumerate(_popular(random.Random(1), rounds)):
         for count, database in databases.items():
-            standing = Standing(made_up_sandbox(number))
+            standing = SandboxStatus(made_up_sandbox(number))
             with samples.timing(f"placement among {count}"):
-                member = await database.run(placement.choose, Need(subject, platform=PLATFORM))
+                member = await database.run(
+                    placement.choose, Requirements(subject, platform=PLATFORM)
+                )
                 await database.run(ownership.claim, member.id, standing, {})
 
 
@@ -99,7 +104,7 @@ async def count_fetches(database: SharedDatabase, count: int, creates: int) -> t
         )
 
     for number, subject in enumerate(_popular(random.Random(2), creates)):
-        chosen = (await database.run(placement.choose, Need(subject))).id
+        chosen = (await database.run(placement.choose, Requirements(subject))).id
         for side, node_id in enumerate((chosen, ids[number % count])):
             cache = caches[side][node_id]
             fetches[side] += subject not in cache

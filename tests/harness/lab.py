@@ -15,25 +15,26 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from agentenv.bench.unconfined import Unconfined
+from agentenv_bench.unconfined import Unconfined
+
 from agentenv.cli.serving import stop_on_signals
 from agentenv.cli.terminal import progress
 from agentenv.config import DiskRateLimit, NetworkRateLimit
 from agentenv.errors import AenvError, VmmError
-from agentenv.guest import commands
-from agentenv.guest.link import Link
-from agentenv.guest.protocol import Frame, Request
 from agentenv.host import linux
 from agentenv.host.processes import listen_at
-from agentenv.host.tasks import cancel, unless
-from agentenv.images import tools
-from agentenv.layers.conversion import raw_from_layer
 from agentenv.logs import configure_logging
-from agentenv.network.slot import Slot
-from agentenv.vmm import hardware
-from agentenv.vmm.interface import MachineSize
-from agentenv.vmm.qemu import QemuVm
-from agentenv.vmm.qemu_machine import QemuMachine
+from agentenv.runtime.guest import commands
+from agentenv.runtime.guest.client import EnvdClient
+from agentenv.runtime.guest.protocol import Frame, Request
+from agentenv.runtime.network.slot import NetworkSlot
+from agentenv.runtime.vmm import hardware
+from agentenv.runtime.vmm.qemu import QemuVm
+from agentenv.runtime.vmm.qemu_machine import QemuMachine
+from agentenv.storage.layers.conversion import raw_from_layer
+from agentenv.storage.snapshots.manifest import MachineSize
+from agentenv.tasks import cancel, cancel_on
+from agentenv.templates.dependencies import tools
 from harness.fetch import ROOT, dependencies
 
 # With a second CPU, QEMU 7.2 now and then misses a change to the kernel's code, or gives the lab an
@@ -158,7 +159,7 @@ async def follow(link, command):
         "LAB_PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}",
     }
     arguments = ["unshare", "--mount", "sh", "-c", ENTER, "lab", *command]
-    async with commands.start(link, commands.Launch(arguments, environment, "root")) as stream:
+    async with commands.start(link, commands.CommandSpec(arguments, environment, "root")) as stream:
         while isinstance(event := await stream.next(), commands.Output):
             target = sys.stderr if event.stream is Frame.STDERR else sys.stdout
             target.buffer.write(event.data)
@@ -170,12 +171,12 @@ async def follow(link, command):
 
 async def run(directory, settings, command):
     async with contextlib.AsyncExitStack() as stack:
-        slot = stack.enter_context(contextlib.closing(await Slot.create(NetworkRateLimit())))
+        slot = stack.enter_context(contextlib.closing(await NetworkSlot.create(NetworkRateLimit())))
         vm = await QemuVm.launch(qemu_arguments(settings), {}, Unconfined(directory), slot)
         stack.push_async_callback(vm.kill)
-        await vm.proceed()
-        running = asyncio.create_task(relay(Link(slot, 600), command))
-        trouble = asyncio.create_task(vm.next_trouble())
+        await vm.resume()
+        running = asyncio.create_task(relay(EnvdClient(slot, 600), command))
+        trouble = asyncio.create_task(vm.wait_for_stop())
         stack.push_async_callback(cancel, running, trouble)
         await asyncio.wait([running, trouble], timeout=SECONDS, return_when="FIRST_COMPLETED")
         if running.done():
@@ -186,7 +187,7 @@ async def run(directory, settings, command):
 
 def main(command):
     async def until_stopped(directory):
-        return await unless(stop_on_signals(), run(directory, fetched.settings, command))
+        return await cancel_on(stop_on_signals(), run(directory, fetched.settings, command))
 
     configure_logging()
     fetched = dependencies()

@@ -13,7 +13,7 @@ from pathlib import Path
 from agentenv.cli import interpreter
 from agentenv.cli.terminal import progress
 from agentenv.host import durable, linux
-from agentenv.images import debian, kernel, tools
+from agentenv.templates.dependencies import debian, kernel, tools
 from harness.account import as_user, give
 from harness.deploying import fetch_for_deploying
 from harness.fetch import (

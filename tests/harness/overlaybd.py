@@ -6,9 +6,9 @@ import tarfile
 
 import cramjam
 
-from agentenv.images import oci, workers
-from agentenv.layers import lsmt, zfile
-from agentenv.layers.extents import Table, stack
+from agentenv.storage.layers import lsmt, zfile
+from agentenv.storage.layers.extents import ExtentTable, stack
+from agentenv.templates.oci import spec, workers
 
 _BLOCK = 4096
 _COMPRESSORS = {
@@ -22,7 +22,7 @@ def layers_of(tars, directory, size_mib=4096):
     paths = [directory / f"{number}.lsmt" for number in range(len(tars) + 1)]
     workers.make_empty(paths[0], size_mib)
     for number, tar in enumerate(tars, 1):
-        lower = stack([Table((str(p),), lsmt.read_index(p).extents) for p in paths[:number]])
+        lower = stack([ExtentTable((str(p),), lsmt.read_index(p).extents) for p in paths[:number]])
         asyncio.run(workers.unpack(tar, lower, size_mib << 20, paths[number]))
     return paths
 
@@ -52,7 +52,7 @@ def push(registry, name, blobs):
     layers = [registry.put_blob(name.split(":")[0], blob) for blob in blobs]
     for layer in layers:
         notes = {"blob-digest": layer["digest"], "blob-size": str(layer["size"])}
-        layer["annotations"] = {oci.OVERLAYBD + key: value for key, value in notes.items()}
+        layer["annotations"] = {spec.OVERLAYBD + key: value for key, value in notes.items()}
         layer["mediaType"] = "application/vnd.oci.image.layer.v1.tar"
     registry.put_image(name, layers, [layer["digest"] for layer in layers])
     return layers

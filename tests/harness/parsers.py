@@ -15,23 +15,23 @@ from pathlib import Path
 import zstandard
 
 from agentenv import wire
-from agentenv.api.process_stream import end_event
-from agentenv.cli.dockerfile.plans import plan
 from agentenv.errors import AenvError
-from agentenv.ext4 import library, streams
-from agentenv.ext4.draft import Draft
-from agentenv.ext4.unpacking import unpack
-from agentenv.ext4.writing import Writer
-from agentenv.guest import commands, files, processes, usage, watchers
-from agentenv.guest.link import Channel, Link
-from agentenv.guest.protocol import Frame
-from agentenv.images import oci, workers
-from agentenv.images.archives import Archive
-from agentenv.layers import lsmt
-from agentenv.layers.blobs import Blob
-from agentenv.layers.extents import LENGTH, OFFSET, POSITION, SOURCE, ZERO, make_extents
-from agentenv.repository.documents import Commit, blake3
-from agentenv.snapshots.manifest import Manifest
+from agentenv.runtime.guest import commands, files, processes, usage, watchers
+from agentenv.runtime.guest.client import Channel, EnvdClient
+from agentenv.runtime.guest.protocol import Frame
+from agentenv.server.envd.process_stream import end_event
+from agentenv.storage.layers import lsmt
+from agentenv.storage.layers.blobs import Blob
+from agentenv.storage.layers.extents import LENGTH, OFFSET, POSITION, SOURCE, ZERO, make_extents
+from agentenv.storage.repository.documents import Commit, blake3
+from agentenv.storage.snapshots.manifest import Manifest
+from agentenv.templates.dockerfile.plans import plan
+from agentenv.templates.ext4 import library, streams
+from agentenv.templates.ext4.draft import Draft
+from agentenv.templates.ext4.unpacking import unpack
+from agentenv.templates.ext4.writing import Writer
+from agentenv.templates.oci import spec, workers
+from agentenv.templates.oci.archives import Archive
 from harness import overlaybd
 from harness.images import entry, tar_of
 
@@ -98,7 +98,7 @@ async def overlaybd_layers(data):
 
 
 def _documents():
-    blob = {"digest": oci.digest_of(b""), "size": 0, "mediaType": oci.GZIP_LAYER}
+    blob = {"digest": spec.digest_of(b""), "size": 0, "mediaType": spec.GZIP_LAYER}
     runtime = {"User": "a", "Env": ["A=b"], "WorkingDir": "/w"}
     snapshot = {
         "version": 1,
@@ -112,7 +112,7 @@ def _documents():
     }
     commit = {"version": 1, "snapshot_id": "0" * 36, "device_state": "", "layers": {}}
     documents = [
-        {"manifests": [blob | {"platform": {"os": "linux"}, "annotations": {oci.NAME: "a"}}]},
+        {"manifests": [blob | {"platform": {"os": "linux"}, "annotations": {spec.NAME: "a"}}]},
         {"config": blob, "layers": [blob]},
         {"os": "linux", "config": runtime, "rootfs": {"diff_ids": [blob["digest"]]}},
         snapshot,
@@ -127,7 +127,7 @@ async def manifests(data):
         return data
 
     with contextlib.suppress(AenvError):
-        oci.parse(oci.Config, data, "configuration").defaults()
+        spec.parse(spec.Config, data, "configuration").defaults()
     with contextlib.suppress(AenvError):
         snapshot = Manifest.parse(data.decode(errors="replace"))
         assert snapshot.extends(snapshot.changed(id=str(snapshot.root_size)))
@@ -135,7 +135,7 @@ async def manifests(data):
     with contextlib.suppress(AenvError):
         body = zstandard.compress(data)
         Manifest.parse(Commit.decode("key", blake3(b"key\0" + body).digest() + body).manifest)
-    await oci.resolve(oci.parse(oci.Manifest, data, "manifest"), read, "amd64")
+    await spec.resolve(spec.parse(spec.Manifest, data, "manifest"), read, "amd64")
 
 
 def _with_checksums(data):
@@ -190,7 +190,7 @@ def layer_archives(data):
 
 
 def _image_archives():
-    config = json.dumps({"rootfs": {"diff_ids": [oci.digest_of(b"")]}}).encode()
+    config = json.dumps({"rootfs": {"diff_ids": [spec.digest_of(b"")]}}).encode()
     saved = b'[{"Config": "c", "RepoTags": ["a"], "Layers": ["l"]}]'
     old = tar_of(
         entry("manifest.json", saved), entry("c", config), entry("e"), entry("l", "e", "symlink")
@@ -219,7 +219,7 @@ def dockerfiles(data):
         json.dumps([stage.start_command, *(step.arguments for step in stage.steps)])
 
 
-class _Recorded(Link):
+class _Recorded(EnvdClient):
     """Its guest says these bytes, whatever it is asked."""
 
     def __init__(self, said):
@@ -241,7 +241,7 @@ class _Recorded(Link):
 
 
 async def _command(link):
-    json.dumps(end_event((await commands.run(link, commands.Launch(["a"], {}, "a")))[0]))
+    json.dumps(end_event((await commands.run(link, commands.CommandSpec(["a"], {}, "a")))[0]))
 
 
 async def _listing(link):

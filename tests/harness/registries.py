@@ -12,7 +12,7 @@ from urllib.parse import parse_qs, urlsplit
 
 import httpx
 
-from agentenv.images import oci
+from agentenv.templates.oci import spec
 from harness.fetch import PROGRAMS
 from harness.images import run
 from harness.waiting import eventually
@@ -67,19 +67,19 @@ class Registry:
         httpx.put(f"{place}&digest={digest}", content=content, timeout=600).raise_for_status()
         return {"digest": digest, "size": len(content)}
 
-    def put_manifest(self, name, kind=oci.MANIFEST, **fields):
+    def put_manifest(self, name, kind=spec.MANIFEST, **fields):
         repository, tag = name.split(":")
         body = json.dumps({"schemaVersion": 2, "mediaType": kind, **fields}).encode()
         url = f"http://{self.host}/v2/{repository}/manifests/{tag}"
         httpx.put(url, content=body, headers={"Content-Type": kind}).raise_for_status()
-        return {"mediaType": kind, "digest": oci.digest_of(body), "size": len(body)}
+        return {"mediaType": kind, "digest": spec.digest_of(body), "size": len(body)}
 
     def put_image(self, name, layers, diff_ids, **config):
         """For what no tool would make. `layers` are descriptors."""
         config = {"os": "linux", "rootfs": {"type": "layers", "diff_ids": diff_ids}, **config}
         blob = self.put_blob(name.split(":")[0], json.dumps(config).encode())
-        layers = [{"mediaType": oci.GZIP_LAYER, **layer} for layer in layers]
-        return self.put_manifest(name, config={"mediaType": oci.CONFIG, **blob}, layers=layers)
+        layers = [{"mediaType": spec.GZIP_LAYER, **layer} for layer in layers]
+        return self.put_manifest(name, config={"mediaType": spec.CONFIG, **blob}, layers=layers)
 
     def file_of(self, digest):
         name = digest.removeprefix("sha256:")

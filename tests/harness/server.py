@@ -271,7 +271,7 @@ class Server:
         found = []
         for entry in filter(str.isdecimal, os.listdir("/proc")):
             with contextlib.suppress(OSError):
-                if b"agentenv.api.worker" in Path("/proc", entry, "cmdline").read_bytes():
+                if b"agentenv.server.worker" in Path("/proc", entry, "cmdline").read_bytes():
                     parent = Path("/proc", entry, "stat").read_text().split()[3]
                     found += [int(entry)] * (int(parent) == self.process.pid)
         return found

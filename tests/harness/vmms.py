@@ -5,10 +5,10 @@ import os
 import pytest
 
 from agentenv.host import probes
-from agentenv.vmm.hardware import kvm_is_accessible
+from agentenv.runtime.vmm.hardware import kvm_is_accessible
 
 FIRECRACKER = os.environ.get("AENV_FIRECRACKER_BINARY_PATH")
-_IN_THE_LAB = "tests/test_lab.py runs it in the lab"
+_IN_THE_LAB = "tests/system/test_lab.py runs it in the lab"
 
 needs_kvm = pytest.mark.skipif(
     not (probes.cpu_can_virtualize() and kvm_is_accessible()), reason=f"no KVM here; {_IN_THE_LAB}"

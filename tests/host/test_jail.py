@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from agentenv.host.cgroups import Cgroups, Limits
-from agentenv.host.confinement import Shared
+from agentenv.host.confinement import BindMount
 from agentenv.host.jail import Jailer, Program, runtime_of
 from agentenv.host.namespaces import NetworkNamespace
 
@@ -27,7 +27,7 @@ PROGRAMS = [Path(shutil.which(name)).resolve() for name in ("bash", "unshare")]
 async def test_a_jailed_program_has_only_what_it_was_given(tmp_path, command, said):
     (tmp_path / "given").write_text("shared")
     (tmp_path / "given").chmod(0o666)
-    files = {"given": Shared(tmp_path / "given")}
+    files = {"given": BindMount(tmp_path / "given")}
     for program in PROGRAMS:
         files |= runtime_of(program)
     with (
@@ -37,7 +37,7 @@ async def test_a_jailed_program_has_only_what_it_was_given(tmp_path, command, sa
         jail = await Jailer(tmp_path / "jails", cgroups, 100_000).create()
         await jail.start(Program([str(PROGRAMS[0]), "-c", command], files), network)
         await jail.process.exited.wait()
-        last_words = jail.process.last_words()
+        last_words = jail.process.exit_summary()
         await jail.destroy()
         assert not cgroups.names()
     assert said in last_words

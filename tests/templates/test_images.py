@@ -15,7 +15,7 @@ from harness.guest import fork, output, script
 from harness.images import Layout, busybox_layer, entry, run, tar_of, tree, unpacked
 from harness.server import AENV, clean_environment
 
-from agentenv.images import oci
+from agentenv.templates.oci import spec
 
 
 def aenv(server, *arguments):
@@ -170,7 +170,7 @@ def test_a_bad_image_is_named_and_leaves_no_template(server, registry, tmp_path)
 
     fine = tar_of(entry("f", os.urandom(9000)))
     put("platform", fine, architecture="s390x")
-    put("forged", fine, oci.digest_of(b"another image's layer"))
+    put("forged", fine, spec.digest_of(b"another image's layer"))
     os.truncate(registry.file_of(put("short", fine + bytes(512))["digest"]), 5000)
     put("bomb", zstandard.compress(bytes(256 << 20)) * 80)
     for name, cause in (

@@ -8,22 +8,22 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import uvloop
+from agentenv_bench.plot import draw
+from agentenv_bench.report import Figures
+from agentenv_bench.run import Plan, Results, measure
+from agentenv_bench.soak import soak
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from agentenv.bench.plot import draw
-from agentenv.bench.report import Figures
-from agentenv.bench.run import Plan, Results, measure
-from agentenv.bench.soak import soak
 from agentenv.cli.doctor import require_usable_host, require_vmm, settings_with_privileges
 from agentenv.cli.serving import stop_on_signals
 from agentenv.cli.terminal import progress
 from agentenv.config import Settings
 from agentenv.config.loading import config_path
 from agentenv.errors import ConfigError
-from agentenv.host.tasks import unless
-from agentenv.images.dependencies import Dependencies
+from agentenv.tasks import cancel_on
+from agentenv.templates.dependencies.cache import Dependencies
 
 T = TypeVar("T")
 
@@ -63,7 +63,7 @@ def _measured(config: Path | None, begin: Callable[[Settings], Coroutine[Any, An
     require_vmm(settings)
 
     async def work() -> T:
-        return await unless(stop_on_signals(), begin(settings))
+        return await cancel_on(stop_on_signals(), begin(settings))
 
     return uvloop.run(work())
 

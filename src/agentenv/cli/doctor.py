@@ -15,17 +15,17 @@ from agentenv.cli.terminal import say
 from agentenv.config import Settings
 from agentenv.config.loading import load_settings
 from agentenv.errors import AenvError, HostError
-from agentenv.ext4 import library as ext4_library
 from agentenv.host import cgroups, probes, seccomp, user_namespace
 from agentenv.host.namespaces import NetworkNamespace
-from agentenv.images import tools
-from agentenv.images.dependencies import Dependencies
-from agentenv.network import nftables
-from agentenv.programs import native_program
-from agentenv.repository.store import Repository
-from agentenv.sandboxes import outfitting
-from agentenv.templates.self_test import Verdicts
-from agentenv.vmm.drivers import EMULATION, survey
+from agentenv.host.programs import native_program
+from agentenv.runtime import guest_setup
+from agentenv.runtime.network import nftables
+from agentenv.runtime.vmm.drivers import EMULATION_WARNING, find_vmms
+from agentenv.storage.repository.store import Repository
+from agentenv.templates.dependencies import tools
+from agentenv.templates.dependencies.cache import Dependencies
+from agentenv.templates.ext4 import library as ext4_library
+from agentenv.templates.self_test import SelfTestResults
 
 _OLDEST_KERNEL = (6, 8)
 _LEAST_FREE_GIB = 5
@@ -49,7 +49,7 @@ def settings_with_privileges(config: Path | None) -> Settings:
     if user_namespace.can_enter():
         # The settings' warnings will come then.
         logging.disable()
-        user_namespace.run_again_inside(load_settings(config).runtime_path)
+        user_namespace.reexec_inside(load_settings(config).runtime_path)
     return load_settings(config)
 
 
@@ -62,7 +62,7 @@ def _kernel() -> Finding:
 
 def _privileges() -> Finding:
     if not probes.is_privileged():
-        text = user_namespace.obstacle() or "run as root, or in a privileged container"
+        text = user_namespace.why_unavailable() or "run as root, or in a privileged container"
         return Finding("missing", "privileges", text)
     try:
         NetworkNamespace.create().close()
@@ -108,7 +108,7 @@ def _pagemap() -> Finding:
 
 
 def _vmm(settings: Settings) -> Iterator[Finding]:
-    machines, verdicts = survey(settings), Verdicts(settings.home_path)
+    machines, verdicts = find_vmms(settings), SelfTestResults(settings.home_path)
     best = verdicts.best_of(machines.candidates)
     for problem in machines.problems:
         yield Finding("warning", "VMM", problem)
@@ -122,7 +122,7 @@ def _vmm(settings: Settings) -> Iterator[Finding]:
     tested = "it passed its self-test" if verdicts.has_passed(best) else "not tested yet"
     yield Finding("ok", "VMM", f"{best}, at {best.binary}; {tested}")
     if best.platform.accelerator == "tcg":
-        yield Finding("warning", "accelerator", EMULATION)
+        yield Finding("warning", "accelerator", EMULATION_WARNING)
     if not best.has_own_filter:
         text = f"this build of {best} has no seccomp filter of its own, only the jail's looser one"
         yield Finding("warning", "seccomp", f"{text}; use a release build (for Firecracker, musl)")
@@ -152,7 +152,7 @@ def _options(settings: Settings) -> Iterator[Finding]:
         yield Finding("missing", "nftables", str(error))
     uplink = settings.network.uplink
     if uplink == "slirp4netns" and not probes.find_program(uplink):
-        yield Finding("missing", "uplink", f"{probes.how_to_get(uplink)}, or set network.uplink")
+        yield Finding("missing", "uplink", f"{probes.install_hint(uplink)}, or set network.uplink")
     elif uplink == "veth" and probes.is_rootless():
         yield Finding("missing", "uplink", "veth needs root; set network.uplink to slirp4netns")
     elif uplink == "veth" and probes.sysctl("net.ipv4.ip_forward") == "0":
@@ -160,7 +160,7 @@ def _options(settings: Settings) -> Iterator[Finding]:
     else:
         yield Finding("ok", "uplink", uplink)
     if settings.network.ca_certificates_path:
-        outfitting.certificates(settings.network.ca_certificates_path)
+        guest_setup.certificates(settings.network.ca_certificates_path)
 
 
 def _programs(settings: Settings) -> Finding:
@@ -175,7 +175,7 @@ def _images(settings: Settings) -> Iterator[Finding]:
     try:
         ext4_library.load()
     except HostError:
-        text = f"no image can be converted without libext2fs; {probes.how_to_get('e2fsprogs')}"
+        text = f"no image can be converted without libext2fs; {probes.install_hint('e2fsprogs')}"
         yield Finding("warning", "images", text)
     dependencies = Dependencies(settings)
     if dependencies.are_present:
@@ -187,9 +187,9 @@ def _images(settings: Settings) -> Iterator[Finding]:
         if found := probes.find_program(name):
             yield Finding("ok", name, str(found))
         else:
-            yield Finding("missing", name, probes.how_to_get(package))
+            yield Finding("missing", name, probes.install_hint(package))
     if not tools.debian_keyring():
-        yield Finding("missing", "Debian's keys", probes.how_to_get("debian-archive-keyring"))
+        yield Finding("missing", "Debian's keys", probes.install_hint("debian-archive-keyring"))
 
 
 def _home(settings: Settings) -> Finding:

@@ -15,7 +15,7 @@ _READY = 'curl -s -o /dev/null -w "%{http_code}" http://localhost:49999/contexts
 
 
 def build(packages: Sequence[str], index_url: str | None, memory_mib: int) -> None:
-    source = files("agentenv.interpreter").joinpath("server.py").read_text()
+    source = files("agentenv.templates.interpreter").joinpath("server.py").read_text()
     index = ["--index-url", index_url] if index_url else []
     install = ["pip", "install", "--no-cache-dir", "--root-user-action=ignore", *index]
     scripts = (

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from agentenv.cli.batches import for_each
 from agentenv.cli.client import Refusal, Server, route
 from agentenv.errors import AenvError, InvalidRequest
-from agentenv.images import references
+from agentenv.templates.oci import references
 
 # For the sandbox that proves an image, should this process die before deleting it.
 _TRIAL_SECONDS = 30

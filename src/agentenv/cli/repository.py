@@ -8,14 +8,14 @@ from agentenv.cli.terminal import say
 from agentenv.config import Settings
 from agentenv.config.loading import load_settings
 from agentenv.errors import AenvError, NotFound
-from agentenv.repository import documents
-from agentenv.repository.collection import Collection, Report
-from agentenv.repository.documents import Commit
-from agentenv.repository.store import Repository
-from agentenv.repository.verification import Findings, verify
-from agentenv.sandboxes.scripts import printable
-from agentenv.snapshots.exchange import manifest_in
-from agentenv.snapshots.names import Tagged
+from agentenv.runtime.scripts import printable
+from agentenv.storage.repository import documents
+from agentenv.storage.repository.collection import GarbageCollection, Report
+from agentenv.storage.repository.documents import Commit
+from agentenv.storage.repository.store import Repository
+from agentenv.storage.repository.verification import VerificationReport, verify
+from agentenv.storage.snapshots.names import NamedSnapshot
+from agentenv.storage.sync.transfer import manifest_in
 
 
 async def _open(settings: Settings) -> Repository:
@@ -36,7 +36,7 @@ def collect(config: Path | None, gone: Sequence[str], *, dry_run: bool) -> None:
         for node_id in gone:
             if documents.NODES + node_id not in nodes:
                 raise NotFound(f"the repository knows no node {node_id!r}; give its whole ID")
-        collection = Collection(repository, settings.snapshot.forget_nodes_days, gone)
+        collection = GarbageCollection(repository, settings.snapshot.forget_nodes_days, gone)
         return Report(await collection.garbage()) if dry_run else await collection.run()
 
     report = asyncio.run(run())
@@ -53,13 +53,17 @@ def collect(config: Path | None, gone: Sequence[str], *, dry_run: bool) -> None:
 def _describe(commit: Commit) -> str:
     manifest_in(commit)
     is_sandbox = "placement" in commit.subject
-    return f"sandbox {commit.subject['id']}" if is_sandbox else Tagged(**commit.subject).reference
+    return (
+        f"sandbox {commit.subject['id']}"
+        if is_sandbox
+        else NamedSnapshot(**commit.subject).reference
+    )
 
 
 def check(config: Path | None) -> bool:
     settings = load_settings(config)
 
-    async def run() -> Findings:
+    async def run() -> VerificationReport:
         return await verify(await _open(settings), _describe)
 
     found = asyncio.run(run())

@@ -8,15 +8,15 @@ from pathlib import Path
 
 import uvloop
 
-from agentenv.api import server
 from agentenv.cli.doctor import require_usable_host, require_vmm, settings_with_privileges
 from agentenv.cli.terminal import progress, say
 from agentenv.config import Settings
 from agentenv.config.loading import load_settings
-from agentenv.gateway import server as gateway_server
-from agentenv.images.dependencies import Dependencies
-from agentenv.node import claimed, open_node
-from agentenv.templates.self_test import Verdicts
+from agentenv.server import serving
+from agentenv.server.gateway import server as gateway_server
+from agentenv.server.node import claimed, open_node
+from agentenv.templates.dependencies.cache import Dependencies
+from agentenv.templates.self_test import SelfTestResults
 
 
 def stop_on_signals() -> asyncio.Event:
@@ -36,7 +36,7 @@ def _announce(environment: dict[str, str]) -> None:
     print("\n".join(lines), flush=True)
 
 
-async def _run(settings: Settings, front: server.Front | None) -> None:
+async def _run(settings: Settings, front: serving.Endpoint | None) -> None:
     stop = stop_on_signals()
     _, port = front.listener.getsockname()[:2] if front else settings.listen_address
     async with open_node(settings, progress, stop, port, joins=front is not None) as node:
@@ -48,7 +48,7 @@ async def _run(settings: Settings, front: server.Front | None) -> None:
                 stop.set()
 
             asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, restart)
-            await server.serve(node, front, stop, _announce)
+            await serving.serve(node, front, stop, _announce)
 
 
 def setup(config: Path | None) -> None:
@@ -56,7 +56,7 @@ def setup(config: Path | None) -> None:
     require_usable_host(settings)
     with claimed(settings):
         Dependencies(settings).fetch(progress, again=True)
-        Verdicts(settings.home_path).forget_failures()
+        SelfTestResults(settings.home_path).forget_failures()
         require_vmm(settings)
         uvloop.run(_run(settings, None))
     say(f"The base template is ready in {settings.home_path}.")
@@ -67,19 +67,19 @@ def serve(config: Path | None) -> None:
     if settings.database_url:
         settings = settings.listening_by_default_on("0.0.0.0:8000")
     require_usable_host(settings)
-    with claimed(settings), server.bind(settings) as listener:
-        front = server.Front.of(settings, listener)
+    with claimed(settings), serving.bind(settings) as listener:
+        front = serving.Endpoint.of(settings, listener)
         Dependencies(settings).fetch(progress)
         require_vmm(settings)
         uvloop.run(_run(settings, front))
 
 
 def gateway(config: Path | None) -> None:
-    async def run(front: server.Front) -> None:
+    async def run(front: serving.Endpoint) -> None:
         await gateway_server.serve(settings, front, stop_on_signals(), _announce)
 
     settings = load_settings(config).listening_by_default_on("0.0.0.0:8080")
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    with server.bind(settings) as listener:
-        uvloop.run(run(server.Front.of(settings, listener)))
+    with serving.bind(settings) as listener:
+        uvloop.run(run(serving.Endpoint.of(settings, listener)))

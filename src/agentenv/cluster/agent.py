@@ -11,29 +11,30 @@ from typing import Any
 
 from sqlalchemy import Connection, delete, make_url, select
 
-from agentenv.catalog import owners
-from agentenv.catalog.owners import Allowance, Quota
-from agentenv.catalog.schema import api_keys
-from agentenv.catalog.shared import SharedDatabase, upsert
+from agentenv.background import Tasks
 from agentenv.cluster import catalog, nodes, ownership, reaping
+from agentenv.cluster.auth import ClusterAuth
+from agentenv.cluster.client import NodeClient
 from agentenv.cluster.lease import Lease
-from agentenv.cluster.moving import Mover
-from agentenv.cluster.news import News, standing_of
-from agentenv.cluster.nodes import State
-from agentenv.cluster.peers import Peers
-from agentenv.cluster.trust import Trust
+from agentenv.cluster.migration import Migrator
+from agentenv.cluster.nodes import NodeState
+from agentenv.cluster.outbox import Outbox, status_of
 from agentenv.config import Settings
 from agentenv.errors import AenvError, ClusterUnreachable, ConfigError
 from agentenv.host import probes
 from agentenv.host.jail import Jailer
-from agentenv.host.tasks import Tasks, each_of
-from agentenv.repository.store import Repository
-from agentenv.sandboxes import endings, records
-from agentenv.sandboxes.claims import Sender
-from agentenv.sandboxes.endings import Ending
-from agentenv.sandboxes.host import Host
-from agentenv.sandboxes.lifecycle import Sandboxes
-from agentenv.sandboxes.records import Sandbox
+from agentenv.runtime import endings, records
+from agentenv.runtime.context import RuntimeContext
+from agentenv.runtime.endings import Ending
+from agentenv.runtime.ownership import Sender
+from agentenv.runtime.records import Sandbox
+from agentenv.runtime.service import SandboxService
+from agentenv.storage.catalog import owners
+from agentenv.storage.catalog.owners import Allowance, Quota
+from agentenv.storage.catalog.schema import api_keys
+from agentenv.storage.catalog.shared import SharedDatabase, upsert
+from agentenv.storage.repository.store import Repository
+from agentenv.tasks import map_bounded
 
 log = logging.getLogger(__name__)
 
@@ -76,19 +77,26 @@ def _endings_among(db: Connection, sandbox_ids: list[str]) -> dict[str, Ending]:
     return {each: found.ending for each in sandbox_ids if (found := endings.find(db, each))}
 
 
-class Agent:
-    def __init__(self, host: Host, sandboxes: Sandboxes, jailer: Jailer, port: int) -> None:
+class ClusterAgent:
+    def __init__(
+        self, host: RuntimeContext, sandboxes: SandboxService, jailer: Jailer, port: int
+    ) -> None:
         settings = self._settings = host.settings
         assert settings.database_url
         assert settings.api_key
-        self.id, self.database = host.sharing.member.node_id, SharedDatabase(settings.database_url)
-        self.peers, self.state = Peers(Trust(settings.api_key)), State.DRAINING
+        self.id, self.database = (
+            host.repository_sync.member.node_id,
+            SharedDatabase(settings.database_url),
+        )
+        self.peers, self.state = NodeClient(ClusterAuth(settings.api_key)), NodeState.DRAINING
         self.lease = Lease(self.database, self.id, settings.cluster.lease_secs)
-        self.news = News(host.store.database, self.database, self.id)
-        self.mover = Mover(self.id, self.database, self.news, self.peers, sandboxes, host)
-        self._host, self._local, self._port = host, host.store.database, port
+        self.outbox = Outbox(host.store.database, self.database, self.id)
+        self.migrator = Migrator(self.id, self.database, self.outbox, self.peers, sandboxes, host)
+        self._runtime, self._local, self._port = host, host.store.database, port
         self._sandboxes, self._jailer = sandboxes, jailer
-        self._reaper = reaping.Reaper(self.database, host.sharing.repository, self.lease.seconds)
+        self._reaper = reaping.Reaper(
+            self.database, host.repository_sync.repository, self.lease.seconds
+        )
         self._identity: dict[str, Any] = {"authority": None, "report": {"id": self.id[:12]}}
         self._fresh: dict[str, Any] = {}
         self._tasks = Tasks()
@@ -96,9 +104,9 @@ class Agent:
     async def join(self) -> None:
         """Before the node adopts anything. Until it `serves`, it is sent nothing new."""
         await self.database.open()
-        await require_same_repository(self.database, self._host.sharing.repository)
+        await require_same_repository(self.database, self._runtime.repository_sync.repository)
         self._identity["url"] = await asyncio.to_thread(_own_url, self._settings, self._port)
-        await self.news.open()
+        await self.outbox.open()
         await self._hand_in_keys()
 
         async def forget(sandbox_id: str, ending: Ending) -> None:
@@ -125,8 +133,8 @@ class Agent:
         is_new = await self.database.run(nodes.enter, self.id, self.lease.seconds, values)
         own = await self._local.run(records.ids)
         lost = await self.database.run(_endings_among, own)
-        await each_of(lambda each: end(each, lost[each]), list(lost), _AT_ONCE)
-        await self.news.note_everything(is_first_time=is_new)
+        await map_bounded(lambda each: end(each, lost[each]), list(lost), _AT_ONCE)
+        await self.outbox.note_everything(is_first_time=is_new)
 
     async def _enter_again(self) -> None:
         log.warning("the cluster had given this node up, with the sandboxes that it ran")
@@ -150,13 +158,13 @@ class Agent:
                     await report()
 
         await report()
-        await self.news.tell()
-        await self.set_state(State.READY)
+        await self.outbox.flush()
+        await self.set_state(NodeState.READY)
         self._tasks.start(report_forever(), "reporting")
         self._tasks.start(self._tell_forever(), "telling the cluster")
         self._tasks.start(self._reaper.run(), "reaping")
 
-    async def set_state(self, state: State) -> None:
+    async def set_state(self, state: NodeState) -> None:
         self.state = state
         await self.database.run(nodes.renew, self.id, self.lease.seconds, self._report())
 
@@ -164,13 +172,13 @@ class Agent:
         while True:
             await asyncio.sleep(_TELL_SECONDS)
             with contextlib.suppress(ClusterUnreachable):
-                await self.news.tell()
+                await self.outbox.flush()
 
     @property
     def room(self) -> int:
         """How many more sandboxes it can start."""
         admission, most = self._sandboxes.admission, self._settings.cluster.max_sandboxes
-        if admission.shortfall > 0 or admission.is_stalled or self.state is not State.READY:
+        if admission.shortfall > 0 or admission.is_stalled or self.state is not NodeState.READY:
             return 0
         room = 1 - admission.shortfall // _USUAL_BYTES
         if most is not None:
@@ -180,7 +188,7 @@ class Agent:
     def _report(self) -> dict[str, Any]:
         used = 1 - self._sandboxes.admission.free_bytes / (probes.memory_mib() << 20)
         load = max(used, os.getloadavg()[0] / (os.cpu_count() or 1))
-        platforms = [each.model_dump() for each in self._host.drivers.platforms]
+        platforms = [each.model_dump() for each in self._runtime.drivers.platforms]
         fresh, self._fresh = self._fresh, {}
         return fresh | {
             "state": self.state,
@@ -201,13 +209,13 @@ class Agent:
     async def claimed(self, sandbox: Sandbox, more: dict[Quota, int]) -> AsyncIterator[None]:
         """The body commits it to the catalog. If that fails, the cluster is told so."""
         self.require_lease()
-        async with self.news.withheld(sandbox.id):
-            standing = replace(await self._local.run(standing_of, sandbox), is_published=False)
+        async with self.outbox.withheld(sandbox.id):
+            standing = replace(await self._local.run(status_of, sandbox), is_published=False)
             await self.database.run(ownership.claim, self.id, standing, more)
             yield
 
-    async def overflow(self, parent: Sandbox, count: int) -> list[Sender]:
-        return await self.mover.overflow(parent, count - self.room)
+    async def spill(self, parent: Sandbox, count: int) -> list[Sender]:
+        return await self.migrator.spill(parent, count - self.room)
 
     async def allowance(self, owner: str) -> Allowance:
         """For the quotas that the node's own transactions check."""
@@ -224,16 +232,16 @@ class Agent:
     async def leave(self, *, comes_back: bool) -> None:
         """One that `comes_back` leaves its sandboxes running."""
         with contextlib.suppress(AenvError):
-            await self.news.tell()
+            await self.outbox.flush()
             await self._tasks.cancel()
             if comes_back:
-                await self.lease.renew({"state": State.DRAINING}, _RESTART * self.lease.seconds)
+                await self.lease.renew({"state": NodeState.DRAINING}, _RESTART * self.lease.seconds)
             else:
                 await self.database.run(reaping.give_up, self.id)
                 await self._reaper.settle_orphans()
 
     async def close(self) -> None:
         await self._tasks.cancel()
-        await self.mover.close()
+        await self.migrator.close()
         self.peers.close()
         self.database.close()

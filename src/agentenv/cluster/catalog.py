@@ -6,16 +6,16 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Row, delete, exists, func, or_, select, update
 
-from agentenv.catalog import owners
-from agentenv.catalog.cluster_schema import ancestry, entries, placements
-from agentenv.catalog.owners import Quota
-from agentenv.catalog.paging import Page, PageRequest, fetch_page
-from agentenv.catalog.schema import now
-from agentenv.catalog.shared import upsert
 from agentenv.errors import InvalidRequest, TooLarge
-from agentenv.snapshots import names
-from agentenv.snapshots.names import Tagged
-from agentenv.snapshots.tree import MOST_SHOWN, Branch
+from agentenv.storage.catalog import owners
+from agentenv.storage.catalog.cluster_schema import ancestry, entries, placements
+from agentenv.storage.catalog.owners import Quota
+from agentenv.storage.catalog.paging import Page, PageRequest, fetch_page
+from agentenv.storage.catalog.schema import now
+from agentenv.storage.catalog.shared import upsert
+from agentenv.storage.snapshots import names
+from agentenv.storage.snapshots.names import NamedSnapshot
+from agentenv.storage.snapshots.tree import MAX_LISTED, Branch
 
 _IS_TAKEN = entries.c.recipe.is_(None)
 
@@ -24,7 +24,7 @@ _IS_TAKEN = entries.c.recipe.is_(None)
 class Entry:
     """A tag, as the node that set it has it."""
 
-    tagged: Tagged
+    tagged: NamedSnapshot
     is_published: bool
     platform: dict[str, Any] | None
     # Its nearest named ancestor.
@@ -39,8 +39,8 @@ def _own() -> ColumnElement[bool]:
     return (entries.c.owner == owners.current.get()) & is_fresh
 
 
-def tagged_of(row: Row[Any]) -> Tagged:
-    return Tagged(**{each.name: getattr(row, each.name) for each in fields(Tagged)})
+def tagged_of(row: Row[Any]) -> NamedSnapshot:
+    return NamedSnapshot(**{each.name: getattr(row, each.name) for each in fields(NamedSnapshot)})
 
 
 def _add_ancestry(db: Connection, entry: Entry) -> None:
@@ -101,9 +101,9 @@ def usage(db: Connection, owner: str) -> dict[Quota, int]:
     }
 
 
-def list_taken(
+def list_user_snapshots(
     db: Connection, sandbox_id: str | None, reference: str | None, request: PageRequest
-) -> Page[Tagged]:
+) -> Page[NamedSnapshot]:
     query = select(entries).where(_IS_TAKEN, _own())
     if sandbox_id:
         query = query.filter_by(sandbox_id=sandbox_id)
@@ -133,10 +133,10 @@ def tree(
     ids = family.with_only_columns(ancestry.c.snapshot_id)
     query = select(entries).where(entries.c.snapshot_id.in_(ids), _IS_TAKEN, _own())
     if (
-        len(rows := db.execute(query.order_by(entries.c.created_at).limit(MOST_SHOWN + 1)).all())
-        > MOST_SHOWN
+        len(rows := db.execute(query.order_by(entries.c.created_at).limit(MAX_LISTED + 1)).all())
+        > MAX_LISTED
     ):
-        raise TooLarge(f"the tree has over {MOST_SHOWN} snapshots; ask for one sandbox's")
+        raise TooLarge(f"the tree has over {MAX_LISTED} snapshots; ask for one sandbox's")
     links, branches = {row.snapshot_id: row for row in db.execute(family)}, dict[str, Branch]()
     for row in rows:
         branches.setdefault(row.snapshot_id, Branch([])).tags.append(tagged_of(row))

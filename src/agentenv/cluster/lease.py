@@ -6,9 +6,9 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from agentenv.catalog.shared import SharedDatabase
 from agentenv.cluster import nodes
 from agentenv.errors import AenvError
+from agentenv.storage.catalog.shared import SharedDatabase
 
 log = logging.getLogger(__name__)
 

@@ -8,14 +8,14 @@ from typing import Any, Self
 
 from sqlalchemy import ColumnElement, Connection, Row, Select, select, update
 
-from agentenv.catalog.cluster_schema import homes, nodes
-from agentenv.catalog.schema import facts
-from agentenv.catalog.shared import clock, upsert
 from agentenv.errors import ClusterUnreachable
-from agentenv.vmm.interface import Platform
+from agentenv.storage.catalog.cluster_schema import homes, nodes
+from agentenv.storage.catalog.schema import facts
+from agentenv.storage.catalog.shared import clock, upsert
+from agentenv.storage.snapshots.manifest import Platform
 
 
-class State(StrEnum):
+class NodeState(StrEnum):
     READY = auto()
     # It is sent nothing new.
     DRAINING = auto()
@@ -24,11 +24,11 @@ class State(StrEnum):
 
 
 @dataclass(frozen=True)
-class Member:
+class NodeRecord:
     id: str
     url: str
     authority: str | None
-    state: State
+    state: NodeState
     room: int
     load: float
     platforms: list[dict[str, Any]]
@@ -36,7 +36,7 @@ class Member:
     @classmethod
     def of(cls, row: Row[Any]) -> Self:
         capacity = row.room, row.load, row.platforms
-        return cls(row.id, row.url, row.authority, State(row.state), *capacity)
+        return cls(row.id, row.url, row.authority, NodeState(row.state), *capacity)
 
     def __str__(self) -> str:
         return f"node {self.id[:12]}"
@@ -55,27 +55,27 @@ def ticket_of(text: str) -> int:
 
 
 def is_ready(db: Connection) -> ColumnElement[bool]:
-    return (nodes.c.state == State.READY) & (nodes.c.lease_until > clock(db))
+    return (nodes.c.state == NodeState.READY) & (nodes.c.lease_until > clock(db))
 
 
-def find(db: Connection, node_id: str | None) -> Member | None:
+def find(db: Connection, node_id: str | None) -> NodeRecord | None:
     """Unless it is gone."""
-    query = MEMBERS.where(nodes.c.id == node_id, nodes.c.state != State.GONE)
-    return Member.of(row) if node_id and (row := db.execute(query).first()) else None
+    query = MEMBERS.where(nodes.c.id == node_id, nodes.c.state != NodeState.GONE)
+    return NodeRecord.of(row) if node_id and (row := db.execute(query).first()) else None
 
 
-def present(db: Connection) -> list[Member]:
-    return list(map(Member.of, db.execute(MEMBERS.where(nodes.c.state != State.GONE))))
+def present(db: Connection) -> list[NodeRecord]:
+    return list(map(NodeRecord.of, db.execute(MEMBERS.where(nodes.c.state != NodeState.GONE))))
 
 
 def gone_among(db: Connection, node_ids: Collection[str]) -> list[str]:
-    query = select(nodes.c.id).filter_by(state=State.GONE).where(nodes.c.id.in_(node_ids))
+    query = select(nodes.c.id).filter_by(state=NodeState.GONE).where(nodes.c.id.in_(node_ids))
     return list(db.scalars(query))
 
 
 def reports(db: Connection) -> list[dict[str, Any]]:
     query = select(nodes, (nodes.c.lease_until > clock(db)).label("is_heard"))
-    rows = db.execute(query.where(nodes.c.state != State.GONE).order_by(nodes.c.id))
+    rows = db.execute(query.where(nodes.c.state != NodeState.GONE).order_by(nodes.c.id))
     return [
         row.report | {"status": row.state if row.is_heard else "unhealthy", "url": row.url}
         for row in rows
@@ -93,7 +93,7 @@ def enter(db: Connection, node_id: str, seconds: float, values: dict[str, Any]) 
 
 def renew(db: Connection, node_id: str, seconds: float, values: dict[str, Any]) -> bool:
     """False if it has been given up."""
-    change = update(nodes).where(nodes.c.id == node_id, nodes.c.state != State.GONE)
+    change = update(nodes).where(nodes.c.id == node_id, nodes.c.state != NodeState.GONE)
     until = clock(db) + round(seconds * 10**6)
     return bool(db.execute(change.values(lease_until=until, **values)).rowcount)
 
@@ -101,13 +101,15 @@ def renew(db: Connection, node_id: str, seconds: float, values: dict[str, Any]) 
 def require_lease(db: Connection, node_id: str) -> None:
     """The fence. Nobody can give the node up until this transaction has ended."""
     query = select(nodes.c.state).filter_by(id=node_id).with_for_update(read=True, key_share=True)
-    if db.scalar(query) in (None, State.GONE):
+    if db.scalar(query) in (None, NodeState.GONE):
         raise ClusterUnreachable("this node has lost its lease, and is joining again")
 
 
 def lapsed(db: Connection, node_id: str | None = None) -> list[str]:
     """With an ID, only that one, which cannot renew its lease until the transaction has ended."""
-    query = select(nodes.c.id).where(nodes.c.state != State.GONE, nodes.c.lease_until < clock(db))
+    query = select(nodes.c.id).where(
+        nodes.c.state != NodeState.GONE, nodes.c.lease_until < clock(db)
+    )
     return list(db.scalars(query.filter_by(id=node_id).with_for_update() if node_id else query))
 
 

@@ -6,25 +6,25 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, delete, exists, func, insert, or_, select, update
 
-from agentenv.catalog import owners
-from agentenv.catalog.cluster_schema import placement_metadata, placements
-from agentenv.catalog.owners import Quota
-from agentenv.catalog.paging import Page, PageRequest, fetch_page
-from agentenv.catalog.schema import api_keys
-from agentenv.catalog.schema import endings as ended_sandboxes
-from agentenv.catalog.shared import upsert
 from agentenv.cluster import nodes
-from agentenv.errors import Elsewhere, NotRunning
-from agentenv.sandboxes import endings, records
-from agentenv.sandboxes.endings import Ending
-from agentenv.sandboxes.offers import SANDBOX
-from agentenv.sandboxes.records import Filter, Sandbox, State
+from agentenv.errors import NotRunning, OnAnotherNode
+from agentenv.runtime import endings, records
+from agentenv.runtime.endings import Ending
+from agentenv.runtime.records import Sandbox, SandboxFilter, State
+from agentenv.runtime.repository_ownership import SANDBOX_JSON
+from agentenv.storage.catalog import owners
+from agentenv.storage.catalog.cluster_schema import placement_metadata, placements
+from agentenv.storage.catalog.owners import Quota
+from agentenv.storage.catalog.paging import Page, PageRequest, fetch_page
+from agentenv.storage.catalog.schema import api_keys
+from agentenv.storage.catalog.schema import endings as ended_sandboxes
+from agentenv.storage.catalog.shared import upsert
 
 _IS_FREE = (placements.c.state == State.PAUSED) & placements.c.is_published
 
 
 @dataclass(frozen=True)
-class Standing:
+class SandboxStatus:
     """A sandbox, as its node has it."""
 
     sandbox: Sandbox
@@ -35,20 +35,22 @@ class Standing:
 
 
 def sandbox_of(row: Row[Any]) -> Sandbox:
-    return SANDBOX.validate_python(row.record)
+    return SANDBOX_JSON.validate_python(row.record)
 
 
-def values_of(node_id: str, standing: Standing) -> dict[str, Any]:
+def values_of(node_id: str, standing: SandboxStatus) -> dict[str, Any]:
     sandbox, spec = standing.sandbox, standing.sandbox.spec
     # Its variables may be secrets, and no list shows them.
-    record = SANDBOX.dump_python(replace(sandbox, spec=replace(spec, environment={})), mode="json")
+    record = SANDBOX_JSON.dump_python(
+        replace(sandbox, spec=replace(spec, environment={})), mode="json"
+    )
     values = {name: getattr(spec, name) for name in ("owner", "template_id", "alias", "vcpus")}
     values |= {name: getattr(sandbox, name) for name in ("state", "started_at", "expires_at")}
     values |= {name: value for name, value in vars(standing).items() if name != "sandbox"}
     return values | {"node_id": node_id, "memory_mib": spec.memory_mib, "record": record}
 
 
-def _add(db: Connection, node_id: str, standing: Standing) -> bool:
+def _add(db: Connection, node_id: str, standing: SandboxStatus) -> bool:
     """Unless it is there, or has ended."""
     sandbox = standing.sandbox
     if db.scalar(select(exists().where(ended_sandboxes.c.sandbox_id == sandbox.id))):
@@ -63,7 +65,7 @@ def _add(db: Connection, node_id: str, standing: Standing) -> bool:
     return True
 
 
-def put(db: Connection, node_id: str, standing: Standing) -> bool:
+def put(db: Connection, node_id: str, standing: SandboxStatus) -> bool:
     """False if it is another node's. The node has made sure of its lease."""
     # A node that has only read it from the repository takes nothing by that.
     is_taken = [] if standing.is_published else [_IS_FREE]
@@ -86,7 +88,7 @@ def usage(db: Connection, owner: str, but_sandbox: str = "") -> dict[Quota, int]
     return {**dict(running), Quota.SANDBOXES: sum(each[0] for each in totals.values())}
 
 
-def claim(db: Connection, node_id: str, standing: Standing, more: dict[Quota, int]) -> None:
+def claim(db: Connection, node_id: str, standing: SandboxStatus, more: dict[Quota, int]) -> None:
     """Before a node runs it. Afterwards no other can, unless this one publishes it again."""
     sandbox = standing.sandbox
     nodes.require_lease(db, node_id)
@@ -98,7 +100,7 @@ def claim(db: Connection, node_id: str, standing: Standing, more: dict[Quota, in
     if not put(db, node_id, standing):
         if ended := endings.find(db, sandbox.id):
             raise NotRunning(sandbox.id, str(ended.ending))
-        raise Elsewhere(
+        raise OnAnotherNode(
             f"sandbox {sandbox.id}, or one with its Idempotency-Key, is on another node"
         )
 
@@ -112,7 +114,7 @@ def end(db: Connection, node_id: str | None, sandbox_id: str, ending: Ending) ->
         endings.add(db, sandbox_id, owner, ending, node_id)
 
 
-def let_go(db: Connection, node_id: str, sandbox_id: str) -> None:
+def release(db: Connection, node_id: str, sandbox_id: str) -> None:
     """For one that the node neither has nor has ended: another has taken it, or it never began."""
     own = placements.c.id == sandbox_id, placements.c.node_id == node_id
     db.execute(update(placements).where(*own, _IS_FREE).values(node_id=None, is_moving=False))
@@ -133,6 +135,6 @@ def ids(db: Connection, node_id: str | None = None) -> list[str]:
     return list(db.scalars(query.filter_by(node_id=node_id) if node_id else query))
 
 
-def search(db: Connection, wanted: Filter, request: PageRequest) -> Page[Sandbox]:
+def search(db: Connection, wanted: SandboxFilter, request: PageRequest) -> Page[Sandbox]:
     query = records.matching(wanted, placements, placement_metadata)
     return fetch_page(db, query, (placements.c.started_at, placements.c.id), request, sandbox_of)

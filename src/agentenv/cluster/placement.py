@@ -7,11 +7,11 @@ from typing import Any
 
 from sqlalchemy import Connection, delete, update
 
-from agentenv.catalog.cluster_schema import holdings, nodes
-from agentenv.catalog.schema import now
-from agentenv.catalog.shared import upsert
-from agentenv.cluster.nodes import MEMBERS, Member, is_ready, ticket_of
+from agentenv.cluster.nodes import MEMBERS, NodeRecord, is_ready, ticket_of
 from agentenv.errors import IncompatibleSnapshot, NoNode
+from agentenv.storage.catalog.cluster_schema import holdings, nodes
+from agentenv.storage.catalog.schema import now
+from agentenv.storage.catalog.shared import upsert
 
 _SAMPLE = 8
 # How much more loaded a node that has the data may be, and still be taken.
@@ -22,7 +22,7 @@ _KEPT = 24 * 3600 * 10**6
 
 
 @dataclass(frozen=True)
-class Need:
+class Requirements:
     # The snapshot or the image whose data it starts from. None if every node has that.
     subject: str | None = None
     # A node that is known to have it.
@@ -32,27 +32,29 @@ class Need:
     but: Collection[str] = ()
 
 
-def _ring(db: Connection, start: int) -> Iterator[list[Member]]:
+def _ring(db: Connection, start: int) -> Iterator[list[NodeRecord]]:
     """Ready nodes, a few at a time, once round."""
     query = MEMBERS.where(is_ready(db)).order_by(nodes.c.ticket).limit(_SAMPLE)
     for first, end in ((start, 1 << 62), (0, start)):
         while rows := db.execute(query.where(nodes.c.ticket.between(first, end - 1))).all():
-            yield list(map(Member.of, rows))
+            yield list(map(NodeRecord.of, rows))
             first = rows[-1].ticket + 1
 
 
-def _holders(db: Connection, need: Need) -> list[Member]:
-    found: list[Member] = []
+def _holders(db: Connection, need: Requirements) -> list[NodeRecord]:
+    found: list[NodeRecord] = []
     if need.subject:
         query = MEMBERS.join(holdings, holdings.c.node_id == nodes.c.id).where(is_ready(db))
         query = query.where(holdings.c.subject == need.subject).order_by(holdings.c.used_at.desc())
-        found += map(Member.of, db.execute(query.limit(_SAMPLE)))
+        found += map(NodeRecord.of, db.execute(query.limit(_SAMPLE)))
     if need.holder:
-        found += map(Member.of, db.execute(MEMBERS.where(is_ready(db), nodes.c.id == need.holder)))
+        found += map(
+            NodeRecord.of, db.execute(MEMBERS.where(is_ready(db), nodes.c.id == need.holder))
+        )
     return found
 
 
-def any_node(db: Connection, but: Collection[str] = ()) -> Member:
+def any_node(db: Connection, but: Collection[str] = ()) -> NodeRecord:
     """For a request that starts nothing."""
     for members in _ring(db, random.getrandbits(56)):
         if usable := [each for each in members if each.id not in but]:
@@ -60,11 +62,11 @@ def any_node(db: Connection, but: Collection[str] = ()) -> Member:
     raise NoNode("the cluster has no node that is ready")
 
 
-def _best(db: Connection, need: Need) -> Member:
+def _best(db: Connection, need: Requirements) -> NodeRecord:
     holders = _holders(db, need)
-    seen, others = list(holders), list[Member]()
+    seen, others = list(holders), list[NodeRecord]()
 
-    def fits(member: Member) -> bool:
+    def fits(member: NodeRecord) -> bool:
         return member.id not in need.but and member.can_restore(need.platform)
 
     # All who ask for new data at once begin at one place, so that it is pulled or built once.
@@ -85,7 +87,7 @@ def _best(db: Connection, need: Need) -> Member:
     return min(candidates, key=lambda m: (m.room <= 0, m.load - _WORTH_OF_DATA * (m in favoured)))
 
 
-def choose(db: Connection, need: Need, *, must_have_room: bool = False) -> Member:
+def choose(db: Connection, need: Requirements, *, must_have_room: bool = False) -> NodeRecord:
     """If none has room, the sandbox queues on the least loaded."""
     take = update(nodes).values(room=nodes.c.room - 1, load=nodes.c.load + _LOAD_OF_ONE)
     while (chosen := _best(db, need)).room > 0:

@@ -6,18 +6,19 @@ import time
 
 from sqlalchemy import Connection, delete, select, update
 
-from agentenv.catalog.cluster_schema import entries, holdings, nodes, placements
-from agentenv.catalog.schema import endings as ended_sandboxes
-from agentenv.catalog.schema import now
-from agentenv.catalog.shared import SharedDatabase
 from agentenv.cluster import catalog, ownership, placement
-from agentenv.cluster.nodes import State, lapsed
+from agentenv.cluster.nodes import NodeState, lapsed
 from agentenv.errors import AenvError
-from agentenv.host.tasks import each_of
-from agentenv.repository import documents
-from agentenv.repository.documents import Commit, Turn
-from agentenv.repository.store import Repository
-from agentenv.sandboxes import endings, journal, records
+from agentenv.runtime import endings, records
+from agentenv.runtime.telemetry import journal
+from agentenv.storage.catalog.cluster_schema import entries, holdings, nodes, placements
+from agentenv.storage.catalog.schema import endings as ended_sandboxes
+from agentenv.storage.catalog.schema import now
+from agentenv.storage.catalog.shared import SharedDatabase
+from agentenv.storage.repository import documents
+from agentenv.storage.repository.documents import Commit, OwnershipRecord
+from agentenv.storage.repository.store import Repository
+from agentenv.tasks import map_bounded
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ _AT_ONCE = 8
 
 def give_up(db: Connection, node_id: str) -> None:
     """What it had paused or taken stays, with no node, until the repository has been asked."""
-    db.execute(update(nodes).filter_by(id=node_id).values(state=State.GONE))
+    db.execute(update(nodes).filter_by(id=node_id).values(state=NodeState.GONE))
     running = select(placements.c.id).filter_by(node_id=node_id, state=records.State.RUNNING)
     for sandbox_id in db.scalars(running).all():
         ownership.end(db, None, sandbox_id, endings.NODE_LOST)
@@ -46,7 +47,11 @@ def _give_up_if_lapsed(db: Connection, node_id: str) -> bool:
 def _tidy(db: Connection) -> None:
     placement.forget_old_holdings(db)
     catalog.forget_what_has_gone(db)
-    db.execute(delete(ended_sandboxes).where(ended_sandboxes.c.ended_at < now() - journal.KEPT))
+    db.execute(
+        delete(ended_sandboxes).where(
+            ended_sandboxes.c.ended_at < now() - journal.RETENTION_MICROSECONDS
+        )
+    )
 
 
 def _end_expired(db: Connection) -> None:
@@ -62,7 +67,7 @@ class Reaper:
 
     async def _settle_sandbox(self, sandbox_id: str) -> None:
         keys = await self._repository.keys(f"{documents.SANDBOXES}{sandbox_id}/")
-        turns = [turn for key in keys if (turn := Turn.of(key))]
+        turns = [turn for key in keys if (turn := OwnershipRecord.of(key))]
         orphan = {"id": sandbox_id, "node_id": None, "is_published": False}
 
         def work(db: Connection) -> None:
@@ -94,9 +99,9 @@ class Reaper:
             **orphan
         )
         ids = await self._database.run(lambda db: db.scalars(sandboxes).all())
-        await each_of(self._settle_sandbox, ids, _AT_ONCE)
+        await map_bounded(self._settle_sandbox, ids, _AT_ONCE)
         found = await self._database.run(lambda db: db.execute(tags).tuples().all())
-        await each_of(self._settle_tag, found, _AT_ONCE)
+        await map_bounded(self._settle_tag, found, _AT_ONCE)
 
     async def run(self) -> None:
         # Nodes could not renew their leases while the database was away, and get a whole new one.

@@ -25,8 +25,8 @@ log = logging.getLogger(__name__)
 
 DEFAULT_HOME = "/var/lib/aenv"
 MOST_VCPUS = 64
-LEAST_MEMORY_MIB = 128
-LARGEST_DISK_MIB = 4 * 1024 * 1024
+MIN_MEMORY_MIB = 128
+MAX_DISK_MIB = 4 * 1024 * 1024
 # A batch system may give this process only a few of the host's.
 CPUS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -83,8 +83,8 @@ class NetworkRateLimit(_RateLimit):
 
 class MachineSettings(_Section):
     vcpu_count: Annotated[int, Field(ge=1, le=MOST_VCPUS)] = 2
-    mem_size_mib: Annotated[int, Field(ge=LEAST_MEMORY_MIB)] = 512
-    disk_size_mib: Annotated[int, Field(ge=1024, le=LARGEST_DISK_MIB)] = 16384
+    mem_size_mib: Annotated[int, Field(ge=MIN_MEMORY_MIB)] = 512
+    disk_size_mib: Annotated[int, Field(ge=1024, le=MAX_DISK_MIB)] = 16384
     architecture: Annotated[str, Field(pattern="^(x86_64|aarch64)$")] = platform.machine()
     disk_rate_limit: DiskRateLimit = DiskRateLimit()
     network_rate_limit: NetworkRateLimit = NetworkRateLimit()
@@ -264,7 +264,7 @@ class SandboxSettings(_Section):
     reclaim_after_secs: Annotated[float, Field(ge=0, le=10**9)] = 60
 
 
-Goal = Literal["usable", "durable", "published"]
+Durability = Literal["usable", "durable", "published"]
 Gibibytes = Annotated[float, Field(ge=0.125, le=10**7)]
 Secret = Annotated[str | None, Field(min_length=1, repr=False)]
 
@@ -312,7 +312,7 @@ class PeerSettings(_Section):
 
 
 class SnapshotSettings(_Section):
-    wait_for: Goal = "usable"
+    wait_for: Durability = "usable"
     repository_backend: Literal["posix_fs", "oss"] = "posix_fs"
     publish_delay_secs: Annotated[float, Field(ge=0, le=10**9)] = 5
     cache_max_size_gb: Gibibytes = 100
@@ -412,7 +412,7 @@ class Settings(_Section):
         return self.backend.posix_fs.snapshot_store or self.home_path / "snapshot-store"
 
     @property
-    def largest_upload(self) -> int:
+    def max_upload_bytes(self) -> int:
         return self.machine.disk_size_mib << 20
 
     @property

@@ -40,7 +40,7 @@ class Access(Enum):
 
 
 @dataclass(frozen=True)
-class Shared:
+class BindMount:
     """A file, directory or device of the host's. It may lie under another process's root."""
 
     path: Path
@@ -64,7 +64,7 @@ def _change_mount(fd: int, path: bytes, flags: int, add: int, remove: int = 0) -
     call("syscall", _MOUNT_SETATTR, fd, path, flags, change, len(change))
 
 
-def _take(files: Mapping[str, Shared], stack: contextlib.ExitStack) -> dict[str, _Taken]:
+def _take(files: Mapping[str, BindMount], stack: contextlib.ExitStack) -> dict[str, _Taken]:
     """Makes mounts that are attached nowhere yet. Each can be made only from inside the namespace
     that has the file."""
 
@@ -119,7 +119,7 @@ def keep_mounts_private() -> None:
 
 
 def enter_new_root(
-    mountpoint: Path, files: Mapping[str, Shared], outputs: Iterable[str], first_uid: int
+    mountpoint: Path, files: Mapping[str, BindMount], outputs: Iterable[str], first_uid: int
 ) -> int:
     """Afterwards only `files` and the empty `outputs` exist. Returns the uid to run as: one that
     nobody has, unless there is only one."""
@@ -151,7 +151,7 @@ def enter_new_root(
     return uid
 
 
-def add_to_root(pid: int, files: Mapping[str, Shared]) -> None:
+def add_to_root(pid: int, files: Mapping[str, BindMount]) -> None:
     """For a program that is already running, and has met nothing hostile yet."""
     with contextlib.ExitStack() as stack:
         namespace = stack.enter_context(open(f"/proc/{pid}/ns/mnt", "rb", buffering=0))

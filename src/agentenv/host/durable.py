@@ -1,6 +1,7 @@
 """The one way to write something that must survive a crash of the host."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import shutil
@@ -9,7 +10,6 @@ from pathlib import Path
 
 from agentenv.host import probes
 from agentenv.host.linux import call
-from agentenv.host.sparse import allocated_ranges
 
 _STEP = 4 << 20
 _WRITE_AND_WAIT = 7
@@ -72,3 +72,24 @@ def locked(directory: Path, *, wait: bool) -> Iterator[None]:
         if probes.network_file_system(directory):
             fcntl.flock(stack.enter_context(open(directory / ".lock", "ab")), operation)
         yield
+
+
+_PUNCH_HOLE = 3
+
+
+def allocated_ranges(fd: int) -> Iterator[tuple[int, int]]:
+    """The start and end of each run of data."""
+    end = 0
+    while True:
+        try:
+            start = os.lseek(fd, end, os.SEEK_DATA)
+        except OSError as error:
+            if error.errno == errno.ENXIO:
+                return
+            raise
+        end = os.lseek(fd, start, os.SEEK_HOLE)
+        yield start, end
+
+
+def punch(fd: int, offset: int, length: int) -> None:
+    call("fallocate", fd, _PUNCH_HOLE, offset, length)

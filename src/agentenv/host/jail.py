@@ -16,13 +16,13 @@ from pathlib import Path
 from agentenv.errors import HostError, VmmError
 from agentenv.host import confinement, probes, seccomp
 from agentenv.host.cgroups import Cgroups, Limits, own_memory_group
-from agentenv.host.confinement import Shared
+from agentenv.host.confinement import BindMount
 from agentenv.host.namespaces import NetworkNamespace
 from agentenv.host.processes import Process
-from agentenv.host.tasks import in_thread
+from agentenv.tasks import in_thread
 
 
-def runtime_of(binary: Path) -> dict[str, Shared]:
+def runtime_of(binary: Path) -> dict[str, BindMount]:
     """A program and the directories of its libraries, under the names that it will look for."""
     variables = probes.loader_variables()
     listing = subprocess.run(["ldd", binary], capture_output=True, text=True, env=variables).stdout
@@ -31,7 +31,7 @@ def runtime_of(binary: Path) -> dict[str, Shared]:
         paths |= {library.parent, library.parent.resolve(), library.resolve().parent}
     if len(paths) > 1:
         paths.add(Path("/etc/ld.so.cache"))
-    return {os.path.normpath(path): Shared(path) for path in paths if path.exists()}
+    return {os.path.normpath(path): BindMount(path) for path in paths if path.exists()}
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Program:
     """It runs in its jail's root, so its arguments name files as `files` and `outputs` do."""
 
     arguments: Sequence[str]
-    files: Mapping[str, Shared]
+    files: Mapping[str, BindMount]
     # Empty files that it can write but not replace.
     outputs: Sequence[str] = ()
     pass_fds: Sequence[int] = ()
@@ -101,9 +101,11 @@ class Jail:
         with contextlib.suppress(OSError):
             Path(f"/proc/{self.process.pid}/oom_score_adj").write_text("500")
 
-    async def share(self, files: Mapping[str, Shared]) -> None:
+    async def share(self, files: Mapping[str, BindMount]) -> None:
         with _translating("give a VMM its files"):
-            await in_thread(lambda: confinement.add_to_root(self.process.pid, files), spoils=True)
+            await in_thread(
+                lambda: confinement.add_to_root(self.process.pid, files), dedicated_thread=True
+            )
 
     async def limit(self, limits: Limits) -> None:
         with _translating("limit a VMM"):

@@ -33,7 +33,7 @@ def loader_variables() -> dict[str, str]:
     return {"LD_LIBRARY_PATH": ":".join(places)} if places and is_rootless() else {}
 
 
-def how_to_get(package: str) -> str:
+def install_hint(package: str) -> str:
     if is_rootless():
         return f"unpack the package {package}, as docs/without-root.md shows"
     return f"run: apt-get install {package}"

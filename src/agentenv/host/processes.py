@@ -11,9 +11,10 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Self
 
+from agentenv import failpoints
 from agentenv.errors import HostError, VmmError
 from agentenv.host import probes
-from agentenv.host.tasks import in_thread
+from agentenv.tasks import in_thread
 
 # Each carries its own directory in its environment. Unlike a pid file, that is there from the
 # first instruction, and can never point at a stranger.
@@ -85,11 +86,12 @@ class Process:
             child.kill()
             child.wait()
 
-        try:
-            child = await in_thread(spawn, undo=undo, spoils=prepare is not None)
-        except OSError as error:
-            raise HostError(f"cannot start {arguments[0]}: {error}") from error
-        return cls(child.pid, directory, child)
+        with failpoints.step("process.start"):
+            try:
+                child = await in_thread(spawn, undo=undo, dedicated_thread=prepare is not None)
+            except OSError as error:
+                raise HostError(f"cannot start {arguments[0]}: {error}") from error
+            return cls(child.pid, directory, child)
 
     @classmethod
     def find_under(cls, root: Path) -> Iterator[Self]:
@@ -118,11 +120,14 @@ class Process:
         self.signal(signal.SIGSTOP if self._suspensions else signal.SIGCONT)
 
     async def kill(self) -> None:
-        self.signal(signal.SIGKILL)
-        try:
-            await asyncio.wait_for(self.exited.wait(), _KILL_SECONDS)
-        except TimeoutError:
-            raise HostError(f"process {self.pid} is stuck in the kernel and does not die") from None
+        with failpoints.step("process.kill"):
+            self.signal(signal.SIGKILL)
+            try:
+                await asyncio.wait_for(self.exited.wait(), _KILL_SECONDS)
+            except TimeoutError:
+                raise HostError(
+                    f"process {self.pid} is stuck in the kernel and does not die"
+                ) from None
 
     async def kill_with_children(self) -> None:
         children = []
@@ -140,7 +145,7 @@ class Process:
                 stack.callback(os.close, fd := os.open(f"/proc/{self.pid}", os.O_PATH))
                 signal.pidfd_send_signal(-1 if self.exited.is_set() else self._pidfd, 0)
             except OSError:
-                raise VmmError(f"the VMM has ended: {self.last_words()}") from None
+                raise VmmError(f"the VMM has ended: {self.exit_summary()}") from None
             yield f"/proc/{os.getpid()}/fd/{fd}"
 
     def private_bytes(self) -> int:
@@ -161,7 +166,7 @@ class Process:
         """None while it runs, and if an earlier server started it."""
         return self._child.returncode if self._child else None
 
-    def last_words(self) -> str:
+    def exit_summary(self) -> str:
         """How it ended, and the end of its log."""
         status, parts = self.status, []
         if status is not None:

@@ -31,7 +31,7 @@ def library() -> ctypes.CDLL:
     try:
         found = ctypes.CDLL("libseccomp.so.2")
     except OSError:
-        raise HostError(f"libseccomp is missing; {probes.how_to_get('libseccomp2')}") from None
+        raise HostError(f"libseccomp is missing; {probes.install_hint('libseccomp2')}") from None
     found.seccomp_init.restype = ctypes.c_void_p
     return found
 

@@ -27,7 +27,7 @@ _SWITCHES = (
 
 
 @cache
-def obstacle() -> str | None:
+def why_unavailable() -> str | None:
     """Why this user cannot have one, and what would help."""
     trial = subprocess.run(_THIS_MODULE, capture_output=True, text=True, errors="replace")
     if not trial.returncode:
@@ -41,10 +41,10 @@ def obstacle() -> str | None:
 def can_enter() -> bool:
     """False too where there is no need, or it has been done."""
     has_entered = probes.is_rootless() and os.geteuid() == 0
-    return not (probes.is_privileged() or has_entered or obstacle())
+    return not (probes.is_privileged() or has_entered or why_unavailable())
 
 
-def run_again_inside(runtime: Path) -> None:
+def reexec_inside(runtime: Path) -> None:
     """Does not return. If a killed server has left processes in `runtime`, it joins theirs."""
     # In there, the password file would give root's.
     os.environ.setdefault("HOME", os.path.expanduser("~"))

@@ -1,1 +1,1 @@
-"""Builds templates."""
+"""Builds templates from images and Dockerfiles."""

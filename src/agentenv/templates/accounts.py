@@ -5,41 +5,41 @@ import itertools
 import re
 from collections.abc import AsyncIterator
 
-from agentenv.errors import BuildError, GuestRefusal
-from agentenv.guest import files
-from agentenv.guest.files import Member
-from agentenv.guest.link import Link
-from agentenv.images.debian import USER
+from agentenv.errors import BuildError, GuestError
+from agentenv.runtime.guest import files
+from agentenv.runtime.guest.client import EnvdClient
+from agentenv.runtime.guest.files import Member
+from agentenv.templates.dependencies.debian import USER
 
 _FIRST_UID = 1000
 _ROOTS = {"passwd": b"root:x:0:0:root:/root:/bin/sh\n", "group": b"root:x:0:\n"}
 
 
-async def _put(link: Link, owner: str, member: Member, content: bytes = b"") -> None:
+async def _put(envd: EnvdClient, owner: str, member: Member, content: bytes = b"") -> None:
     async def pieces() -> AsyncIterator[Member | bytes]:
         yield member
         yield content
 
-    await files.unpack(link, owner, pieces())
+    await files.unpack(envd, owner, pieces())
 
 
-async def _append(link: Link, name: str, content: bytes | None, line: str) -> None:
+async def _append(envd: EnvdClient, name: str, content: bytes | None, line: str) -> None:
     path, owner, mode = f"/etc/{name}", "root", 0o100644
     if content is not None:
-        entry = await files.stat(link, "root", path)
+        entry = await files.stat(envd, "root", path)
         owner, mode = f"{entry.owner}:{entry.group}", entry.target_mode
     lines = (content or _ROOTS.get(name, b"")).splitlines()
-    await _put(link, owner, Member(path, mode, 0), b"\n".join([*lines, line.encode(), b""]))
+    await _put(envd, owner, Member(path, mode, 0), b"\n".join([*lines, line.encode(), b""]))
 
 
-async def ensure_user(link: Link, user: str) -> None:
+async def ensure_user(envd: EnvdClient, user: str) -> None:
     """E2B's own user also gets sudo without a password, for wherever sudo is or will be."""
     name = user.partition(":")[0]
     if name.isdecimal() or name == "root":
         return
     if not re.fullmatch(r"[A-Za-z_][\w.-]{0,31}", name, re.ASCII):
         raise BuildError(f"{user[:100]!r} is not a user's name")
-    found = {each: await files.read_small(link, f"/etc/{each}") for each in (*_ROOTS, "shadow")}
+    found = {each: await files.read_small(envd, f"/etc/{each}") for each in (*_ROOTS, "shadow")}
     users, groups = (
         dict(re.findall(rb"^([^:\n]+):[^:\n]*:(\d+)", found[each] or b"", re.MULTILINE))
         for each in _ROOTS
@@ -48,17 +48,17 @@ async def ensure_user(link: Link, user: str) -> None:
         taken = set(map(int, (*users.values(), *groups.values())))
         uid = next(each for each in itertools.count(_FIRST_UID) if each not in taken)
         gid, shell = int(groups.get(name.encode(), uid)), "/bin/sh"
-        with contextlib.suppress(GuestRefusal):
-            shell = (await files.stat(link, "root", "/bin/bash")).path
+        with contextlib.suppress(GuestError):
+            shell = (await files.stat(envd, "root", "/bin/bash")).path
         await _append(
-            link, "passwd", found["passwd"], f"{name}:x:{uid}:{gid}::/home/{name}:{shell}"
+            envd, "passwd", found["passwd"], f"{name}:x:{uid}:{gid}::/home/{name}:{shell}"
         )
         if name.encode() not in groups:
-            await _append(link, "group", found["group"], f"{name}:x:{gid}:")
+            await _append(envd, "group", found["group"], f"{name}:x:{gid}:")
         if found["shadow"] is not None:
-            await _append(link, "shadow", found["shadow"], f"{name}:!:::::::")
-        await _put(link, "root", Member("/home", 0o40755, 0))
-        await _put(link, name, Member(f"/home/{name}", 0o40755, 0))
+            await _append(envd, "shadow", found["shadow"], f"{name}:!:::::::")
+        await _put(envd, "root", Member("/home", 0o40755, 0))
+        await _put(envd, name, Member(f"/home/{name}", 0o40755, 0))
     if name == USER:
         rule = f"{name} ALL=(ALL:ALL) NOPASSWD: ALL\n".encode()
-        await _put(link, "root", Member(f"/etc/sudoers.d/{name}", 0o100440, 0), rule)
+        await _put(envd, "root", Member(f"/etc/sudoers.d/{name}", 0o100440, 0), rule)

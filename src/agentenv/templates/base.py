@@ -6,16 +6,15 @@ from sqlalchemy import Connection
 
 from agentenv.config import MachineSettings
 from agentenv.errors import NotFound, SnapshotLost
-from agentenv.images import debian
-from agentenv.images.dependencies import Dependencies
-from agentenv.images.tools import Progress
-from agentenv.sandboxes.booting import boot_and_snapshot, check_size
-from agentenv.sandboxes.host import Host
-from agentenv.snapshots import names
-from agentenv.snapshots.holds import Hold
-from agentenv.snapshots.manifest import DEFAULT_PATH, GuestDefaults, Role
-from agentenv.snapshots.store import SnapshotStore
-from agentenv.vmm.interface import MachineSize
+from agentenv.runtime.booting import boot_and_snapshot, check_size
+from agentenv.runtime.context import RuntimeContext
+from agentenv.storage.snapshots import names
+from agentenv.storage.snapshots.manifest import DEFAULT_PATH, GuestDefaults, MachineSize, Role
+from agentenv.storage.snapshots.refs import SnapshotRef
+from agentenv.storage.snapshots.store import SnapshotStore
+from agentenv.templates.dependencies import debian
+from agentenv.templates.dependencies.cache import Dependencies
+from agentenv.templates.dependencies.tools import Progress
 
 DEFAULTS = GuestDefaults(
     user=debian.USER,
@@ -26,7 +25,9 @@ DEFAULTS = GuestDefaults(
 )
 
 
-async def base_disk(store: SnapshotStore, dependencies: Dependencies, size: MachineSize) -> Hold:
+async def base_disk(
+    store: SnapshotStore, dependencies: Dependencies, size: MachineSize
+) -> SnapshotRef:
     files = {
         Role.DISK: await store.layers.add_file(dependencies.base_layer),
         Role.MODULES: await store.layers.add_file(dependencies.kernel.modules_layer),
@@ -35,18 +36,21 @@ async def base_disk(store: SnapshotStore, dependencies: Dependencies, size: Mach
 
 
 async def ensure_base(
-    host: Host, dependencies: Dependencies, machine: MachineSettings, progress: Progress
+    runtime: RuntimeContext,
+    dependencies: Dependencies,
+    machine: MachineSettings,
+    progress: Progress,
 ) -> None:
     """Builds it if it is missing, or if envd, the kernel, its size or the VMM has changed."""
-    store = host.store
+    store = runtime.store
     size = MachineSize(vcpus=machine.vcpu_count, memory_mib=machine.mem_size_mib)
-    check_size(host, size)
-    recipe = dependencies.fingerprint(host.boot_files)
+    check_size(runtime, size)
+    recipe = dependencies.fingerprint(runtime.boot_files)
     with contextlib.suppress(NotFound, SnapshotLost):
         tagged = await store.database.run(names.resolve, names.BASE)
         manifest = await store.manifest(tagged.snapshot_id)
         saved = manifest.platform
-        restorable = saved and host.drivers.default.platform.can_restore(saved)
+        restorable = saved and runtime.drivers.default.platform.can_restore(saved)
         if restorable and (tagged.recipe, manifest.size) == (recipe, size):
             return
 
@@ -56,4 +60,4 @@ async def ensure_base(
         names.bind(db, names.BASE, snapshot_id, recipe=recipe)
 
     with await base_disk(store, dependencies, size) as disk:
-        (await boot_and_snapshot(host, disk.id, record, is_template=True)).release()
+        (await boot_and_snapshot(runtime, disk.id, record, is_template=True)).release()

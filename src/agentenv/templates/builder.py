@@ -4,27 +4,26 @@ import contextlib
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from agentenv.catalog.schema import now
-from agentenv.errors import naming
-from agentenv.guest import usage
-from agentenv.images.debian import USER
-from agentenv.images.logins import Login
-from agentenv.programs import ARCHITECTURES
-from agentenv.sandboxes.booting import reboot, watched
-from agentenv.sandboxes.host import Host
-from agentenv.sandboxes.microvm import MicroVm
-from agentenv.snapshots import cache, names
-from agentenv.snapshots.holds import Hold
-from agentenv.snapshots.manifest import Manifest
-from agentenv.snapshots.store import Change
-from agentenv.templates import workshop
+from agentenv.errors import prefix_errors
+from agentenv.host.programs import ARCHITECTURES
+from agentenv.runtime.booting import reboot, while_vm_runs
+from agentenv.runtime.context import RuntimeContext
+from agentenv.runtime.guest import usage
+from agentenv.runtime.microvm import MicroVm
+from agentenv.storage.catalog.schema import now
+from agentenv.storage.snapshots import build_cache, names
+from agentenv.storage.snapshots.manifest import MachineSize, Manifest
+from agentenv.storage.snapshots.refs import SnapshotRef
+from agentenv.storage.snapshots.store import ManifestChange
+from agentenv.templates import build_vm
 from agentenv.templates.accounts import ensure_user
 from agentenv.templates.copying import Uploads
+from agentenv.templates.dependencies.debian import USER
 from agentenv.templates.images import Images
+from agentenv.templates.oci.logins import Login
 from agentenv.templates.records import Line
-from agentenv.templates.sizes import Templates, grown
-from agentenv.templates.steps import Performer, Scope, Step
-from agentenv.vmm.interface import MachineSize
+from agentenv.templates.resolver import TemplateResolver, grown
+from agentenv.templates.steps import Scope, Step, StepExecutor
 
 _E2B_BASES = ("e2bdev/base", "e2bdev/base:latest", "docker.io/e2bdev/base:latest")
 _MOST_OUTPUT = 4 << 20
@@ -76,12 +75,12 @@ class Log:
 class Builder:
     def __init__(
         self,
-        host: Host,
-        sources: tuple[Images, Templates, Uploads],
+        runtime: RuntimeContext,
+        sources: tuple[Images, TemplateResolver, Uploads],
         recipe: Recipe,
         log: Log,
     ) -> None:
-        self._host, self._store = host, host.store
+        self._runtime, self._store = runtime, runtime.store
         self._images, self._templates, self._uploads = sources
         self._recipe, self._log = recipe, log
         self._holds = contextlib.ExitStack()
@@ -94,13 +93,13 @@ class Builder:
         # The keys of the steps that have run. Stages that share steps share them even if forced.
         self._fresh: set[str] = set()
 
-    async def build(self) -> Hold:
+    async def build(self) -> SnapshotRef:
         *earlier, last = self._recipe.stages
         with self._holds:
             for number, stage in enumerate(earlier, 1):
                 title = f"stage {number} of {len(self._recipe.stages)}"
                 self._log.note(title.capitalize())
-                with naming(title):
+                with prefix_errors(title):
                     async with self._guest:
                         await self._build_stage(stage, is_source=True)
                 self._stage_disks.append(self._disk_id)
@@ -111,7 +110,7 @@ class Builder:
                 await self._build_stage(last, is_source=False)
                 self._log.step = "finalize"
                 lacking = await self._lacking_bytes()
-            with naming("the last boot"):
+            with prefix_errors("the last boot"):
                 return await self._finish(lacking)
 
     async def _build_stage(self, stage: Stage, *, is_source: bool) -> None:
@@ -119,12 +118,12 @@ class Builder:
         await self._begin(stage, is_source=is_source)
         if escape:
             await self._assume_dockers_defaults()
-        architecture = ARCHITECTURES[self._host.settings.machine.architecture].debian_name
+        architecture = ARCHITECTURES[self._runtime.settings.machine.architecture].debian_name
         scope = Scope(escape, architecture) if escape else None
         for number, step in enumerate(stage.steps, 1):
             self._log.step = str(number)
             title = f"step {number} of {len(stage.steps)} ({step})"
-            with naming(title):
+            with prefix_errors(title):
                 if work := await self._resolved(scope, step) if scope else step:
                     await self._take(number, title, work)
                 else:
@@ -143,16 +142,16 @@ class Builder:
             self._stage_archives[disk_id] = await self._guest.enter_async_context(packing)
         return self._stage_archives[disk_id]
 
-    async def _cached(self, number: int, key: str) -> Hold | None:
+    async def _cached(self, number: int, key: str) -> SnapshotRef | None:
         forced = self._recipe.forced_from
         if self._machine or (forced is not None and number >= forced and key not in self._fresh):
             return None
-        return await cache.find(self._store, key)
+        return await build_cache.find(self._store, key)
 
     async def _begin(self, stage: Stage, *, is_source: bool) -> None:
         image, template = stage.image, stage.template
         if image in _E2B_BASES:
-            image, template = self._host.settings.image.resolver.e2b_base_image, names.BASE
+            image, template = self._runtime.settings.image.resolver.e2b_base_image, names.BASE
         if image:
             self._log.note(f"Pulling {image}")
             # It was given for one image, and other stages' may be in other registries.
@@ -160,23 +159,23 @@ class Builder:
             disk = await self._images.disk(image, login, self._log.output)
             self._disk_id = self._holds.enter_context(disk).id
             if not self._recipe.escape:
-                with naming(f"image {image}"):
+                with prefix_errors(f"image {image}"):
                     await self._take(0, f"adding the account '{USER}'", None)
             return
         tagged, _ = await self._templates.hold(template or names.BASE, self._holds)
         self._log.note(f"Starting from {tagged.reference}")
         self._disk_id = tagged.snapshot_id
         if tagged.recipe is None or is_source:
-            disk = await workshop.clean_disk(self._host, tagged)
+            disk = await build_vm.clean_disk(self._runtime, tagged)
             self._disk_id = self._holds.enter_context(disk).id
         if self._recipe.escape and not stage.template:
             # The image that `base` stands in for names no user.
             await self._derive("rooted", lambda manifest: manifest.with_user({USER: ""}))
 
-    async def _derive(self, name: str, change: Change) -> None:
-        key = cache.key_of(name, self._disk_id)
-        result = await cache.find(self._store, key) or await self._store.derive(
-            self._disk_id, change, lambda db, snapshot_id: cache.put(db, key, snapshot_id)
+    async def _derive(self, name: str, change: ManifestChange) -> None:
+        key = build_cache.key_of(name, self._disk_id)
+        result = await build_cache.find(self._store, key) or await self._store.derive(
+            self._disk_id, change, lambda db, snapshot_id: build_cache.put(db, key, snapshot_id)
         )
         self._disk_id = self._holds.enter_context(result).id
 
@@ -190,30 +189,30 @@ class Builder:
 
     async def _guest_on_the_disk(self) -> MicroVm:
         self._machine = self._machine or await self._guest.enter_async_context(
-            workshop.workshop(self._host, self._disk_id, self._recipe.size, online=True)
+            build_vm.build_vm(self._runtime, self._disk_id, self._recipe.size, online=True)
         )
         return self._machine
 
     async def _take(self, number: int, title: str, step: Step | None) -> None:
-        key = cache.key_of("step", self._disk_id, step and step.facts)
+        key = build_cache.key_of("step", self._disk_id, step and step.facts)
         result = await self._cached(number, key)
         self._log.note(f"{title[0].upper()}{title[1:]}{': cached' if result else ''}")
         if not result:
             machine = await self._guest_on_the_disk()
-            seconds = self._host.settings.template.step_timeout_secs
+            seconds = self._runtime.settings.template.step_timeout_secs
             if step:
                 means = self._uploads, seconds, self._log.output, self._stage_archive
-                work = Performer(machine, *means).perform(step)
+                work = StepExecutor(machine, *means).perform(step)
             else:
-                work = ensure_user(machine.link, USER)
-            await watched(machine, work, seconds + _GRACE_SECONDS)
+                work = ensure_user(machine.envd, USER)
+            await while_vm_runs(machine, work, seconds + _GRACE_SECONDS)
             defaults = machine.defaults.model_copy(update={"user": machine.defaults.user or USER})
             machine.defaults = defaults
-            with await workshop.seal(machine) as sealed:
+            with await build_vm.seal(machine) as sealed:
                 result = await self._store.derive(
                     sealed.id,
                     lambda manifest: manifest.changed(defaults=defaults),
-                    lambda db, snapshot_id: cache.put(db, key, snapshot_id),
+                    lambda db, snapshot_id: build_cache.put(db, key, snapshot_id),
                 )
             self._fresh.add(key)
         self._disk_id = self._holds.enter_context(result).id
@@ -221,13 +220,13 @@ class Builder:
     async def _lacking_bytes(self) -> int:
         if not self._recipe.free_disk_mib:
             return 0
-        free = (await usage.measure((await self._guest_on_the_disk()).link)).disk_available
+        free = (await usage.measure((await self._guest_on_the_disk()).envd)).disk_available
         return max(0, (self._recipe.free_disk_mib << 20) - free)
 
-    async def _finish(self, lacking: int) -> Hold:
+    async def _finish(self, lacking: int) -> SnapshotRef:
         recipe, base = self._recipe, await self._store.base_manifest()
         commands = {"start_command": recipe.start_command, "ready_command": recipe.ready_command}
-        key = cache.key_of("boot", self._disk_id, commands, recipe.size, lacking, base.id)
+        key = build_cache.key_of("boot", self._disk_id, commands, recipe.size, lacking, base.id)
         if found := await self._cached(len(recipe.stages[-1].steps) + 1, key):
             self._log.note("The last boot: cached")
             return found
@@ -241,10 +240,10 @@ class Builder:
 
         self._log.note("The last boot")
         return await reboot(
-            self._host,
+            self._runtime,
             self._disk_id,
             recipe.size,
-            lambda db, snapshot_id: cache.put(db, key, snapshot_id),
+            lambda db, snapshot_id: build_cache.put(db, key, snapshot_id),
             is_template=True,
             online=True,
             change=change,

@@ -8,18 +8,18 @@ from dataclasses import dataclass, field
 from sqlalchemy import Connection
 
 from agentenv import metrics
-from agentenv.catalog import owners
-from agentenv.catalog.schema import now
+from agentenv.background import Tasks
 from agentenv.errors import AenvError
-from agentenv.host.tasks import Tasks
-from agentenv.sandboxes.host import Host
-from agentenv.snapshots import cache
+from agentenv.runtime.context import RuntimeContext
+from agentenv.storage.catalog import owners
+from agentenv.storage.catalog.schema import now
+from agentenv.storage.snapshots import build_cache
 from agentenv.templates import records
 from agentenv.templates.builder import Builder, Log, Recipe
 from agentenv.templates.copying import Uploads
 from agentenv.templates.images import Images
 from agentenv.templates.records import Build, Line
-from agentenv.templates.sizes import Templates
+from agentenv.templates.resolver import TemplateResolver
 
 log = logging.getLogger(__name__)
 
@@ -37,13 +37,15 @@ class _Job:
 
 
 class Builds:
-    def __init__(self, host: Host, images: Images, templates: Templates, uploads: Uploads) -> None:
+    def __init__(
+        self, runtime: RuntimeContext, images: Images, templates: TemplateResolver, uploads: Uploads
+    ) -> None:
         self.uploads = uploads
-        self._host, self._database = host, host.store.database
+        self._runtime, self._database = runtime, runtime.store.database
         self._sources = images, templates, uploads
         self._jobs: dict[tuple[str, Recipe], _Job] = {}
         self._logs: dict[str, Log] = {}
-        self._turns = asyncio.Semaphore(host.settings.template.max_builds)
+        self._turns = asyncio.Semaphore(runtime.settings.template.max_builds)
         self._tasks = Tasks()
 
     async def open(self) -> None:
@@ -73,7 +75,9 @@ class Builds:
             try:
                 async with self._turns:
                     with metrics.timing("build"):
-                        snapshot = await Builder(self._host, self._sources, recipe, job.log).build()
+                        snapshot = await Builder(
+                            self._runtime, self._sources, recipe, job.log
+                        ).build()
             finally:
                 del self._jobs[owners.current.get(), recipe]
         except Exception as error:
@@ -107,20 +111,20 @@ class Builds:
                 await asyncio.sleep(_RETRY_SECONDS)
         for build in job.builds:
             del self._logs[build.id]
-        self._host.store.collect_soon()
+        self._runtime.store.schedule_collection()
 
     async def prune(self, days: float) -> None:
         """Drops what has been cached, uploaded or left failed, and not used for that long."""
         moment = now() - round(days * _DAY * 10**6)
-        await self._database.run(cache.prune, moment)
+        await self._database.run(build_cache.prune, moment)
         await self._database.run(records.prune, moment)
         await asyncio.to_thread(self.uploads.prune, moment / 10**6)
-        self._host.store.collect_soon()
+        self._runtime.store.schedule_collection()
 
     async def _prune_forever(self) -> None:
         while True:
             await asyncio.sleep(_PRUNE_SECONDS)
             try:
-                await self.prune(self._host.settings.template.cache_days)
+                await self.prune(self._runtime.settings.template.cache_days)
             except (AenvError, OSError) as error:
                 log.warning("cannot prune the cache: %s", error)

@@ -12,17 +12,17 @@ from collections.abc import AsyncIterable, AsyncIterator, Generator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from agentenv.errors import BuildError, GuestRefusal, TooLarge
-from agentenv.ext4 import streams
-from agentenv.guest import files
-from agentenv.guest.files import Member
-from agentenv.guest.link import Link
+from agentenv.errors import BuildError, GuestError, TooLarge
 from agentenv.host import durable
-from agentenv.images import workers
-from agentenv.images.staging import Staging, receive
-from agentenv.snapshots.cache import key_of
-from agentenv.snapshots.manifest import Role
-from agentenv.snapshots.store import SnapshotStore
+from agentenv.runtime.guest import files
+from agentenv.runtime.guest.client import EnvdClient
+from agentenv.runtime.guest.files import Member
+from agentenv.storage.snapshots.build_cache import key_of
+from agentenv.storage.snapshots.manifest import Role
+from agentenv.storage.snapshots.store import SnapshotStore
+from agentenv.templates.ext4 import streams
+from agentenv.templates.oci import workers
+from agentenv.templates.oci.staging import Staging, receive
 
 _BATCH = 1 << 20
 _MOST_LINKS = 40
@@ -222,19 +222,19 @@ def _places(
     return places
 
 
-async def is_directory(link: Link, destination: str) -> bool:
+async def is_directory(envd: EnvdClient, destination: str) -> bool:
     """Or is meant to be one."""
-    with contextlib.suppress(GuestRefusal):
-        if stat.S_ISDIR((await files.stat(link, "root", destination)).target_mode):
+    with contextlib.suppress(GuestError):
+        if stat.S_ISDIR((await files.stat(envd, "root", destination)).target_mode):
             return True
     return destination.endswith(("/", "/."))
 
 
 async def copy(
-    link: Link, archive: Path, limit: int, how: Placing, sources: Sequence[str] | None = None
+    envd: EnvdClient, archive: Path, limit: int, how: Placing, sources: Sequence[str] | None = None
 ) -> None:
     """Without `sources`, the archive holds just what is to be copied."""
-    into = await is_directory(link, how.destination)
+    into = await is_directory(envd, how.destination)
     if not (index := await asyncio.to_thread(_names_in, archive, limit)):
         raise BuildError("its archive is empty")
     places = await asyncio.to_thread(_places, index, sources, _normal(how.destination), into)
@@ -251,4 +251,4 @@ async def copy(
             yield held.popleft()[1]
 
     while owner := await next_owner():
-        await files.unpack(link, owner, pieces_of(owner))
+        await files.unpack(envd, owner, pieces_of(owner))

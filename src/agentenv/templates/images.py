@@ -5,56 +5,61 @@ import contextlib
 import logging
 from collections.abc import AsyncIterable, AsyncIterator, Callable
 
-from agentenv.catalog import owners
-from agentenv.errors import ImageError, ImageNotFound, NotFound, naming
-from agentenv.images import oci
-from agentenv.images.archives import Archive
-from agentenv.images.converter import Converter
-from agentenv.images.export import Export
-from agentenv.images.logins import Login
-from agentenv.images.references import Reference
-from agentenv.images.registry import Registries
-from agentenv.images.staging import Staging, receive
-from agentenv.programs import ARCHITECTURES
-from agentenv.sandboxes.booting import reboot
-from agentenv.sandboxes.host import Host
-from agentenv.sandboxes.operations import Operations
-from agentenv.snapshots import cache, names
-from agentenv.snapshots.holds import Hold
-from agentenv.snapshots.manifest import Role
-from agentenv.templates.workshop import clean_disk
+from agentenv.errors import ImageError, ImageNotFound, NotFound, prefix_errors
+from agentenv.host.programs import ARCHITECTURES
+from agentenv.runtime.booting import reboot
+from agentenv.runtime.context import RuntimeContext
+from agentenv.storage.catalog import owners
+from agentenv.storage.snapshots import build_cache, names
+from agentenv.storage.snapshots.manifest import Role
+from agentenv.storage.snapshots.refs import SnapshotRef
+from agentenv.tasks import KeyedExecutor
+from agentenv.templates.build_vm import clean_disk
+from agentenv.templates.oci import spec
+from agentenv.templates.oci.archives import Archive
+from agentenv.templates.oci.converter import Converter
+from agentenv.templates.oci.export import Export
+from agentenv.templates.oci.logins import Login
+from agentenv.templates.oci.references import Reference
+from agentenv.templates.oci.registry import Registries
+from agentenv.templates.oci.staging import Staging, receive
 
 log = logging.getLogger(__name__)
 
 
 class Images:
-    def __init__(self, host: Host, registries: Registries, staging: Staging) -> None:
+    def __init__(self, runtime: RuntimeContext, registries: Registries, staging: Staging) -> None:
         self.registries = registries
-        self._host, self._store, self._staging = host, host.store, staging
-        machine, on_demand = host.settings.machine, host.settings.image.overlaybd == "on_demand"
+        self._runtime, self._store, self._staging = runtime, runtime.store, staging
+        machine, on_demand = (
+            runtime.settings.machine,
+            runtime.settings.image.overlaybd == "on_demand",
+        )
         self._architecture = ARCHITECTURES[machine.architecture].debian_name
-        self._converter = Converter(host.store, staging, machine.disk_size_mib, on_demand=on_demand)
-        self._pulls = Operations()
+        self._converter = Converter(
+            runtime.store, staging, machine.disk_size_mib, on_demand=on_demand
+        )
+        self._pulls = KeyedExecutor()
 
     async def close(self) -> None:
         await self._pulls.abandon()
 
-    async def _disk(self, source: oci.Source, say: Callable[[str], None]) -> Hold:
+    async def _disk(self, source: spec.Source, say: Callable[[str], None]) -> SnapshotRef:
         image = await source.image(self._architecture)
         defaults = image.config.defaults()
         with await self._converter.convert(image, source, say) as layers:
-            key = cache.key_of("image", layers.id, defaults.model_dump())
-            return await cache.find(self._store, key) or await self._store.derive(
+            key = build_cache.key_of("image", layers.id, defaults.model_dump())
+            return await build_cache.find(self._store, key) or await self._store.derive(
                 layers.id,
                 lambda manifest: manifest.changed(defaults=defaults),
-                lambda db, snapshot_id: cache.put(db, key, snapshot_id),
+                lambda db, snapshot_id: build_cache.put(db, key, snapshot_id),
             )
 
     async def _search(
         self, name: str, login: Login | None, say: Callable[[str], None]
-    ) -> tuple[Reference, Hold]:
-        async def pull(reference: Reference) -> tuple[Reference, Hold]:
-            with naming(f"image {reference}"):
+    ) -> tuple[Reference, SnapshotRef]:
+        async def pull(reference: Reference) -> tuple[Reference, SnapshotRef]:
+            with prefix_errors(f"image {reference}"):
                 return reference, await self._disk(self.registries.open(reference, login), say)
 
         *others, last = self.registries.candidates(name)
@@ -63,33 +68,35 @@ class Images:
                 return await pull(reference)
         return await pull(last)
 
-    async def known(self, name: str, *, refresh: bool = True) -> names.Tagged | None:
+    async def known(self, name: str, *, refresh: bool = True) -> names.NamedSnapshot | None:
         """Here, or with `refresh`, to any node."""
         for reference in map(str, self.registries.candidates(name)):
             with contextlib.suppress(NotFound):
                 if refresh:
-                    return await self._host.sharing.names.resolve(reference)
+                    return await self._runtime.repository_sync.names.resolve(reference)
                 return await self._store.database.run(names.resolve, reference)
         return None
 
-    async def disk(self, name: str, login: Login | None, say: Callable[[str], None]) -> Hold:
+    async def disk(self, name: str, login: Login | None, say: Callable[[str], None]) -> SnapshotRef:
         """As the registry has it now. Its user is empty if the image names none."""
         known = await self.known(name)
         if known and known.recipe == names.UPLOAD:
-            with self._store.holds.take(known.snapshot_id):
+            with self._store.refs.take(known.snapshot_id):
                 # The snapshot that it was booted from has gone, and this stands in for it.
-                key = cache.key_of("upload", known.snapshot_id)
-                return await cache.find(self._store, key) or await self._store.derive(
+                key = build_cache.key_of("upload", known.snapshot_id)
+                return await build_cache.find(self._store, key) or await self._store.derive(
                     known.snapshot_id,
                     lambda manifest: manifest.as_before_boot().with_user({"0": ""}),
-                    lambda db, snapshot_id: cache.put(db, key, snapshot_id),
+                    lambda db, snapshot_id: build_cache.put(db, key, snapshot_id),
                 )
         return (await self._search(name, login, say))[1]
 
-    async def _publish(self, disk: Hold, reference: Reference, recipe: str) -> names.Tagged:
-        with disk, naming(f"image {reference}"):
+    async def _publish(
+        self, disk: SnapshotRef, reference: Reference, recipe: str
+    ) -> names.NamedSnapshot:
+        with disk, prefix_errors(f"image {reference}"):
             snapshot = await reboot(
-                self._host,
+                self._runtime,
                 disk.id,
                 (await self._store.base_manifest()).size,
                 lambda db, snapshot_id: names.bind(db, str(reference), snapshot_id, recipe=recipe),
@@ -100,37 +107,40 @@ class Images:
         with snapshot:
             return await self._store.database.run(names.resolve, str(reference))
 
-    async def template(self, name: str) -> names.Tagged:
+    async def template(self, name: str) -> names.NamedSnapshot:
         """Pulled once, however many ask, and then kept until it is deleted."""
 
-        async def pull() -> names.Tagged:
+        async def pull() -> names.NamedSnapshot:
             if known := await self.known(name):
                 return known
             reference, disk = await self._search(name, None, log.info)
             return await self._publish(disk, reference, names.IMAGE)
 
         subject = owners.scoped(str(self.registries.candidates(name)[0]))
-        return await self.known(name) or await self._pulls.share(subject, pull)
+        return await self.known(name) or await self._pulls.single_flight(subject, pull)
 
     async def upload(
         self, name: str, content: AsyncIterable[bytes], wanted: str | None
-    ) -> names.Tagged:
-        reference, limit = self.registries.candidates(name)[0], self._host.settings.largest_upload
+    ) -> names.NamedSnapshot:
+        reference, limit = (
+            self.registries.candidates(name)[0],
+            self._runtime.settings.max_upload_bytes,
+        )
         if reference.is_digest:
             raise ImageError("an uploaded image is named with a tag, and not a digest")
         async with self._staging.room() as room:
             await receive(content, room / "upload", limit)
-            with naming(f"image {reference}"):
+            with prefix_errors(f"image {reference}"):
                 archive = await asyncio.to_thread(Archive.split, room / "upload", wanted, limit)
                 (room / "upload").unlink()
                 disk = await self._disk(archive, log.info)
         return await self._publish(disk, reference, names.UPLOAD)
 
     @contextlib.asynccontextmanager
-    async def exported(self, tagged: names.Tagged) -> AsyncIterator[Export]:
+    async def exported(self, tagged: names.NamedSnapshot) -> AsyncIterator[Export]:
         """The caller holds the snapshot."""
         async with self._staging.room() as room:
-            with await clean_disk(self._host, tagged) as disk:
+            with await clean_disk(self._runtime, tagged) as disk:
                 defaults = (await self._store.manifest(disk.id)).defaults
                 view = await self._store.views.open(disk.id, Role.DISK)
                 with contextlib.closing(view):

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 from pydantic import TypeAdapter
 from sqlalchemy import Connection, Row, delete, exists, func, insert, select, update
 
-from agentenv.catalog.paging import Page, PageRequest, fetch_page
-from agentenv.catalog.schema import builds, now, tags, templates
-from agentenv.errors import Conflict, NotFound, TooMany
-from agentenv.snapshots import names, records
-from agentenv.snapshots.manifest import Manifest
+from agentenv.errors import Conflict, NotFound, TooManyRequests
+from agentenv.storage.catalog.paging import Page, PageRequest, fetch_page
+from agentenv.storage.catalog.schema import builds, now, tags, templates
+from agentenv.storage.snapshots import names, records
+from agentenv.storage.snapshots.manifest import Manifest
 
 _MOST_OPEN = 20_000
 # For its client to upload its files and start it.
@@ -35,7 +35,7 @@ class Line(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Wanted:
+class BuildRequest:
     tags: Sequence[str]
     vcpus: int
     memory_mib: int
@@ -47,7 +47,7 @@ class Build:
     id: str
     template_id: str
     status: Status
-    wanted: Wanted
+    wanted: BuildRequest
     created_at: int
     updated_at: int
     # Its message and step.
@@ -67,7 +67,7 @@ class Template:
 class Summary:
     template: Template
     # What it means with no tag, or else its newest.
-    tagged: names.Tagged
+    tagged: names.NamedSnapshot
     manifest: Manifest
     build_count: int
 
@@ -78,15 +78,15 @@ SUMMARY = TypeAdapter(Summary)
 def _build(row: Row[Any]) -> Build:
     times = row.created_at, row.updated_at
     return Build(
-        row.id, row.template_id, Status(row.status), Wanted(**row.wanted), *times, row.reason
+        row.id, row.template_id, Status(row.status), BuildRequest(**row.wanted), *times, row.reason
     )
 
 
-def add(db: Connection, name: str, wanted: Wanted) -> Build:
+def add(db: Connection, name: str, wanted: BuildRequest) -> Build:
     names.check_usable(db, name, names.BUILD)
     is_open = builds.c.status.in_([Status.WAITING, Status.BUILDING])
     if db.execute(select(func.count()).where(is_open)).scalar_one() >= _MOST_OPEN:
-        raise TooMany(f"{_MOST_OPEN} builds are waiting or running; try again later")
+        raise TooManyRequests(f"{_MOST_OPEN} builds are waiting or running; try again later")
     ids = {"id": str(uuid.uuid4()), "template_id": names.ensure_template(db, name, names.BUILD)}
     values = {"status": Status.WAITING, "wanted": asdict(wanted), "log": []}
     db.execute(insert(builds), {**ids, **values, "created_at": now(), "updated_at": now()})

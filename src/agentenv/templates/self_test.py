@@ -8,16 +8,16 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from agentenv.errors import AenvError, GuestRefusal, GuestUnreachable, HostError, VmmError
+from agentenv.errors import AenvError, GuestError, GuestUnreachable, HostError, VmmError
 from agentenv.host import durable
-from agentenv.images.dependencies import Dependencies
-from agentenv.images.tools import Progress
-from agentenv.sandboxes.booting import boot_and_snapshot, running
-from agentenv.sandboxes.host import Host
-from agentenv.sandboxes.scripts import run_script
+from agentenv.runtime.booting import boot_and_snapshot, running_vm
+from agentenv.runtime.context import RuntimeContext
+from agentenv.runtime.scripts import run_script
+from agentenv.runtime.vmm.drivers import Drivers, Machine
+from agentenv.storage.snapshots.manifest import MachineSize
 from agentenv.templates.base import base_disk
-from agentenv.vmm.drivers import Drivers, Machine
-from agentenv.vmm.interface import MachineSize
+from agentenv.templates.dependencies.cache import Dependencies
+from agentenv.templates.dependencies.tools import Progress
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ _SIZE = MachineSize(vcpus=1, memory_mib=256)
 _PASSED = "passed"
 
 
-class Verdicts:
+class SelfTestResults:
     """A file for each build on this host, which holds "passed" or the failure."""
 
     def __init__(self, home: Path) -> None:
@@ -63,40 +63,43 @@ class Verdicts:
         return path.read_text() if os.path.exists(path) else None
 
 
-async def _round_trip(host: Host, dependencies: Dependencies) -> None:
+async def _round_trip(runtime: RuntimeContext, dependencies: Dependencies) -> None:
     word = secrets.token_hex(16)
     with (
-        await base_disk(host.store, dependencies, _SIZE) as disk,
-        await boot_and_snapshot(host, disk.id, lambda *_: None, is_template=True) as booted,
+        await base_disk(runtime.store, dependencies, _SIZE) as disk,
+        await boot_and_snapshot(runtime, disk.id, lambda *_: None, is_template=True) as booted,
     ):
-        async with running(host, booted.id) as machine:
+        async with running_vm(runtime, booted.id) as machine:
             await run_script(machine, f"echo {word} | tee /dev/shm/word >word; sync")
             snapshot = await machine.pause(lambda *_: None, AenvError("it is paused"))
         with snapshot:
             # Over the first one's memory, where the VMM allows that.
-            async with running(host, snapshot.id, origin=booted.id) as machine:
+            async with running_vm(runtime, snapshot.id, origin=booted.id) as machine:
                 found = await run_script(machine, "cat /dev/shm/word; dd if=word iflag=direct")
     if found.count(word.encode()) != 2:
         raise VmmError(f"the guest's memory or disk changed across a checkpoint: {found[:200]!r}")
 
 
 async def choose_driver(
-    host: Host, candidates: Sequence[Machine], dependencies: Dependencies, progress: Progress
+    runtime: RuntimeContext,
+    candidates: Sequence[Machine],
+    dependencies: Dependencies,
+    progress: Progress,
 ) -> Machine:
     """`candidates` are the first of the host's drivers, which loses those that fail."""
-    verdicts = Verdicts(dependencies.settings.home_path)
+    verdicts = SelfTestResults(dependencies.settings.home_path)
     for machine in candidates:
         if not verdicts.has_passed(machine) and not verdicts.failure_of(machine):
             progress(f"Testing {machine}")
             try:
-                alone = replace(host, drivers=Drivers([host.drivers.default]))
+                alone = replace(runtime, drivers=Drivers([runtime.drivers.default]))
                 await _round_trip(alone, dependencies)
-            except (VmmError, GuestUnreachable, GuestRefusal) as error:
+            except (VmmError, GuestUnreachable, GuestError) as error:
                 verdicts.record(machine, str(error))
             else:
                 verdicts.record(machine, None)
         if verdicts.has_passed(machine):
             return machine
         log.warning("%s failed its self-test: %s", machine, verdicts.failure_of(machine))
-        host.drivers.drop_default()
+        runtime.drivers.drop_default()
     raise HostError("no VMM passed its self-test; fix the cause, and run `aenv setup` to try again")

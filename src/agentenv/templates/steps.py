@@ -15,10 +15,10 @@ from pathlib import Path
 from e2b_dockerfile_utils import ShellLex
 
 from agentenv.errors import BuildError, InvalidRequest, Unsupported
-from agentenv.guest import commands, files
-from agentenv.sandboxes.booting import make_workdir
-from agentenv.sandboxes.microvm import MicroVm
-from agentenv.sandboxes.scripts import Transcript, printable, shell
+from agentenv.runtime.booting import make_workdir
+from agentenv.runtime.guest import commands, files
+from agentenv.runtime.microvm import MicroVm
+from agentenv.runtime.scripts import OutputLog, printable, shell_command
 from agentenv.templates import copying
 from agentenv.templates.accounts import ensure_user
 
@@ -193,7 +193,7 @@ class Scope:
 
 
 @dataclass(frozen=True)
-class Performer:
+class StepExecutor:
     machine: MicroVm
     uploads: copying.Uploads
     seconds: float
@@ -209,10 +209,10 @@ class Performer:
         first = self._word(step, 0)
         if step.kind == "RUN":
             await self._run(
-                await shell(self.machine, step.argument(0), step.argument(1), self.seconds)
+                await shell_command(self.machine, step.argument(0), step.argument(1), self.seconds)
             )
         elif step.kind == "EXEC":
-            launch = await shell(self.machine, "", seconds=self.seconds)
+            launch = await shell_command(self.machine, "", seconds=self.seconds)
             variables = {**dict(step.variables), **launch.environment}
             await self._run(replace(launch, arguments=step.arguments, environment=variables))
         elif step.kind in _COPIES:
@@ -226,12 +226,12 @@ class Performer:
             await make_workdir(self.machine)
         elif step.kind == "USER":
             if not step.is_literal:
-                await ensure_user(self.machine.link, first)
-            await files.stat(self.machine.link, first, "/")  # It refuses an unknown user or group.
+                await ensure_user(self.machine.envd, first)
+            await files.stat(self.machine.envd, first, "/")  # It refuses an unknown user or group.
             self._set(user=first)
 
     async def _copy(self, step: Step) -> None:
-        link, owner = self.machine.link, self._word(step, 2)
+        envd, owner = self.machine.envd, self._word(step, 2)
         if not step.is_literal:
             owner = owner or self.machine.defaults.user
         elif owner.isdecimal():
@@ -242,22 +242,22 @@ class Performer:
             await self._write(step.argument(0), step.argument(4), how)
         elif step.kind == "COPY_FROM":
             stage = await self.stage_archive(step.files_key or "")
-            await copying.copy(link, stage, self.uploads.limit, how, step.arguments[4:])
+            await copying.copy(envd, stage, self.uploads.limit, how, step.arguments[4:])
         elif archive := self.uploads.find(step.files_key or ""):
-            await copying.copy(link, archive, self.uploads.limit, how)
+            await copying.copy(envd, archive, self.uploads.limit, how)
         else:
             raise BuildError("its files have not been uploaded")
 
     async def _write(self, name: str, text: str, how: copying.Placing) -> None:
-        link, path = self.machine.link, how.destination
-        path = posixpath.join(path, name) if await copying.is_directory(link, path) else path
+        envd, path = self.machine.envd, how.destination
+        path = posixpath.join(path, name) if await copying.is_directory(envd, path) else path
         mode = stat.S_IFREG | (0o644 if how.mode is None else how.mode)
 
         async def pieces() -> AsyncIterator[files.Member | bytes]:
             yield files.Member(path, mode, int(time.time()))
             yield text.encode()
 
-        await files.unpack(link, how.owner or "0:0", pieces())
+        await files.unpack(envd, how.owner or "0:0", pieces())
 
     def _set(self, **changes: object) -> None:
         self.machine.defaults = self.machine.defaults.model_copy(update=changes)
@@ -266,14 +266,14 @@ class Performer:
         defaults = self.machine.defaults
         path = path if path.startswith("~") else posixpath.join(defaults.workdir, path)
         if path.partition("/")[0] == "~":
-            return await files.home_of(self.machine.link, defaults.user) + path[1:]
+            return await files.home_of(self.machine.envd, defaults.user) + path[1:]
         return posixpath.join("/", path)
 
-    async def _run(self, launch: commands.Launch) -> None:
+    async def _run(self, launch: commands.CommandSpec) -> None:
         # An image may name a directory that it lacks, and envd would then run this in "/".
         if self.machine.defaults.workdir != "~":
             await make_workdir(self.machine)
-        transcript = Transcript(self.say)
-        async with commands.start(self.machine.link, launch) as stream:
+        transcript = OutputLog(self.say)
+        async with commands.start(self.machine.envd, launch) as stream:
             if (ending := await transcript.follow(stream)).wait_status:
                 raise BuildError(transcript.explain(f"it failed with {ending}"))

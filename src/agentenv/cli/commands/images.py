@@ -11,7 +11,7 @@ from agentenv.cli.client import Server
 from agentenv.cli.commands import templates
 from agentenv.cli.terminal import tell
 from agentenv.errors import InvalidRequest
-from agentenv.images import references
+from agentenv.templates.oci import references
 
 _PATH = click.Path(path_type=Path, readable=False)
 

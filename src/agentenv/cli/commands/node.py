@@ -5,9 +5,9 @@ import sys
 from pathlib import Path
 
 import click
+from agentenv_bench.parts import Part
 from click.core import ParameterSource
 
-from agentenv.bench.parts import Part
 from agentenv.cli.options import POSITIVE
 from agentenv.errors import HostError, InvalidRequest
 
@@ -120,7 +120,8 @@ def bench(
             flag = name.replace("_", "-")
             raise InvalidRequest(f"--{flag} is {'not' if kind else 'only'} for `aenv bench soak`")
     _prepare()
-    from agentenv.bench.run import Plan
+    from agentenv_bench.run import Plan
+
     from agentenv.cli import benchmark
 
     if kind:

@@ -111,7 +111,7 @@ def build(
 
     ENTRYPOINT and CMD are its start command, unless --start-cmd gives another or ''.
     """
-    from agentenv.cli.dockerfile import submitting
+    from agentenv.cli import submitting
 
     options.exclusive(ready_cmd=ready_cmd, probe=probe)
     dockerfile = dockerfile / "Dockerfile" if dockerfile.is_dir() else dockerfile

@@ -1,0 +1,186 @@
+"""The baseline: the same VMM and guest, with its own snapshots and plain disk files.
+
+Commands go straight to envd, with no HTTP server in between, and nothing is synced unless
+that is what is measured.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import shutil
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Protocol, Self
+
+from agentenv.background import Tasks
+from agentenv.config import NetworkRateLimit
+from agentenv.errors import HostError
+from agentenv.host import durable
+from agentenv.host.jail import Jail
+from agentenv.runtime.booting import BOOT_SECONDS, WARM_UP
+from agentenv.runtime.guest import commands
+from agentenv.runtime.guest.client import SILENCE_TIMEOUT_SECONDS, EnvdClient
+from agentenv.runtime.network.slot import NetworkSlot
+from agentenv.runtime.vmm.hardware import DISK, INITRAMFS, KERNEL, MODULES
+from agentenv.runtime.vmm.interface import BootFiles, Vm
+from agentenv.storage.layers.conversion import raw_from_layer
+from agentenv.tasks import gather_all
+from agentenv.templates.base import DEFAULTS
+from agentenv.templates.dependencies.cache import Dependencies
+from agentenv_bench.subject import QUIET_SECONDS
+from agentenv_bench.unconfined import Unconfined
+
+
+class StockVmm(Protocol):
+    """A snapshot is a directory of the VMM's own files. VMs are returned stopped."""
+
+    async def launch(self, jail: Jail, slot: NetworkSlot, snapshot: Path | None) -> Vm:
+        """The jail's directory has the disks and the boot files. With no snapshot, it boots."""
+
+    async def load(self, vm: Vm, snapshot: Path) -> None: ...
+
+    async def save(self, vm: Vm, snapshot: Path) -> None: ...
+
+
+async def _copy_disk(source: Path, target: Path) -> None:
+    copy = await asyncio.create_subprocess_exec("cp", "--reflink=auto", source / DISK, target)
+    if await copy.wait():
+        raise HostError(f"cannot copy a disk to {target}")
+
+
+class Stock:
+    def __init__(self, vmm: StockVmm, root: Path, boot: BootFiles) -> None:
+        self.vmm = vmm
+        self.files = {MODULES: root / MODULES, KERNEL: boot.kernel, INITRAMFS: boot.initramfs}
+        self.guests: set[StockGuest] = set()
+        self.tasks = Tasks()
+        self._root = root
+        self._numbers = itertools.count()
+        self.template: Path
+
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def start(
+        cls, vmm: StockVmm, root: Path, dependencies: Dependencies
+    ) -> AsyncIterator[Self]:
+        self = cls(vmm, root, dependencies.write_boot_files())
+        try:
+            builder = StockGuest(self)
+            raw_from_layer(dependencies.kernel.modules_layer, self.files[MODULES])
+            raw_from_layer(dependencies.base_layer, builder.directory / DISK)
+            await builder.launch(None)
+            await builder.run(WARM_UP)
+            await builder.snapshot()
+            await builder.make_durable()
+            self.template = builder.snapshots.pop()
+            await builder.kill()
+            yield self
+        finally:
+            await gather_all(*(guest.kill() for guest in list(self.guests)))
+            await self.tasks.cancel()
+
+    def new_directory(self) -> Path:
+        (path := self._root / str(next(self._numbers))).mkdir(parents=True)
+        return path
+
+    async def create(self) -> "StockGuest":
+        return await StockGuest(self).start_from(self.template)
+
+    async def settle(self) -> None:
+        await asyncio.sleep(QUIET_SECONDS)
+
+
+class StockGuest:
+    def __init__(self, stock: Stock) -> None:
+        self.directory = stock.new_directory()
+        self.snapshots: list[Path] = []
+        self.stock = stock
+        self.running = contextlib.AsyncExitStack()
+        self._stopping: asyncio.Task[None] | None = None
+        self.vm: Vm
+        self._envd: EnvdClient
+        stock.guests.add(self)
+
+    async def launch(self, snapshot: Path | None) -> None:
+        await self.prepare(snapshot)
+        await self.go_on(snapshot)
+
+    async def prepare(self, snapshot: Path | None) -> None:
+        stock, slot = self.stock, await NetworkSlot.create(NetworkRateLimit())
+        self.running.callback(slot.close)
+        jail = Unconfined(stock.new_directory())
+        for name, path in {**stock.files, DISK: self.directory / DISK}.items():
+            (jail.directory / name).symlink_to(path)
+        self.vm = await stock.vmm.launch(jail, slot, snapshot)
+        self.running.push_async_callback(self.vm.kill)
+        self._envd = EnvdClient(slot, BOOT_SECONDS)
+        self.running.push_async_callback(self._envd.abort, HostError("the guest has stopped"))
+
+    async def go_on(self, snapshot: Path | None) -> None:
+        if snapshot:
+            await self.stock.vmm.load(self.vm, snapshot)
+        await self.vm.resume()
+        if not snapshot:
+            await asyncio.wait_for(self._envd.wait_for_boot(), BOOT_SECONDS)
+        self._envd.handshake()
+
+    async def start_from(self, snapshot: Path) -> Self:
+        await _copy_disk(snapshot, self.directory)
+        await self.launch(snapshot)
+        return self
+
+    async def run(self, command: str) -> str:
+        arguments = ["/bin/bash", "-l", "-c", command]
+        launch = commands.CommandSpec(arguments, DEFAULTS.environment, DEFAULTS.user)
+        try:
+            ending, output = await asyncio.wait_for(
+                commands.run(self._envd, launch), SILENCE_TIMEOUT_SECONDS
+            )
+        except TimeoutError:
+            raise HostError("a guest of the baseline has stopped answering") from None
+        if ending.wait_status:
+            raise HostError(f"a command failed in the baseline: {output!r}")
+        return output.decode()
+
+    async def _save(self) -> None:
+        self.snapshots.append(self.stock.new_directory())
+        await self.vm.stop()
+        await self.stock.vmm.save(self.vm, self.snapshots[-1])
+
+    async def pause(self) -> None:
+        await self._save()
+        # The caller need not wait for the process to end.
+        self._stopping = self.stock.tasks.start(self.running.pop_all().aclose(), "stopping")
+
+    async def resume(self) -> None:
+        await self.launch(self.snapshots[-1])
+
+    async def snapshot(self) -> None:
+        await self._save()
+        await _copy_disk(self.directory, self.snapshots[-1])
+        await self.vm.resume()
+        # A loop of whole copies would fill the host's disk.
+        while len(self.snapshots) > 2:
+            self.stock.tasks.start(
+                asyncio.to_thread(shutil.rmtree, self.snapshots.pop(0)), "removing"
+            )
+
+    async def make_durable(self) -> None:
+        for path in (*self.snapshots[-1].iterdir(), self.directory / DISK):
+            await asyncio.to_thread(durable.sync, path)
+
+    async def snapshot_bytes(self) -> int:
+        return sum(path.stat().st_blocks * 512 for path in self.snapshots[-1].iterdir())
+
+    async def fork(self, count: int) -> list[Self]:
+        await self.snapshot()
+        children = [type(self)(self.stock) for _ in range(count)]
+        return await gather_all(*(child.start_from(self.snapshots[-1]) for child in children))
+
+    async def kill(self) -> None:
+        if self._stopping:
+            await self._stopping
+        await self.running.aclose()
+        self.stock.guests.discard(self)
+        for directory in (self.directory, *self.snapshots):
+            await asyncio.to_thread(shutil.rmtree, directory)

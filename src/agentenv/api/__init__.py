@@ -1,1 +1,0 @@
-"""E2B's control plane and sandbox protocol, over HTTP."""

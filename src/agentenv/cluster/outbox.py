@@ -1,0 +1,212 @@
+"""Tells the cluster what has changed in a node's catalog.
+
+Triggers note each change in the transaction that makes it, so no code can forget to. They and their
+table are temporary: after a restart, everything is told again.
+"""
+
+import asyncio
+import contextlib
+from collections import Counter
+from collections.abc import AsyncIterator, Collection
+from contextvars import Context
+from dataclasses import dataclass, field
+
+from sqlalchemy import Connection, delete, select, text
+
+from agentenv.cluster import catalog, nodes, ownership
+from agentenv.cluster.catalog import Entry
+from agentenv.cluster.ownership import SandboxStatus
+from agentenv.errors import NotFound, NotRunning
+from agentenv.runtime import endings, records, repository_ownership
+from agentenv.runtime.endings import Ending
+from agentenv.runtime.records import Sandbox, State
+from agentenv.storage.catalog.cluster_schema import homes
+from agentenv.storage.catalog.database import Database
+from agentenv.storage.catalog.schema import volumes
+from agentenv.storage.catalog.shared import SharedDatabase
+from agentenv.storage.snapshots import names, tree
+from agentenv.storage.snapshots.records import manifest_of
+from agentenv.storage.sync import shared_names
+from agentenv.templates.records import SUMMARY, summarize
+
+_BATCH = 500
+# A table, an event, and what to note: its kind, its subject and a tag.
+_TRIGGERS = (
+    ("sandboxes", "INSERT", "'sandbox', new.id, ''"),
+    ("sandboxes", "UPDATE", "'sandbox', new.id, ''"),
+    ("sandboxes", "DELETE", "'sandbox', old.id, ''"),
+    ("offers", "INSERT", "'sandbox', new.sandbox_id, ''"),
+    ("name_changes", "INSERT", "'change', new.template_id, new.tag"),
+    ("name_changes", "DELETE", "'published', old.template_id, old.tag"),
+    ("volumes", "INSERT", "'volume', new.id, ''"),
+    ("volumes", "DELETE", "'volume', old.id, ''"),
+)
+# A snapshot of a paused sandbox gives its head a name, and so moves it in the tree.
+_ON_A_NEW_NAME = "SELECT 'sandbox', id, '' FROM sandboxes WHERE head = new.snapshot_id"
+_EVERYTHING = (
+    "SELECT 'sandbox', id, '' FROM sandboxes",
+    "SELECT 'change', template_id, tag FROM name_changes ORDER BY id",
+    "SELECT 'published', template_id, tag FROM tags WHERE borrowed_at IS NULL",
+    "SELECT 'volume', id, '' FROM volumes",
+)
+_OWN_TAGS = (
+    "SELECT 'change', template_id, tag FROM tags WHERE borrowed_at IS NULL ORDER BY created_at"
+)
+_ADD = "INSERT INTO news (kind, subject, tag)"
+
+
+@dataclass
+class _Batch:
+    last: int = 0
+    # None if the node neither has it nor has ended it.
+    sandboxes: dict[str, SandboxStatus | Ending | None] = field(default_factory=dict)
+    # A template, a tag, whether the node has changed it, and what it now is.
+    tags: list[tuple[str, str, bool, Entry | None]] = field(default_factory=list)
+    # The owner of each, unless it has been deleted.
+    volumes: dict[str, str | None] = field(default_factory=dict)
+
+
+def _watch(db: Connection) -> None:
+    db.execute(
+        text("CREATE TEMP TABLE news (id INTEGER PRIMARY KEY AUTOINCREMENT, kind, subject, tag)")
+    )
+    for table, event, values in _TRIGGERS:
+        trigger = f"CREATE TEMP TRIGGER {table}_{event} AFTER {event} ON {table}"
+        db.execute(text(f"{trigger} BEGIN {_ADD} VALUES ({values}); END"))
+    for event in ("INSERT", "UPDATE OF snapshot_id"):
+        trigger = f"CREATE TEMP TRIGGER tags_{event.split()[0]} AFTER {event} ON tags"
+        db.execute(text(f"{trigger} BEGIN {_ADD} {_ON_A_NEW_NAME}; END"))
+
+
+def _note(db: Connection, sandbox_ids: Collection[str]) -> None:
+    if sandbox_ids:
+        db.execute(text(f"{_ADD} VALUES ('sandbox', :id, '')"), [{"id": i} for i in sandbox_ids])
+
+
+def status_of(db: Connection, sandbox: Sandbox, is_moving: bool = False) -> SandboxStatus:
+    head = sandbox.binding.head
+    platform = manifest_of(db, head).platform
+    is_published = sandbox.state is State.PAUSED and repository_ownership.is_open(db, sandbox.id)
+    ancestor = tree.nearest_named(db, head)
+    return SandboxStatus(
+        sandbox, is_published, is_moving, ancestor, platform.model_dump() if platform else None
+    )
+
+
+def _write(db: Connection, node_id: str, batch: _Batch) -> None:
+    nodes.require_lease(db, node_id)
+    for template_id, tag, is_change, entry in batch.tags:
+        if entry:
+            catalog.put(db, node_id, entry, is_change=is_change)
+        elif is_change:
+            catalog.remove(db, template_id, tag)
+    for sandbox_id, news in sorted(batch.sandboxes.items()):
+        if isinstance(news, SandboxStatus):
+            ownership.put(db, node_id, news)
+        elif news:
+            ownership.end(db, node_id, sandbox_id, news)
+        else:
+            ownership.release(db, node_id, sandbox_id)
+    for volume_id, owner in batch.volumes.items():
+        if owner is None:
+            db.execute(delete(homes).filter_by(subject=f"volume {volume_id}"))
+        else:
+            for subject in (f"volume {volume_id}", f"volumes {owner}"):
+                nodes.set_home(db, subject, node_id)
+
+
+class Outbox:
+    def __init__(self, local: Database, shared: SharedDatabase, node_id: str) -> None:
+        self._local, self._shared, self._node_id = local, shared, node_id
+        self._told = 0
+        # Sandboxes that are on their way to another node.
+        self.moving: set[str] = set()
+        self._claimed: Counter[str] = Counter()
+        self._telling = asyncio.Lock()
+
+    async def open(self) -> None:
+        await self._local.run(_watch)
+
+    async def note(self, *sandbox_ids: str) -> None:
+        await self._local.run(_note, sandbox_ids)
+
+    async def note_everything(self, *, is_first_time: bool) -> None:
+        """Later, a tag that the cluster lacks may be one that another node has deleted."""
+
+        def work(db: Connection) -> None:
+            for query in (*[_OWN_TAGS] * is_first_time, *_EVERYTHING):
+                db.execute(text(f"{_ADD} {query}"))
+
+        await self._local.run(work)
+        await self.note(*await self._shared.run(ownership.ids, self._node_id))
+
+    @contextlib.asynccontextmanager
+    async def withheld(self, sandbox_id: str) -> AsyncIterator[None]:
+        """While the cluster is ahead of the catalog, and must not be told what that still says."""
+        self._claimed[sandbox_id] += 1
+        try:
+            async with self._telling:
+                pass
+            yield
+        finally:
+            self._claimed -= Counter([sandbox_id])
+            await self.note(sandbox_id)
+
+    def _sandbox(self, db: Connection, sandbox_id: str) -> SandboxStatus | Ending | None:
+        try:
+            return status_of(db, records.get(db, sandbox_id), sandbox_id in self.moving)
+        except NotRunning:
+            return ended.ending if (ended := endings.find(db, sandbox_id)) else None
+
+    def _entry(self, db: Connection, template_id: str, tag: str) -> Entry | None:
+        found = [each for each in names.tags_of(db, template_id) if each.tag == tag]
+        if not found or found[0].name == names.BASE:
+            return None
+        tagged, summary = found[0], None
+        with contextlib.suppress(NotFound):
+            if tagged.recipe:
+                # Its variables may be secrets, and no list shows them.
+                hidden = {"manifest": {"defaults": {"environment": {"__all__"}}}}
+                summary = SUMMARY.dump_python(
+                    summarize(db, template_id), mode="json", exclude=hidden
+                )
+        platform = manifest_of(db, tagged.snapshot_id).platform
+        return Entry(
+            tagged,
+            is_published=not shared_names.is_changed_here(db, template_id, tag),
+            platform=platform.model_dump() if platform else None,
+            parent_id=tree.named_ancestor(db, tagged.snapshot_id),
+            origin_id=tree.template_under(db, tagged.snapshot_id),
+            summary=summary,
+        )
+
+    def _read(self, db: Connection) -> _Batch:
+        rows = db.execute(text(f"SELECT * FROM news ORDER BY id LIMIT {_BATCH}")).all()
+        batch = _Batch(rows[-1].id if rows else 0)
+        for kind, subject, tag in dict.fromkeys(row[1:] for row in rows):
+            if kind == "volume":
+                batch.volumes[subject] = db.scalar(select(volumes.c.owner).filter_by(id=subject))
+            elif kind != "sandbox":
+                batch.tags.append((subject, tag, kind == "change", self._entry(db, subject, tag)))
+            elif subject not in self._claimed:
+                batch.sandboxes[subject] = self._sandbox(db, subject)
+        return batch
+
+    async def flush(self) -> None:
+        """Returns once the cluster knows all that was committed before the call."""
+        if not (
+            last := await self._local.run(lambda db: db.scalar(text("SELECT max(id) FROM news")))
+        ):
+            return
+        # As the node, and not as whoever's request this is.
+        task = asyncio.create_task(self._tell_up_to(last), context=Context())
+        task.add_done_callback(lambda done: done.cancelled() or done.exception())
+        await asyncio.shield(task)
+
+    async def _tell_up_to(self, last: int) -> None:
+        async with self._telling:
+            while self._told < last and (batch := await self._local.run(self._read)).last:
+                await self._shared.run(_write, self._node_id, batch)
+                done = text(f"DELETE FROM news WHERE id <= {batch.last}")
+                await self._local.run(Connection.execute, done)
+                self._told = batch.last

@@ -1,1 +1,0 @@
-"""What guests are made from: the kernel and root file systems."""

@@ -1,0 +1,1 @@
+"""Runs sandboxes. Start reading at `service.py`."""

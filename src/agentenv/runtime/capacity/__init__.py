@@ -1,0 +1,1 @@
+"""Fits sandboxes into the host: admission, pools of ready VMs, and memory reclaim."""

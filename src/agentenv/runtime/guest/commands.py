@@ -1,0 +1,179 @@
+"""Commands in a guest."""
+
+import contextlib
+import os
+import signal
+from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from agentenv import wire
+from agentenv.errors import GuestUnreachable, TooLarge
+from agentenv.runtime.guest.client import Channel, EnvdClient
+from agentenv.runtime.guest.protocol import Cause, Frame, Request
+
+_INPUT_PIECE = 1 << 20
+_LARGEST_OUTPUT = 4 << 20
+
+# A pid, or the tag that a command was started with.
+Selector = int | str
+
+
+@dataclass(frozen=True)
+class CommandSpec:
+    arguments: Sequence[str]
+    environment: Mapping[str, str]
+    user: str
+    directory: str = "~"
+    # If not, a missing directory means "/".
+    directory_must_exist: bool = False
+    with_input: bool = False
+    # The command's whole session is killed after this much of the guest's running time.
+    timeout_ms: int = 0
+    tag: str = ""
+    # Kept unread, and given back by `list_commands`.
+    label: str = ""
+    # Its columns and rows.
+    terminal: tuple[int, int] | None = None
+
+
+@dataclass(frozen=True)
+class Output:
+    # STDOUT, STDERR or TERMINAL.
+    stream: Frame
+    data: bytes
+
+
+@dataclass(frozen=True)
+class ExitStatus:
+    wait_status: int
+    causes: Cause
+    task_limit: int
+
+    @property
+    def status(self) -> str:
+        if os.WIFEXITED(self.wait_status):
+            return f"exit status {os.WEXITSTATUS(self.wait_status)}"
+        number = os.WTERMSIG(self.wait_status)
+        name = signal.strsignal(number) if number in signal.valid_signals() else None
+        return f"signal: {(name or str(number)).lower()}"
+
+    def __str__(self) -> str:
+        causes = {
+            Cause.TIMEOUT: "it reached its timeout",
+            Cause.MEMORY: "the sandbox ran out of memory",
+            Cause.PROCESSES: f"it reached the limit of {self.task_limit} processes and threads",
+        }
+        named = "; ".join(text for cause, text in causes.items() if cause in self.causes)
+        return f"{self.status} ({named})" if named else self.status
+
+
+class CommandStream:
+    """Output comes as numbered frames. envd keeps each until `acknowledge` says that a client has
+    it, and holds the command up when it keeps too many."""
+
+    def __init__(self, envd: EnvdClient, channel: Channel, pid: int, position: int) -> None:
+        self.pid = pid
+        # The number of the next frame.
+        self.position = position
+        self._envd = envd
+        self._channel = channel
+
+    async def next(self) -> Output | ExitStatus:
+        kind, payload = await self._channel.receive(seconds=None)
+        self.position += 1
+        if kind in (Frame.STDOUT, Frame.STDERR, Frame.TERMINAL):
+            return Output(Frame(kind), payload)
+        if kind != Frame.END:
+            raise GuestUnreachable(f"envd sent a frame of kind {kind} as a command's output")
+        fields = wire.Fields(payload)
+        return ExitStatus(fields.number() & 0xFFFF, Cause(fields.number() & 7), fields.number())
+
+    def acknowledge(self, position: int) -> None:
+        self._envd.note_received(self.pid, position)
+        self._channel.post(Frame.RECEIPT, wire.pack(position))
+
+    def report(self) -> None:
+        self._envd.note_received(self.pid, self.position)
+
+
+def _selector_fields(selector: Selector) -> wire.Field:
+    return (0, selector) if isinstance(selector, str) else (selector, "")
+
+
+@contextlib.asynccontextmanager
+async def _follow(
+    envd: EnvdClient, request: Request, fields: wire.Field
+) -> AsyncIterator[CommandStream]:
+    async with envd.open(request, fields) as channel:
+        opening = await channel.answer()
+        stream = CommandStream(envd, channel, opening.number() & 0xFFFFFFFF, opening.number())
+        envd.reporters.add(stream.report)
+        try:
+            yield stream
+        finally:
+            envd.reporters.discard(stream.report)
+
+
+def start(
+    envd: EnvdClient, launch: CommandSpec
+) -> contextlib.AbstractAsyncContextManager[CommandStream]:
+    """Leaving the context leaves the command running."""
+    variables = [f"{name}={value}" for name, value in launch.environment.items()]
+    if "-l" in launch.arguments[1:3] and "PATH" in launch.environment:
+        # For the file that envd puts in /etc/profile.d.
+        variables.append(f"AENV_PATH={launch.environment['PATH']}")
+    fields = (
+        (launch.tag, launch.label, launch.with_input, launch.timeout_ms),
+        (launch.user, launch.directory, launch.directory_must_exist),
+        (list(launch.arguments), variables),
+        (launch.terminal is not None, launch.terminal or ()),
+    )
+    return _follow(envd, Request.START, fields)
+
+
+def attach(
+    envd: EnvdClient, selector: Selector
+) -> contextlib.AbstractAsyncContextManager[CommandStream]:
+    return _follow(envd, Request.ATTACH, _selector_fields(selector))
+
+
+async def run(envd: EnvdClient, launch: CommandSpec) -> tuple[ExitStatus, bytes]:
+    """For the product's own short commands. Returns both streams together."""
+    output = bytearray()
+    async with start(envd, launch) as stream:
+        while isinstance(event := await stream.next(), Output):
+            output += event.data
+            if len(output) > _LARGEST_OUTPUT:
+                raise TooLarge(f"a short command printed over {_LARGEST_OUTPUT >> 20} MiB")
+            stream.acknowledge(stream.position)
+        stream.acknowledge(stream.position)
+    return event, bytes(output)
+
+
+async def list_commands(envd: EnvdClient) -> list[tuple[int, str]]:
+    """The pid and label of each that is running, oldest first."""
+    found = []
+    async with envd.open(Request.LIST_COMMANDS) as channel:
+        fields = await channel.answer()
+        while fields:
+            found.append((fields.number(), fields.text()))
+    return found[::-1]
+
+
+async def send_input(envd: EnvdClient, selector: Selector, data: bytes, *, terminal: bool) -> None:
+    for start in range(0, len(data) or 1, _INPUT_PIECE):
+        piece = data[start : start + _INPUT_PIECE]
+        await envd.call(Request.SEND_INPUT, _selector_fields(selector), piece, terminal)
+
+
+async def resize(envd: EnvdClient, selector: Selector, size: tuple[int, int]) -> None:
+    await envd.call(Request.RESIZE, _selector_fields(selector), size)
+
+
+async def close_input(envd: EnvdClient, selector: Selector) -> None:
+    await envd.call(Request.CLOSE_INPUT, _selector_fields(selector))
+
+
+async def send_signal(envd: EnvdClient, selector: Selector, number: int) -> None:
+    """Signals the command's whole session."""
+    await envd.call(Request.SEND_SIGNAL, _selector_fields(selector), number)

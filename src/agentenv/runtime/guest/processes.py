@@ -1,0 +1,61 @@
+"""Every process in a guest, from its /proc. It needs no program in the image."""
+
+import contextlib
+import re
+from dataclasses import dataclass
+
+from agentenv.errors import GuestError
+from agentenv.runtime.guest import files
+from agentenv.runtime.guest.client import EnvdClient
+from agentenv.tasks import map_bounded
+
+MOST_PROCESSES = 2000
+_AT_ONCE = 4
+_LONGEST_COMMAND = 2000
+_TICKS_PER_SECOND, _PAGE = 100, 4096
+# Its name, state, parent, ticks in user and kernel mode, and resident pages.
+_STAT = re.compile(
+    rb"\d+ \((.*)\) (\w) (\d{1,9}) (?:\S+ ){9}(\d{1,19}) (\d{1,19}) (?:\S+ ){8}(\d{1,19}) ",
+    re.DOTALL,
+)
+
+
+@dataclass(frozen=True)
+class GuestProcess:
+    pid: int
+    parent: int
+    state: str
+    command: str
+    cpu_seconds: float
+    resident_bytes: int
+
+
+async def _read(envd: EnvdClient, path: str, length: int) -> bytes:
+    """Nothing if the process has ended."""
+    content = b""
+    with contextlib.suppress(GuestError):
+        async with contextlib.aclosing(files.read(envd, "root", path, 0, length)) as pieces:
+            async for piece in pieces:
+                if len(content := content + piece) > length:
+                    break
+    return content[:length]
+
+
+async def list_processes(envd: EnvdClient) -> list[GuestProcess]:
+    """Without the kernel's own threads."""
+
+    async def describe(pid: int) -> GuestProcess | None:
+        if not (found := _STAT.match(await _read(envd, f"/proc/{pid}/stat", _PAGE))):
+            return None
+        words = await _read(envd, f"/proc/{pid}/cmdline", _LONGEST_COMMAND)
+        command = words.rstrip(b"\0").replace(b"\0", b" ") or b"[%s]" % found[1]
+        parent, user, kernel, pages = map(int, found.groups()[2:])
+        text, seconds = command.decode(errors="replace"), (user + kernel) / _TICKS_PER_SECOND
+        return GuestProcess(pid, parent, found[2].decode(), text, seconds, pages * _PAGE)
+
+    threads = {b"2", *(await _read(envd, "/proc/2/task/2/children", 16 * _PAGE)).split()}
+    async with contextlib.aclosing(files.list_directory(envd, "root", "/proc", 1)) as entries:
+        listed = {entry.path.removeprefix("/proc/").encode() async for entry in entries}
+    pids = sorted(int(each) for each in listed - threads if re.fullmatch(rb"\d{1,9}", each))
+    found = await map_bounded(describe, pids[:MOST_PROCESSES], _AT_ONCE)
+    return [each for each in found if each and each.parent != 2]

@@ -1,0 +1,107 @@
+"""libnftables, on the calling thread's network namespace.
+
+It runs in a helper process, which is this module. In a server with over 1024 open files the
+library would abort, and starting `nft` for each sandbox would cost more than its work does.
+"""
+
+import contextlib
+import ctypes
+import json
+import socket
+import subprocess
+import sys
+import threading
+
+from agentenv.errors import HostError
+from agentenv.host import probes
+from agentenv.host.linux import CLONE_NEWNET, call
+
+_AS_JSON = 1 << 4
+_ANSWER_SECONDS = 120
+
+
+def library() -> ctypes.CDLL:
+    try:
+        found = ctypes.CDLL("libnftables.so.1")
+    except OSError:
+        raise HostError(f"libnftables is missing; {probes.install_hint('nftables')}") from None
+    found.nft_ctx_new.restype = ctypes.c_void_p
+    found.nft_ctx_get_output_buffer.restype = ctypes.c_char_p
+    found.nft_ctx_get_error_buffer.restype = ctypes.c_char_p
+    return found
+
+
+def _serve(server: socket.socket) -> None:
+    """Until the server has gone."""
+    # It rests in one of its own, or it would keep alive the one that it was started from.
+    call("unshare", CLONE_NEWNET)
+    nft = library()
+    with open("/proc/self/ns/net", "rb") as home, server.makefile("rb", buffering=1 << 16) as lines:
+        while fds := socket.recv_fds(server, 1, 1)[1]:
+            with open(fds[0], "rb") as namespace:
+                call("setns", namespace.fileno(), CLONE_NEWNET)
+            commands, as_json = json.loads(lines.readline())
+            context = ctypes.c_void_p(nft.nft_ctx_new(0))
+            nft.nft_ctx_buffer_output(context)
+            nft.nft_ctx_buffer_error(context)
+            nft.nft_ctx_output_set_flags(context, _AS_JSON * as_json)
+            failed = nft.nft_run_cmd_from_buffer(context, commands.encode())
+            said = (nft.nft_ctx_get_error_buffer if failed else nft.nft_ctx_get_output_buffer)(
+                context
+            )
+            server.sendall(json.dumps([failed, said.decode(errors="replace")]).encode() + b"\n")
+            nft.nft_ctx_free(context)
+            call("setns", home.fileno(), CLONE_NEWNET)
+
+
+class _Helper:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+
+    def start(self) -> None:
+        with self._lock:
+            if self._running and self._running[0].poll() is None:
+                return
+            ours, theirs = socket.socketpair()
+            with theirs:
+                process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", __name__],
+                    stdin=theirs.fileno(),
+                    stdout=subprocess.DEVNULL,
+                    start_new_session=True,
+                )
+            ours.settimeout(_ANSWER_SECONDS)
+            self._running = process, ours
+
+    def ask(self, commands: str, as_json: bool) -> tuple[int, str]:
+        self.start()
+        with self._lock, open("/proc/thread-self/ns/net", "rb") as namespace:
+            assert self._running
+            process, helper = self._running
+            try:
+                socket.send_fds(helper, [b"!"], [namespace.fileno()])
+                helper.sendall(json.dumps([commands, as_json]).encode() + b"\n")
+                with helper.makefile("rb") as lines:
+                    failed, said = json.loads(lines.readline())
+            except (OSError, ValueError) as error:
+                process.kill()
+                process.wait()
+                raise HostError(f"the helper that sets rules has failed: {error}") from error
+            return failed, said
+
+
+_helper = _Helper()
+
+
+def run(commands: str, *, as_json: bool = False) -> str:
+    """Blocks. They take effect together or not at all."""
+    failed, said = _helper.ask(commands, as_json)
+    if failed:
+        raise HostError(f"nftables refused a rule: {said[:1000]}")
+    return said
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(ConnectionError, ValueError):
+        _serve(socket.socket(fileno=0))

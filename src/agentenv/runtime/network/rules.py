@@ -1,0 +1,131 @@
+"""The nftables rules of a sandbox's namespace and of the node's."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from ipaddress import IPv4Network
+
+from agentenv.runtime.network import nftables
+from agentenv.runtime.network.policy import Limits, Policy
+from agentenv.runtime.network.slot import WORKLOAD
+
+UPLINK = "uplink"
+DNS_PORT, VOLUMES_PORT, PROXY_PORT = 53, 2049, 3128
+# One listener takes all the TCP that the server answers, and tells it apart by where it was sent.
+GATE_PORT = 3129
+
+_REJECT = ("meta l4proto tcp reject with tcp reset", "reject with icmp type admin-prohibited")
+_FROM_GUEST = f'iifname "{WORKLOAD.tap}"'
+_MOST_REFUSALS = 2048
+# The node tracks all its guests' connections in one table, which one guest must not fill.
+_NEW_CONNECTIONS = "1000/second burst 10000 packets"
+_HOOKS = {
+    "forward": "type filter hook forward priority filter; policy drop;",
+    "input": "type filter hook input priority filter;",
+    "prerouting": "type nat hook prerouting priority dstnat;",
+    "postrouting": "type nat hook postrouting priority srcnat;",
+}
+
+
+def _to(ranges: Sequence[IPv4Network], rest: str) -> list[str]:
+    return [f"ip daddr {{ {', '.join(map(str, ranges))} }} {rest}"] if ranges else []
+
+
+def _within(limits: Limits, refusal: str, otherwise: str) -> list[str]:
+    return [
+        *_to(limits.host_addresses, f"tcp dport {limits.api_port} {refusal}"),
+        *(
+            f"ip daddr {place} {f'th dport {port}' if port else ''} {otherwise}"
+            for place, port in limits.opened
+        ),
+        *_to(limits.closed, refusal),
+        otherwise,
+    ]
+
+
+def _table(name: str, chains: Mapping[str, Iterable[str]], *, is_new: bool, sets: str = "") -> str:
+    """It replaces the chains' rules, and leaves the sets' content."""
+    declared = "".join(f"chain {chain} {{ {_HOOKS.get(chain, '')} }}\n" for chain in chains)
+    lines = [f"table ip {name} {{\n{sets}{declared}}}", *[f"flush table ip {name}"] * (not is_new)]
+    lines += [f"add rule ip {name} {chain} {rule}" for chain in chains for rule in chains[chain]]
+    return "\n".join(lines) + "\n"
+
+
+def for_hub(limits: Limits) -> str:
+    chains = {
+        "refuse": _REJECT,
+        "outwards": _within(limits, "goto refuse", "accept"),
+        "forward": (
+            f'iifname "{UPLINK}" ct state established,related accept',
+            f'iifname "s*" oifname "{UPLINK}" goto outwards',
+            'iifname "s*" goto refuse',
+        ),
+        "input": ("drop",),
+        "postrouting": (f'oifname "{UPLINK}" masquerade',),
+    }
+    return _table("aenv", chains, is_new=False)
+
+
+def for_host(table: str, hub_address: str) -> str:
+    return _table(table, {"postrouting": (f"ip saddr {hub_address} masquerade",)}, is_new=False)
+
+
+def _steering(policy: Policy) -> list[str]:
+    """Only the server can tell a connection's domain."""
+    gate = f"meta l4proto tcp redirect to :{GATE_PORT}"
+    rules = _to(policy.allowed_ranges, "return")
+    if policy.allowed_names or policy.denied_names:
+        rules += [f"udp dport {DNS_PORT} redirect to :{DNS_PORT}", f"tcp dport {DNS_PORT} {gate}"]
+    rules += _to(policy.denied_ranges, gate) if policy.allowed_names else []
+    return rules + ([f"tcp dport {{ 80, 443 }} {gate}"] if policy.denied_names else [])
+
+
+def for_sandbox(policy: Policy, limits: Limits, *, is_new: bool) -> str:
+    """Every packet that leaves is judged, so a change reaches the connections that are open."""
+    kept = f"size {_MOST_REFUSALS}; flags dynamic;"
+    sets = (
+        f"set ports {{ type ipv4_addr . inet_proto . inet_service; {kept} }}\n"
+        f"set others {{ type ipv4_addr . inet_proto; {kept} }}\n"
+    )
+    own_ports = f"{{ {DNS_PORT}, {VOLUMES_PORT}, {PROXY_PORT} }}"
+    chains = {
+        "refuse": (
+            "meta l4proto { tcp, udp } add @ports { ip daddr . meta l4proto . th dport counter }",
+            "meta l4proto != { tcp, udp } add @others { ip daddr . meta l4proto counter }",
+            *_REJECT,
+        ),
+        "own": (
+            f'oifname != "{UPLINK}" goto refuse',
+            *_to(policy.allowed_ranges, "accept"),
+            *_to(policy.denied_ranges, "goto refuse"),
+            "accept",
+        ),
+        "outwards": _within(limits, "goto refuse", "goto own"),
+        "steer": _steering(policy),
+        "forward": (
+            f'iifname "{UPLINK}" ct state established,related accept',
+            f"{_FROM_GUEST} ct status ! confirmed limit rate over {_NEW_CONNECTIONS} goto refuse",
+            f"{_FROM_GUEST} goto outwards",
+        ),
+        "input": (
+            f"{_FROM_GUEST} udp dport {DNS_PORT} accept",
+            f"{_FROM_GUEST} ct state new ct status ! dnat goto refuse",
+        ),
+        "prerouting": (
+            f"ip daddr {WORKLOAD.host_address} tcp dport {own_ports} redirect to :{GATE_PORT}",
+            f"{_FROM_GUEST} ip daddr != {WORKLOAD.host_address} goto steer",
+        ),
+        "postrouting": (f'oifname "{UPLINK}" masquerade',),
+    }
+    return _table("aenv", chains, is_new=is_new, sets=sets)
+
+
+def refusals() -> Counter[str]:
+    """Blocks. The packets that the calling thread's namespace has refused, by destination."""
+    found: Counter[str] = Counter()
+    for item in json.loads(nftables.run("list sets ip", as_json=True))["nftables"]:
+        for element in item.get("set", {}).get("elem", ()):
+            address, protocol, *port = element["elem"]["val"]["concat"]
+            destination = f"{protocol} {address}{f':{port[0]}' if port else ''}"
+            found[destination] += element["elem"]["counter"]["packets"]
+    return found

@@ -1,0 +1,183 @@
+"""A sandbox's own network namespace, with a tap for each of the guest's two cards.
+
+Every slot has the same addresses, so a snapshot restores in any. native/envd/network.c holds the
+guest's half of them.
+"""
+
+import contextlib
+import errno
+import fcntl
+import io
+import socket
+import struct
+from dataclasses import dataclass
+from typing import Self
+
+from agentenv.config import NetworkRateLimit
+from agentenv.errors import HostError, VmmError
+from agentenv.host.confinement import tap_group
+from agentenv.host.namespaces import NetworkNamespace
+from agentenv.runtime.network import links, rate_limit
+from agentenv.tasks import in_thread
+
+
+@dataclass(frozen=True)
+class Card:
+    tap: str
+    host_address: str
+    guest_address: str
+
+    @property
+    def host_mac(self) -> bytes:
+        return b"\x06\x00" + socket.inet_aton(self.host_address)
+
+    @property
+    def guest_mac(self) -> bytes:
+        return b"\x06\x00" + socket.inet_aton(self.guest_address)
+
+
+WORKLOAD = Card("workload", "10.254.1.1", "10.254.1.2")
+CONTROL = Card("control", "10.254.0.1", "10.254.0.2")
+# In the guest's order: eth0, eth1.
+CARDS = (WORKLOAD, CONTROL)
+_NETMASK = "255.255.255.252"
+
+_SETTINGS = {
+    "ipv6/conf/default/disable_ipv6": "1",
+    "ipv4/conf/all/forwarding": "0",
+    # A closed connection must not keep the namespace alive, nor use up its ports.
+    "ipv4/tcp_max_tw_buckets": "0",
+    "ipv4/tcp_orphan_retries": "2",
+    # Packets are lost only while the guest moves to a fresh VMM.
+    "ipv4/tcp_rto_min_us": "30000",
+    "ipv4/tcp_slow_start_after_idle": "0",
+    "ipv4/icmp_ratelimit": "0",
+}
+_CARD_SETTINGS = {
+    f"ipv4/conf/{WORKLOAD.tap}/forwarding": "1",
+    # Or the workload could pose as envd.
+    f"ipv4/conf/{WORKLOAD.tap}/rp_filter": "1",
+    "ipv4/conf/all/rp_filter": "1",
+}
+
+_TUNSETIFF, _TUNSETPERSIST, _TUNSETGROUP = 0x400454CA, 0x400454CB, 0x400454CE
+_SIOCSIFFLAGS, _SIOCSIFADDR, _SIOCSIFNETMASK = 0x8914, 0x8916, 0x891C
+_SIOCSIFHWADDR, _SIOCSARP = 0x8924, 0x8955
+_IFF_UP, _IFF_TAP, _IFF_NO_PI, _IFF_VNET_HDR = 0x1, 0x2, 0x1000, 0x4000
+_ARPHRD_ETHER, _ATF_COMPLETE_AND_PERMANENT = 1, 0x6
+
+
+def _inet(address: str) -> bytes:
+    return struct.pack("H2x4s8x", socket.AF_INET, socket.inet_aton(address))
+
+
+def _ether(mac: bytes) -> bytes:
+    return struct.pack("H14s", _ARPHRD_ETHER, mac)
+
+
+def _open_tap(card: Card) -> io.FileIO:
+    flags = struct.pack("H", _IFF_TAP | _IFF_NO_PI | _IFF_VNET_HDR)
+    with contextlib.ExitStack() as undo:
+        tun = undo.enter_context(io.FileIO("/dev/net/tun", "r+"))
+        fcntl.ioctl(tun, _TUNSETIFF, struct.pack("16s24s", card.tap.encode(), flags))
+        undo.pop_all()
+    return tun
+
+
+def _add_tap(control: socket.socket, card: Card) -> None:
+    def request(value: bytes) -> bytes:
+        return struct.pack("16s24s", card.tap.encode(), value)
+
+    with _open_tap(card) as tun:
+        fcntl.ioctl(tun, _TUNSETGROUP, tap_group())
+        fcntl.ioctl(tun, _TUNSETPERSIST, 1)
+    fcntl.ioctl(control, _SIOCSIFHWADDR, request(_ether(card.host_mac)))
+    fcntl.ioctl(control, _SIOCSIFADDR, request(_inet(card.host_address)))
+    fcntl.ioctl(control, _SIOCSIFNETMASK, request(_inet(_NETMASK)))
+    fcntl.ioctl(control, _SIOCSIFFLAGS, request(struct.pack("H", _IFF_UP)))
+    flags = struct.pack("i16x16s", _ATF_COMPLETE_AND_PERMANENT, card.tap.encode())
+    fcntl.ioctl(control, _SIOCSARP, _inet(card.guest_address) + _ether(card.guest_mac) + flags)
+
+
+def _add_taps() -> None:
+    with socket.socket(type=socket.SOCK_DGRAM) as control:
+        for card in CARDS:
+            _add_tap(control, card)
+    links.apply_settings(_CARD_SETTINGS)
+
+
+def _replace_taps() -> None:
+    for card in CARDS:
+        links.delete(card.tap)
+    _add_taps()
+
+
+def _prepare(limit: NetworkRateLimit) -> NetworkNamespace:
+    def furnish() -> None:
+        links.apply_settings(_SETTINGS)
+        _add_taps()
+        rate_limit.apply(limit, WORKLOAD.tap)
+
+    namespace = NetworkNamespace.create()
+    try:
+        namespace.run(furnish)
+    except BaseException:
+        namespace.close()
+        raise
+    return namespace
+
+
+class NetworkSlot:
+    def __init__(self, namespace: NetworkNamespace) -> None:
+        self.namespace = namespace
+
+    @classmethod
+    async def create(cls, limit: NetworkRateLimit) -> Self:
+        try:
+            return cls(await in_thread(lambda: _prepare(limit), undo=NetworkNamespace.close))
+        except OSError as error:
+            raise HostError(f"cannot make a sandbox's network: {error}") from error
+
+    @classmethod
+    def of_process(cls, pid: int) -> Self:
+        try:
+            return cls(NetworkNamespace.of_process(pid))
+        except OSError as error:
+            raise VmmError(f"the VMM has ended: {error.strerror}") from error
+
+    async def replace_taps(self) -> None:
+        """Takes them from whichever process has them. Connections carry on over the new ones."""
+        try:
+            await in_thread(lambda: self.namespace.run(_replace_taps))
+        except OSError as error:
+            raise HostError(f"cannot renew a sandbox's network: {error}") from error
+
+    async def open_taps(self) -> list[io.FileIO]:
+        """In the order of the cards. If another process still has them, they are replaced."""
+
+        def work() -> list[io.FileIO]:
+            try:
+                return list(map(_open_tap, CARDS))
+            except OSError as error:
+                if error.errno != errno.EBUSY:
+                    raise
+            _replace_taps()
+            return list(map(_open_tap, CARDS))
+
+        try:
+            return await in_thread(lambda: self.namespace.run(work))
+        except OSError as error:
+            raise HostError(f"cannot open a sandbox's network: {error}") from error
+
+    def socket(self) -> socket.socket:
+        """A TCP socket that reaches this slot's guest, and what the hub lets through."""
+        kind = socket.SOCK_STREAM | socket.SOCK_NONBLOCK
+        return self.namespace.run(lambda: socket.socket(type=kind))
+
+    def close(self) -> None:
+        self.namespace.close()
+
+
+async def replace_taps_of(pid: int) -> None:
+    with contextlib.closing(NetworkSlot.of_process(pid)) as slot:
+        await slot.replace_taps()

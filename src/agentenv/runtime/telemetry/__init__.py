@@ -1,0 +1,1 @@
+"""What is recorded about sandboxes: their events, console, commands and resource use."""

@@ -1,0 +1,173 @@
+"""Which Firecracker to run, and the requests that make its virtual hardware."""
+
+import hashlib
+import json
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Self
+
+from agentenv.config import DiskRateLimit, FirecrackerSettings, Settings
+from agentenv.errors import HostError
+from agentenv.host import probes
+from agentenv.host.confinement import BindMount
+from agentenv.host.jail import runtime_of
+from agentenv.runtime.network.slot import CARDS
+from agentenv.runtime.vmm import hardware
+from agentenv.storage.snapshots.manifest import MachineSize, Platform
+
+RELEASE = "v1.16.1"
+MOST_VCPUS = 32
+
+_HARDWARE = 1
+_OLDEST = (1, 16)
+_REFILLS_PER_SECOND = 10
+# Where a load writes the guest's new generation ID and clock, on x86-64. Guests only read it.
+OWN_MEMORY = range(0xA0000, 0xE0000)
+
+# How a checkpoint finds changed memory. docs/architecture.md compares them.
+Route = Literal["pagemap", "diff"]
+
+
+class Request(NamedTuple):
+    method: str
+    path: str
+    body: dict[str, Any]
+
+
+START = Request("PUT", "/actions", {"action_type": "InstanceStart"})
+PAUSE = Request("PATCH", "/vm", {"state": "Paused"})
+RESUME = Request("PATCH", "/vm", {"state": "Resumed"})
+
+
+def downloaded_binary(settings: Settings) -> Path:
+    return settings.deps_path / f"firecracker-{RELEASE}-{settings.machine.architecture}"
+
+
+class CpuTemplate(NamedTuple):
+    name: str
+    # For before a boot. A snapshot's state has the result in it.
+    request: Request
+
+    @classmethod
+    def of(cls, settings: FirecrackerSettings) -> Self:
+        if name := settings.cpu_template:
+            return cls(name, Request("PATCH", "/machine-config", {"cpu_template": name}))
+        path = settings.cpu_template_path
+        assert path
+        try:
+            body = json.loads(path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise HostError(f"cannot read firecracker.cpu_template_path {path}: {error}") from None
+        if not isinstance(body, dict) or not any(body.values()):
+            raise HostError(f"firecracker.cpu_template_path {path} has no modifiers in it")
+        digest = hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()
+        return cls(f"template {digest[:12]}", Request("PUT", "/cpu-config", body))
+
+
+@dataclass(frozen=True)
+class FirecrackerMachine:
+    binary: Path
+    platform: Platform
+    runtime: dict[str, BindMount]
+    route: Route
+    cpu_template: CpuTemplate | None = None
+
+    @classmethod
+    def probe(cls, settings: Settings, route: Route) -> Self:
+        binary = settings.firecracker.binary_path or downloaded_binary(settings)
+        if not binary.exists():
+            raise HostError(
+                f"{binary} is missing; run `aenv setup`, or set firecracker.binary_path"
+            )
+        found = re.search(r"Firecracker v((\d+)\.(\d+)\S*)", probes.output_of(binary, "--version"))
+        if not found or (int(found[2]), int(found[3])) < _OLDEST:
+            has = f"is Firecracker {found[1]}" if found else "is not Firecracker"
+            raise HostError(f"{binary} {has}; set firecracker.binary_path to 1.16 or later")
+        platform = Platform(
+            vmm="firecracker",
+            version=found[1],
+            hardware=_HARDWARE,
+            architecture=settings.machine.architecture,
+            accelerator="kvm",
+            cpu=hardware.host_cpu(),
+            clock_khz=0,
+        )
+        runtime = runtime_of(binary) | hardware.devices("/dev/net/tun", "/dev/kvm")
+        if platform.architecture == "aarch64":
+            # It describes the host's caches and CPU to the guest.
+            runtime["/sys/devices/system/cpu"] = BindMount(Path("/sys/devices/system/cpu"))
+        return cls(binary, platform, runtime, route)
+
+    def with_cpu_template(self, template: CpuTemplate) -> Self:
+        """Firecracker refuses to boot with one of its own that is not for this host, which so
+        fails the self-test."""
+        platform = self.platform.model_copy(update={"cpu": hardware.common_cpu(template.name)})
+        return replace(self, platform=platform, cpu_template=template)
+
+    def __str__(self) -> str:
+        slower = ", with diff snapshots" if self.route == "diff" else ""
+        cpu = hardware.shown_as(self.cpu_template.name if self.cpu_template else None)
+        return f"Firecracker {self.platform.version}{slower}{cpu}"
+
+    @property
+    def supports_overlays(self) -> bool:
+        """Its memory is mapped only by the load, which must therefore read none of it. That is
+        known of this series. On arm64, KVM reads the interrupt controller's tables."""
+        is_known = self.platform.version.startswith("1.16.")
+        return is_known and self.route == "pagemap" and self.platform.architecture == "x86_64"
+
+    @property
+    def has_own_filter(self) -> bool:
+        """Only builds for musl have one, and only they need no library."""
+        return not any(shared.path.name == "ld.so.cache" for shared in self.runtime.values())
+
+
+def boot_requests(size: MachineSize, extra: str = "", *, track_dirty_pages: bool) -> list[Request]:
+    machine = {"vcpu_count": size.vcpus, "mem_size_mib": size.memory_mib}
+    source = {
+        "kernel_image_path": hardware.KERNEL,
+        "initrd_path": hardware.INITRAMFS,
+        "boot_args": f"console=ttyS0 reboot=k {hardware.KERNEL_ARGUMENTS} {extra}",
+    }
+    balloon = {"amount_mib": 0, "deflate_on_oom": True, "free_page_reporting": True}
+    requests = [
+        Request("PUT", "/machine-config", machine | {"track_dirty_pages": track_dirty_pages}),
+        Request("PUT", "/boot-source", source),
+        Request("PUT", "/balloon", balloon),
+    ]
+    for name in (hardware.DISK, hardware.MODULES):
+        drive = {"drive_id": name, "path_on_host": name, "io_engine": "Async"}
+        flags = {"is_root_device": False, "is_read_only": name == hardware.MODULES}
+        requests.append(Request("PUT", f"/drives/{name}", drive | flags))
+    for card in CARDS:
+        names = {"iface_id": card.tap, "host_dev_name": card.tap}
+        mac = {"guest_mac": card.guest_mac.hex(":")}
+        requests.append(Request("PUT", f"/network-interfaces/{card.tap}", names | mac))
+    return requests
+
+
+def load_request(*, track_dirty_pages: bool) -> Request:
+    memory = {"backend_type": "File", "backend_path": hardware.MEMORY}
+    body = {"snapshot_path": hardware.STATE, "mem_backend": memory, "resume_vm": False}
+    return Request("PUT", "/snapshot/load", body | {"track_dirty_pages": track_dirty_pages})
+
+
+def save_request(kind: Literal["Full", "Diff"], memory: str) -> Request:
+    body = {"snapshot_type": kind, "snapshot_path": hardware.STATE, "mem_file_path": memory}
+    return Request("PUT", "/snapshot/create", body)
+
+
+def limit_request(limit: DiskRateLimit) -> Request:
+    """A bucket of size 0 is no limit, and takes away the one that a snapshot was saved with."""
+
+    def bucket(rate: int) -> dict[str, int]:
+        size = -(-rate // _REFILLS_PER_SECOND)
+        return {"size": size, "refill_time": 1000 * size // rate if rate else 0}
+
+    limiter = {
+        "bandwidth": bucket(limit.bytes_per_second),
+        "ops": bucket(limit.operations_per_second),
+    }
+    body = {"drive_id": hardware.DISK, "rate_limiter": limiter}
+    return Request("PATCH", f"/drives/{hardware.DISK}", body)

@@ -1,0 +1,227 @@
+"""Which QEMU to run, and the virtual hardware to ask it for."""
+
+import mmap
+import os
+import re
+import subprocess
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal, Self
+
+from agentenv.config import DiskRateLimit, Settings
+from agentenv.errors import HostError
+from agentenv.host import probes
+from agentenv.host.confinement import BindMount
+from agentenv.host.jail import runtime_of
+from agentenv.host.programs import ARCHITECTURES
+from agentenv.host.seccomp import MASKED_EQUALS, Rule
+from agentenv.runtime.network.slot import CARDS
+from agentenv.runtime.vmm import hardware
+from agentenv.storage.snapshots.manifest import MachineSize, Platform
+
+# The first had no balloon.
+_HARDWARE = 2
+_OLDEST = (7, 2)
+# Before it, an emulated CPU can go on running code that another has just changed. Linux patches
+# itself, and now and then panics.
+_EMULATES_IN_PARALLEL = (8, 1)
+# Before it, an emulated `cmpxchg16b` between two interrupts can fill the flags with a stale
+# operand. Linux allocates memory with it, and on a busy host a restored guest now and then panics.
+_EMULATES_WIDE_EXCHANGE = (8, 0)
+# Before it, an emulated AVX2 gather whose index is in register 4 reads the wrong memory. NumPy
+# sorts with such gathers.
+_EMULATES_GATHERS = (9, 1)
+_SANDBOX = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"
+_QUIT = '{"execute": "qmp_capabilities"} {"execute": "quit"}'
+
+# QEMU frees what its balloon reports only if it has opened the memory file for writing, and has
+# punched a hole in it. Siblings share that file, so QEMU is only let believe so. It gets the file
+# read-only as descriptor 0, which is what its one plain `open` for writing then returns.
+_PLAINLY_WRITING = MASKED_EQUALS, os.O_ACCMODE | os.O_CLOEXEC | os.O_CREAT, os.O_RDWR
+MEMORY_RULES = (
+    Rule("open", 0, (1, *_PLAINLY_WRITING)),
+    Rule("openat", 0, (2, *_PLAINLY_WRITING)),
+    Rule("fallocate", 0, (0, MASKED_EQUALS, 0xFFFFFFFF, 0)),
+    # It asks for huge pages for translated code, and would leave much of them unused.
+    Rule("madvise", 0, (2, MASKED_EQUALS, 0xFFFFFFFF, mmap.MADV_HUGEPAGE)),
+)
+
+
+@dataclass(frozen=True)
+class _Board:
+    machine: str
+    emulated_cpu: str
+    kernel_arguments: str
+    # Whether the guest finds its devices from the last to the first.
+    numbers_backwards: bool = False
+
+
+_BOARDS = {
+    # x86-64-v2, which NumPy asks for, with AES and a timer that runs in idle states.
+    "x86_64": _Board("microvm,rtc=on,pit=off,pic=off", "Westmere-v1", "console=ttyS0 reboot=t"),
+    "aarch64": _Board(
+        "virt,gic-version=max,its=off,acpi=off", "cortex-a72", "console=ttyAMA0", True
+    ),
+}
+
+
+@dataclass(frozen=True)
+class QemuMachine:
+    binary: Path
+    platform: Platform
+    runtime: dict[str, BindMount]
+    has_own_filter: bool
+    emulator_threads: Literal["single", "multi"]
+    has_faulty_wide_exchange: bool
+    has_faulty_gathers: bool
+    # What guests get in place of the usual CPU.
+    cpu_model: str | None = None
+
+    @classmethod
+    def probe(cls, settings: Settings, accelerator: Literal["kvm", "tcg"]) -> Self:
+        architecture = settings.machine.architecture
+        binary = settings.qemu.binary_path or probes.find_program(f"qemu-system-{architecture}")
+        if binary is None:
+            package = ARCHITECTURES[architecture].qemu_package
+            raise HostError(f"QEMU is missing; {probes.install_hint(package)}")
+        binary = binary.resolve()
+        usage = probes.output_of(binary, "-help")
+        found = re.search(r"QEMU.* version ((\d+)\.(\d+).*)", usage)
+        if not found or (series := (int(found[2]), int(found[3]))) < _OLDEST:
+            has = f"is QEMU {found[1]}" if found else "is not QEMU"
+            raise HostError(f"{binary} {has}; install QEMU 7.2 or later, or set qemu.binary_path")
+        emulated = accelerator == "tcg"
+        emulates_x86 = emulated and architecture == "x86_64"
+        firmware = map(Path, probes.output_of(binary, "-L", "help").splitlines())
+        directories = {path.resolve() for path in firmware if path.is_dir()}
+        return cls(
+            binary,
+            Platform(
+                vmm="qemu",
+                version=found[1],
+                hardware=_HARDWARE,
+                architecture=architecture,
+                accelerator=accelerator,
+                cpu=_BOARDS[architecture].emulated_cpu if emulated else hardware.host_cpu(),
+                clock_khz=probes.clock_khz() if emulates_x86 else 0,
+            ),
+            runtime_of(binary)
+            | {str(path): BindMount(path) for path in directories}
+            | hardware.devices(*["/dev/kvm"] * (not emulated)),
+            has_own_filter="\n-sandbox" in usage,
+            emulator_threads="multi" if series >= _EMULATES_IN_PARALLEL else "single",
+            has_faulty_wide_exchange=emulates_x86 and series < _EMULATES_WIDE_EXCHANGE,
+            has_faulty_gathers=emulates_x86 and series < _EMULATES_GATHERS,
+        )
+
+    def with_cpu_model(self, model: str) -> Self:
+        """Blocks. What KVM lacks shows only once a VMM starts, and so fails the self-test."""
+        if not self._emulated and self.platform.architecture != "x86_64":
+            raise HostError("KVM on arm64 has no CPU but the host's; unset qemu.cpu_model")
+        cpu = model if self._emulated else hardware.common_cpu(model)
+        platform = self.platform.model_copy(update={"cpu": cpu})
+        machine = replace(self, platform=platform, cpu_model=model)
+        if self._emulated and (refusal := machine._refusal_to_emulate()):
+            raise HostError(f"{self} cannot be qemu.cpu_model {model}: {refusal}")
+        return machine
+
+    def _refusal_to_emulate(self) -> str | None:
+        board = _BOARDS[self.platform.architecture]
+        command = [str(self.binary), "-nodefaults", "-no-user-config", "-display", "none", "-S"]
+        command += ["-machine", board.machine, "-accel", "tcg", "-cpu", self._cpu, "-qmp", "stdio"]
+        variables = probes.loader_variables()
+        try:
+            done = subprocess.run(
+                command, input=_QUIT, capture_output=True, text=True, timeout=60, env=variables
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            return str(error)
+        said = "; ".join(line.partition(": ")[2] for line in done.stderr.splitlines())
+        return (said or f"exit status {done.returncode}") if done.returncode else None
+
+    @property
+    def is_current(self) -> bool:
+        return self.platform.hardware == _HARDWARE
+
+    def earlier(self) -> list[Self]:
+        """With the hardware that earlier releases took snapshots of."""
+        platforms = (self.platform.model_copy(update={"hardware": n}) for n in range(1, _HARDWARE))
+        return [replace(self, platform=platform) for platform in platforms]
+
+    def __str__(self) -> str:
+        how = "under emulation" if self._emulated else "on KVM"
+        return f"QEMU {self.platform.version} {how}{hardware.shown_as(self.cpu_model)}"
+
+    @property
+    def _emulated(self) -> bool:
+        return self.platform.accelerator == "tcg"
+
+    @property
+    def _cpu(self) -> str:
+        if not self.cpu_model:
+            return _BOARDS[self.platform.architecture].emulated_cpu if self._emulated else "host"
+        model = self.cpu_model + ",-avx2" * self.has_faulty_gathers
+        # Or QEMU would only warn, and leave out what the host lacks.
+        return model + ",enforce" * (self.platform.architecture == "x86_64")
+
+    def arguments(
+        self, size: MachineSize, limit: DiskRateLimit, *, direct: bool, maps_memory: bool = True
+    ) -> list[str]:
+        """A `direct` disk bypasses the host's page cache."""
+        board = _BOARDS[self.platform.architecture]
+        memory = "memory-backend-ram"
+        if maps_memory:
+            memory = f"memory-backend-file,mem-path={hardware.MEMORY},share=off"
+        emulator = f"tcg,tb-size=128,thread={self.emulator_threads}"
+        console = f"ringbuf,id=console,size={hardware.CONSOLE_SIZE}"
+        arguments = [
+            *(str(self.binary), "-nodefaults", "-no-user-config", "-display", "none", "-S"),
+            *(("-sandbox", _SANDBOX) if self.has_own_filter else ()),
+            *("-machine", f"{board.machine},memory-backend=ram,suppress-vmdesc=on"),
+            *("-global", "migration.send-configuration=off"),
+            # No switch needs telling where a restored guest is. Linux deadlocks if it is asked to
+            # announce a card while that card is being brought down.
+            *("-global", "migration.announce-rounds=0"),
+            *("-accel", emulator if self._emulated else "kvm"),
+            *("-cpu", self._cpu),
+            *("-smp", str(size.vcpus), "-m", f"{size.memory_mib}M"),
+            *("-object", f"{memory},id=ram,size={size.memory_mib}M"),
+            # The process stays when the guest ends, so that its console can be read.
+            *("-action", "reboot=shutdown,shutdown=pause"),
+            *("-chardev", console, "-serial", "chardev:console"),
+            *("-global", "virtio-mmio.force-legacy=false"),
+        ]
+        # The host's I/O errors stop the VM: the guest must not take them for its own.
+        drive = "format=raw,if=none,file.locking=off,rerror=stop"
+        disk = f"file={hardware.DISK},{drive},id=disk,werror=stop,discard=unmap,cache.no-flush=on"
+        # Or it would open the disk again to write, when its name may be gone.
+        disk += ",auto-read-only=off"
+        disk += f",cache.direct={'on' if direct else 'off'}"
+        disk += f",throttling.bps-total={limit.bytes_per_second}"
+        disk += f",throttling.iops-total={limit.operations_per_second}"
+        arguments += ["-drive", disk]
+        arguments += ["-drive", f"file={hardware.MODULES},{drive},id=modules,readonly=on"]
+        devices = ["virtio-blk-device,drive=disk", "virtio-blk-device,drive=modules"]
+        for card in CARDS:
+            devices.append(f"virtio-net-device,netdev={card.tap},mac={card.guest_mac.hex(':')}")
+        if self.platform.hardware > 1:
+            devices.append("virtio-balloon-device,free-page-reporting=on,page-poison=off")
+        for device in reversed(devices) if board.numbers_backwards else devices:
+            arguments += ["-device", device]
+        return arguments
+
+    def boot_arguments(self, extra: str = "") -> list[str]:
+        line = f"{_BOARDS[self.platform.architecture].kernel_arguments} {hardware.KERNEL_ARGUMENTS}"
+        # Free memory is given back in pieces of 128 KiB, where the default is 2 MiB.
+        line += " page_reporting.page_reporting_order=5"
+        if self.platform.clock_khz:
+            # The emulator has no timer to calibrate against.
+            line += f" tsc_early_khz={self.platform.clock_khz} tsc=reliable no_timer_check"
+        if self._emulated:
+            # It has none of a CPU's flaws. It translates a program at a fresh address afresh,
+            # which triples a command's time.
+            line += " mitigations=off norandmaps"
+        if self.has_faulty_wide_exchange:
+            line += " clearcpuid=cx16"
+        line = f"{line} {extra}"
+        return ["-kernel", hardware.KERNEL, "-initrd", hardware.INITRAMFS, "-append", line]

@@ -1,0 +1,177 @@
+"""A volume's names and attributes, in the catalog. No name in it is ever a path on the host."""
+
+import errno
+import os
+import secrets
+import stat
+import time
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from sqlalchemy import Connection, delete, insert, select, update
+
+from agentenv.errors import FileError
+from agentenv.storage.catalog.schema import volume_entries as entries
+from agentenv.storage.catalog.schema import volume_nodes as nodes
+from agentenv.storage.catalog.schema import volumes
+
+LONGEST_NAME = 255
+# What a node counts for, besides its content.
+_NODE_BYTES = 4096
+_MOST_LINKS_FOLLOWED = 40
+
+
+def refusal(code: int) -> FileError:
+    return FileError(code, os.strerror(code))
+
+
+@dataclass(frozen=True)
+class Node:
+    id: int
+    volume_id: str
+    mode: int
+    uid: int
+    gid: int
+    size: int
+    links: int
+    modified_ns: int
+    changed_ns: int
+    # Of a directory. The root is its own.
+    parent: int
+    # Of a symbolic link.
+    target: bytes
+
+    @property
+    def is_directory(self) -> bool:
+        return stat.S_ISDIR(self.mode)
+
+
+class Tree:
+    """Within one transaction. Afterwards, the content of the nodes in `freed` can go."""
+
+    def __init__(self, db: Connection, volume_id: str, limit: int) -> None:
+        self.freed: list[int] = []
+        self._db, self._volume_id, self._limit = db, volume_id, limit
+
+    def _volume(self) -> Any:
+        if not (row := self._db.execute(select(volumes).filter_by(id=self._volume_id)).first()):
+            raise refusal(errno.ESTALE)
+        return row
+
+    def root(self) -> Node:
+        return self.get(self._volume().root)
+
+    def used_bytes(self) -> int:
+        return int(self._volume().used_bytes)
+
+    def get(self, number: int) -> Node:
+        query = select(nodes).filter_by(id=number, volume_id=self._volume_id)
+        if not (row := self._db.execute(query).first()):
+            raise refusal(errno.ESTALE)
+        return Node(**row._asdict())
+
+    def find(self, directory: Node, name: bytes) -> Node | None:
+        if not directory.is_directory:
+            raise refusal(errno.ENOTDIR)
+        if name in (b".", b".."):
+            return directory if name == b"." else self.get(directory.parent)
+        number = self._db.scalar(select(entries.c.node).filter_by(parent=directory.id, name=name))
+        return self.get(number) if number else None
+
+    def child(self, directory: Node, name: bytes) -> Node:
+        if not (found := self.find(directory, name)):
+            raise refusal(errno.ENOENT)
+        return found
+
+    def walk(self, path: bytes, *, follow: bool = True) -> Node:
+        """A link to an absolute path starts again from the volume's root."""
+        at, left, followed = self.root(), [name for name in path.split(b"/")[::-1] if name], 0
+        while left:
+            found = self.child(at, left.pop())
+            if not stat.S_ISLNK(found.mode) or not (left or follow):
+                at = found
+            elif (followed := followed + 1) > _MOST_LINKS_FOLLOWED:
+                raise refusal(errno.ELOOP)
+            else:
+                left += [name for name in found.target.split(b"/")[::-1] if name]
+                at = self.root() if found.target.startswith(b"/") else at
+        return at
+
+    def listing(self, directory: Node, after: int, count: int) -> list[tuple[int, bytes, int]]:
+        """Each entry's own number, which only grows, its name, and its node's number."""
+        if not directory.is_directory:
+            raise refusal(errno.ENOTDIR)
+        query = select(entries.c.id, entries.c.name, entries.c.node).filter_by(parent=directory.id)
+        query = query.where(entries.c.id > after).order_by(entries.c.id).limit(count)
+        return [(row.id, row.name, row.node) for row in self._db.execute(query)]
+
+    def _charge(self, size: int) -> None:
+        if size > 0 and self.used_bytes() + size > self._limit:
+            raise refusal(errno.EDQUOT)
+        charge = update(volumes).values(used_bytes=volumes.c.used_bytes + size)
+        self._db.execute(charge.filter_by(id=self._volume_id))
+
+    def change(self, node: Node, **values: Any) -> Node:
+        if values.get("size", node.size) != node.size:
+            self._charge(values["size"] - node.size)
+        values["changed_ns"] = time.time_ns()
+        self._db.execute(update(nodes).filter_by(id=node.id), values)
+        return replace(node, **values)
+
+    def new_node(self, mode: int, uid: int, gid: int, target: bytes = b"") -> Node:
+        """It has no name yet."""
+        self._charge(_NODE_BYTES)
+        number, now = 1 + secrets.randbits(52), time.time_ns()
+        node = Node(number, self._volume_id, mode, uid, gid, 0, 0, now, now, number, target)
+        self._db.execute(insert(nodes), asdict(node))
+        return node
+
+    def link(self, directory: Node, name: bytes, node: Node) -> Node:
+        if self.find(directory, name):
+            raise refusal(errno.EEXIST)
+        if not 0 < len(name) <= LONGEST_NAME or b"/" in name or b"\0" in name:
+            raise refusal(errno.ENAMETOOLONG if len(name) > LONGEST_NAME else errno.EINVAL)
+        if node.links:
+            self._charge(_NODE_BYTES)
+        self._db.execute(insert(entries), {"parent": directory.id, "name": name, "node": node.id})
+        self.change(directory, modified_ns=time.time_ns())
+        return self.change(node, links=node.links + 1, parent=directory.id)
+
+    def unlink(self, directory: Node, name: bytes) -> None:
+        node = self.child(directory, name)
+        if name in (b".", b".."):
+            raise refusal(errno.EINVAL)
+        if node.is_directory and node.links == 1 and self.listing(node, 0, 1):
+            raise refusal(errno.ENOTEMPTY)
+        self._db.execute(delete(entries).filter_by(parent=directory.id, name=name))
+        self.change(directory, modified_ns=time.time_ns())
+        self._charge(-_NODE_BYTES - node.size * (node.links == 1))
+        if node.links > 1:
+            self.change(node, links=node.links - 1)
+        else:
+            self._db.execute(delete(nodes).filter_by(id=node.id))
+            self.freed.append(node.id)
+
+    def drop_if_nameless(self, number: int | None = None) -> None:
+        """That one, or all."""
+        query = select(nodes).filter_by(volume_id=self._volume_id, links=0)
+        query = query.filter_by(id=number) if number else query.where(nodes.c.id != self.root().id)
+        for node in self._db.execute(query).all():
+            self._charge(-_NODE_BYTES - node.size)
+            self._db.execute(delete(nodes).filter_by(id=node.id))
+            self.freed.append(node.id)
+
+    def rename(self, source: Node, old: bytes, destination: Node, new: bytes) -> None:
+        node, existing, above = self.child(source, old), self.find(destination, new), destination
+        if existing and existing.id == node.id:
+            return
+        while above.id not in (above.parent, node.id):
+            above = self.get(above.parent)
+        if above.id == node.id:
+            raise refusal(errno.EINVAL)
+        if existing and existing.is_directory != node.is_directory:
+            raise refusal(errno.EISDIR if existing.is_directory else errno.ENOTDIR)
+        if existing:
+            self.unlink(destination, new)
+        self.link(destination, new, node)
+        self.unlink(source, old)

@@ -1,1 +1,0 @@
-"""The life of a sandbox: checkpoint, restore, and everything made of the two."""

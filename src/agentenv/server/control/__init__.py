@@ -1,0 +1,1 @@
+"""The control plane: one router for each resource."""

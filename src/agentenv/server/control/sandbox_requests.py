@@ -1,0 +1,251 @@
+"""What the routes for sandboxes accept. A field that would not be honoured is refused by name."""
+
+import posixpath
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, Any
+
+from pydantic import Field, ValidationError, field_validator
+
+from agentenv.config import MAX_DISK_MIB
+from agentenv.errors import InvalidRequest, Unsupported
+from agentenv.runtime.guest.protocol import PORT
+from agentenv.runtime.network.policy import Policy
+from agentenv.runtime.records import Ingress, Mount, SandboxOptions
+from agentenv.server.http.bodies import Environment, StrictBody, Text
+from agentenv.server.http.errors import invalid_input
+from agentenv.templates.resolver import Attachment, ShapeRequest
+
+MOST_FORKS = 100
+MOST_DRIVES = 16
+MOST_RULES = 1000
+LONGEST_TIMEOUT = 365 * 24 * 3600
+# What execve takes for one variable, its name included.
+_LARGEST_VARIABLE = 128 * 1024 - 2
+_SHORTEST_WAKING = 300
+
+Seconds = Annotated[int, Field(ge=0, le=LONGEST_TIMEOUT)]
+IdleSeconds = Annotated[float, Field(ge=0, le=LONGEST_TIMEOUT)] | None
+DiskSize = Annotated[int | None, Field(alias="diskSizeMB", ge=1024, le=MAX_DISK_MIB)]
+MemorySize = Annotated[int | None, Field(alias="memoryMB")]
+MountPath = Annotated[Text, Field(pattern="^/.*[^/]", max_length=1000)]
+Rules = Annotated[list[Text], Field(max_length=MOST_RULES)] | None
+Internet = Annotated[bool | None, Field(alias="allow_internet_access")]
+
+
+def _refuse(features: dict[str, object]) -> None:
+    for name, is_asked_for in features.items():
+        if is_asked_for:
+            raise Unsupported(name)
+
+
+class AutoResume(StrictBody):
+    enabled: bool = False
+
+
+class Egress(StrictBody):
+    allow_out: Rules = None
+    deny_out: Rules = None
+    dns_servers: list[Text] | None = None
+    egress_proxy: dict[str, Any] | None = None
+    rules: dict[str, Any] | None = None
+
+    def policy(self, internet: bool | None) -> Policy:
+        _refuse({"network.egressProxy": self.egress_proxy, "network.rules": self.rules})
+        # As in E2B, each is simply allowed. The guest's own resolver needs none.
+        allow = (*(self.allow_out or ()), *(self.dns_servers or ()))
+        try:
+            return Policy(
+                internet=internet is not False, allow=allow, deny=tuple(self.deny_out or ())
+            )
+        except ValidationError as error:
+            raise invalid_input([{**each, "loc": ["network"]} for each in error.errors()]) from None
+
+
+class NetworkUpdate(Egress):
+    allow_internet_access: Internet = None
+
+
+class Network(Egress):
+    allow_public_traffic: bool | None = None
+    expose_localhost_ports: bool | None = None
+    mask_request_host: Annotated[str | None, Field(pattern=r"^[!-~]{1,255}$")] = None
+    https_ports: list[Annotated[int, Field(ge=1, le=65535)]] | None = None
+
+    def ingress(self) -> Ingress:
+        if PORT in (self.https_ports or ()):
+            raise InvalidRequest(f"network.httpsPorts cannot hold envd's port, {PORT}")
+        return Ingress(
+            is_public=self.allow_public_traffic is not False,
+            reaches_loopback=self.expose_localhost_ports is not False,
+            host_mask=self.mask_request_host,
+            tls_ports=tuple(self.https_ports or ()),
+        )
+
+
+class VolumeMount(StrictBody):
+    name: Text
+    path: MountPath
+
+    def mount(self, volume_id: str) -> Mount:
+        return Mount(volume_id=volume_id, name=self.name, path=posixpath.normpath(self.path))
+
+
+class CreateRequest(StrictBody):
+    template_id: Annotated[Text, Field(alias="templateID")] = "base"
+    timeout: Seconds = 300
+    metadata: dict[Text, Text] | None = None
+    env_vars: Environment | None = None
+    cpu_count: int | None = None
+    memory_mb: MemorySize = None
+    # These two are not E2B's. Without memory, the template's disk is booted.
+    disk_size_mb: DiskSize = None
+    memory: bool = True
+    secure: bool = True
+    auto_pause: bool = False
+    auto_pause_memory: bool = True
+    auto_resume: AutoResume | None = None
+    paused_retention_seconds: Seconds | None = None
+    hibernate_after_seconds: IdleSeconds = None
+    allow_internet_access: Internet = None
+    network: Network | None = None
+    volume_mounts: Annotated[list[VolumeMount], Field(max_length=MOST_DRIVES)] | None = None
+    custom_extension_params: dict[str, Any] | None = None
+    mcp: dict[str, Any] | None = None
+    iam: dict[str, Any] | None = None
+
+    @field_validator("env_vars")
+    @classmethod
+    def _check_sizes(cls, variables: dict[str, str] | None) -> dict[str, str] | None:
+        for name, value in (variables or {}).items():
+            if len(name.encode()) + len(value.encode()) > _LARGEST_VARIABLE:
+                raise ValueError(f"{name[:100]} is over Linux's limit of 128 KiB")
+        return variables
+
+    @property
+    def shape(self) -> ShapeRequest:
+        return ShapeRequest(self.cpu_count, self.memory_mb, self.disk_size_mb)
+
+    def options(self, mounts: Sequence[Mount]) -> SandboxOptions:
+        _refuse({"mcp": self.mcp is not None, "iam": self.iam})
+        network, wakes = self.network or Network(), self.auto_resume and self.auto_resume.enabled
+        if wakes and not self.auto_pause_memory:
+            raise InvalidRequest("autoResume needs autoPauseMemory: traffic never boots a sandbox")
+        if len({mount.path for mount in mounts}) < len(mounts):
+            raise InvalidRequest("two volumeMounts have the same path")
+        return SandboxOptions(
+            policy=network.policy(self.allow_internet_access),
+            ingress=network.ingress(),
+            is_secure=self.secure,
+            wake_seconds=max(_SHORTEST_WAKING, self.timeout) if wakes else 0,
+            pause_keeps_memory=self.auto_pause_memory,
+            retention_seconds=self.paused_retention_seconds,
+            hibernate_seconds=self.hibernate_after_seconds,
+            mounts=tuple(mounts),
+            extension=self.custom_extension_params or {},
+        )
+
+
+class FirstCreateRequest(CreateRequest):
+    """The route that SDKs up to 2.45 use."""
+
+    timeout: Seconds = 15
+    secure: bool = False
+
+
+class DriveSource(StrictBody):
+    image: Text
+
+
+class AttachedDrive(StrictBody):
+    drive_id: Annotated[str, Field(alias="driveID", pattern=r"^[\w-]{1,64}$")]
+    source: DriveSource
+    read_only: bool = True
+    mount_path: MountPath | None = None
+    sub_path: Annotated[Text, Field(max_length=1000)] = ""
+    disk_size_mb: DiskSize = None
+
+    def attachment(self) -> Attachment:
+        mount_path = self.mount_path or f"/mnt/{self.drive_id}"
+        if ".." in f"{mount_path}/{self.sub_path}".split("/"):
+            raise InvalidRequest(f"a path of drive {self.drive_id} has '..' in it")
+        image, size = self.source.image, self.disk_size_mb
+        return Attachment(image, self.read_only, self.sub_path, mount_path, size)
+
+
+class ColdRequest(FirstCreateRequest):
+    """AgentENV's create from an image."""
+
+    image: Text
+    auto_pause: bool = True
+    allow_internet_access: bool | None = None
+    extra_boot_args: Annotated[str, Field(pattern=r"^[ !#-~]*$", max_length=1000)] = ""
+    attached_drives: Annotated[list[AttachedDrive], Field(max_length=MOST_DRIVES)] | None = None
+
+    def cold_shape(self, allowed_arguments: tuple[str, ...]) -> ShapeRequest:
+        for word in self.extra_boot_args.split():
+            if not word.startswith(allowed_arguments):
+                setting = "firecracker.allowed_extra_boot_args_prefixes"
+                raise InvalidRequest(f"extraBootArgs: {word!r} is not allowed by {setting}")
+        attachments = [drive.attachment() for drive in self.attached_drives or ()]
+        if len({each.mount_path for each in attachments}) < len(attachments):
+            raise InvalidRequest("two attachedDrives have the same mountPath")
+        return replace(self.shape, kernel_arguments=self.extra_boot_args, attachments=attachments)
+
+
+class ConnectRequest(StrictBody):
+    timeout: Seconds = 300
+    memory: bool = True
+    cpu_count: int | None = None
+    memory_mb: MemorySize = None
+
+
+class ResumeRequest(ConnectRequest):
+    timeout: Seconds = 15
+    auto_pause: bool | None = None
+
+
+class TimeoutRequest(StrictBody):
+    timeout: Seconds
+
+
+class RefreshRequest(StrictBody):
+    duration: Annotated[int, Field(ge=0, le=3600)] = 15
+
+
+class RetentionRequest(StrictBody):
+    paused_retention_seconds: Seconds | None
+
+
+class HibernationRequest(StrictBody):
+    hibernate_after_seconds: IdleSeconds
+
+
+class PauseRequest(StrictBody):
+    memory: bool = True
+    require_healthy_guest: bool = False
+
+
+class ForkRequest(StrictBody):
+    count: Annotated[int, Field(ge=1, le=MOST_FORKS)] = 1
+    timeout: Seconds = 15
+    # Not E2B's. It is added to the parent's.
+    metadata: dict[Text, Text] | None = None
+
+
+class RewindRequest(StrictBody):
+    snapshot_id: Annotated[Text, Field(alias="snapshotID")]
+    timeout: Seconds | None = None
+
+
+Expiry = Annotated[int, Field(ge=1, le=10**10)] | None
+
+
+class ExpiryRequest(StrictBody):
+    expires_in_seconds: Expiry
+
+
+class SnapshotRequest(StrictBody):
+    expires_in_seconds: Expiry = None
+    name: Text | None = None
+    memory: bool = True

@@ -1,0 +1,150 @@
+"""What the routes for templates and images accept."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from agentenv.config import MAX_DISK_MIB
+from agentenv.errors import prefix_errors
+from agentenv.server.http.bodies import StrictBody, Text
+from agentenv.storage.snapshots.manifest import MachineSize
+from agentenv.templates.builder import Recipe, Stage
+from agentenv.templates.oci import logins
+from agentenv.templates.oci.logins import Login
+from agentenv.templates.records import Build
+from agentenv.templates.steps import Step
+
+MOST_STEPS = 500
+MOST_STAGES = 100
+
+Name = Annotated[Text, Field(min_length=1, max_length=600)]
+Tags = Annotated[list[Name], Field(max_length=100)]
+
+
+class BuildRequest(StrictBody):
+    name: Name | None = None
+    alias: Name | None = None
+    tags: Tags | None = None
+    cpu_count: int | None = None
+    memory_mb: Annotated[int | None, Field(alias="memoryMB")] = None
+    # Any template starts at any size, so these promise nothing more.
+    max_cpu_count: int | None = None
+    max_memory_mb: Annotated[int | None, Field(alias="maxMemoryMB")] = None
+    min_free_disk_mb: Annotated[int, Field(ge=0, le=MAX_DISK_MIB)] = 0
+
+
+class RegistryLogin(StrictBody):
+    type: Literal["registry", "aws", "gcp"] = "registry"
+    username: Text = ""
+    password: Text = ""
+    aws_access_key_id: Text = ""
+    aws_secret_access_key: Text = ""
+    aws_region: Text = ""
+    service_account_json: Text = ""
+
+    async def login(self, image: str) -> Login | None:
+        if self.type == "aws":
+            variables = {
+                "AWS_ACCESS_KEY_ID": self.aws_access_key_id,
+                "AWS_SECRET_ACCESS_KEY": self.aws_secret_access_key,
+                "AWS_REGION": self.aws_region,
+                "AWS_SESSION_TOKEN": "",
+                "AWS_ECR_DISABLE_CACHE": "true",
+            }
+            return await logins.from_helper("ecr-login", image.partition("/")[0], variables)
+        if self.type == "gcp":
+            return Login("_json_key", self.service_account_json)
+        return Login(self.username, self.password)
+
+
+class StepRequest(StrictBody):
+    type: Text
+    args: list[Text] = Field(default_factory=list)
+    force: bool | None = False
+    files_hash: Name | None = None
+    # What the log calls it.
+    label: Text | None = None
+    # The client's own business.
+    force_upload: bool | None = None
+    resolve_symlinks: bool | None = None
+    gzip: bool | None = None
+
+
+Steps = Annotated[list[StepRequest], Field(max_length=MOST_STEPS)]
+
+
+def _steps(requests: list[StepRequest], earlier_stages: int | None) -> tuple[Step, ...]:
+    steps = [
+        Step(each.type.upper(), tuple(each.args), each.files_hash, each.label) for each in requests
+    ]
+    for number, step in enumerate(steps, 1):
+        with prefix_errors(f"step {number}"):
+            step.check(earlier_stages)
+    return tuple(steps)
+
+
+class StageRequest(StrictBody):
+    from_image: Name
+    steps: Steps = Field(default_factory=list)
+
+
+class Dockerfile(StrictBody):
+    """It is not E2B's. With it, steps follow Docker's rules."""
+
+    escape: Literal["\\", "`"] = "\\"
+    # Those before the template's own.
+    stages: Annotated[list[StageRequest], Field(max_length=MOST_STAGES)] = Field(
+        default_factory=list
+    )
+
+
+class StartRequest(StrictBody):
+    from_image: Name | None = None
+    from_template: Name | None = None
+    from_image_registry: RegistryLogin | None = None
+    force: bool = False
+    steps: Steps = Field(default_factory=list)
+    dockerfile: Dockerfile | None = None
+    start_cmd: Text | None = None
+    ready_cmd: Text | None = None
+
+    @model_validator(mode="after")
+    def _check_base(self) -> Self:
+        if bool(self.from_image) == bool(self.from_template):
+            raise ValueError("give either fromImage or fromTemplate")
+        return self
+
+    def recipe(self, login: Login | None, build: Build) -> Recipe:
+        earlier = [
+            Stage(each.from_image, None, _steps(each.steps, number))
+            for number, each in enumerate(self.dockerfile.stages if self.dockerfile else ())
+        ]
+        steps = _steps(self.steps, len(earlier) if self.dockerfile else None)
+        forced = [self.force, *(each.force for each in self.steps)]
+        return Recipe(
+            stages=(*earlier, Stage(self.from_image, self.from_template, steps)),
+            escape=self.dockerfile.escape if self.dockerfile else None,
+            login=login,
+            forced_from=forced.index(True) if True in forced else None,
+            start_command=self.start_cmd,
+            ready_command=self.ready_cmd,
+            size=MachineSize(vcpus=build.wanted.vcpus, memory_mib=build.wanted.memory_mib),
+            free_disk_mib=build.wanted.free_disk_mib,
+        )
+
+
+class AssignTags(StrictBody):
+    target: Name
+    tags: Tags
+
+
+class RemoveTags(StrictBody):
+    name: Name
+    tags: Tags
+
+
+class ExportRequest(StrictBody):
+    snapshot_id: Annotated[Name, Field(alias="snapshotID")]
+    # An image's name in a registry. Without it, the answer is an archive.
+    target: Name | None = None
+    registry: RegistryLogin | None = None

@@ -1,0 +1,1 @@
+"""HTTP itself: uvicorn, TLS, request bodies and error responses."""

@@ -1,0 +1,121 @@
+"""The one place where errors become E2B's statuses, codes and texts."""
+
+import errno
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from starlette.responses import JSONResponse
+
+from agentenv import errors
+from agentenv.runtime.guest.protocol import NO_SUCH_USER
+
+log = logging.getLogger(__name__)
+
+
+class DeadlineExceeded(errors.AenvError):
+    """A stream reached the time limit that its client set."""
+
+
+# The first that fits: an HTTP status, and the Connect protocol's code.
+_BY_TYPE: tuple[tuple[type[Exception], int, str], ...] = (
+    (errors.Unsupported, 400, "unimplemented"),
+    (errors.TooLarge, 413, "invalid_argument"),
+    (errors.InvalidRequest, 400, "invalid_argument"),
+    (errors.Unauthorized, 401, "unauthenticated"),
+    (errors.NotRunning, 404, "unavailable"),
+    (errors.NotFound, 404, "not_found"),
+    (errors.Conflict, 409, "already_exists"),
+    (errors.Rewound, 409, "aborted"),
+    (errors.GuestUnreachable, 502, "unavailable"),
+    (errors.RegistryUnreachable, 502, "unavailable"),
+    (errors.RepositoryUnreachable, 502, "unavailable"),
+    (errors.HookFailed, 502, "unavailable"),
+    (errors.Forbidden, 403, "permission_denied"),
+    (errors.TooManyRequests, 429, "resource_exhausted"),
+    (errors.Unhealthy, 503, "unavailable"),
+    (errors.OnAnotherNode, 421, "unavailable"),
+    (errors.ClusterUnreachable, 503, "unavailable"),
+    (errors.NoNode, 503, "unavailable"),
+    (errors.NodeUnreachable, 503, "unavailable"),
+    (errors.ShuttingDown, 503, "unavailable"),
+    (DeadlineExceeded, 504, "deadline_exceeded"),
+    (errors.StorageFull, 507, "internal"),
+)
+_BAD_ARGUMENT = (
+    *(errno.EINVAL, errno.EISDIR, errno.ENOTDIR, errno.ENOTEMPTY),
+    *(errno.ENAMETOOLONG, errno.ELOOP, errno.EXDEV),
+)
+_BY_GUEST_CODE = {
+    **dict.fromkeys(_BAD_ARGUMENT, (400, "invalid_argument")),
+    **dict.fromkeys((errno.ENOENT, errno.ESRCH, errno.ESTALE), (404, "not_found")),
+    **dict.fromkeys((errno.EACCES, errno.EPERM, errno.EROFS), (403, "permission_denied")),
+    # Not resource_exhausted, which the SDKs report as a rate limit.
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT), (507, "internal")),
+    errno.EEXIST: (409, "already_exists"),
+    errno.ENOSYS: (501, "unimplemented"),
+    NO_SUCH_USER: (401, "unauthenticated"),
+}
+_CONNECT_STATUS = {"unimplemented": 501, "internal": 500, "unavailable": 503}
+
+
+def _classify(error: Exception) -> tuple[int, str, str]:
+    if isinstance(error, errors.FileError):
+        return *_BY_GUEST_CODE.get(error.code, (500, "internal")), str(error)
+    if isinstance(error, errors.NodeError):
+        return error.status, "unavailable", str(error)
+    for kind, status, code in _BY_TYPE:
+        if isinstance(error, kind):
+            return status, code, str(error)
+    if isinstance(error, errors.AenvError):
+        log.error("a request failed: %s", error)
+        return 500, "internal", str(error)
+    log.error("a request failed", exc_info=error)
+    return 500, "internal", f"internal error ({type(error).__name__}); see the server's log"
+
+
+def error_body(error: Exception) -> dict[str, Any]:
+    status, _, message = _classify(error)
+    return {"code": status, "message": message}
+
+
+def plain_response(status: int, message: str, **more: str) -> JSONResponse:
+    # The SDKs would repeat even a POST, whose first attempt may have had its effect.
+    headers = {"Should-Retry": "false"} if status in (502, 504) else None
+    return JSONResponse({"code": status, "message": message, **more}, status, headers)
+
+
+def error_response(error: Exception) -> JSONResponse:
+    status, _, message = _classify(error)
+    return plain_response(status, message)
+
+
+def connect_error(error: Exception) -> dict[str, str]:
+    _, code, message = _classify(error)
+    return {"code": code, "message": message}
+
+
+def gateway_response(error: Exception, sandbox_id: str, *, is_rpc: bool) -> JSONResponse:
+    """A 404 from here would read as a missing file, so a missing sandbox is a 502."""
+    if isinstance(error, errors.NotRunning | errors.GuestUnreachable):
+        return plain_response(502, str(error), sandboxId=sandbox_id)
+    status, code, message = _classify(error)
+    if is_rpc:
+        return JSONResponse({"code": code, "message": message}, _CONNECT_STATUS.get(code, status))
+    return plain_response(status, message)
+
+
+def invalid_input(problems: Sequence[Mapping[str, Any]]) -> errors.InvalidRequest:
+    """From pydantic's list of problems."""
+
+    def describe(problem: Mapping[str, Any]) -> str:
+        if problem["type"] == "json_invalid":
+            return f"the body is not valid JSON: {problem['ctx']['error']}"
+        place = ".".join(
+            str(part)[:100] for part in problem["loc"] if part not in ("body", "query")
+        )
+        if problem["type"] == "extra_forbidden":
+            return f"{place} is not supported by this server"
+        return f"{place or 'the body'}: {problem['msg'].removeprefix('Value error, ')}"
+
+    return errors.InvalidRequest("; ".join(map(describe, problems[:5])))

@@ -1,0 +1,1 @@
+"""All that is stored: the catalog, layers, snapshots, the cache and the repository."""

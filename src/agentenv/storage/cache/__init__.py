@@ -1,0 +1,1 @@
+"""The node's cache of layers that are kept in a repository or a registry."""

@@ -1,0 +1,125 @@
+"""SQLite, on a thread of its own, one transaction at a time."""
+
+import asyncio
+import contextlib
+import contextvars
+import sqlite3
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Concatenate, ParamSpec, Self, TypeVar, cast
+
+import alembic.command
+import alembic.config
+import alembic.util
+from sqlalchemy import URL, Connection, create_engine, event
+from sqlalchemy.exc import DatabaseError
+
+from agentenv import failpoints
+from agentenv.errors import FormatError, StorageError, StorageFull
+from agentenv.host import durable
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+_PRAGMAS = (
+    "journal_mode=WAL",
+    "synchronous=NORMAL",
+    # The commit that moves the log into the database waits for the disk, so that is made rare.
+    "wal_autocheckpoint=16384",
+)
+
+
+def _connect(path: Path) -> Connection:
+    engine = create_engine(URL.create("sqlite", database=str(path)))
+
+    @event.listens_for(engine, "connect")
+    def configure(connection: sqlite3.Connection, _: object) -> None:
+        # Left to itself, the sqlite3 module runs migrations outside any transaction.
+        connection.isolation_level = None
+        for pragma in _PRAGMAS:
+            connection.execute(f"PRAGMA {pragma}")
+
+    @event.listens_for(engine, "begin")
+    def begin(connection: Connection) -> None:
+        connection.exec_driver_sql("BEGIN")
+
+    try:
+        return engine.connect()
+    except DatabaseError as error:
+        raise FormatError(f"cannot open {path}: {error.orig}") from error
+
+
+def migrate(connection: Connection, path: Path | str) -> None:
+    config = alembic.config.Config(attributes={"connection": connection})
+    config.set_main_option("script_location", "agentenv.storage.catalog:migrations")
+    try:
+        alembic.command.upgrade(config, "head")
+    except alembic.util.CommandError as error:
+        raise FormatError(f"{path} comes from a later release; upgrade ({error})") from error
+
+
+def _enforce_references(connection: Connection) -> None:
+    """Only after the migrations: one that rebuilds a table would delete all that refers to it."""
+    connection.connection.cursor().execute("PRAGMA foreign_keys=ON")
+
+
+class Database:
+    """A commit survives the server's death at once, and the host's after the next `sync`."""
+
+    def __init__(self, path: Path, thread: ThreadPoolExecutor, connection: Connection) -> None:
+        self._path = path
+        self._thread = thread
+        self._connection = connection
+
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def open(cls, path: Path) -> AsyncIterator[Self]:
+        loop = asyncio.get_running_loop()
+        with ThreadPoolExecutor(1, "catalog") as thread:
+            connection = await loop.run_in_executor(thread, _connect, path)
+            try:
+                database = cls(path, thread, connection)
+                await database.run(migrate, path)
+                await loop.run_in_executor(thread, _enforce_references, connection)
+                await asyncio.to_thread(durable.sync, path.parent)
+                yield database
+            finally:
+                await loop.run_in_executor(thread, connection.close)
+                await loop.run_in_executor(thread, connection.engine.dispose)
+
+    async def run(
+        self, work: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Runs `work` as one transaction."""
+
+        def transaction() -> T:
+            sqlite = cast(sqlite3.Connection, self._connection.connection.driver_connection)
+            changes = sqlite.total_changes
+            with self._connection.begin():
+                result = work(self._connection, *args, **kwargs)
+                has_written = sqlite.total_changes != changes
+                if has_written:
+                    failpoints.reach("catalog.commit")
+            if has_written:
+                failpoints.reach("catalog.commit" + failpoints.DONE)
+            return result
+
+        # It says who the work is for.
+        context = contextvars.copy_context()
+        try:
+            return await asyncio.get_running_loop().run_in_executor(
+                self._thread, context.run, transaction
+            )
+        except DatabaseError as error:
+            if getattr(error.orig, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
+                raise StorageFull("the server's disk is full: cannot write the catalog") from error
+            raise StorageError(f"the catalog failed: {error.orig}") from error
+
+    async def sync(self) -> None:
+        """Beside the database's thread, so that no other transaction waits for the disk."""
+        failpoints.reach("catalog.sync")
+        try:
+            await asyncio.to_thread(durable.sync, self._path.with_name(f"{self._path.name}-wal"))
+        except OSError as error:
+            raise StorageError.from_errno(error.errno, f"cannot sync: {error}") from error

@@ -1,0 +1,163 @@
+"""A cluster's database: PostgreSQL, or SQLite for nodes on one host."""
+
+import asyncio
+import contextvars
+import logging
+import sqlite3
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Concatenate, ParamSpec, TypeVar
+
+from sqlalchemy import (
+    BigInteger,
+    ColumnElement,
+    Connection,
+    Engine,
+    Table,
+    cast,
+    create_engine,
+    event,
+    extract,
+    func,
+    make_url,
+    select,
+)
+from sqlalchemy.dialects import postgresql, sqlite
+from sqlalchemy.exc import DataError, DBAPIError, InterfaceError, OperationalError
+
+from agentenv.errors import ClusterUnreachable, ConfigError, InvalidRequest, StorageError
+from agentenv.storage.catalog.database import migrate
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+_CONNECTIONS = 4
+# Enough for a restart of the database, and less than the SDKs wait.
+_PATIENCE_SECONDS = 20
+_RETRY_SECONDS = 0.2
+_MIGRATION_LOCK = 0x61656E76
+# Without these, a connection across a partition hangs for a quarter of an hour, with its locks.
+_POSTGRESQL = {
+    "connect_timeout": 3,
+    "tcp_user_timeout": 3000,
+    "keepalives_idle": 2,
+    "keepalives_interval": 1,
+    "application_name": "aenv",
+}
+_SESSION = "SET idle_in_transaction_session_timeout = '10s'"
+
+
+def clock(db: Connection) -> ColumnElement[int]:
+    """In Unix microseconds. Leases go by it, so that the nodes' clocks need not agree."""
+    if db.dialect.name == "sqlite":
+        return cast((func.julianday("now") - 2440587.5) * 86400e6, BigInteger)
+    return cast(extract("epoch", func.statement_timestamp()) * 10**6, BigInteger)
+
+
+def upsert(db: Connection, table: Table) -> postgresql.Insert | sqlite.Insert:
+    return sqlite.insert(table) if db.dialect.name == "sqlite" else postgresql.insert(table)
+
+
+def _engine(text: str) -> Engine:
+    url, size = make_url(text), {"pool_size": _CONNECTIONS + 1, "hide_parameters": True}
+    if url.get_backend_name() != "sqlite":
+        options = {name: value for name, value in _POSTGRESQL.items() if name not in url.query}
+        engine = create_engine(
+            url.set(drivername="postgresql+psycopg"), connect_args=options, **size
+        )
+
+        @event.listens_for(engine, "connect")
+        def limit(connection: sqlite3.Connection, _: object) -> None:
+            connection.execute(_SESSION)
+            connection.commit()
+
+        return engine
+    engine = create_engine(url, **size)
+
+    @event.listens_for(engine, "connect")
+    def configure(connection: sqlite3.Connection, _: object) -> None:
+        connection.isolation_level = None
+        connection.execute("PRAGMA journal_mode=WAL")
+        connection.execute("PRAGMA foreign_keys=ON")
+
+    # SQLite has no locks on rows.
+    event.listen(engine, "begin", lambda db: db.exec_driver_sql("BEGIN IMMEDIATE"))
+    return engine
+
+
+class SharedDatabase:
+    """A transaction may be repeated, even one that was committed, so each must bear that."""
+
+    def __init__(self, url: str) -> None:
+        self.engine = _engine(url)
+        self._name = make_url(url).set(query={}).render_as_string(hide_password=True)
+        self._threads = ThreadPoolExecutor(_CONNECTIONS, "cluster")
+        # A lease never waits behind other work.
+        self._spare_thread = ThreadPoolExecutor(1, "lease")
+
+    def __str__(self) -> str:
+        return self._name
+
+    async def open(self) -> None:
+        """Waits for as long as it takes, since all of a cluster may be started at once."""
+
+        def work(db: Connection) -> None:
+            if db.dialect.name != "sqlite":
+                db.execute(select(func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
+            migrate(db, self._name)
+
+        has_warned = False
+        while True:
+            try:
+                return await self.attempt(work)
+            except ClusterUnreachable as error:
+                if any(words in str(error) for words in ("authentication failed", "not exist")):
+                    raise ConfigError(f"{error}; correct AENV_DATABASE_URL") from None
+                if not has_warned:
+                    log.warning("waiting: %s", error)
+                has_warned = True
+            await asyncio.sleep(1)
+
+    def close(self) -> None:
+        for threads in (self._threads, self._spare_thread):
+            threads.shutdown(wait=False, cancel_futures=True)
+        self.engine.dispose()
+
+    async def _in(self, threads: ThreadPoolExecutor, work: Callable[[Connection], T]) -> T:
+        def transaction() -> T:
+            with self.engine.begin() as db:
+                return work(db)
+
+        loop, context = asyncio.get_running_loop(), contextvars.copy_context()
+        try:
+            return await loop.run_in_executor(threads, context.run, transaction)
+        except DBAPIError as error:
+            cause = " ".join(str(error.orig).split())[:300]
+            if isinstance(error, DataError):
+                raise InvalidRequest(f"the cluster's database cannot hold that: {cause}") from None
+            if isinstance(error, OperationalError | InterfaceError) or error.connection_invalidated:
+                raise ClusterUnreachable(f"the database {self} does not answer: {cause}") from None
+            raise StorageError(f"the database {self} failed: {cause}") from error
+
+    async def attempt(self, work: Callable[[Connection], T], *, is_urgent: bool = False) -> T:
+        """Just once."""
+        return await self._in(self._spare_thread if is_urgent else self._threads, work)
+
+    async def run(
+        self, work: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """As one transaction, again and again for as long as a restart of the database takes."""
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while True:
+            try:
+                return await self.attempt(lambda db: work(db, *args, **kwargs))
+            except ClusterUnreachable:
+                if time.monotonic() > deadline:
+                    raise
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def sync(self) -> None:
+        """A commit is durable already."""

@@ -1,0 +1,135 @@
+"""overlaybd's LSMT file: a header, data, an index of extents, and a trailer."""
+
+import os
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from agentenv.errors import FormatError
+from agentenv.storage.layers.extents import (
+    LENGTH,
+    OFFSET,
+    POSITION,
+    SOURCE,
+    ZERO,
+    Extents,
+    join_neighbours,
+    make_extents,
+)
+
+HEADER_SIZE = 4096
+SECTOR = 512
+MAGIC = bytes.fromhex("4c534d5400010200 657e63d29444084ca2d2c8ec4fcfae8a")
+
+_FIELDS = struct.Struct("<24sIIQQQ37s37s2xBB256s")
+_IS_HEADER, _IS_DATA, _IS_SEALED = 1, 2, 4
+_VERSION = 1
+_NO_UUID = b"00000000-0000-0000-0000-000000000000"
+_ENTRY_SIZE = 16
+_ENTRIES_PER_BLOCK = 256
+_MOST_ENTRIES = 1 << 26
+_PADDING = (1 << 50) - 1
+# The longest entry that keeps its successor aligned to 4 KiB.
+_LONGEST_ENTRY = 16376 * SECTOR
+
+
+@dataclass(frozen=True)
+class Index:
+    size: int
+    extents: Extents
+
+
+def _block(flags: int, index_offset: int, entries: int, size: int) -> bytes:
+    fields = (index_offset, entries, size, _NO_UUID, _NO_UUID, _VERSION, 1, b"")
+    return _FIELDS.pack(MAGIC, _FIELDS.size, flags, *fields).ljust(HEADER_SIZE, b"\0")
+
+
+def _encode(extents: Extents) -> bytes:
+    counts = -(-extents[:, LENGTH] // _LONGEST_ENTRY)
+    entries = np.repeat(extents, counts, axis=0)
+    skipped = (np.arange(len(entries)) - np.repeat(np.cumsum(counts) - counts, counts)) * (
+        _LONGEST_ENTRY
+    )
+    zeroed = entries[:, SOURCE] == ZERO
+    offsets = (entries[:, OFFSET] + skipped) // SECTOR
+    lengths = np.minimum(entries[:, LENGTH] - skipped, _LONGEST_ENTRY) // SECTOR
+    # Other readers check the position of a zeroed entry too.
+    positions = np.where(zeroed, HEADER_SIZE, entries[:, POSITION] + skipped) // SECTOR
+
+    words = np.zeros((len(entries) + -len(entries) % _ENTRIES_PER_BLOCK, 2), "<u8")
+    words[:, 0] = _PADDING
+    words[: len(entries), 0] = offsets.astype("<u8") | lengths.astype("<u8") << 50
+    words[: len(entries), 1] = positions.astype("<u8") | zeroed.astype("<u8") << 55
+    return words.tobytes()
+
+
+def seal(path: Path, index: Index, data_end: int | None = None) -> None:
+    """Makes a layer of a file whose data is in place, moving none of it. The index goes after
+    `data_end`, which by default is the file's end."""
+    entries = _encode(index.extents)
+    with open(path, "r+b") as file:
+        end = max(HEADER_SIZE, file.seek(0, os.SEEK_END) if data_end is None else data_end)
+        end += -end % HEADER_SIZE
+        fields = (end, len(entries) // _ENTRY_SIZE, index.size)
+        file.seek(0)
+        file.write(_block(_IS_HEADER | _IS_DATA | _IS_SEALED, *fields))
+        file.seek(end)
+        file.write(entries + _block(_IS_DATA | _IS_SEALED, *fields))
+        file.truncate()
+
+
+def _checker(path: Path) -> Callable[[object, str], None]:
+    def check(condition: object, problem: str) -> None:
+        if not condition:
+            raise FormatError(f"{path} is not a usable overlaybd layer: {problem}")
+
+    return check
+
+
+def _read_trailer(path: Path) -> tuple[int, int, int]:
+    """The index's offset and length, and the device's size."""
+    check = _checker(path)
+    with open(path, "rb") as file:
+        check(file.read(len(MAGIC)) == MAGIC, "it has no LSMT header")
+        trailer_offset = file.seek(0, os.SEEK_END) - HEADER_SIZE
+        check(trailer_offset >= HEADER_SIZE, "it is cut short")
+        file.seek(trailer_offset)
+        magic, _, flags, index_offset, count, size, _, _, version, _, _ = _FIELDS.unpack(
+            file.read(_FIELDS.size)
+        )
+    sealed = flags & (_IS_HEADER | _IS_DATA | _IS_SEALED) == _IS_DATA | _IS_SEALED
+    check(magic == MAGIC and sealed, "it has no trailer, so it is cut short or not sealed")
+    check(version <= _VERSION, f"its format is version {version}, and this reads {_VERSION}")
+    check(size <= _PADDING * SECTOR, "its size is impossible")
+    index_end = index_offset + count * _ENTRY_SIZE
+    check(HEADER_SIZE <= index_offset <= index_end <= trailer_offset, "its index is misplaced")
+    check(count <= _MOST_ENTRIES, f"its index has {count} entries")
+    return index_offset, count * _ENTRY_SIZE, size
+
+
+def index_range(path: Path) -> tuple[int, int]:
+    return _read_trailer(path)[:2]
+
+
+def read_index(path: Path) -> Index:
+    """Checks all that blockd relies on: entries are sorted, disjoint and inside the file."""
+    check, (index_offset, length, size) = _checker(path), _read_trailer(path)
+    with open(path, "rb") as file:
+        file.seek(index_offset)
+        words = np.frombuffer(file.read(length), "<u8").reshape(-1, 2)
+
+    words = words[(words[:, 0] & _PADDING != _PADDING) & (words[:, 0] >> 50 != 0)]
+    offsets = (words[:, 0] & _PADDING).astype(np.int64) * SECTOR
+    lengths = (words[:, 0] >> 50).astype(np.int64) * SECTOR
+    zeroed = words[:, 1] >> 55 & 1 == 1
+    sectors = (words[:, 1] & (1 << 55) - 1).astype(np.int64)
+    inside = (sectors >= HEADER_SIZE // SECTOR) & (sectors <= (index_offset - lengths) // SECTOR)
+    check((zeroed | inside).all(), "an entry points outside its data")
+    check((offsets[1:] >= (offsets + lengths)[:-1]).all(), "its entries overlap or are unsorted")
+    check((offsets + lengths <= size).all(), "an entry lies past the end of the device")
+    positions = np.where(zeroed, 0, sectors) * SECTOR
+    extents = make_extents(offsets, lengths, np.where(zeroed, ZERO, 0), positions)
+    return Index(size, join_neighbours(extents))

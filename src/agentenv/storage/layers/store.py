@@ -1,0 +1,148 @@
+"""The directory of layer files, and the ways that a file in it comes to be."""
+
+import asyncio
+import contextlib
+import os
+import secrets
+import shutil
+import threading
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from agentenv import failpoints
+from agentenv.errors import StorageError
+from agentenv.host import durable
+from agentenv.storage.layers import lsmt
+from agentenv.storage.layers.blockd import Blockd, Changes
+from agentenv.storage.layers.copies import MAP
+from agentenv.storage.layers.extents import ExtentTable, data_size
+
+_CACHED_INDEXES = 512
+
+
+@dataclass(frozen=True)
+class Layer:
+    id: str
+    stored_bytes: int
+
+
+def new_layer_id() -> str:
+    return secrets.token_hex(16)
+
+
+@contextlib.contextmanager
+def as_storage_errors(action: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StorageError.from_errno(error.errno, f"cannot {action}: {error}") from error
+
+
+class LayerStore:
+    def __init__(self, directory: Path, blockd: Blockd) -> None:
+        directory.mkdir(exist_ok=True)
+        self.blockd = blockd
+        self._directory = directory
+        # Least recently used first.
+        self._indexes: dict[str, lsmt.Index] = {}
+        self._indexes_lock = threading.Lock()
+
+    def path(self, layer_id: str) -> Path:
+        return self._directory / layer_id
+
+    def ids(self) -> set[str]:
+        return {name.removesuffix(MAP) for name in os.listdir(self._directory)}
+
+    def index(self, layer_id: str) -> lsmt.Index:
+        """Blocks on first use."""
+        with as_storage_errors("read a layer"):
+            index = self._indexes.get(layer_id) or lsmt.read_index(self.path(layer_id))
+        with self._indexes_lock:
+            self._indexes.pop(layer_id, None)
+            self._indexes[layer_id] = index
+            if len(self._indexes) > _CACHED_INDEXES:
+                del self._indexes[next(iter(self._indexes))]
+        return index
+
+    def table(self, layer_id: str) -> ExtentTable:
+        """Blocks on first use."""
+        return ExtentTable((str(self.path(layer_id)),), self.index(layer_id).extents)
+
+    async def create(self, layer_id: str) -> None:
+        """A new, empty file, even if an abandoned copy is still writing to one of that name."""
+
+        def work() -> None:
+            self.path(layer_id).unlink(missing_ok=True)
+            self.path(layer_id).touch(0o600)
+
+        with failpoints.step("layer.create"), as_storage_errors("create a layer"):
+            await asyncio.to_thread(work)
+
+    async def seal_upper(self, layer_id: str, size: int, changes: Changes) -> Layer:
+        """Adds an index past the end of the disk's data. Until the disk moves to a new upper layer
+        this does it no harm, and can be repeated."""
+        with failpoints.step("layer.seal_upper"):
+            index = lsmt.Index(size, changes.extents)
+            with as_storage_errors("seal a layer"):
+                await asyncio.to_thread(
+                    lsmt.seal, self.path(layer_id), index, lsmt.HEADER_SIZE + size
+                )
+            return Layer(layer_id, data_size(changes.extents))
+
+    async def pack(
+        self,
+        layer_id: str,
+        size: int,
+        table: ExtentTable,
+        *,
+        baseline: str | None = None,
+        background: bool = False,
+    ) -> Layer:
+        """Copies what `table` covers into a layer, less what equals the view `baseline`."""
+        with failpoints.step("layer.pack"):
+            await self.create(layer_id)
+            path = self.path(layer_id)
+            try:
+                extents = await self.blockd.copy(
+                    table, path, baseline=baseline, background=background
+                )
+                with as_storage_errors("seal a layer"):
+                    await asyncio.to_thread(lsmt.seal, path, lsmt.Index(size, extents))
+            except BaseException:
+                await self.remove([layer_id])
+                raise
+            return Layer(layer_id, data_size(extents))
+
+    async def add_file(self, source: Path) -> Layer:
+        """Takes in a finished layer file that will never change."""
+        layer_id = new_layer_id()
+
+        def work() -> Layer:
+            try:
+                os.link(source, self.path(layer_id))
+            except OSError:
+                shutil.copyfile(source, self.path(layer_id))
+            return Layer(layer_id, data_size(self.index(layer_id).extents))
+
+        with as_storage_errors("add a layer"):
+            return await asyncio.to_thread(work)
+
+    async def sync(self, layer_id: str) -> None:
+        with failpoints.step("layer.sync"), as_storage_errors("sync a layer"):
+            with contextlib.suppress(FileNotFoundError):
+                await asyncio.to_thread(durable.sync, self.path(layer_id + MAP))
+            await asyncio.to_thread(durable.sync_gently, self.path(layer_id))
+            await asyncio.to_thread(durable.sync, self._directory)
+
+    async def remove(self, layer_ids: Iterable[str]) -> None:
+        def work(layer_id: str) -> None:
+            # In this order, since a file without its map would pass for whole.
+            self.path(layer_id).unlink(missing_ok=True)
+            self.path(layer_id + MAP).unlink(missing_ok=True)
+            with self._indexes_lock:
+                self._indexes.pop(layer_id, None)
+
+        with failpoints.step("layer.remove"):
+            for layer_id in layer_ids:
+                await asyncio.to_thread(work, layer_id)

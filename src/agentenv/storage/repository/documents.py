@@ -1,0 +1,157 @@
+"""The repository's keys, and its small objects."""
+
+import json
+import re
+import time
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+import zstandard
+from blake3 import blake3
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from agentenv.errors import ChecksumMismatch, FormatError
+
+VERSION = 1
+CHECKSUM_SIZE = 32
+
+IDENTITY, NODES, PINS, LAYERS = "identity/", "nodes/", "pins/", "layers/"
+TEMPLATES, SANDBOXES, TRACES, COLLECTIONS = "templates/", "sandboxes/", "traces/", "collections/"
+
+_TURN = re.compile(r"sandboxes/(\w+)/(\d{10})\.(paused|taken)\.(\w+)")
+
+
+class _Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, ser_json_bytes="base64", val_json_bytes="base64")
+
+
+class Document(_Frozen):
+    version: int = VERSION
+
+    def encode(self, key: str) -> bytes:
+        """It begins with a checksum, which also tells one edition from another."""
+        body = zstandard.compress(self.model_dump_json().encode(), 1)
+        return blake3(key.encode() + b"\0" + body).digest() + body
+
+    @classmethod
+    def decode(cls, key: str, content: bytes) -> Self:
+        checksum, body = content[:CHECKSUM_SIZE], content[CHECKSUM_SIZE:]
+        if blake3(key.encode() + b"\0" + body).digest() != checksum:
+            raise ChecksumMismatch(f"the repository's {key} is damaged: its checksum is wrong")
+        try:
+            text = zstandard.decompress(body)
+            if (version := json.loads(text)["version"]) > VERSION:
+                raise FormatError(
+                    f"the repository's {key} has version {version}, and this release reads up to"
+                    f" {VERSION}; upgrade"
+                )
+            return cls.model_validate_json(text)
+        except (ValidationError, ValueError, KeyError, TypeError, zstandard.ZstdError) as error:
+            raise FormatError(f"the repository's {key} is malformed: {error}") from error
+
+
+class Packed(_Frozen):
+    """A layer's object."""
+
+    digest: Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+    # Of the layer's file.
+    size: Annotated[int, Field(gt=0, le=1 << 43)]
+    chunks: Annotated[int, Field(gt=0, le=1 << 27)]
+
+    @property
+    def key(self) -> str:
+        return LAYERS + self.digest
+
+
+class Origin(_Frozen):
+    """An overlaybd layer, which stays in its registry."""
+
+    reference: list[str]
+    digest: str
+    size: int
+
+
+class StoredLayer(_Frozen):
+    place: Packed | Origin
+    stored_bytes: int
+
+
+class Commit(Document):
+    """A snapshot, and the tag or the paused sandbox that it is."""
+
+    snapshot_id: Annotated[str, Field(pattern="^[0-9a-f-]{36}$")]
+    manifest: str
+    device_state: bytes
+    # By the names that the manifest uses.
+    layers: dict[str, StoredLayer]
+    trace: bytes = b""
+    # Its nearest ancestor that had a name.
+    parent_id: str | None = None
+    subject: dict[str, Any] = Field(default_factory=dict)
+    # Unix microseconds.
+    expires_at: int | None = None
+
+    @property
+    def has_expired(self) -> bool:
+        return self.expires_at is not None and self.expires_at <= time.time() * 10**6
+
+    @property
+    def packed(self) -> list[Packed]:
+        return [each.place for each in self.layers.values() if isinstance(each.place, Packed)]
+
+
+class Trace(Document):
+    units: bytes
+
+
+class NodeDocument(Document):
+    host: str
+    # Where it serves its peers, if it does.
+    addresses: list[str]
+
+
+class Notice(Document):
+    """What a collection is about to delete."""
+
+    keys: frozenset[str]
+
+
+class OwnershipRecord(NamedTuple):
+    """A step in a sandbox's history. The latest says who may run it."""
+
+    sandbox_id: str
+    generation: int
+    kind: Literal["paused", "taken"]
+    node_id: str
+
+    @property
+    def key(self) -> str:
+        return f"{SANDBOXES}{self.sandbox_id}/{self.generation:010}.{self.kind}.{self.node_id}"
+
+    @classmethod
+    def of(cls, key: str) -> Self | None:
+        if not (found := _TURN.fullmatch(key)):
+            return None
+        return cls(found[1], int(found[2]), "paused" if found[3] == "paused" else "taken", found[4])
+
+
+def is_key(text: str, prefix: str) -> bool:
+    return re.fullmatch(rf"{prefix}\w+/\w[\w.]*", text, re.ASCII) is not None
+
+
+def is_commit(key: str) -> bool:
+    return turn.kind == "paused" if (turn := OwnershipRecord.of(key)) else key.startswith(TEMPLATES)
+
+
+def tag_key(template_id: str, tag: str) -> str:
+    return f"{TEMPLATES}{template_id}/{blake3(tag.encode()).hexdigest(16)}"
+
+
+def pin_key(digest: str, node_id: str, layer_id: str) -> str:
+    """With the node's own name for the layer, a late delete cannot remove a later pin."""
+    return f"{PINS}{digest}/{node_id}.{layer_id}"
+
+
+def pin_of(key: str) -> tuple[str, str]:
+    """Its digest and its node."""
+    digest, _, rest = key.removeprefix(PINS).partition("/")
+    return digest, rest.partition(".")[0]

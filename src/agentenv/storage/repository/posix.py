@@ -1,0 +1,171 @@
+"""The `posix_fs` backend: a directory, which may be on a shared file system."""
+
+import asyncio
+import contextlib
+import errno
+import itertools
+import os
+import secrets
+import shutil
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import BinaryIO, TypeVar
+
+from agentenv import failpoints
+from agentenv.errors import NotFound, RepositoryUnreachable
+from agentenv.host import durable
+from agentenv.storage.repository.objects import Entry
+
+T = TypeVar("T")
+
+PARTIAL = "partial/"
+
+_PAGE = 1000
+_ATTEMPTS = 100
+_LEFT_FREE = 1 << 30
+# Not the shared threads: a file server that hangs would take them all.
+_threads = ThreadPoolExecutor(32, "repository")
+
+
+class Directory:
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def __str__(self) -> str:
+        return str(self._root)
+
+    async def _run(self, work: Callable[[], T]) -> T:
+        try:
+            return await asyncio.wrap_future(_threads.submit(work))
+        except OSError as error:
+            raise RepositoryUnreachable(f"the repository {self} failed: {error}") from error
+
+    def _check_is_there(self) -> None:
+        """A file system that has been unmounted must not pass for an empty repository."""
+        (self._root / PARTIAL).stat()
+
+    async def read(self, key: str, start: int = 0, length: int | None = None) -> bytes:
+        def work() -> bytes:
+            try:
+                with open(self._root / key, "rb") as file:
+                    file.seek(start if start >= 0 else max(0, file.seek(0, os.SEEK_END) + start))
+                    return file.read(length)
+            except FileNotFoundError:
+                self._check_is_there()
+                raise NotFound(f"the repository has no {key}") from None
+
+        return await self._run(work)
+
+    async def exists(self, key: str) -> bool:
+        with contextlib.suppress(NotFound):
+            await self.read(key, 0, 0)
+            return True
+        return False
+
+    async def open(self, *, create: bool) -> bool:
+        """Whether it is there."""
+
+        def work() -> bool:
+            if create:
+                self._root.mkdir(0o700, parents=True, exist_ok=True)
+                (self._root / PARTIAL).mkdir(exist_ok=True)
+                durable.sync(self._root.parent)
+            return (self._root / PARTIAL).exists()
+
+        return await self._run(work)
+
+    @contextlib.contextmanager
+    def _draft(self) -> Iterator[BinaryIO]:
+        path = self._root / PARTIAL / secrets.token_hex(16)
+        try:
+            with open(path, "xb") as file:
+                yield file
+        finally:
+            path.unlink(missing_ok=True)
+
+    def _commit(self, draft: BinaryIO, key: str) -> None:
+        draft.flush()
+        durable.sync_gently(Path(draft.name))
+        for left in reversed(range(_ATTEMPTS)):
+            try:
+                (self._root / key).parent.mkdir(parents=True, exist_ok=True)
+                os.replace(draft.name, self._root / key)
+                break
+            except (FileNotFoundError, FileExistsError):
+                # A `delete` may have taken the directory while it was empty.
+                if not left:
+                    raise
+        for directory in Path(key).parents:
+            with contextlib.suppress(FileNotFoundError):
+                durable.sync(self._root / directory)
+
+    async def write(self, key: str, content: bytes) -> None:
+        def work() -> None:
+            with self._draft() as draft:
+                draft.write(content)
+                self._commit(draft, key)
+
+        with failpoints.step(f"repository.write.{key.partition('/')[0]}"):
+            await self._run(work)
+
+    async def upload(self, key: str, pieces: AsyncIterator[bytes], most_bytes: int) -> None:
+        # It may be the disk that guests write to.
+        with failpoints.step(f"repository.upload.{key.partition('/')[0]}"):
+            disk = await self._run(lambda: shutil.disk_usage(self._root))
+            if disk.free < most_bytes + min(_LEFT_FREE, disk.total // 10):
+                raise RepositoryUnreachable(f"the repository {self} has too little room for {key}")
+            stack = contextlib.ExitStack()
+            try:
+                draft = await self._run(lambda: stack.enter_context(self._draft()))
+                async for piece in pieces:
+                    await self._run(lambda piece=piece: draft.write(piece))  # type: ignore[misc]
+                await self._run(lambda: self._commit(draft, key))
+            finally:
+                await self._run(stack.close)
+
+    async def delete(self, key: str) -> None:
+        def work() -> None:
+            self._check_is_there()
+            (self._root / key).unlink(missing_ok=True)
+            for directory in Path(key).parents:
+                try:
+                    if len(directory.parts) < 2:
+                        return durable.sync(self._root / directory)
+                    (self._root / directory).rmdir()
+                except FileNotFoundError:
+                    continue
+                except OSError as error:
+                    if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                        raise
+                    with contextlib.suppress(FileNotFoundError):
+                        durable.sync(self._root / directory)
+                    break
+            return None
+
+        with failpoints.step(f"repository.delete.{key.partition('/')[0]}"):
+            await self._run(work)
+
+    def _walk(self, prefix: str, after: str) -> Iterator[Entry]:
+        try:
+            with os.scandir(self._root / prefix) as members:
+                keys = sorted(prefix + each.name + "/" * each.is_dir() for each in members)
+        except FileNotFoundError:
+            return self._check_is_there()
+        for key in keys:
+            if key.endswith("/"):
+                if key > after or after.startswith(key):
+                    yield from self._walk(key, after)
+            elif key > after:
+                with contextlib.suppress(FileNotFoundError):
+                    status = (self._root / key).stat()
+                    etag = f"{status.st_ino}-{status.st_mtime_ns}"
+                    yield Entry(key, status.st_size, status.st_mtime, etag)
+        return None
+
+    async def list(self, prefix: str, after: str = "") -> AsyncGenerator[Entry, None]:
+        entries, page = self._walk(prefix, after), None
+        while page is None or len(page) == _PAGE:
+            page = await self._run(lambda: tuple(itertools.islice(entries, _PAGE)))
+            for entry in page:
+                yield entry

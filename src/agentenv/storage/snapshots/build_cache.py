@@ -1,0 +1,48 @@
+"""Snapshots that are kept because making them took work: converted layers, and steps of builds."""
+
+import contextlib
+import hashlib
+import json
+
+from sqlalchemy import Connection, delete, exists, insert, update
+
+from agentenv.errors import NotFound, SnapshotLost
+from agentenv.storage.catalog import owners
+from agentenv.storage.catalog.schema import cached, now, snapshot_layers, snapshot_references
+from agentenv.storage.snapshots import records
+from agentenv.storage.snapshots.manifest import Role
+from agentenv.storage.snapshots.refs import SnapshotRef
+from agentenv.storage.snapshots.store import SnapshotStore
+
+
+def key_of(*facts: object) -> str:
+    """Each owner has keys of its own: some facts are only what a client claims."""
+    text = owners.scoped(json.dumps(facts, default=str, sort_keys=True))
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def put(db: Connection, key: str, snapshot_id: str) -> None:
+    top = records.manifest_of(db, snapshot_id).stacks[Role.DISK].layers[-1]
+    db.execute(delete(cached).where(cached.c.key == key))
+    values = {"snapshot_id": snapshot_id, "layer_id": top, "used_at": now()}
+    db.execute(insert(cached), {"key": key, **values})
+
+
+async def find(store: SnapshotStore, key: str) -> SnapshotRef | None:
+    touch = update(cached).where(cached.c.key == key).returning(cached.c.snapshot_id)
+    found = await store.database.run(lambda db: db.scalar(touch.values(used_at=now())))
+    with contextlib.suppress(NotFound, SnapshotLost), store.refs.take(found or "") as hold:
+        await store.manifest(hold.id)
+        return hold.clone()
+    return None
+
+
+def prune(db: Connection, unused_since: int) -> int:
+    """Spares those whose disks a template or a sandbox is built on, which cost nothing to keep."""
+    users = snapshot_layers.c
+    is_free = [
+        ~exists().where(users.layer_id == cached.c.layer_id, users.snapshot_id == each)
+        for each in snapshot_references
+        if each is not cached.c.snapshot_id
+    ]
+    return db.execute(delete(cached).where(cached.c.used_at <= unused_since, *is_free)).rowcount

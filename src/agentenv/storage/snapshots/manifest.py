@@ -1,0 +1,212 @@
+"""What a snapshot consists of. docs/formats.md describes the stored form."""
+
+import json
+from collections.abc import Mapping
+from enum import StrEnum
+from typing import Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from agentenv.errors import FormatError
+
+VERSION = 1
+# The variable by which a template asks for systemd.
+INIT = "AENV_INIT"
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+# Two calibrations of one clock differ a little.
+_CLOCK_TOLERANCE = 0.01
+
+
+class MachineSize(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    vcpus: int
+    memory_mib: int
+
+    @property
+    def memory_bytes(self) -> int:
+        return self.memory_mib << 20
+
+
+class Platform(BaseModel):
+    """What a snapshot's memory and device state need of a host."""
+
+    model_config = ConfigDict(frozen=True)
+
+    vmm: str
+    # The exact build. Its first two numbers decide whether saved state loads.
+    version: str
+    # Names the driver's recipe for the virtual hardware. A released recipe never changes.
+    hardware: int
+    architecture: str
+    accelerator: str
+    cpu: str
+    # Under emulation the guest counts time by the host's counter. 0 where the VMM scales it.
+    clock_khz: int
+
+    def __str__(self) -> str:
+        clock = f" at {self.clock_khz / 1000:.0f} MHz" if self.clock_khz else ""
+        return (
+            f"{self.vmm} {self.version} (hardware {self.hardware}, {self.architecture},"
+            f" {self.accelerator}, {self.cpu}{clock})"
+        )
+
+    def _essentials(self) -> tuple[object, ...]:
+        series = self.version.split(".")[:2]
+        return self.vmm, series, self.hardware, self.architecture, self.accelerator, self.cpu
+
+    def can_restore(self, saved: "Platform") -> bool:
+        drift = abs(self.clock_khz - saved.clock_khz)
+        return self._essentials() == saved._essentials() and (
+            drift <= _CLOCK_TOLERANCE * self.clock_khz
+        )
+
+
+class Role(StrEnum):
+    MEMORY = "memory"
+    DISK = "disk"
+    MODULES = "modules"
+
+
+class _Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Stack(_Frozen):
+    size: int
+    # From the bottom up.
+    layers: tuple[str, ...] = ()
+    # How many of them are the template's. Compaction leaves those, so that they stay shared.
+    shared: int = 0
+    # Where in the device each of the lowest layers begins. The others begin at 0.
+    offsets: tuple[int, ...] = ()
+
+    @property
+    def own_layers(self) -> tuple[str, ...]:
+        return self.layers[self.shared :]
+
+    def with_layer(self, layer_id: str | None, *, share: bool) -> "Stack":
+        layers = (*self.layers, layer_id) if layer_id else self.layers
+        shared = len(layers) if share else self.shared
+        return self.model_copy(update={"layers": layers, "shared": shared})
+
+
+class GuestDefaults(_Frozen):
+    """What commands get when they ask for nothing else."""
+
+    user: str
+    workdir: str = "~"
+    environment: dict[str, str]
+
+
+class Drive(_Frozen):
+    """Another file system, in a range of the disk past the root's."""
+
+    offset: int
+    size: int
+    read_only: bool
+    sub_path: str
+    mount_path: str
+
+
+class Boot(_Frozen):
+    """What is done each time that the disk is booted."""
+
+    kernel_arguments: str = ""
+    # The root file system is grown to this size, unless it is 0.
+    root_size: int = 0
+    drives: tuple[Drive, ...] = ()
+    start_command: str | None = None
+    ready_command: str | None = None
+    # For working on the disk: neither systemd nor the start command runs.
+    is_plain: bool = False
+    # How many layers the disk had when it was last booted.
+    layers: int = 0
+
+
+class Manifest(_Frozen):
+    version: int = VERSION
+    id: str
+    # It need not exist any more.
+    parent: str | None
+    size: MachineSize
+    # None where there is only a disk, which is booted and not restored.
+    platform: Platform | None
+    envd_protocol: int
+    defaults: GuestDefaults
+    stacks: dict[Role, Stack]
+    boot: Boot = Boot()
+
+    @model_validator(mode="after")
+    def _has_its_stacks(self) -> Self:
+        """An image gets its modules only when it is booted."""
+        for role in Role if self.platform else (Role.MEMORY, Role.DISK):
+            if role not in self.stacks:
+                raise ValueError(f"it has no {role}")
+        return self
+
+    @property
+    def disk_size(self) -> int:
+        return self.stacks[Role.DISK].size
+
+    @property
+    def root_size(self) -> int:
+        return self.boot.drives[0].offset if self.boot.drives else self.disk_size
+
+    @property
+    def runs_systemd(self) -> bool:
+        return self.defaults.environment.get(INIT) == "systemd" and not self.boot.is_plain
+
+    @property
+    def kernel_arguments(self) -> str:
+        init = f" {INIT}=/lib/systemd/systemd" if self.runs_systemd else ""
+        return self.boot.kernel_arguments + init
+
+    def changed(self, **fields: object) -> Self:
+        return self.model_copy(update=fields)
+
+    def with_disk(self, **fields: object) -> Self:
+        disk = self.stacks[Role.DISK].model_copy(update=fields)
+        return self.changed(stacks={**self.stacks, Role.DISK: disk})
+
+    def with_user(self, instead: Mapping[str, str]) -> Self:
+        user = instead.get(self.defaults.user, self.defaults.user)
+        return self.changed(defaults=self.defaults.model_copy(update={"user": user}))
+
+    def with_boot(self, **fields: object) -> Self:
+        return self.changed(boot=self.boot.model_copy(update=fields))
+
+    def without_memory(self) -> Self:
+        memory = Stack(size=self.size.memory_bytes)
+        return self.changed(platform=None, stacks={**self.stacks, Role.MEMORY: memory})
+
+    def as_before_boot(self) -> Self:
+        layers = self.stacks[Role.DISK].layers[: self.boot.layers]
+        return self.with_disk(layers=layers, shared=len(layers))
+
+    @property
+    def layers(self) -> set[str]:
+        return {layer for stack in self.stacks.values() for layer in stack.layers}
+
+    def extends(self, other: "Manifest") -> bool:
+        """Whether it is the same machine, with the other's memory at the bottom of its own."""
+
+        def machine(each: Manifest) -> object:
+            return each.platform, each.size, each.disk_size, each.stacks.get(Role.MODULES)
+
+        below = other.stacks[Role.MEMORY].layers
+        is_above = self.stacks[Role.MEMORY].layers[: len(below)] == below
+        return is_above and machine(self) == machine(other)
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        try:
+            version = json.loads(text)["version"]
+            if version > VERSION:
+                raise FormatError(
+                    f"a snapshot's manifest has version {version}, and this release reads up to"
+                    f" {VERSION}; upgrade"
+                )
+            return cls.model_validate_json(text)
+        except (ValidationError, ValueError, KeyError, TypeError) as error:
+            raise FormatError(f"a snapshot's manifest is damaged: {error}") from error

@@ -1,0 +1,300 @@
+"""The names that users know snapshots by. Each function is part of a transaction.
+
+As in E2B, a template is a set of tagged snapshots with an ID and perhaps a name. What a user takes
+from a sandbox is a template too.
+"""
+
+import functools
+import hashlib
+import re
+import secrets
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from sqlalchemy import (
+    BindParameter,
+    ColumnElement,
+    Connection,
+    Row,
+    Select,
+    bindparam,
+    delete,
+    insert,
+    or_,
+    select,
+    update,
+)
+
+from agentenv.errors import InvalidRequest, NotFound
+from agentenv.storage.catalog import owners
+from agentenv.storage.catalog.owners import Quota
+from agentenv.storage.catalog.paging import Page, PageRequest, fetch_page
+from agentenv.storage.catalog.schema import builds, name_changes, now, tags, templates
+
+BASE = "base"
+DEFAULT_TAG = "default"
+# In `name_changes`, for a template that has been deleted.
+EVERY_TAG = ""
+# Recipes.
+BUILD, IMAGE, UPLOAD = "build", "image", "upload"
+
+_WORD = r"\w[\w.-]{0,127}"
+_ID = re.compile("[0-9a-f]{20}")
+_OWN_NAME = re.compile(rf"(?:{_WORD}/)?{_WORD}(?::{_WORD})?", re.ASCII)
+# An image's full name is a template's too, with its digest as a tag.
+_REFERENCE = re.compile(
+    rf"((?:[\w.:\[\]-]+/)?(?:\w[\w.-]*/)*\w[\w.-]*)(?::({_WORD})|@(sha256:\w+))?", re.ASCII
+)
+TAGGED = select(tags, templates.c.name, templates.c.recipe, templates.c.owner).join(templates)
+
+
+@dataclass(frozen=True)
+class NamedSnapshot:
+    template_id: str
+    name: str | None
+    tag: str
+    snapshot_id: str
+    build_id: str
+    # None if it was taken from a sandbox.
+    recipe: str | None
+    created_at: int
+    sandbox_id: str | None = None
+    expires_at: int | None = None
+    owner: str = owners.OPERATOR
+
+    @property
+    def suffix(self) -> str:
+        return f"{'@' if ':' in self.tag else ':'}{self.tag}"
+
+    @property
+    def reference(self) -> str:
+        return (self.name or self.template_id) + self.suffix
+
+
+def tagged_from(row: Row[Any]) -> NamedSnapshot:
+    ids = row.snapshot_id, row.build_id
+    more = row.recipe, row.created_at, row.sandbox_id, row.expires_at, row.owner
+    return NamedSnapshot(row.template_id, row.name, row.tag, *ids, *more)
+
+
+def new_id() -> str:
+    return secrets.token_hex(10)
+
+
+def id_for(name: str) -> str:
+    """Every node gives a name the same ID, with no need to agree."""
+    if _ID.fullmatch(name):
+        return name
+    return hashlib.sha256((name if name == BASE else owners.scoped(name)).encode()).hexdigest()[:20]
+
+
+def _invalid(reference: str) -> InvalidRequest:
+    return InvalidRequest(
+        f"{reference[:200]!r} is not a valid name: use [namespace/]name[:tag], with letters,"
+        " digits, '_', '-' and '.', and at most 128 in each part"
+    )
+
+
+def split(reference: str) -> tuple[str, str | None]:
+    if len(reference) > 600 or not (found := _REFERENCE.fullmatch(reference)):
+        raise _invalid(reference)
+    return found[1], found[2] or found[3]
+
+
+def check_tags(wanted: Iterable[str]) -> None:
+    for tag in wanted:
+        if not re.fullmatch(_WORD, tag, re.ASCII):
+            raise InvalidRequest(f"{tag[:200]!r} is not a valid tag")
+
+
+def listed() -> ColumnElement[bool]:
+    """The templates whose names the current owner can use."""
+    return or_(templates.c.owner == owners.current.get(), templates.c.name == BASE)
+
+
+def _is(name: str | BindParameter[str]) -> ColumnElement[bool]:
+    by_id = (templates.c.id == name) & or_(owners.visible(templates.c.owner), listed())
+    return or_(by_id, (templates.c.name == name) & listed())
+
+
+def template(db: Connection, reference: str) -> Row[Any]:
+    """Also one that has only builds that are unfinished or have failed."""
+    if row := db.execute(select(templates).where(_is(split(reference)[0]))).first():
+        return row
+    raise NotFound(f"template '{reference}' not found")
+
+
+def tags_of(db: Connection, template_id: str) -> list[NamedSnapshot]:
+    """Newest first."""
+    query = TAGGED.where(templates.c.id == template_id).order_by(tags.c.created_at.desc())
+    return list(map(tagged_from, db.execute(query)))
+
+
+def has_tag(db: Connection, snapshot_id: str) -> bool:
+    return db.execute(select(tags.c.tag).filter_by(snapshot_id=snapshot_id)).first() is not None
+
+
+def build_ids(db: Connection) -> list[str]:
+    return list(db.scalars(select(tags.c.build_id).distinct()))
+
+
+@functools.lru_cache
+def _resolution(_current_owner: str) -> Select[Any]:
+    """Building it takes longer than running it."""
+    tag: BindParameter[str] = bindparam("tag")
+    return TAGGED.where(_is(bindparam("name")), or_(tags.c.tag == tag, tags.c.build_id == tag))
+
+
+def resolve(db: Connection, reference: str) -> NamedSnapshot:
+    name, tag = split(reference)
+    tag = tag or DEFAULT_TAG
+    if row := db.execute(_resolution(owners.current.get()), {"name": name, "tag": tag}).first():
+        return tagged_from(row)
+    row = template(db, reference)
+    build = db.execute(select(builds).filter_by(template_id=row.id, id=tag)).first()
+    if build and build.snapshot_id:
+        ids = build.snapshot_id, build.id
+        return NamedSnapshot(
+            row.id, row.name, tag, *ids, row.recipe, build.updated_at, owner=row.owner
+        )
+    if build and build.reason:
+        raise NotFound(f"template '{reference}' not found: its build failed")
+    # Harbor waits for a build for as long as it reads "does not exist".
+    raise NotFound(f"template '{reference}' not found: that tag does not exist, or not yet")
+
+
+def resolve_in(db: Connection, template_id: str, tag: str) -> NamedSnapshot:
+    return resolve(db, f"{template_id}{'@' if ':' in tag else ':'}{tag}")
+
+
+def check_usable(db: Connection, reference: str, recipe: str | None = None) -> None:
+    """Whether a build, or with no recipe a snapshot of a sandbox, may be given this name."""
+    if not _OWN_NAME.fullmatch(reference):
+        raise _invalid(reference)
+    name, _ = split(reference)
+    row = db.execute(select(templates).where(_is(name))).first()
+    if not row and _ID.fullmatch(name) and owners.current.get() != owners.OPERATOR:
+        raise InvalidRequest(f"'{name}' has the form of an ID; choose another name")
+    if row and row.recipe != recipe:
+        kind = "a snapshot" if row.recipe is None else "built in" if row.name == BASE else None
+        raise InvalidRequest(f"'{name}' is {kind or 'a built template'}; choose another name")
+
+
+def ensure_template(db: Connection, name: str | None, recipe: str | None) -> str:
+    template_id: str | None = db.scalar(select(templates.c.id).where(_is(name))) if name else None
+    if template_id:
+        db.execute(update(templates).where(templates.c.id == template_id).values(recipe=recipe))
+        return template_id
+    owner = owners.current.get()
+    owners.require_room(db, owner, {Quota.TEMPLATES: 1} if recipe else {})
+    values = {"id": id_for(name) if name else new_id(), "name": name, "recipe": recipe}
+    db.execute(insert(templates), {**values, "owner": owner, "created_at": now(), "spawn_count": 0})
+    return str(values["id"])
+
+
+def note_change(db: Connection, template_id: str, tag: str) -> None:
+    """For the repository to hear of. Each node has a `base` of its own."""
+    if template_id != id_for(BASE):
+        db.execute(insert(name_changes), {"template_id": template_id, "tag": tag, "time": now()})
+
+
+def publish_all_again(db: Connection) -> None:
+    db.execute(update(tags).values(edition=None, borrowed_at=None))
+    ready = select(builds.c.template_id, builds.c.id).where(builds.c.snapshot_id.is_not(None))
+    for template_id, tag in db.execute(ready.union(select(tags.c.template_id, tags.c.tag))).all():
+        note_change(db, template_id, tag)
+
+
+def put_tag(db: Connection, tagged: NamedSnapshot, **more: object) -> None:
+    """What the tag meant before loses it."""
+    db.execute(delete(tags).filter_by(template_id=tagged.template_id, tag=tagged.tag))
+    values = {name: value for name, value in vars(tagged).items() if name in tags.c}
+    db.execute(insert(tags), values | more)
+
+
+def set_tag(
+    db: Connection,
+    template_id: str,
+    tag: str,
+    snapshot_id: str,
+    build_id: str,
+    sandbox_id: str | None = None,
+    expires_at: int | None = None,
+) -> None:
+    if (owner := owners.current.get()) != owners.OPERATOR:
+        is_taken = db.scalar(select(templates.c.recipe).filter_by(id=template_id)) is None
+        is_new = tag not in {each.tag for each in tags_of(db, template_id)}
+        owners.require_room(db, owner, {Quota.SNAPSHOTS: 1} if is_taken and is_new else {})
+    ids = snapshot_id, build_id
+    put_tag(db, NamedSnapshot(template_id, None, tag, *ids, None, now(), sandbox_id, expires_at))
+    note_change(db, template_id, tag)
+
+
+def set_expiry(db: Connection, reference: str, expires_at: int | None) -> None:
+    if (tagged := resolve(db, reference)).recipe is not None:
+        raise InvalidRequest(f"'{reference}' is a template, and only snapshots expire")
+    put_tag(db, replace(tagged, expires_at=expires_at))
+    note_change(db, tagged.template_id, tagged.tag)
+
+
+def bind(
+    db: Connection,
+    reference: str | None,
+    snapshot_id: str,
+    *,
+    sandbox_id: str | None = None,
+    recipe: str | None = None,
+    expires_at: int | None = None,
+) -> NamedSnapshot:
+    """Points a name, or a new ID, at a snapshot."""
+    name, tag = split(reference) if reference else (None, None)
+    template_id, tag = ensure_template(db, name, recipe), tag or DEFAULT_TAG
+    set_tag(db, template_id, tag, snapshot_id, snapshot_id, sandbox_id, expires_at)
+    return tagged_from(
+        db.execute(TAGGED.where(templates.c.id == template_id, tags.c.tag == tag)).one()
+    )
+
+
+def changeable(db: Connection, reference: str) -> str:
+    """The template's ID."""
+    row = template(db, reference)
+    if row.name == BASE:
+        raise InvalidRequest(f"'{BASE}' is built in and cannot be deleted or tagged")
+    return str(row.id)
+
+
+def remove_tags(db: Connection, template_id: str, doomed: Iterable[str]) -> None:
+    for tag in doomed:
+        if db.execute(delete(tags).filter_by(template_id=template_id, tag=tag)).rowcount:
+            note_change(db, template_id, tag)
+    delete_if_empty(db, template_id)
+
+
+def delete_if_empty(db: Connection, template_id: str) -> None:
+    has_builds = db.execute(select(builds.c.id).filter_by(template_id=template_id)).first()
+    if not has_builds and not tags_of(db, template_id):
+        db.execute(delete(templates).filter_by(id=template_id))
+
+
+def remove(db: Connection, reference: str) -> None:
+    """With a tag, removes that one; without, the whole template."""
+    template_id = changeable(db, reference)
+    if split(reference)[1]:
+        remove_tags(db, template_id, [resolve(db, reference).tag])
+    else:
+        db.execute(delete(templates).filter_by(id=template_id))
+        note_change(db, template_id, EVERY_TAG)
+
+
+def list_user_snapshots(
+    db: Connection, sandbox_id: str | None, reference: str | None, request: PageRequest
+) -> Page[NamedSnapshot]:
+    """Those taken from sandboxes."""
+    query = TAGGED.where(templates.c.recipe.is_(None), listed())
+    if sandbox_id:
+        query = query.where(tags.c.sandbox_id == sandbox_id)
+    if reference:
+        name, tag = split(reference)
+        query = query.where(_is(name), *([tags.c.tag == tag] if tag else []))
+    return fetch_page(db, query, (tags.c.created_at, tags.c.snapshot_id), request, tagged_from)

@@ -1,0 +1,147 @@
+"""Makes new layers durable in the background: drains frozen ones to files, and syncs files."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from agentenv.background import Tasks
+from agentenv.errors import AenvError, StorageError
+from agentenv.host.processes import Process
+from agentenv.storage.catalog.database import Database
+from agentenv.storage.layers.store import LayerStore
+from agentenv.storage.snapshots import records
+from agentenv.storage.snapshots.records import LayerState
+from agentenv.storage.snapshots.views import StoppedVm, View, Views
+from agentenv.tasks import cancel
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 2
+_AT_ONCE = 2
+
+
+@dataclass
+class FrozenVm:
+    """A stopped VMM that is a layer's only copy."""
+
+    vm: StoppedVm
+    memory_bytes: int
+    # Pages that equal this view's need not be stored.
+    baseline: View | None
+
+
+@dataclass
+class _Job:
+    frozen: FrozenVm | None
+    task: asyncio.Task[None] | None = None
+    # The outcome of the attempt that is under way, or is next.
+    outcome: asyncio.Future[AenvError | None] = field(default_factory=asyncio.Future)
+
+
+class Writeback:
+    def __init__(self, database: Database, layers: LayerStore, views: Views) -> None:
+        self._database = database
+        self._layers = layers
+        self._views = views
+        self._jobs: dict[str, _Job] = {}
+        self._tasks = Tasks()
+        # Or a burst of pauses would fill the threads that every operation needs.
+        self._turns = asyncio.Semaphore(_AT_ONCE)
+
+    def expect(self, layer_id: str, frozen: FrozenVm | None) -> None:
+        """From now on the layer can be waited for, and its VMM is this object's to kill."""
+        self._jobs[layer_id] = _Job(frozen)
+
+    def begin(self, layer_id: str) -> None:
+        if job := self._jobs.get(layer_id):
+            job.task = self._tasks.start(self._settle(layer_id, job), f"settling {layer_id}")
+
+    @property
+    def pending(self) -> list[str]:
+        return list(self._jobs)
+
+    @property
+    def processes(self) -> list[Process]:
+        return [job.frozen.vm.jail.process for job in self._jobs.values() if job.frozen]
+
+    async def wait(self, layer_ids: Iterable[str]) -> None:
+        """Raises if an attempt fails. Attempts go on all the same."""
+        for layer_id in layer_ids:
+            job = self._jobs.get(layer_id)
+            if job and (error := await asyncio.shield(job.outcome)):
+                raise type(error)(f"the snapshot is usable but not yet durable: {error}")
+
+    async def abandon(self, layer_ids: Iterable[str]) -> None:
+        """For layers that nothing needs any more."""
+        for layer_id in layer_ids:
+            if job := self._jobs.get(layer_id):
+                await cancel(*filter(None, [job.task]))
+                await self._finish(layer_id, job)
+
+    async def close(self) -> None:
+        """Frozen VMMs stay, for the next server to drain."""
+        await self._tasks.cancel()
+
+    async def _finish(self, layer_id: str, job: _Job) -> None:
+        self._views.frozen.pop(layer_id, None)
+        if job.frozen:
+            await job.frozen.vm.kill()
+            if job.frozen.baseline:
+                job.frozen.baseline.close()
+        if self._jobs.pop(layer_id, None):
+            job.outcome.set_result(None)
+
+    async def _settle(self, layer_id: str, job: _Job) -> None:
+        while True:
+            try:
+                async with self._turns:
+                    if job.frozen:
+                        await self._drain(layer_id, job.frozen)
+                    else:
+                        await self._sync(layer_id)
+                await self._database.sync()
+                break
+            except StorageError as error:
+                log.warning("layer %s is not durable yet: %s", layer_id, error)
+                job.outcome.set_result(error)
+                job.outcome = asyncio.Future()
+                await asyncio.sleep(_RETRY_SECONDS)
+        await self._finish(layer_id, job)
+
+    async def _sync(self, layer_id: str) -> None:
+        state = LayerState.DURABLE
+        try:
+            await self._layers.sync(layer_id)
+        except StorageError as error:
+            # The kernel drops what it failed to write, so a second sync would succeed on nothing.
+            log.error("layer %s is lost: %s", layer_id, error)
+            state = LayerState.LOST
+        await self._database.run(records.set_layer_state, layer_id, state)
+
+    async def _drain(self, layer_id: str, frozen: FrozenVm) -> None:
+        if pages := self._views.frozen.get(layer_id):
+            baseline = frozen.baseline.name if frozen.baseline else None
+            if baseline not in self._views.names:  # blockd has been restarted.
+                baseline = None
+            try:
+                table = await pages.table()
+                layer = await self._layers.pack(
+                    layer_id, frozen.memory_bytes, table, baseline=baseline, background=True
+                )
+            except StorageError:
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(frozen.vm.jail.process.exited.wait(), _RETRY_SECONDS)
+                    log.error("layer %s is lost: its VMM was killed", layer_id)
+                    await self._database.run(records.set_layer_state, layer_id, LayerState.LOST)
+                    return
+                raise
+            await self._layers.sync(layer_id)
+            await self._database.run(
+                records.set_layer_state,
+                layer_id,
+                LayerState.DURABLE,
+                stored_bytes=layer.stored_bytes,
+            )
+        await self._views.repoint(layer_id)

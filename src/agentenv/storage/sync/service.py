@@ -1,0 +1,147 @@
+"""Puts together all that connects a node to its repository, and does the chores of it."""
+
+import asyncio
+import contextlib
+import logging
+import random
+import time
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from sqlalchemy import Row, exists, select
+
+from agentenv.background import RetryQueue, Tasks
+from agentenv.config import Durability, Settings
+from agentenv.errors import AenvError, RepositoryAccessDenied, RepositoryUnreachable, prefix_errors
+from agentenv.storage.catalog.schema import layers, tags
+from agentenv.storage.layers.copies import Source
+from agentenv.storage.repository import documents
+from agentenv.storage.repository.collection import GarbageCollection
+from agentenv.storage.repository.documents import Document, Packed, Trace
+from agentenv.storage.repository.store import Repository
+from agentenv.storage.snapshots.names import id_for, split
+from agentenv.storage.snapshots.records import UNPUBLISHED, LayerState
+from agentenv.storage.snapshots.store import SnapshotStore
+from agentenv.storage.sync.membership import Membership
+from agentenv.storage.sync.shared_names import SharedNames
+from agentenv.storage.sync.sources import PackedSource, Sources
+from agentenv.storage.sync.transfer import SnapshotTransfer
+
+log = logging.getLogger(__name__)
+
+_JOIN_SECONDS = 15
+_EXPIRY_SECONDS = 1
+_CHORES_SECONDS = 3600
+_LAST_COLLECTION = "schedule/collection"
+_SPILLED_AT_ONCE = 8
+
+
+class RepositorySync:
+    def __init__(
+        self, store: SnapshotStore, settings: Settings, registry: Callable[[Row[Any]], Source]
+    ) -> None:
+        """`registry` opens a layer that is in one."""
+        self._store, self._settings = store, settings
+        self.repository = Repository.of(settings)
+        self.member = Membership(store, self.repository, settings.home_path)
+        self.sources = Sources(store, self.repository)
+        self.transfer = SnapshotTransfer(store, self.repository, self.member, self.sources)
+        self.names = SharedNames(self.transfer)
+        self.chores: list[Callable[[], Awaitable[None]]] = [self.member.join, self.tidy]
+        self._tasks = Tasks()
+        store.cache.source_for = lambda place: (
+            PackedSource(self.sources, place) if isinstance(place, Packed) else registry(place)
+        )
+        store.traces.on_recorded = self._publish_trace
+
+    async def open(self) -> None:
+        """A repository that is only away stops nothing that the node can do without it."""
+        if self._settings.p2p.enabled:
+            from agentenv.storage.repository.peers import Peers
+
+            self.sources.peers = Peers(self._settings.p2p, self.repository, self.sources.serve)
+            self.member.addresses = await self.sources.peers.open(self.member.secret)
+        try:
+            async with asyncio.timeout(_JOIN_SECONDS):
+                await self.member.ready()
+        except RepositoryAccessDenied:
+            raise
+        except (RepositoryUnreachable, TimeoutError) as error:
+            log.warning("starting without the repository: %s", str(error) or "it is slow")
+
+    def start(self) -> None:
+        for backlog in (
+            self.names.backlog,
+            RetryQueue("unpinning", self.member.needless_pins, self.member.unpin),
+            RetryQueue("moving out layer", self._overflow, self.transfer.upload),
+        ):
+            self._tasks.start(backlog.run(), "publishing")
+        self._tasks.start(self._repeat(_EXPIRY_SECONDS, [self.names.expire]), "expiry")
+        self._tasks.start(self._repeat(_CHORES_SECONDS, self.chores), "chores")
+        if seconds := self._settings.snapshot.gc_interval_secs:
+            self._tasks.start(self._repeat(seconds, [self._collect_if_due]), "collection")
+
+    async def stop(self) -> None:
+        """What is left is taken up by the next server."""
+        await self._tasks.cancel()
+
+    async def close(self) -> None:
+        await self.stop()
+        self.member.close()
+        if self.sources.peers:
+            await self.sources.peers.close()
+
+    async def _repeat(self, seconds: float, chores: list[Callable[[], Awaitable[None]]]) -> None:
+        while True:
+            # Or nodes that were started together would all work at once.
+            await asyncio.sleep(seconds * random.uniform(0.5, 1))
+            for chore in chores:
+                try:
+                    await chore()
+                except AenvError as error:
+                    log.warning("a chore is put off: %s", error)
+
+    async def wait(
+        self, goal: Durability, snapshot_id: str, backlog: RetryQueue, subject: str
+    ) -> None:
+        """`subject` is the template or the sandbox that the snapshot is published as."""
+        if goal != "usable":
+            await self._store.wait_until_durable(snapshot_id)
+        if goal == "published":
+            with prefix_errors("the snapshot is durable but not yet published"):
+                await backlog.finish(subject)
+
+    async def publish_tags(self, reference: str) -> None:
+        """After a template's tags have changed. It waits only if the settings say so, or in a
+        cluster, where the next request may go to another node."""
+        if self._settings.snapshot.wait_for == "published" or self._settings.database_url:
+            with prefix_errors("it is done on this node, but not yet published"):
+                await self.names.backlog.finish(id_for(split(reference)[0]))
+
+    async def tidy(self, days: float | None = None) -> None:
+        await self.names.tidy(self._settings.template.cache_days if days is None else days)
+
+    async def _collect_if_due(self) -> None:
+        """One node's collection does for all."""
+        settings = self._settings.snapshot
+        await self.member.ready()
+        async for entry in self.repository.objects.list("schedule/"):
+            if entry.modified > time.time() - settings.gc_interval_secs / 2:
+                return
+        await self.repository.save(_LAST_COLLECTION, Document())
+        report = await GarbageCollection(self.repository, settings.forget_nodes_days).run()
+        log.info("a collection deleted %d objects of the repository", len(report.deleted))
+
+    async def _overflow(self) -> list[str]:
+        """What has no name is published too, once it crowds the cache."""
+        if self._store.cache.unpublished <= self._store.cache.limit / 2:
+            return []
+        query = select(layers.c.id).where(UNPUBLISHED, layers.c.state == LayerState.DURABLE)
+        query = query.order_by(layers.c.stored_bytes.desc()).limit(_SPILLED_AT_ONCE)
+        return await self._store.database.run(lambda db: list(db.scalars(query)))
+
+    async def _publish_trace(self, snapshot_id: str, units: bytes) -> None:
+        query = select(exists().where(tags.c.snapshot_id == snapshot_id, tags.c.edition != ""))
+        with contextlib.suppress(RepositoryUnreachable):
+            if await self._store.database.run(lambda db: db.scalar(query)):
+                await self.repository.save(documents.TRACES + snapshot_id, Trace(units=units))

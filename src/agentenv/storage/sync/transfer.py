@@ -1,0 +1,178 @@
+"""Turns a snapshot into a commit, uploading its layers, and a commit into a snapshot."""
+
+import asyncio
+import contextlib
+import weakref
+from collections.abc import Mapping
+
+from sqlalchemy import Connection, exists, insert, select, update
+
+from agentenv.errors import AenvError, FormatError, NotFound
+from agentenv.storage.catalog.schema import layers, remote_layers, snapshots
+from agentenv.storage.layers.store import Layer, as_storage_errors, new_layer_id
+from agentenv.storage.repository import documents
+from agentenv.storage.repository.documents import Commit, Origin, Packed, StoredLayer, Trace
+from agentenv.storage.repository.packs import Outgoing
+from agentenv.storage.repository.store import Repository
+from agentenv.storage.snapshots import records, tree
+from agentenv.storage.snapshots.manifest import Manifest
+from agentenv.storage.snapshots.records import UNPUBLISHED, LayerState
+from agentenv.storage.snapshots.refs import SnapshotRef
+from agentenv.storage.snapshots.store import Record, SnapshotStore
+from agentenv.storage.sync.membership import Membership
+from agentenv.storage.sync.sources import Sources
+from agentenv.tasks import gather_all
+
+
+def manifest_in(commit: Commit) -> Manifest:
+    manifest = Manifest.parse(commit.manifest)
+    if manifest.id != commit.snapshot_id or manifest.layers != commit.layers.keys():
+        raise FormatError(f"the manifest of snapshot {commit.snapshot_id} does not fit its commit")
+    return manifest
+
+
+def _stored(db: Connection, layer_id: str) -> StoredLayer | None:
+    row = db.execute(select(layers).filter_by(id=layer_id)).one()
+    if row.packed:
+        return StoredLayer(place=Packed(**row.packed), stored_bytes=row.stored_bytes)
+    if remote := db.execute(select(remote_layers).filter_by(layer_id=layer_id)).first():
+        origin = Origin(reference=remote.reference, digest=remote.digest, size=remote.size)
+        return StoredLayer(place=origin, stored_bytes=row.stored_bytes)
+    return None
+
+
+def _commit_of(db: Connection, snapshot_id: str) -> Commit | list[str]:
+    """Or the layers that must be uploaded first."""
+    manifest = records.intact_manifest_of(db, snapshot_id)
+    found = {each: stored for each in manifest.layers if (stored := _stored(db, each))}
+    if missing := sorted(manifest.layers - found.keys()):
+        return missing
+    row = db.execute(select(snapshots).filter_by(id=snapshot_id)).one()
+    content = {"manifest": row.manifest, "device_state": row.device_state, "trace": row.trace}
+    parent_id = tree.named_ancestor(db, snapshot_id)
+    return Commit(snapshot_id=snapshot_id, layers=found, parent_id=parent_id, **content)
+
+
+def _find(db: Connection, place: Packed | Origin) -> str | None:
+    """The node's own name for a layer."""
+    if isinstance(place, Packed):
+        return db.scalars(select(layers.c.id).filter_by(digest=place.digest)).first()
+    for row in db.execute(select(remote_layers).filter_by(digest=place.digest)):
+        if row.reference[:2] == place.reference[:2]:
+            return str(row.layer_id)
+    return None
+
+
+def _set_place(db: Connection, layer_id: str, place: Packed | Origin) -> bool:
+    if isinstance(place, Origin):
+        return bool(db.execute(insert(remote_layers), {"layer_id": layer_id, **place.model_dump()}))
+    values = {"digest": place.digest, "packed": place.model_dump()}
+    return bool(db.execute(update(layers).filter_by(id=layer_id).values(values)).rowcount)
+
+
+class _Changed(Exception):
+    """A layer that was going to be shared has just been deleted."""
+
+
+def _add(db: Connection, commit: Commit, new: Mapping[str, str], trace: Trace | None) -> None:
+    if db.scalar(select(exists().where(snapshots.c.id == commit.snapshot_id))):
+        return
+    manifest, ours = manifest_in(commit), {}
+    for name, stored in commit.layers.items():
+        if not (layer_id := _find(db, stored.place)):
+            if not (layer_id := new.get(name)):
+                raise _Changed
+            records.add_layer(db, Layer(layer_id, stored.stored_bytes), LayerState.DURABLE)
+            _set_place(db, layer_id, stored.place)
+        ours[name] = layer_id
+    stacks = {
+        role: stack.model_copy(update={"layers": tuple(ours[name] for name in stack.layers)})
+        for role, stack in manifest.stacks.items()
+    }
+    records.add_snapshot(db, manifest.changed(stacks=stacks), b"")
+    values = {"trace": trace.units if trace else commit.trace, "has_own_trace": bool(trace)}
+    change = update(snapshots).filter_by(id=commit.snapshot_id)
+    db.execute(
+        change.values(device_state=commit.device_state, parent_id=commit.parent_id, **values)
+    )
+
+
+class SnapshotTransfer:
+    def __init__(
+        self, store: SnapshotStore, repository: Repository, member: Membership, sources: Sources
+    ) -> None:
+        self.store, self.repository, self.member = store, repository, member
+        self._database, self._sources = store.database, sources
+        self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
+
+    async def upload(self, layer_id: str) -> None:
+        """A durable layer, unless the repository has its like. Afterwards the cache may drop it."""
+        is_there = exists().where(layers.c.id == layer_id)
+        await self.member.ready()
+        async with self._locks.setdefault(layer_id, asyncio.Lock()):
+            try:
+                if await self._database.run(Connection.scalar, select(is_there.where(UNPUBLISHED))):
+                    await self._upload(layer_id)
+            except AenvError:
+                # Unless it has been deleted or merged meanwhile.
+                if await self._database.run(Connection.scalar, select(is_there)):
+                    raise
+
+    async def _upload(self, layer_id: str) -> None:
+        # Or every attempt during an outage would hash all of it again.
+        await self.repository.objects.exists(documents.NODES + self.member.node_id)
+        with as_storage_errors("publish a layer"):
+            outgoing = await Outgoing.of(self.store.layers.path(layer_id))
+            packed = outgoing.packed
+            with self.member.pinning(wanted := {layer_id: packed.digest}):
+                await self.member.pin(wanted)
+                async with self._locks.setdefault(packed.digest, asyncio.Lock()):
+                    if not await self.repository.objects.exists(packed.key):
+                        await outgoing.upload(self.repository.objects)
+            if await self._database.run(_set_place, layer_id, packed):
+                await self.store.cache.copy_of(layer_id)
+
+    async def export(self, snapshot_id: str) -> Commit:
+        """A caller that saves the commit holds the snapshot until then."""
+        await self.member.ready()
+        await self.store.wait_until_durable(snapshot_id)
+        while isinstance(found := await self._database.run(_commit_of, snapshot_id), list):
+            await gather_all(*map(self.upload, found))
+        return found
+
+    async def adopt(self, commit: Commit, record: Record) -> SnapshotRef:
+        """Adds it to the catalog, with none of its data, and runs `record` in that transaction."""
+        trace: Trace | None = None
+
+        def plan(db: Connection) -> dict[str, str]:
+            if db.scalar(select(exists().where(snapshots.c.id == commit.snapshot_id))):
+                return {}
+            places = {name: stored.place for name, stored in commit.layers.items()}
+            return {name: new_layer_id() for name in places if not _find(db, places[name])}
+
+        async def secure() -> None:
+            await self.member.pin(digests)
+            try:
+                await gather_all(*map(self._sources.open, packed.values()))
+            except NotFound as error:
+                raise NotFound(f"snapshot {commit.snapshot_id} has been deleted: {error}") from None
+
+        async def find_trace() -> None:
+            nonlocal trace
+            with contextlib.suppress(FormatError):
+                trace = await self.repository.load(documents.TRACES + commit.snapshot_id, Trace)
+
+        def add(db: Connection) -> None:
+            _add(db, commit, new, trace)
+            record(db, commit.snapshot_id)
+
+        with self.store.refs.take(commit.snapshot_id) as hold:
+            while True:
+                new = await self._database.run(plan)
+                places = {layer_id: commit.layers[name].place for name, layer_id in new.items()}
+                packed = {each: at for each, at in places.items() if isinstance(at, Packed)}
+                digests = {layer_id: each.digest for layer_id, each in packed.items()}
+                with self.member.pinning(digests), contextlib.suppress(_Changed):
+                    await gather_all(secure(), find_trace())
+                    await self._database.run(add)
+                    return hold.clone()

@@ -1,0 +1,1 @@
+"""What a node downloads once: the guest kernel, the base disk and Firecracker."""

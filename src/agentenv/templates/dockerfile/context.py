@@ -1,0 +1,205 @@
+"""Packs what one COPY or ADD takes. Each source has a numbered place in the archive."""
+
+import contextlib
+import fnmatch
+import hashlib
+import http.client
+import json
+import lzma
+import os
+import posixpath
+import re
+import tarfile
+import tempfile
+import urllib.request
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any
+from urllib.parse import unquote, urlsplit
+
+from e2b_dockerfile_utils import PatternMatcher
+
+from agentenv.cli.bars import bar, counted
+from agentenv.cli.client import PIECE
+from agentenv.cli.local_files import last_name
+from agentenv.errors import BuildError
+from agentenv.templates.dockerfile.stages import Files, is_url
+
+_WILDCARD = re.compile(r"[*?\[]")
+_ZSTANDARD = b"\x28\xb5\x2f\xfd"
+_URL_SECONDS = 60
+_DAMAGE = tarfile.TarError, EOFError, zlib.error, lzma.LZMAError
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except UnicodeDecodeError:
+        raise BuildError(f"{path} is not UTF-8 text; save it as that") from None
+
+
+class Context:
+    def __init__(self, root: Path, dockerfile: Path) -> None:
+        self._root = root.resolve()
+        lists = dockerfile.with_name(f"{dockerfile.name}.dockerignore"), root / ".dockerignore"
+        found = next(filter(Path.is_file, lists), None)
+        try:
+            self._ignored = PatternMatcher(read_text(found).splitlines() if found else [])
+        except ValueError as error:
+            raise BuildError(f"{found}: {error}") from None
+
+    def tree(self, path: Path) -> list[Path]:
+        """Itself and all below it, less what is ignored. Parents come first."""
+        name = path.relative_to(self._root).as_posix()
+        is_ignored = name != "." and self._ignored.matches(name)
+        is_directory = path.is_dir() and not path.is_symlink()
+        if path.is_socket() or (is_ignored and not self._ignored.may_match_under(name)):
+            return []
+        children = sorted(path.iterdir()) if is_directory else []
+        below = [each for child in children for each in self.tree(child)]
+        return [path, *below] if below or not is_ignored else []
+
+    def _followed(self, path: Path) -> Path:
+        if not (real := Path(os.path.realpath(path))).is_relative_to(self._root):
+            raise BuildError(f"{path} is a link out of the context; copy it in, or use --context")
+        return real
+
+    def matches(self, source: str) -> Iterator[tuple[str, list[Path]]]:
+        """Each one's name and tree. As in Docker, nothing is above the root."""
+        found = [self._root]
+        for part in filter(None, posixpath.normpath(f"/{source}").split("/")):
+            pattern, parents = part.replace("[^", "[!"), map(self._followed, found)
+            found = [
+                parent / name
+                for parent in filter(Path.is_dir, parents)
+                for name in (sorted(os.listdir(parent)) if _WILDCARD.search(part) else [part])
+                if fnmatch.fnmatchcase(name, pattern) and os.path.lexists(parent / name)
+            ]
+        is_found = False
+        for path in found:
+            if path.is_symlink() and not self.tree(path):
+                continue
+            if (real := self._followed(path)).exists() and (tree := self.tree(real)):
+                is_found = True
+                yield path.name, tree
+        if not is_found and not _WILDCARD.search(source):
+            why = "is excluded by .dockerignore" if found else f"is not in {self._root}"
+            raise BuildError(f"{source!r} {why}")
+
+
+class _Hashing:
+    def __init__(self, file: IO[bytes], digest: "hashlib._Hash") -> None:
+        self._file, self._digest = file, digest
+
+    def read(self, size: int) -> bytes:
+        self._digest.update(data := self._file.read(size))
+        return data
+
+
+class _Packer:
+    """As in Docker, times are copied but do not count as a change."""
+
+    def __init__(self, archive: tarfile.TarFile) -> None:
+        self._archive, self.digest, self.count = archive, hashlib.sha256(), 0
+
+    def _put(self, member: tarfile.TarInfo, content: IO[bytes] | None = None) -> None:
+        if member.isdev():
+            raise BuildError(
+                f"{member.name.partition('/')[2]!r} is a device or a pipe; leave it out"
+            )
+        member.uname = member.gname = ""
+        facts = member.name, member.type.decode(), member.mode, member.uid, member.gid
+        self.digest.update(json.dumps([*facts, member.linkname, member.size]).encode())
+        hashing: Any = content and _Hashing(content, self.digest)
+        self._archive.addfile(member, hashing)
+
+    def _next_place(self, name: str) -> str:
+        self.count += 1
+        return f"{self.count}/{name}"
+
+    def add_tree(self, name: str, tree: list[Path]) -> None:
+        # The server copies a directory's content, so its name must not count as a change.
+        place = self._next_place("content" if tree[0].is_dir() else name)
+        for path in tree:
+            inside = posixpath.normpath(f"{place}/{path.relative_to(tree[0])}")
+            member = self._archive.gettarinfo(path, inside)
+            member.uid = member.gid = 0
+            member.mode &= 0o7777
+            with path.open("rb") if member.isreg() else contextlib.nullcontext() as file:
+                self._put(member, file)
+
+    def add_archive(self, path: Path) -> bool:
+        """False if it is none."""
+        with path.open("rb") as file:
+            if file.read(len(_ZSTANDARD)) == _ZSTANDARD and ".t" in path.name:
+                raise BuildError(f"ADD cannot unpack zstd; compress {path.name} with gzip or xz")
+        with contextlib.ExitStack() as stack:
+            try:
+                if not (inner := stack.enter_context(tarfile.open(path))).next():
+                    return False
+            except _DAMAGE:
+                return False
+            top = tarfile.TarInfo(self._next_place("content"))
+            top.type, top.mode = tarfile.DIRTYPE, 0o755
+            self._put(top)
+            try:
+                for member in inner:
+                    self._add_member(inner, member, top.name)
+            except (*_DAMAGE, OSError) as error:
+                raise BuildError(f"cannot unpack {path.name}: {error}") from None
+        return True
+
+    def _add_member(self, inner: tarfile.TarFile, member: tarfile.TarInfo, top: str) -> None:
+        def inside(name: str) -> str:
+            return top + posixpath.normpath(f"/{name.lstrip('/')}")
+
+        if (copy := tarfile.TarInfo(inside(member.name))).name == f"{top}/":
+            return
+        copy.type, copy.size = (
+            (tarfile.REGTYPE, member.size) if member.isreg() else (member.type, 0)
+        )
+        copy.linkname = inside(member.linkname) if member.islnk() else member.linkname
+        copy.mode, copy.mtime, copy.uid, copy.gid = (
+            member.mode,
+            member.mtime,
+            member.uid,
+            member.gid,
+        )
+        self._put(copy, inner.extractfile(member) if member.isreg() else None)
+
+    def add_url(self, url: str, checksum: str | None) -> None:
+        with tempfile.TemporaryFile() as file:
+            try:
+                name = last_name(unquote(urlsplit(url).path))
+                with (
+                    urllib.request.urlopen(url, timeout=_URL_SECONDS) as response,
+                    bar(f"Fetching {name}", response.length, "bytes") as advance,
+                ):
+                    file.writelines(counted(iter(lambda: response.read(PIECE), b""), advance))
+                    if response.length:
+                        raise EOFError("it is cut short")
+            except (OSError, ValueError, EOFError, http.client.HTTPException) as error:
+                raise BuildError(f"cannot fetch {url}: {error}") from None
+            member = tarfile.TarInfo(self._next_place(name or "__unnamed__"))
+            member.mode, member.size = 0o600, file.tell()
+            file.seek(0)
+            digest = f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
+            if checksum not in (None, digest):
+                raise BuildError(f"{url} has the checksum {digest}, and not {checksum}")
+            file.seek(0)
+            self._put(member, file)
+
+
+def pack(context: Context, files: Files, target: Path) -> str | None:
+    """Returns the archive's key, or None if there were only wildcards and none matched."""
+    with tarfile.open(target, "w") as archive:
+        packer = _Packer(archive)
+        for source in files.sources:
+            if is_url(source):
+                packer.add_url(source, files.checksum)
+                continue
+            for name, tree in context.matches(source):
+                if not (files.is_add and tree[0].is_file() and packer.add_archive(tree[0])):
+                    packer.add_tree(name, tree)
+    return packer.digest.hexdigest() if packer.count else None

@@ -1,0 +1,162 @@
+"""From a Dockerfile's text to the stages that the server builds. It reads and writes nothing."""
+
+import contextlib
+import copy
+import functools
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from e2b_dockerfile_utils import DockerfileInstruction, DockerfileSyntaxError, parse_dockerfile_ast
+
+from agentenv.errors import BuildError
+from agentenv.templates.dockerfile.stages import Stage, Step, Translator, declarations, flags_of
+from agentenv.templates.dockerfile.variables import PLATFORM_ARGUMENTS, Unknown, Variables
+
+_MOST_STAGES = 50
+# Docker passes these to every stage, with no ARG.
+_PROXIES = re.compile("(https?|ftp|no|all)_proxy", re.IGNORECASE)
+
+
+@dataclass
+class Plan:
+    escape: str
+    # Those that are copied from, and last the template's. Each has its ancestors' steps too.
+    stages: list[Stage] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    @property
+    def start_command(self) -> str | None:
+        return self.stages[-1].start_command
+
+
+@dataclass
+class _Block:
+    opening: DockerfileInstruction
+    name: str | None
+    body: list[DockerfileInstruction] = field(default_factory=list)
+
+
+@contextlib.contextmanager
+def _at(instruction: DockerfileInstruction) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise BuildError(f"line {instruction.start_line}: {error}") from None
+
+
+class _Planner:
+    def __init__(self, escape: str, given: Mapping[str, str]) -> None:
+        self.plan, self.blocks = Plan(escape), list[_Block]()
+        self._given = given
+        platform = {name: given.get(name) or Unknown(name) for name in PLATFORM_ARGUMENTS}
+        self._outer = Variables(escape, has_image=False, arguments=dict(platform))
+        self._stages: dict[int, Stage] = {}
+        self._numbers: dict[int | str, int] = {}
+
+    def add(self, instruction: DockerfileInstruction) -> None:
+        words = instruction.args
+        if instruction.name == "FROM":
+            if len(words) != 1 and (len(words) != 3 or words[1].lower() != "as"):
+                raise ValueError("write FROM IMAGE, or FROM IMAGE AS NAME")
+            name = words[2].lower() if words[2:] else None
+            if name and (not re.fullmatch(r"[a-z][\w.-]*", name) or self.find(name) is not None):
+                raise ValueError(f"{name!r} cannot name a stage, or names one already")
+            if len(self.blocks) == _MOST_STAGES:
+                raise ValueError(f"there are more than {_MOST_STAGES} stages")
+            self.blocks.append(_Block(instruction, name))
+        elif self.blocks:
+            self.blocks[-1].body.append(instruction)
+        elif instruction.name == "ARG":
+            for name, default in declarations(instruction):
+                if name in self._given:
+                    self._outer.arguments[name] = self._given[name]
+                elif default is not None:
+                    self._outer.arguments[name] = self._outer.evaluate(default)
+        else:
+            raise ValueError(f"{instruction.name} comes before any FROM")
+
+    def find(self, name: str) -> int | None:
+        return next((at for at, each in enumerate(self.blocks) if each.name == name.lower()), None)
+
+    def _warn(self, instruction: DockerfileInstruction, text: str) -> None:
+        self.plan.warnings.append(f"line {instruction.start_line}: {text}")
+
+    def _on_image(self, image: str) -> Stage:
+        if not image:
+            raise ValueError("the image's name is empty; give its ARG a value")
+        if image == "scratch":
+            raise ValueError("FROM scratch is not supported; name an image, such as busybox")
+        stage = Stage(image, Variables(self.plan.escape))
+        for name in filter(_PROXIES.fullmatch, self._given):
+            stage.variables.arguments[name] = value = self._given[name]
+            stage.steps.append(Step("ARG", (name, stage.variables.quoted(value)), f"ARG {name}"))
+        return stage
+
+    def _base(self, number: int, image: str | None) -> Stage:
+        opening = self.blocks[number].opening
+        if flags_of(opening):
+            self._warn(opening, "FROM --platform is ignored; the server's own is used")
+        base = self._outer.value(opening.args[0])
+        if (parent := self.find(base)) is None or parent >= number:
+            return self._on_image(image or base)
+        stage = copy.deepcopy(self.stage(parent, image))
+        stage.has_own_command = False
+        return stage
+
+    def stage(self, number: int, image: str | None = None) -> Stage:
+        """Only what the target needs is ever looked at. `image` replaces its line's base."""
+        if number not in self._stages:
+            with _at(self.blocks[number].opening):
+                stage = self._base(number, image)
+            source = functools.partial(self._source, number)
+            for each in self.blocks[number].body:
+                with _at(each):
+                    warn = functools.partial(self._warn, each)
+                    Translator(
+                        stage, self._given, self._outer.arguments, source, warn, each
+                    ).translate()
+            self._stages[number] = stage
+        return self._stages[number]
+
+    def _source(self, reader: int, word: str) -> int:
+        name = self._outer.value(word)
+        number = int(name) if name.isdecimal() else self.find(name)
+        if number is not None and number >= reader:
+            raise ValueError(f"--from={name} must be a stage above this one")
+        if (key := name if number is None else number) not in self._numbers:
+            stage = self._on_image(name) if number is None else self.stage(number)
+            self._numbers[key] = len(self.plan.stages)
+            self.plan.stages.append(stage)
+        return self._numbers[key]
+
+
+def plan(
+    text: str, arguments: Mapping[str, str], target: str | None = None, image: str | None = None
+) -> Plan:
+    """Every mistake is a BuildError, with its line."""
+    try:
+        tree = parse_dockerfile_ast(text.replace("\r\n", "\n"))
+    except DockerfileSyntaxError as error:
+        raise BuildError(str(error).removeprefix("Dockerfile parse error on ")) from None
+    except RecursionError:
+        raise BuildError("a list is nested too deeply") from None
+    instructions = tree.instructions
+    if image and not any(each.name == "FROM" for each in instructions):
+        instructions = [*parse_dockerfile_ast("FROM given").instructions, *instructions]
+    planner = _Planner(tree.escape_token, arguments)
+    for instruction in instructions:
+        with _at(instruction):
+            planner.add(instruction)
+    if not planner.blocks:
+        raise BuildError("it has no FROM; add one, or give --image")
+    number = len(planner.blocks) - 1 if target is None else planner.find(target)
+    if number is None:
+        names = ", ".join(each.name for each in planner.blocks if each.name) or "none"
+        raise BuildError(f"--target: no stage is named {target!r}; the names are: {names}")
+    planner.plan.stages.append(planner.stage(number, image))
+    words = (word for each in instructions if each.name == "ARG" for word in each.args)
+    declared = {word.partition("=")[0] for word in words} | PLATFORM_ARGUMENTS
+    unused = (name for name in arguments if name not in declared and not _PROXIES.fullmatch(name))
+    planner.plan.warnings += [f"no ARG takes --build-arg {name}" for name in unused]
+    return planner.plan

@@ -1,0 +1,229 @@
+"""What each instruction adds to a stage. A mistake is a ValueError."""
+
+import re
+import shlex
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from e2b_dockerfile_utils import (
+    DockerfileHeredoc,
+    DockerfileInstruction,
+    chomp_heredoc_content,
+    parse_heredoc,
+)
+
+from agentenv.templates.dockerfile.variables import PLATFORM_ARGUMENTS, Unknown, Variables
+
+_FLAGS = {
+    "FROM": {"platform"},
+    "RUN": {"mount", "network", "security"},
+    "COPY": {"from", "chown", "chmod", "link"},
+    "ADD": {"chown", "chmod", "link", "checksum"},
+    "HEALTHCHECK": {"interval", "timeout", "start-period", "start-interval", "retries"},
+}
+_DESCRIPTIVE = {"EXPOSE", "LABEL", "MAINTAINER", "STOPSIGNAL", "VOLUME"}
+_GIT = re.compile(r"git@|git://|ssh://|https?://[^#]*\.git(#|$)")
+# $0 is the script, and the arguments are its interpreter. /dev/shm is no part of the disk.
+_INTERPRET = 'printf %s "$0" >/dev/shm/heredoc.$$ && exec "$@" /dev/shm/heredoc.$$'
+_LONGEST_LABEL = 200
+
+
+@dataclass(frozen=True)
+class Files:
+    """What a COPY or an ADD takes from this side."""
+
+    line: int
+    sources: tuple[str, ...]
+    is_add: bool
+    checksum: str | None
+
+
+@dataclass(frozen=True)
+class Step:
+    """docs/images.md has the kinds and their arguments."""
+
+    kind: str
+    arguments: tuple[str, ...]
+    label: str
+    files: Files | None = None
+
+
+@dataclass
+class Stage:
+    image: str
+    variables: Variables
+    steps: list[Step] = field(default_factory=list)
+    shell: list[str] = field(default_factory=lambda: ["/bin/sh", "-c"])
+    entrypoint: list[str] = field(default_factory=list)
+    command: list[str] = field(default_factory=list)
+    # If not, it is an earlier stage's, which an ENTRYPOINT cancels.
+    has_own_command: bool = False
+
+    @property
+    def start_command(self) -> str | None:
+        words = [*self.entrypoint, *self.command]
+        return f"exec {shlex.join(words)}" if words else None
+
+
+def flags_of(instruction: DockerfileInstruction) -> list[tuple[str, str]]:
+    found = [flag.removeprefix("--").partition("=")[::2] for flag in instruction.flags]
+    for name, _ in found:
+        if name not in _FLAGS.get(instruction.name, ()):
+            raise ValueError(f"{instruction.name} --{name} is not supported")
+    return found
+
+
+def declarations(instruction: DockerfileInstruction) -> list[tuple[str, str | None]]:
+    """An ARG's names, each with its default."""
+    parts = [word.partition("=") for word in instruction.args]
+    if not parts or not all(name for name, _, _ in parts):
+        raise ValueError("ARG needs a name")
+    return [(name, word if equals else None) for name, equals, word in parts]
+
+
+def _text_of(heredoc: DockerfileHeredoc) -> str:
+    return chomp_heredoc_content(heredoc.content) if heredoc.chomp else heredoc.content
+
+
+@dataclass
+class Translator:
+    stage: Stage
+    # From --build-arg, and from before the first FROM.
+    given: Mapping[str, str]
+    outer: Mapping[str, str | Unknown | None]
+    # From what --from says to the number of a stage that the server builds.
+    source_stage: Callable[[str], int]
+    warn: Callable[[str], None]
+    instruction: DockerfileInstruction
+
+    def translate(self) -> None:
+        name, flags = self.instruction.name, flags_of(self.instruction)
+        if name == "ONBUILD":
+            raise ValueError("ONBUILD is not supported; put its instruction where it should run")
+        if not (self.instruction.args or self.instruction.json):
+            raise ValueError(f"{name} needs an argument")
+        if name == "RUN":
+            self._run(flags)
+        elif name in ("COPY", "ADD"):
+            self._copy(dict(flags))
+        elif name == "ARG":
+            self._declare()
+        elif name == "ENV":
+            self._export()
+        elif name in ("WORKDIR", "USER"):
+            self._add(name, self.stage.variables.passed_on(self.instruction.args[0]))
+        elif name == "HEALTHCHECK":
+            self.warn("HEALTHCHECK is ignored; --ready-cmd and --probe say when it is ready")
+        elif name not in _DESCRIPTIVE:
+            self._configure()
+
+    def _add(self, kind: str, *arguments: str, files: Files | None = None, shown: str = "") -> None:
+        shown = shown or " ".join(self.instruction.original.split())
+        label = f"line {self.instruction.start_line}: {shown}"[:_LONGEST_LABEL]
+        self.stage.steps.append(Step(kind, arguments, label, files))
+
+    def _words(self) -> list[str]:
+        given = self.instruction.args
+        return given if self.instruction.json else [*self.stage.shell, *given]
+
+    def _configure(self) -> None:
+        stage, name = self.stage, self.instruction.name
+        if name == "CMD":
+            stage.command, stage.has_own_command = self._words(), True
+        elif name == "ENTRYPOINT":
+            stage.entrypoint = [] if self._words() == [""] else self._words()
+            stage.command = stage.command if stage.has_own_command else []
+        elif self.instruction.json and self.instruction.args:
+            stage.shell = self.instruction.args
+        else:
+            raise ValueError('SHELL needs a list, such as ["/bin/bash", "-c"]')
+
+    def _declare(self) -> None:
+        variables = self.stage.variables
+        for name, default in declarations(self.instruction):
+            value = self.given.get(name, self.outer.get(name) if default is None else None)
+            if isinstance(value, str):
+                self._add("ARG", name, variables.quoted(value), shown=f"ARG {name}")
+            elif default is not None:
+                value = variables.evaluate(default)
+                self._add("ARG", name, default, shown=f"ARG {name}")
+            elif name in PLATFORM_ARGUMENTS:
+                self._add("ARG", name, shown=f"ARG {name}")
+            elif value:
+                raise value
+            else:
+                value = variables.arguments.get(name)
+            variables.arguments[name] = value
+
+    def _export(self) -> None:
+        variables, given = self.stage.variables, self.instruction.args
+        pairs = dict(zip(map(variables.value, given[::3]), given[1::3], strict=True))
+        if any(not name or "=" in name for name in pairs):
+            raise ValueError("ENV needs a name before each value")
+        variables.environment |= {name: variables.evaluate(word) for name, word in pairs.items()}
+        # Values can be secrets.
+        words = (each for pair in pairs.items() for each in pair)
+        self._add("ENV", *words, shown=" ".join(["ENV", *pairs]))
+
+    def _run(self, flags: list[tuple[str, str]]) -> None:
+        for name, value in flags:
+            if name == "mount" and "type=cache" in value.split(",") and "from=" not in value:
+                self.warn("RUN --mount=type=cache is ignored, so that directory is in the template")
+            elif (name, value) not in (("network", "default"), ("security", "sandbox")):
+                raise ValueError(f"RUN --{name}={value} is not supported")
+        words, heredocs = self._words(), self.instruction.heredocs
+        if not words or not words[0]:
+            raise ValueError("RUN needs a command")
+        if len(heredocs) == 1 and parse_heredoc(words[-1]):
+            words[-1] = script = _text_of(heredocs[0])
+            first_line = script.partition("\n")[0]
+            if first_line.startswith("#!") and (program := first_line[2:].strip().split(None, 1)):
+                words = ["/bin/sh", "-c", _INTERPRET, script, *program]
+        elif heredocs:
+            words[-1] += "".join(f"\n{each.content}{each.name}" for each in heredocs)
+        self._add("EXEC", *words)
+
+    def _copy(self, flags: dict[str, str]) -> None:
+        variables, name = self.stage.variables, self.instruction.name
+        # A heredoc's name may stand apart from its mark.
+        words = self.instruction.args
+        while "<<" in words[:-1] or "<<-" in words[:-1]:
+            at = next(at for at, word in enumerate(words) if word in ("<<", "<<-"))
+            words = [*words[:at], words[at] + words[at + 1], *words[at + 2 :]]
+        if len(words) < 2 or (self.instruction.heredocs and parse_heredoc(words[-1])):
+            raise ValueError(f"{name} needs a source and a destination")
+        mode = variables.value(flags.get("chmod", ""))
+        if not re.fullmatch("[0-7]{0,4}", mode):
+            raise ValueError(f"{name} --chmod={mode} is not supported; write it in octal, as 0755")
+        how = variables.passed_on(words[-1]), variables.passed_on(flags.get("chown", "")), mode
+        sources = [word for word in words[:-1] if self.instruction.json or not parse_heredoc(word)]
+        if "from" in flags and sources:
+            stage = str(self.source_stage(flags["from"]))
+            self._add("COPY_FROM", stage, *how, *map(variables.passed_on, sources))
+        elif sources:
+            self._add("COPY", "", *how, files=self._files(sources, flags.get("checksum")))
+        for each in self.instruction.heredocs:
+            self._add("WRITE", each.name, *how, _text_of(each), "expand" if each.expand else "")
+
+    def _files(self, words: list[str], checksum: str | None) -> Files:
+        sources, is_add = (
+            tuple(map(self.stage.variables.value, words)),
+            self.instruction.name == "ADD",
+        )
+        for source in sources:
+            if not source or "\0" in source:
+                raise ValueError(f"a source of {self.instruction.name} is empty, or holds a NUL")
+            if is_add and _GIT.match(source):
+                raise ValueError("ADD of a git repository is not supported; use RUN git clone")
+            if is_url(source) and not is_add:
+                raise ValueError("COPY cannot take a URL; use ADD")
+        if checksum is not None:
+            checksum = self.stage.variables.value(checksum)
+            is_digest = re.fullmatch("sha256:[0-9a-f]{64}", checksum)
+            if not (is_digest and len(sources) == 1 and is_url(sources[0])):
+                raise ValueError("ADD --checksum takes sha256:DIGEST, and one URL")
+        return Files(self.instruction.start_line, sources, is_add, checksum)
+
+
+def is_url(source: str) -> bool:
+    return source.startswith(("http://", "https://"))

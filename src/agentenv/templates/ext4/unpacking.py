@@ -1,0 +1,190 @@
+"""Applies an OCI layer. Every path is looked up inside the image, so none can lead out of it."""
+
+import posixpath
+import stat
+import tarfile
+from collections.abc import Iterable, Iterator
+from decimal import Decimal
+
+from agentenv.errors import ImageError
+from agentenv.templates.ext4 import streams
+from agentenv.templates.ext4.inodes import BLOCK, ROOT, Inode
+from agentenv.templates.ext4.streams import Stream
+from agentenv.templates.ext4.writing import Writer
+
+XATTR = "SCHILY.xattr."
+KINDS = {
+    tarfile.DIRTYPE: stat.S_IFDIR,
+    tarfile.SYMTYPE: stat.S_IFLNK,
+    tarfile.CHRTYPE: stat.S_IFCHR,
+    tarfile.BLKTYPE: stat.S_IFBLK,
+    tarfile.FIFOTYPE: stat.S_IFIFO,
+}
+
+_WHITEOUT, _OPAQUE = b".wh.", b".wh..wh..opq"
+_KEPT_XATTRS = ("user.", "trusted.", "security.", "system.posix_acl_")
+_DROPPED_XATTRS = ("security.selinux", "trusted.overlay.")
+_MOST_LINKS_FOLLOWED = 255
+_LARGEST_FILE = (1 << 44) - BLOCK
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
+
+
+def _split(name: str) -> tuple[bytes, bytes]:
+    return posixpath.split(posixpath.normpath(b"/" + _bytes(name).lstrip(b"/")))
+
+
+def _xattrs(member: tarfile.TarInfo) -> dict[bytes, bytes]:
+    return {
+        _bytes(name): _bytes(value)
+        for key, value in member.pax_headers.items()
+        if (name := key.removeprefix(XATTR)) != key
+        and name.startswith(_KEPT_XATTRS)
+        and not name.startswith(_DROPPED_XATTRS)
+    }
+
+
+def _in_blocks(pieces: Iterable[tuple[int, bytes]]) -> Iterator[tuple[int, bytes]]:
+    """Joins pieces that share a block, and leaves out those that are all zeros."""
+    start, held = 0, b""
+    for offset, data in pieces:
+        first = offset - offset % BLOCK
+        if first >= start + len(held):
+            whole, lead = held, b""
+        else:
+            whole, lead = held[: first - start], held[first - start :]
+        if whole != bytes(len(whole)):
+            yield start, whole
+        start, held = first, lead.ljust(offset - first, b"\0") + data
+    if held != bytes(len(held)):
+        yield start, held
+
+
+class _Layer:
+    def __init__(self, files: Writer) -> None:
+        self._files = files
+        # The directory and name of what this layer has written. Its own whiteouts spare those.
+        self._own: set[tuple[int, bytes]] = set()
+        self._last_directory: tuple[bytes, int] | None = None
+
+    def _directory(self, path: bytes, *, make: bool) -> int | None:
+        """Follows symbolic links as the guest will."""
+        if make and self._last_directory and self._last_directory[0] == path:
+            return self._last_directory[1]
+        trail, left, followed = [ROOT], path.split(b"/")[::-1], 0
+        while left:
+            if (name := left.pop()) in (b"", b".", b".."):
+                del trail[max(1, len(trail) - (name == b"..")) :]
+                continue
+            number = self._files.entries(trail[-1]).get(name)
+            if number is None and make:
+                number = self._files.create(trail[-1], name, Inode.new(stat.S_IFDIR | 0o755))
+            if number is None:
+                return None
+            inode = self._files.inode(number)
+            if stat.S_ISLNK(inode.mode):
+                if (followed := followed + 1) > _MOST_LINKS_FOLLOWED:
+                    raise ImageError("its path has a loop of symbolic links")
+                target = self._files.link_target(number, inode)
+                left += target.split(b"/")[::-1]
+                del trail[1 if target.startswith(b"/") else len(trail) :]
+            elif stat.S_ISDIR(inode.mode):
+                self._own.update([(trail[-1], name)] if make else [])
+                trail.append(number)
+            elif make:
+                raise ImageError("its path goes through a file")
+            else:
+                return None
+        if make:
+            self._last_directory = path, trail[-1]
+        return trail[-1]
+
+    def _remove(self, parent: int, name: bytes) -> None:
+        self._last_directory = None
+        self._files.remove(parent, name)
+
+    def _hide(self, directory: int, names: Iterable[bytes]) -> None:
+        doomed = [(directory, name) for name in names]
+        while doomed:
+            parent, name = doomed.pop()
+            number = self._files.entries(parent).get(name)
+            if number and (parent, name) not in self._own:
+                self._remove(parent, name)
+            elif number and stat.S_ISDIR(self._files.inode(number).mode):
+                doomed += [(number, child) for child in self._files.entries(number)]
+
+    def add(self, member: tarfile.TarInfo, stream: Stream) -> None:
+        if "\0" in member.name + member.linkname:
+            raise ImageError("a path holds a NUL")
+        path, name = _split(member.name)
+        if name.startswith(_WHITEOUT):
+            if directory := self._directory(path, make=name == _OPAQUE):
+                everything = self._files.entries(directory)
+                self._hide(directory, everything if name == _OPAQUE else [name[len(_WHITEOUT) :]])
+            return None
+        parent = self._directory(path, make=True)
+        assert parent
+        self._own.add((parent, name))
+        number = self._files.entries(parent).get(name) if name else ROOT
+        if number and member.isdir() and stat.S_ISDIR((inode := self._files.inode(number)).mode):
+            self._describe(inode, member)
+            self._files.save(number, inode)
+            return self._files.set_xattrs(number, inode, _xattrs(member))
+        if not name:
+            raise ImageError("the root must be a directory")
+        if member.islnk():
+            return self._link(parent, name, member.linkname)
+        if number:
+            self._remove(parent, name)
+        return self._create(parent, name, member, stream)
+
+    def _link(self, parent: int, name: bytes, target: str) -> None:
+        path, old_name = _split(target)
+        directory = self._directory(path, make=False)
+        number = self._files.entries(directory).get(old_name) if directory else None
+        if number and number == self._files.entries(parent).get(name):
+            return
+        if name in self._files.entries(parent):
+            self._remove(parent, name)
+        inode = self._files.inode(number) if number else None
+        if not number or not inode or not inode.links or stat.S_ISDIR(inode.mode):
+            raise ImageError(f"it is a hard link to {target[:200]!r}, which is no file")
+        self._files.link(parent, name, number, inode)
+
+    @staticmethod
+    def _describe(inode: Inode, member: tarfile.TarInfo) -> None:
+        if not (0 <= member.uid < 1 << 32 and 0 <= member.gid < 1 << 32):
+            raise ImageError("its owner is out of range")
+        inode.mode = stat.S_IFMT(inode.mode) | (0o777 if member.issym() else member.mode & 0o7777)
+        inode.set_owner(member.uid, member.gid)
+        # A float would lose the last digits.
+        exact = member.pax_headers.get("mtime")
+        inode.set_times(int((Decimal(exact) if exact else member.mtime) * 10**9))
+
+    def _create(self, parent: int, name: bytes, member: tarfile.TarInfo, stream: Stream) -> None:
+        if not member.isreg() and member.type not in KINDS:
+            raise ImageError(f"its type {member.type!r} is unknown")
+        inode = Inode.new(KINDS.get(member.type, stat.S_IFREG))
+        self._describe(inode, member)
+        if member.ischr() or member.isblk():
+            inode.set_device(member.devmajor, member.devminor)
+        if member.isreg():
+            if not 0 <= member.size <= _LARGEST_FILE:
+                raise ImageError("it is larger than ext4 allows")
+            inode.set_size(member.size)
+        number = self._files.create(parent, name, inode, _bytes(member.linkname))
+        if member.isreg() and member.size:
+            self._files.fill(number, inode, _in_blocks(streams.content(stream, member)))
+        if xattrs := _xattrs(member):
+            self._files.set_xattrs(number, inode, xattrs)
+
+
+def unpack(stream: Stream, files: Writer) -> None:
+    layer = _Layer(files)
+    for member in streams.members(stream):
+        try:
+            layer.add(member, stream)
+        except (ImageError, ArithmeticError, ValueError) as error:
+            raise ImageError(f"at {member.name[:200]!r}: {error}") from error

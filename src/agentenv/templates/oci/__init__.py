@@ -1,0 +1,1 @@
+"""OCI images: registries, archives, and conversion to and from disks."""

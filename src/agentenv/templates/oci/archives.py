@@ -1,0 +1,139 @@
+"""Images in archives: a tar of an OCI layout, or what `docker save` writes."""
+
+import asyncio
+import contextlib
+import posixpath
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Self, TypeVar
+
+from pydantic import BaseModel, Field, RootModel
+
+from agentenv.errors import ImageError
+from agentenv.templates.ext4 import streams
+from agentenv.templates.oci import spec
+
+T = TypeVar("T")
+
+_MOST_MEMBERS = 100_000
+_PIECE = 1 << 20
+
+
+class _Saved(BaseModel):
+    config: str = Field(alias="Config")
+    names: list[str] | None = Field(default=None, alias="RepoTags")
+    layers: list[str] | None = Field(default=None, alias="Layers")
+
+
+def _normal(name: str) -> str:
+    return posixpath.normpath(f"/{name.lstrip('/')}")[1:]
+
+
+def _choose(offered: Sequence[tuple[Sequence[str], T]], wanted: str | None) -> list[T]:
+    """Of things with their names. One name may have several, for several platforms."""
+    chosen = [(names, each) for names, each in offered if not wanted or wanted in names]
+    if not chosen or (not wanted and len({tuple(names) for names, _ in chosen}) > 1):
+        listed = ", ".join(repr(name[:200]) for names, _ in offered[:20] for name in names)
+        raise ImageError(
+            f"choose one of the archive's images with ref: {listed or 'it names none'}"
+        )
+    return [each for _, each in chosen]
+
+
+class Archive:
+    """Its members are stored under numbers, so no name in it ever becomes a path."""
+
+    def __init__(self, wanted: str | None) -> None:
+        self._wanted = wanted
+        self._files: dict[str, Path] = {}
+        # Of `docker save`'s layers, which have no digest but that of their uncompressed content.
+        self._saved_layers: dict[str, Path] = {}
+
+    @classmethod
+    def split(cls, archive: Path, wanted: str | None, limit: int) -> Self:
+        """Blocks. The members go beside the archive."""
+        self, links = cls(wanted), {}
+        with open(archive, "rb") as file, contextlib.closing(streams.Stream(file, limit)) as stream:
+            for number, member in enumerate(streams.members(stream)):
+                name = _normal(member.name)
+                if number > _MOST_MEMBERS or member.issparse():
+                    raise ImageError("it has too many members, or a sparse one")
+                if member.isreg():
+                    self._files[name] = archive.with_name(str(number))
+                    with open(self._files[name], "wb") as copy:
+                        copy.writelines(data for _, data in streams.content(stream, member))
+                elif member.issym() or member.islnk():
+                    directory = posixpath.dirname(name) if member.issym() else ""
+                    links[name] = _normal(posixpath.join(directory, member.linkname))
+        self._files |= {name: self._files[to] for name, to in links.items() if to in self._files}
+        return self
+
+    def _file(self, name: str) -> Path:
+        if _normal(name) not in self._files:
+            raise ImageError(f"the archive lacks {name[:200]!r}")
+        return self._files[_normal(name)]
+
+    def _blob(self, blob: spec.Descriptor) -> Path:
+        return self._file(f"blobs/{blob.digest.replace(':', '/')}")
+
+    @staticmethod
+    async def _document(path: Path) -> bytes:
+        def read() -> bytes:
+            with open(path, "rb") as file:
+                return file.read(spec.LARGEST_DOCUMENT + 1)
+
+        return await asyncio.to_thread(read)
+
+    async def image(self, architecture: str) -> spec.Image:
+        if "index.json" not in self._files and "manifest.json" not in self._files:
+            raise ImageError(
+                "the archive has neither index.json nor manifest.json at its top; send a tar of an"
+                " OCI layout, or what `docker save` writes"
+            )
+        if "index.json" not in self._files:
+            return await self._saved_image(architecture)
+        index = spec.parse(spec.Manifest, await self._document(self._file("index.json")), "index")
+        offered = [
+            (list(filter(None, map(each.note, (spec.NAME, "io.containerd.image.name")))), each)
+            for each in index.manifests or ()
+        ]
+        top = spec.Manifest(manifests=_choose(offered, self._wanted))
+        return await spec.resolve(
+            top, lambda blob, _: self._document(self._blob(blob)), architecture
+        )
+
+    async def _saved_image(self, architecture: str) -> spec.Image:
+        document = await self._document(self._file("manifest.json"))
+        listed = spec.parse(RootModel[list[_Saved]], document, "manifest").root
+        saved = _choose([(each.names or (), each) for each in listed], self._wanted)[0]
+        document = await self._document(self._file(saved.config))
+        named = re.search("[0-9a-f]{64}", saved.config)
+        if named and spec.digest_of(document) != f"sha256:{named[0]}":
+            raise ImageError(f"its configuration is damaged: its digest is not {named[0]}")
+        config = spec.parse(spec.Config, document, "configuration")
+        files = [self._file(name) for name in saved.layers or ()]
+        pairs = list(zip(config.rootfs.diff_ids or (), files, strict=False))
+        if len(pairs) < len(files):
+            raise ImageError("its manifest has more layers than its configuration")
+        self._saved_layers = dict(pairs)
+        layers = [
+            spec.Descriptor(digest=digest, size=file.stat().st_size) for digest, file in pairs
+        ]
+        return spec.checked(config, layers, architecture)
+
+    async def download(self, layer: spec.Descriptor, path: Path) -> None:
+        def work() -> None:
+            if layer.digest not in self._saved_layers:
+                verifier = spec.Verifier(layer)
+                for piece in read_chunks(self._blob(layer)):
+                    verifier.add(piece)
+                verifier.finish()
+            path.hardlink_to(self._saved_layers.get(layer.digest) or self._blob(layer))
+
+        await asyncio.to_thread(work)
+
+
+def read_chunks(path: Path) -> Iterator[bytes]:
+    with open(path, "rb") as file:
+        yield from iter(lambda: file.read(_PIECE), b"")

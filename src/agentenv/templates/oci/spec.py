@@ -1,0 +1,177 @@
+"""The documents that describe an image, in OCI's forms and Docker's."""
+
+import hashlib
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Protocol, TypeVar
+
+from pydantic import BaseModel, Field, ValidationError
+
+from agentenv.errors import ImageError
+from agentenv.storage.snapshots.manifest import DEFAULT_PATH, GuestDefaults
+
+MANIFEST = "application/vnd.oci.image.manifest.v1+json"
+INDEX = "application/vnd.oci.image.index.v1+json"
+CONFIG = "application/vnd.oci.image.config.v1+json"
+GZIP_LAYER = "application/vnd.oci.image.layer.v1.tar+gzip"
+ACCEPTED = (
+    INDEX,
+    MANIFEST,
+    "application/vnd.docker.distribution.manifest.list.v2+json",
+    "application/vnd.docker.distribution.manifest.v2+json",
+)
+NAME = "org.opencontainers.image.ref.name"
+OVERLAYBD = "containerd.io/snapshot/overlaybd/"
+LARGEST_DOCUMENT = 8 << 20
+
+_DEEPEST_INDEX = 4
+_MOST_LAYERS = 255
+
+M = TypeVar("M", bound=BaseModel)
+Digest = Annotated[str, Field(pattern=r"^(sha256:[0-9a-f]{64}|sha512:[0-9a-f]{128})$")]
+
+
+class Platform(BaseModel):
+    os: str = ""
+    architecture: str = ""
+
+    def fits(self, architecture: str) -> bool:
+        return self.os in ("", "linux") and self.architecture in ("", architecture)
+
+    def __str__(self) -> str:
+        return repr(f"{self.os}/{self.architecture}"[:100])
+
+
+class Descriptor(BaseModel):
+    digest: Digest
+    size: Annotated[int, Field(ge=0)]
+    media_type: str = Field(default="", alias="mediaType")
+    platform: Platform | None = None
+    annotations: dict[str, str] | None = None
+
+    def note(self, key: str) -> str:
+        return (self.annotations or {}).get(key, "")
+
+
+class Manifest(BaseModel):
+    """Or an index of manifests."""
+
+    manifests: list[Descriptor] | None = None
+    config: Descriptor | None = None
+    layers: Annotated[list[Descriptor], Field(max_length=_MOST_LAYERS)] | None = None
+
+
+class Runtime(BaseModel):
+    user: str | None = Field(default=None, alias="User")
+    environment: list[str] | None = Field(default=None, alias="Env")
+    workdir: str | None = Field(default=None, alias="WorkingDir")
+
+
+class RootFs(BaseModel):
+    diff_ids: list[Digest] | None = None
+
+
+class Config(Platform):
+    config: Runtime | None = None
+    rootfs: RootFs
+
+    def defaults(self) -> GuestDefaults:
+        """The user is empty if the image names none."""
+        runtime = self.config or Runtime()
+        pairs = [entry.partition("=") for entry in runtime.environment or ()]
+        return GuestDefaults(
+            user=runtime.user or "",
+            workdir=f"/{runtime.workdir.lstrip('/')}" if runtime.workdir else "~",
+            environment={"PATH": DEFAULT_PATH} | {name: value for name, _, value in pairs if name},
+        )
+
+
+@dataclass(frozen=True)
+class Image:
+    config: Config
+    layers: Sequence[Descriptor]
+
+    @property
+    def diff_ids(self) -> Sequence[str]:
+        return self.config.rootfs.diff_ids or ()
+
+
+class Source(Protocol):
+    """Where one image is. Whatever it hands over has been checked against its digest."""
+
+    async def image(self, architecture: str) -> Image: ...
+
+    async def download(self, layer: Descriptor, path: Path) -> None: ...
+
+
+def digest_of(data: bytes) -> str:
+    return f"sha256:{hashlib.sha256(data).hexdigest()}"
+
+
+class Verifier:
+    def __init__(self, blob: Descriptor) -> None:
+        self._blob = blob
+        self._hash = hashlib.new(blob.digest.partition(":")[0])
+        self._size = 0
+
+    def add(self, data: bytes) -> bytes:
+        self._hash.update(data)
+        self._size += len(data)
+        if self._size > self._blob.size:
+            raise ImageError(f"blob {self._blob.digest} is longer than its {self._blob.size} bytes")
+        return data
+
+    def finish(self) -> None:
+        blob = self._blob
+        if self._size < blob.size:
+            raise ImageError(f"blob {blob.digest} is cut short: {self._size} of {blob.size} bytes")
+        if (actual := f"{self._hash.name}:{self._hash.hexdigest()}") != blob.digest:
+            raise ImageError(f"blob {blob.digest} is damaged: its content has the digest {actual}")
+
+
+def parse(model: type[M], document: bytes, what: str) -> M:
+    try:
+        return model.model_validate_json(document)
+    except ValidationError as error:
+        problem: Any = error.errors()[0]
+        place = ".".join(map(str, problem["loc"]))[:100]
+        raise ImageError(f"its {what} is malformed: {place!r}: {problem['msg']}") from None
+
+
+def checked(config: Config, layers: Sequence[Descriptor], architecture: str) -> Image:
+    if not config.fits(architecture):
+        raise ImageError(f"its platform is {config}, and guests here are 'linux/{architecture}'")
+    image = Image(config, layers)
+    if len(image.diff_ids) != len(layers):
+        raise ImageError("its manifest and its configuration disagree on the number of layers")
+    return image
+
+
+async def resolve(
+    manifest: Manifest, read: Callable[[Descriptor, bool], Awaitable[bytes]], architecture: str
+) -> Image:
+    """`read` is told whether the document is a manifest."""
+
+    async def document(blob: Descriptor, is_manifest: bool) -> bytes:
+        if blob.size > LARGEST_DOCUMENT:
+            raise ImageError(f"document {blob.digest} is over {LARGEST_DOCUMENT} bytes")
+        verifier = Verifier(blob)
+        data = verifier.add(await read(blob, is_manifest))
+        verifier.finish()
+        return data
+
+    for _ in range(_DEEPEST_INDEX):
+        if manifest.manifests is not None:
+            offered = [(each.platform or Platform(), each) for each in manifest.manifests]
+            fitting = [each for platform, each in offered if platform.fits(architecture)]
+            if not fitting:
+                platforms = ", ".join(str(platform) for platform, _ in offered[:20]) or "none"
+                raise ImageError(
+                    f"it lacks the platform 'linux/{architecture}'; it has {platforms}"
+                )
+            manifest = parse(Manifest, await document(fitting[0], True), "manifest")
+    if manifest.config is None:
+        raise ImageError("its manifest is neither OCI's nor Docker's schema 2")
+    config = parse(Config, await document(manifest.config, False), "configuration")
+    return checked(config, manifest.layers or (), architecture)

@@ -1,0 +1,111 @@
+"""Runs the unprivileged process that reads and writes file systems."""
+
+import asyncio
+import contextlib
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from agentenv.errors import HostError, ImageError, StorageError, TooLarge
+from agentenv.storage.layers import lsmt
+from agentenv.storage.layers.conversion import layer_from_raw
+from agentenv.storage.layers.extents import SOURCE, ExtentTable, make_extents, stack
+from agentenv.templates.dependencies import tools
+from agentenv.templates.ext4.comparing import Difference
+from agentenv.templates.ext4.writing import FEATURES
+
+_MOST_DIFFERENCES = 200_000
+# A guest can leave a file system that takes for ever to read.
+_COMPARING_SECONDS = 600
+
+
+async def _work(job: dict[str, Any], fds: Sequence[int]) -> dict[str, Any]:
+    process = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-P", "-m", "agentenv.templates.ext4.worker"),
+        stdin=asyncio.subprocess.PIPE,
+        stdout=asyncio.subprocess.PIPE,
+        stderr=asyncio.subprocess.PIPE,
+        pass_fds=fds,
+        start_new_session=True,
+    )
+    try:
+        said, complaint = await process.communicate(json.dumps(job).encode())
+    finally:
+        with contextlib.suppress(ProcessLookupError):
+            process.kill()
+        await process.wait()
+    if process.returncode:
+        last_words = complaint[-1000:].decode(errors="replace")
+        raise HostError(f"the converter ended with status {process.returncode}: {last_words!r}")
+    answer: dict[str, Any] = json.loads(said)
+    if "errno" in answer:
+        raise StorageError.from_errno(answer["errno"], answer["error"])
+    if "error" in answer:
+        raise ImageError(answer["error"])
+    return answer
+
+
+def make_empty(layer: Path, size_mib: int) -> None:
+    """Blocks. A bottom layer with a file system that `unpack` can fill."""
+    raw = layer.with_suffix(".raw")
+    options = ["-O", FEATURES, "-i", "16384", "-E", f"{tools.LAZY},root_owner=0:0"]
+    try:
+        tools.make_file_system(raw, size_mib, options)
+        layer_from_raw(raw, layer)
+    finally:
+        raw.unlink(missing_ok=True)
+
+
+async def unpack(archive: Path, lower: ExtentTable, size: int, layer: Path) -> str:
+    """Makes the layer that applies an archive to a stack. Returns the digest of the plain tar."""
+    with contextlib.ExitStack() as files:
+
+        def opened(path: Path | str, mode: str) -> int:
+            return files.enter_context(open(path, mode)).fileno()
+
+        fds = [opened(path, "rb") for path in lower.sources]
+        extents = lower.extents.copy()
+        extents[:, SOURCE] = np.array(fds)[extents[:, SOURCE]]
+        ends = {"input": opened(archive, "rb"), "output": opened(layer, "wb")}
+        job = {"kind": "unpack", "lower": extents.tolist(), "is_first": len(fds) == 1, **ends}
+        limits = {"limit": size, "position": lsmt.HEADER_SIZE}
+        answer = await _work(job | limits, [*fds, *ends.values()])
+
+    def seal() -> None:
+        runs = [np.array(run, np.int64).T for run in answer["runs"]]
+        merged = stack([ExtentTable((), make_extents(run[0], run[1], 0, run[2])) for run in runs])
+        lsmt.seal(layer, lsmt.Index(size, merged.extents))
+
+    await asyncio.to_thread(seal)
+    return str(answer["digest"])
+
+
+async def pack(disk: Path, archive: Path) -> str:
+    """Writes a disk's files as a gzipped tar. Returns the digest of the plain tar."""
+    with (
+        await asyncio.to_thread(disk.open, "rb", 0) as source,
+        await asyncio.to_thread(archive.open, "wb") as target,
+    ):
+        ends = {"input": source.fileno(), "output": target.fileno()}
+        return str((await _work({"kind": "pack", **ends}, list(ends.values())))["digest"])
+
+
+async def compare(old: Path, new: Path, unlike: list[list[int]], path: str) -> list[Difference]:
+    """The disks are equal outside `unlike`."""
+    with (
+        await asyncio.to_thread(old.open, "rb", 0) as before,
+        await asyncio.to_thread(new.open, "rb", 0) as after,
+    ):
+        ends = {"old": before.fileno(), "new": after.fileno()}
+        job = {"kind": "compare", "unlike": unlike, "path": path, "limit": _MOST_DIFFERENCES + 1}
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_COMPARING_SECONDS):
+                found = (await _work(job | ends, list(ends.values())))["differences"]
+            if len(found) <= _MOST_DIFFERENCES:
+                return [Difference(*each) for each in found]
+    limits = f"over {_MOST_DIFFERENCES} files differ, or comparing takes {_COMPARING_SECONDS} s"
+    raise TooLarge(f"{limits}; give a narrower path")

@@ -1,0 +1,81 @@
+"""The download of Firecracker's release, from a local server with the same layout."""
+
+import functools
+import hashlib
+import http.server
+import io
+import os
+import platform
+import tarfile
+import threading
+
+import pytest
+from harness.fetch import DEPS
+
+from agentenv.config.loading import load_settings
+from agentenv.errors import HostError
+from agentenv.runtime.vmm.firecracker_machine import downloaded_binary
+from agentenv.templates.dependencies import cache
+
+NAME = f"firecracker-v1.16.1-{platform.machine()}"
+
+
+def publish(archive, member):
+    with tarfile.open(archive, "w:gz") as tar:
+        info = tarfile.TarInfo(f"release-v1.16.1-{platform.machine()}/{member}")
+        info.size = 6
+        tar.addfile(info, io.BytesIO(b"binary"))
+    line = f"{hashlib.sha256(archive.read_bytes()).hexdigest()}  {archive.name}\n"
+    archive.with_name(f"{archive.name}.sha256.txt").write_text(line)
+
+
+@pytest.fixture
+def release(tmp_path, monkeypatch):
+    """The published archive, and a function that does what `aenv setup` does on a KVM host."""
+    monkeypatch.setattr(cache, "why_not_kvm", lambda _: None)
+    archive = tmp_path / "releases" / "v1.16.1" / f"{NAME}.tgz"
+    archive.parent.mkdir(parents=True)
+    publish(archive, NAME)
+    (tmp_path / "deps").mkdir()
+    for present in DEPS.glob("*/"):
+        (tmp_path / "deps" / present.name).symlink_to(present)
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+
+    def set_up(driver="firecracker"):
+        environ = {
+            "AENV_HOME_PATH": str(tmp_path),
+            "AENV_VMM_DRIVER": driver,
+            "AENV_FIRECRACKER_RELEASES_URL": f"http://127.0.0.1:{server.server_port}/releases",
+        }
+        settings = load_settings(environ=environ)
+        cache.Dependencies(settings).fetch(print, again=True)
+        return downloaded_binary(settings)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        yield archive, set_up
+        server.shutdown()
+
+
+def test_the_release_is_fetched_once(release):
+    archive, set_up = release
+    assert set_up().read_bytes() == b"binary"
+    archive.unlink()
+    assert os.access(set_up(), os.X_OK)
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda archive: os.truncate(archive, 50), "has the checksum .* the published one is"),
+        (lambda archive: archive.unlink(), "cannot download .* 404"),
+        (lambda archive: publish(archive, "jailer"), f"does not hold .*{NAME}"),
+    ],
+)
+def test_a_bad_release_is_refused_and_qemu_is_used_if_allowed(release, damage, cause, caplog):
+    archive, set_up = release
+    damage(archive)
+    with pytest.raises(HostError, match=cause):
+        set_up()
+    assert not list(set_up("auto").parent.glob("firecracker*"))
+    assert "QEMU is used" in caplog.text
