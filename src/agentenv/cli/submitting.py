@@ -1,6 +1,7 @@
 """Reads a Dockerfile and its context, and gives the server what it lacks of them."""
 
 import contextlib
+import functools
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -39,13 +40,14 @@ def read(
 def packed(plan: plans.Plan, dockerfile: Path, root: Path) -> Iterator[dict[Files, Archive]]:
     """All of it comes before the build is asked for, so a mistake leaves nothing on the server."""
     unwind_on_signals()
+    byte_bar = functools.partial(bar, unit="bytes")
     sources, archives = context.Context(root, dockerfile), dict[Files, Archive]()
     with tempfile.TemporaryDirectory(prefix="aenv-") as directory:
         for files in (step.files for stage in plan.stages for step in stage.steps):
             if files and files not in archives:
                 path = Path(directory, str(len(archives)))
                 with prefix_errors(f"{dockerfile}: line {files.line}"):
-                    archives[files] = Archive(path, context.pack(sources, files, path))
+                    archives[files] = Archive(path, context.pack(sources, files, path, byte_bar))
         yield archives
 
 

@@ -13,23 +13,24 @@ import tarfile
 import tempfile
 import urllib.request
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 from urllib.parse import unquote, urlsplit
 
 from e2b_dockerfile_utils import PatternMatcher
 
-from agentenv.cli.bars import bar, counted
-from agentenv.cli.client import PIECE
-from agentenv.cli.local_files import last_name
 from agentenv.errors import BuildError
 from agentenv.templates.dockerfile.stages import Files, is_url
 
 _WILDCARD = re.compile(r"[*?\[]")
 _ZSTANDARD = b"\x28\xb5\x2f\xfd"
 _URL_SECONDS = 60
+_CHUNK_BYTES = 256 * 1024
 _DAMAGE = tarfile.TarError, EOFError, zlib.error, lzma.LZMAError
+
+# Given a title and a total, it opens a display of progress, and yields what advances that.
+Progress = Callable[[str, int | None], contextlib.AbstractContextManager[Callable[[int], None]]]
 
 
 def read_text(path: Path) -> str:
@@ -86,6 +87,11 @@ class Context:
         if not is_found and not _WILDCARD.search(source):
             why = "is excluded by .dockerignore" if found else f"is not in {self._root}"
             raise BuildError(f"{source!r} {why}")
+
+
+def _file_name(url: str) -> str:
+    name = posixpath.basename(unquote(urlsplit(url).path).rstrip("/"))
+    return "__unnamed__" if name in ("", ".", "..") else name
 
 
 class _Hashing:
@@ -168,20 +174,21 @@ class _Packer:
         )
         self._put(copy, inner.extractfile(member) if member.isreg() else None)
 
-    def add_url(self, url: str, checksum: str | None) -> None:
+    def add_url(self, url: str, checksum: str | None, progress: Progress) -> None:
         with tempfile.TemporaryFile() as file:
             try:
-                name = last_name(unquote(urlsplit(url).path))
+                name = _file_name(url)
                 with (
                     urllib.request.urlopen(url, timeout=_URL_SECONDS) as response,
-                    bar(f"Fetching {name}", response.length, "bytes") as advance,
+                    progress(f"Fetching {name}", response.length) as advance,
                 ):
-                    file.writelines(counted(iter(lambda: response.read(PIECE), b""), advance))
+                    while chunk := response.read(_CHUNK_BYTES):
+                        advance(file.write(chunk))
                     if response.length:
                         raise EOFError("it is cut short")
             except (OSError, ValueError, EOFError, http.client.HTTPException) as error:
                 raise BuildError(f"cannot fetch {url}: {error}") from None
-            member = tarfile.TarInfo(self._next_place(name or "__unnamed__"))
+            member = tarfile.TarInfo(self._next_place(name))
             member.mode, member.size = 0o600, file.tell()
             file.seek(0)
             digest = f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
@@ -191,13 +198,13 @@ class _Packer:
             self._put(member, file)
 
 
-def pack(context: Context, files: Files, target: Path) -> str | None:
+def pack(context: Context, files: Files, target: Path, progress: Progress) -> str | None:
     """Returns the archive's key, or None if there were only wildcards and none matched."""
     with tarfile.open(target, "w") as archive:
         packer = _Packer(archive)
         for source in files.sources:
             if is_url(source):
-                packer.add_url(source, files.checksum)
+                packer.add_url(source, files.checksum, progress)
                 continue
             for name, tree in context.matches(source):
                 if not (files.is_add and tree[0].is_file() and packer.add_archive(tree[0])):
