@@ -147,7 +147,7 @@ class Migrator:
                 await map_bounded(move, left, _AT_ONCE)
             while paused := await self._sandboxes.ownership.unpublished():
                 await map_bounded(self._sandboxes.ownership.backlog.finish, paused, _AT_ONCE)
-            await self._runtime.repository_sync.names.finish_all()
+            await self._runtime.repository_sync.names.publish_all()
             return moved, stuck
 
         return await self._drains.single_flight("drain", work)

@@ -2,29 +2,26 @@
 
 import asyncio
 import contextlib
-import logging
 import time
 from collections import defaultdict
 
 from sqlalchemy import Connection, func, select
 
-from agentenv.errors import AenvError
 from agentenv.storage.cache.layer_cache import LayerCache
 from agentenv.storage.catalog.database import Database
 from agentenv.storage.catalog.schema import layers
 from agentenv.storage.layers.copies import BLOCK_CHUNKS, CachedLayer
 from agentenv.storage.snapshots.records import UNPUBLISHED
 from agentenv.storage.snapshots.views import Views
-
-log = logging.getLogger(__name__)
+from agentenv.tasks import logging_failure
 
 _LOW_WATER = 0.8
-# For the fetches that are being written.
-_LEAST_ROOM = 24 << 20
+# Kept free for the fetches that are being written.
+_MIN_ROOM_BYTES = 24 << 20
 _TICK_SECONDS = 1
 _SYNC_SECONDS = 5
-# In the place of a block: the file itself, which goes after all its blocks.
-_FILE = 1 << 62
+# A block number that stands for the file itself, which is dropped after all its blocks.
+_WHOLE_FILE = 1 << 62
 
 
 def _unpublished_bytes(db: Connection) -> int:
@@ -34,51 +31,63 @@ def _unpublished_bytes(db: Connection) -> int:
 def _candidates(
     layer_id: str, copy: CachedLayer, is_viewed: bool
 ) -> list[tuple[float, int, str, int]]:
-    """When each was last used, its block, its layer, and what dropping it would free."""
-    sizes, used_at = copy.blocks(), copy.used_at.copy()
-    found = [(used_at.get(each, copy.written_at), each, layer_id, sizes[each]) for each in sizes]
-    if not is_viewed and (rest := copy.allocated - sizes.total()) > 0:
-        found.append((max([copy.written_at, *used_at.values()]), _FILE, layer_id, rest))
+    """List a layer's blocks, each as its last use, its number, the layer and its size."""
+    sizes = copy.blocks()
+    used_at = copy.used_at.copy()
+    found = [(used_at.get(n, copy.written_at), n, layer_id, size) for n, size in sizes.items()]
+    rest = 0 if is_viewed else copy.allocated - sizes.total()
+    if rest > 0:
+        found.append((max([copy.written_at, *used_at.values()]), _WHOLE_FILE, layer_id, rest))
     return found
 
 
 class Evictor:
+    """The background work that drops cached blocks, and syncs newly fetched ones."""
+
     def __init__(self, database: Database, cache: LayerCache, views: Views) -> None:
-        self._database, self._cache, self._views = database, cache, views
+        self._database = database
+        self._cache = cache
+        self._views = views
         # Until an earlier server's views have been adopted, blockd may have any file open.
         self.knows_all_views = False
 
     async def run(self) -> None:
-        cache, synced_at = self._cache, time.monotonic()
+        """Make room whenever the cache asks for it or is nearly full, for ever."""
+        cache = self._cache
+        synced_at = time.monotonic()
         while True:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_TICK_SECONDS):
                     await cache.pressure.wait()
-            is_asked, swept, cache.swept = cache.pressure.is_set(), cache.swept, asyncio.Future()
+            is_asked = cache.pressure.is_set()
+            swept = cache.swept
+            cache.swept = asyncio.Future()
             cache.pressure.clear()
             has_room = False
-            try:
+            with logging_failure("making room in the cache"):
                 cache.unpublished = await self._database.run(_unpublished_bytes)
-                goal = min(_LOW_WATER * cache.budget, cache.budget - _LEAST_ROOM)
+                goal = min(_LOW_WATER * cache.budget, cache.budget - _MIN_ROOM_BYTES)
                 goal = min(goal, cache.used / 2) if cache.disk_is_full else goal
-                has_room, cache.disk_is_full = cache.used <= goal, False
+                has_room = cache.used <= goal
+                cache.disk_is_full = False
                 if not has_room and (is_asked or cache.is_tight):
                     has_room = await self._sweep(goal) > 0
-            except (AenvError, OSError) as error:
-                log.warning("cannot make room in the cache: %s", error)
             swept.set_result(has_room)
             if time.monotonic() > synced_at + _SYNC_SECONDS:
                 await self.sync()
                 synced_at = time.monotonic()
 
     async def sync(self) -> None:
+        """Make the chunks that have been fetched durable."""
         for copy in [copy for copy in self._cache.copies.values() if copy.is_dirty]:
             # What is not synced is only fetched again.
             with contextlib.suppress(OSError):
                 await copy.sync()
 
     async def _sweep(self, goal: float) -> int:
-        cache, views = self._cache, self._views
+        """Drop the least recently read blocks down to `goal` bytes, and return the bytes freed."""
+        cache = self._cache
+        views = self._views
         async for layer_id, chunks, times in views.reads():
             if copy := cache.copies.get(layer_id):
                 blocks = (chunks // BLOCK_CHUNKS).tolist()
@@ -90,7 +99,9 @@ class Evictor:
         viewed = views.layer_ids() if self.knows_all_views else set(copies)
 
         def choose() -> tuple[dict[str, list[int]], int]:
-            everything, chosen, freed = [], defaultdict(list), 0
+            everything = []
+            chosen = defaultdict(list)
+            freed = 0
             for layer_id, copy in copies.items():
                 with contextlib.suppress(FileNotFoundError):
                     everything += _candidates(layer_id, copy, layer_id in viewed)
@@ -103,8 +114,8 @@ class Evictor:
 
         chosen, freed = await asyncio.to_thread(choose)
         for layer_id, blocks in chosen.items():
-            if _FILE in blocks:
+            if _WHOLE_FILE in blocks:
                 await cache.drop_file(layer_id, views.layer_ids)
         for layer_id, blocks in chosen.items():
-            await cache.drop(layer_id, set(blocks) - {_FILE})
+            await cache.drop(layer_id, set(blocks) - {_WHOLE_FILE})
         return freed

@@ -23,29 +23,32 @@ _HIGH_WATER = 0.9
 
 
 def _places(db: Connection, layer_ids: Iterable[str]) -> dict[str, Packed | Row[Any]]:
-    """Where each is kept, if anywhere: its object, or its row in `remote_layers`."""
-    layers, remote, found = schema.layers.c, schema.remote_layers, dict[str, Packed | Row[Any]]()
+    """Return where each layer can be fetched, if anywhere: an object, or a `remote_layers` row."""
+    found: dict[str, Packed | Row[Any]] = {}
     for layer_id in layer_ids:
-        if row := db.execute(select(remote).filter_by(layer_id=layer_id)).first():
+        if row := db.execute(select(schema.remote_layers).filter_by(layer_id=layer_id)).first():
             found[layer_id] = row
-        elif packed := db.scalar(select(layers.packed).where(layers.id == layer_id)):
+        elif packed := db.scalar(select(schema.layers.c.packed).filter_by(id=layer_id)):
             found[layer_id] = Packed(**packed)
     return found
 
 
 class LayerCache:
+    """The local copies of layers that are kept elsewhere, and the count of their bytes."""
+
     def __init__(self, database: Database, layers: LayerStore, limit: int) -> None:
         self.limit = limit
         self.copies: dict[str, CachedLayer] = {}
         self.used = 0
-        # What can be fetched from nowhere, and so is never dropped.
+        # Bytes of layers that exist only here, and so are never dropped.
         self.unpublished = 0
-        # It asks for a sweep, and the future is given whether waiting for another may help.
+        # Setting `pressure` asks the evictor for a sweep. `swept` then says whether it made room.
         self.pressure = asyncio.Event()
         self.swept: asyncio.Future[bool] = asyncio.Future()
         self.is_open = self.disk_is_full = False
         self.source_for: Callable[[Packed | Row[Any]], Source]
-        self._database, self._layers = database, layers
+        self._database = database
+        self._layers = layers
         self._sizes: dict[str, int] = {}
         self._pins: Counter[str] = Counter()
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
@@ -54,18 +57,19 @@ class LayerCache:
 
     @property
     def budget(self) -> int:
-        """Guests must be able to go on while nothing can be published."""
+        """The bytes that copies may take. A quarter is kept even while nothing can be published."""
         return max(self.limit - self.unpublished, self.limit // 4)
 
     @property
     def is_tight(self) -> bool:
+        """Whether the copies have nearly used up the budget."""
         return self.used > _HIGH_WATER * self.budget
 
     def _lock(self, layer_id: str) -> asyncio.Lock:
         return self._locks.setdefault(layer_id, asyncio.Lock())
 
     async def open(self, *, after_a_stop: bool) -> None:
-        """If blockd has not been running all along, the host may have restarted."""
+        """Find the copies on disk. `after_a_stop` of blockd, unsynced chunks are not trusted."""
         ids = [each for each in self._layers.ids() if self._layers.path(each).exists()]
         for layer_id, place in (await self._database.run(_places, ids)).items():
             copy = self._add(layer_id, self.source_for(place))
@@ -77,6 +81,7 @@ class LayerCache:
         self.is_open = True
 
     async def close(self) -> None:
+        """Cancel all fetches."""
         for copy in list(self.copies.values()):
             await copy.close()
 
@@ -93,6 +98,7 @@ class LayerCache:
 
     @contextlib.asynccontextmanager
     async def _room(self, copy: CachedLayer, size: int) -> AsyncIterator[None]:
+        """Reserve room for a write to a copy, waiting for the evictor while that helps."""
         async with self._writers:
             while self.used + self._reserved + size > self.budget:
                 self.pressure.set()
@@ -113,27 +119,30 @@ class LayerCache:
                     self.pressure.set()
 
     async def copy_of(self, layer_id: str) -> CachedLayer:
-        """Made if the node has none. For a layer that is kept elsewhere."""
+        """Return the copy of a layer that is kept elsewhere, making an empty one if needed."""
         if layer_id in self.copies:
             return self.copies[layer_id]
         async with self._lock(layer_id):
             if layer_id not in self.copies:
-                if not (place := (await self._database.run(_places, [layer_id])).get(layer_id)):
+                places = await self._database.run(_places, [layer_id])
+                if not places:
                     raise StorageError(f"layer {layer_id} is not here, and was never published")
-                source, path = self.source_for(place), self._layers.path(layer_id)
+                source = self.source_for(places[layer_id])
+                path = self._layers.path(layer_id)
                 if not path.exists():
                     await CachedLayer.make_empty(path, source)
                 self._add(layer_id, source)
             return self.copies[layer_id]
 
     def is_whole(self, layer_id: str) -> bool:
+        """Return whether a layer's file is here with no chunk missing."""
         return (
             self._layers.path(layer_id).exists() and not self._layers.path(layer_id + MAP).exists()
         )
 
     @contextlib.asynccontextmanager
     async def indexed(self, layer_ids: Collection[str]) -> AsyncIterator[None]:
-        """While the body runs, each has a file with its index, and loses nothing."""
+        """Fetch the layers' indexes, and keep the layers from eviction while the body runs."""
 
         async def prepare(layer_id: str) -> None:
             async with self._lock(layer_id):
@@ -153,7 +162,7 @@ class LayerCache:
 
     @contextlib.asynccontextmanager
     async def whole(self, layer_ids: Collection[str]) -> AsyncIterator[None]:
-        """Like `indexed`, with all their data, even past the limit."""
+        """Fetch all the layers' data, even past the limit, and keep it while the body runs."""
         async with self.indexed(layer_ids):
             for copy in filter(None, map(self.copies.get, layer_ids)):
                 with as_storage_errors("fetch a layer"):
@@ -161,30 +170,34 @@ class LayerCache:
             yield
 
     def disown(self, layer_ids: Iterable[str]) -> None:
-        """For whole ones that can no longer be fetched."""
+        """Stop treating whole layers as copies, because they can no longer be fetched."""
         for layer_id in layer_ids:
             self.copies.pop(layer_id, None)
             self._measure(layer_id)
 
     def may_drop_from(self, layer_id: str) -> bool:
+        """Return whether a layer is a copy that nothing keeps from eviction."""
         return layer_id in self.copies and layer_id not in self._pins
 
     async def drop(self, layer_id: str, blocks: Iterable[int]) -> None:
+        """Evict some blocks of a layer, if it may be evicted."""
         async with self._lock(layer_id):
             if self.may_drop_from(layer_id):
-                copy, blockd = self.copies[layer_id], self._layers.blockd
+                copy = self.copies[layer_id]
+                blockd = self._layers.blockd
                 try:
                     await copy.drop(blocks, lambda: blockd.announce_drop(copy.path))
                 finally:
                     self._measure(layer_id)
 
     async def drop_file(self, layer_id: str, viewed: Callable[[], Container[str]]) -> None:
+        """Evict a layer's whole file, if it may be evicted and is not among the `viewed`."""
         async with self._lock(layer_id):
             if self.may_drop_from(layer_id) and layer_id not in viewed():
                 await self._remove(layer_id)
 
     async def remove(self, layer_ids: Iterable[str]) -> None:
-        """For layers that have left the catalog."""
+        """Delete the files of layers that have left the catalog."""
         for layer_id in layer_ids:
             async with self._lock(layer_id):
                 await self._remove(layer_id)

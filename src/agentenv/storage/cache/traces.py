@@ -1,8 +1,8 @@
 """Records what a snapshot's first moments read, and fetches that before a guest asks for it."""
 
 import asyncio
-import contextlib
 import logging
+import os
 from collections.abc import Awaitable, Callable
 
 import numpy as np
@@ -15,12 +15,18 @@ from agentenv.config import CPUS
 from agentenv.errors import AenvError
 from agentenv.host import probes
 from agentenv.storage.cache.layer_cache import LayerCache
-from agentenv.storage.cache.warming import read_ahead
 from agentenv.storage.catalog.database import Database
 from agentenv.storage.catalog.schema import snapshots, tags
 from agentenv.storage.layers.blockd import UNIT
 from agentenv.storage.layers.copies import CachedLayer
-from agentenv.storage.layers.extents import LENGTH, ZERO, join_neighbours, make_extents
+from agentenv.storage.layers.extents import (
+    LENGTH,
+    OFFSET,
+    ZERO,
+    Extents,
+    join_neighbours,
+    make_extents,
+)
 from agentenv.storage.snapshots.manifest import Manifest, Role
 from agentenv.storage.snapshots.records import trace_of
 from agentenv.storage.snapshots.views import View, Views
@@ -28,14 +34,15 @@ from agentenv.tasks import gather_all
 
 log = logging.getLogger(__name__)
 
-# After the first command begins.
+# A trace covers this long after the first command begins.
 FIRST_SECONDS = 5
 
 _ROLES = Role.MEMORY, Role.DISK
 _ROLE_SHIFT = 40
-_MOST_UNITS = (128 << 20) // UNIT
+_MAX_UNITS = (128 << 20) // UNIT
 # Chunks between two that must be fetched come too, if there are no more than this.
 _GAP = 3
+_READ_AHEAD_BYTES = 1 << 20
 
 
 def _encode(units: NDArray[np.int64]) -> bytes:
@@ -52,47 +59,66 @@ def _units_of(trace: bytes, role: Role) -> NDArray[np.int64]:
 
 
 def _with_gaps(copy: CachedLayer, chunks: NDArray[np.int64]) -> list[int]:
-    """Filling a gap makes one request of two. Beside a chunk that is here, it saves none."""
+    """Add the short gaps between absent chunks, where that makes one request of two."""
     absent = np.array(copy.absent(np.unique(chunks).tolist()), np.int64)
     steps = np.diff(absent)
     between = [absent[:-1][(steps > n) & (steps <= _GAP + 1)] + n for n in range(1, _GAP + 1)]
     return list(map(int, np.unique(np.concatenate([chunks, *between]))))
 
 
+def _read_ahead(view: View, ranges: Extents) -> None:
+    """Read ranges of a view into the host's page cache, for as long as it is open. This blocks."""
+    with open(view.path, "rb", 0) as file, open(os.devnull, "wb", 0) as sink:
+        for start, length in ranges[:, [OFFSET, LENGTH]].tolist():
+            for offset in range(start, start + length, _READ_AHEAD_BYTES):
+                if not view.is_open:
+                    return
+                size = min(_READ_AHEAD_BYTES, start + length - offset)
+                os.sendfile(sink.fileno(), file.fileno(), offset, size)
+
+
 def _wants_trace(db: Connection, snapshot_id: str) -> bool:
-    """What has no name is restored only once, or all at once."""
+    """Return whether to record a trace. Unnamed snapshots are restored once, or all at once."""
     is_named = exists().where(tags.c.snapshot_id == snapshot_id)
     query = select(~snapshots.c.has_own_trace & is_named).where(snapshots.c.id == snapshot_id)
     return bool(db.scalar(query))
 
 
 class Traces:
+    """The background work that records traces, and prefetches and warms by them."""
+
     def __init__(self, database: Database, cache: LayerCache, views: Views) -> None:
-        self._database, self._cache, self._views = database, cache, views
+        self._database = database
+        self._cache = cache
+        self._views = views
         self.on_recorded: Callable[[str, bytes], Awaitable[None]]
         self._under_way: set[str] = set()
         self._tasks = Tasks()
         self._warming = asyncio.Semaphore(max(1, CPUS // 4))
 
     async def close(self) -> None:
+        """Cancel the work that is under way."""
         await self._tasks.cancel()
 
     def prefetch(self, manifest: Manifest) -> None:
-        """For a snapshot that is about to be restored, and has its views open."""
+        """Start fetching what a snapshot's guest will read first. Its views must be open."""
 
-        async def work() -> None:
+        async def fetch() -> None:
             trace = await self._database.run(trace_of, manifest.id)
             await gather_all(*(self._prefetch(manifest, role, trace) for role in _ROLES))
+            # It stays under way for a while, so that a burst of restores prefetches once.
             await asyncio.sleep(FIRST_SECONDS)
 
         if manifest.platform and not all(map(self._cache.is_whole, manifest.layers)):
-            self._begin(f"prefetching snapshot {manifest.id}", work)
+            self._begin(f"prefetching snapshot {manifest.id}", fetch)
 
     def warm(self, manifest: Manifest, view: View) -> None:
-        """For a memory view that a guest is about to run on, the first time. What a stopped VMM
-        has just handed over is likelier to be touched than anything that a trace has."""
+        """Start reading a memory view into the host's page cache, before its first guest runs.
 
-        async def work() -> None:
+        Pages that a stopped VMM has just handed over are likelier to be touched than a trace's.
+        """
+
+        async def read() -> None:
             ranges = view.frozen_extents()
             if not len(ranges):
                 units = _units_of(await self._database.run(trace_of, manifest.id), Role.MEMORY)
@@ -100,23 +126,23 @@ class Traces:
             async with self._warming:
                 # It must not push out what others are using.
                 if ranges[:, LENGTH].sum() < await asyncio.to_thread(probes.available_bytes) / 4:
-                    await asyncio.to_thread(read_ahead, view.path, ranges, lambda: view.is_open)
+                    await asyncio.to_thread(_read_ahead, view, ranges)
 
         is_local = all(
             each in self._views.frozen or self._cache.is_whole(each) for each in view.layers
         )
         if view.claim_warming() and is_local:
-            self._begin(f"warming snapshot {manifest.id}", work)
+            self._begin(f"warming snapshot {manifest.id}", read)
 
     def record_soon(self, snapshot_id: str) -> None:
-        """For when one of its guests is given a first command. An idle guest reads too little."""
+        """Schedule a trace. Call it at a guest's first command: an idle guest reads too little."""
 
-        async def work() -> None:
+        async def record() -> None:
             await asyncio.sleep(FIRST_SECONDS)
             if await self._database.run(_wants_trace, snapshot_id):
                 await self._record(snapshot_id)
 
-        self._begin(f"tracing snapshot {snapshot_id}", work)
+        self._begin(f"tracing snapshot {snapshot_id}", record)
 
     def _begin(self, name: str, work: Callable[[], Awaitable[None]]) -> None:
         async def run() -> None:
@@ -140,14 +166,14 @@ class Traces:
             return
         found = await self._views.chunks_under(manifest.id, role, units)
         total = sum(len(np.unique(chunks)) for _, chunks, _ in found)
-        if total > (2 * _MOST_UNITS if trace else _MOST_UNITS):
+        if total > (2 * _MAX_UNITS if trace else _MAX_UNITS):
             # With no trace, the template's memory is the best guess: it has the kernel.
             stack = manifest.stacks[role]
             found = [each for each in found if trace or each[0] in stack.layers[: stack.shared]]
-        most = min(2 * _MOST_UNITS, self._cache.budget // 4 // UNIT)
+        max_chunks = min(2 * _MAX_UNITS, self._cache.budget // 4 // UNIT)
         await gather_all(
             *(
-                copy.bring(_with_gaps(copy, chunks)[:most])
+                copy.bring(_with_gaps(copy, chunks)[:max_chunks])
                 for layer_id, chunks, _ in found
                 if (copy := self._cache.copies.get(layer_id))
             )
@@ -156,12 +182,11 @@ class Traces:
     async def _record(self, snapshot_id: str) -> None:
         reads = [await self._views.units_read(snapshot_id, role) for role in _ROLES]
         units = np.concatenate([each + (n << _ROLE_SHIFT) for n, (each, _) in enumerate(reads)])
-        earliest = np.argsort(np.concatenate([times for _, times in reads]))[:_MOST_UNITS]
+        earliest = np.argsort(np.concatenate([times for _, times in reads]))[:_MAX_UNITS]
         if len(units):
             trace = _encode(units[earliest])
             change = update(snapshots).filter_by(id=snapshot_id)
             await self._database.run(
                 lambda db: db.execute(change.values(trace=trace, has_own_trace=True))
             )
-            with contextlib.suppress(AenvError):
-                await self.on_recorded(snapshot_id, trace)
+            await self.on_recorded(snapshot_id, trace)

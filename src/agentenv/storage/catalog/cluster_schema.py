@@ -1,5 +1,4 @@
-"""The tables that only a cluster's database has rows in. It also uses `api_keys`, `endings` and
-`facts`, and leaves the others empty."""
+"""The tables that only a cluster's database fills. It also uses `api_keys`, `endings`, `facts`."""
 
 from sqlalchemy import (
     JSON,
@@ -54,9 +53,9 @@ placements = Table(
     Column("is_moving", Boolean, nullable=False),
     # The nearest named snapshot that it comes from.
     Column("ancestor", Text, index=True),
-    # What its memory needs of a node.
+    # The platform that a node must have to restore its memory.
     Column("platform", JSON(none_as_null=True)),
-    # All of it, as in the repository.
+    # The whole sandbox as JSON, without its environment variables.
     Column("record", JSON, nullable=False),
     Index("ix_placements_order", "started_at", "id"),
     Index("ix_placements_state_order", "state", "started_at", "id"),
@@ -86,12 +85,12 @@ entries = Table(
     Column("expires_at", BigInteger, index=True),
     Column("is_published", Boolean, nullable=False),
     Column("platform", JSON(none_as_null=True)),
-    # Of a template, on just one of its tags: its line in a list.
+    # A template's item in the list of templates. Exactly one of its tags carries it.
     Column("summary", JSON(none_as_null=True)),
     Index("ix_entries_order", "owner", "created_at"),
 )
 
-# Of snapshots that were taken from sandboxes. A row outlasts its snapshot, until its tree has gone.
+# The tree of users' snapshots. A row outlasts its snapshot, until its whole tree has gone.
 ancestry = Table(
     "ancestry",
     metadata,

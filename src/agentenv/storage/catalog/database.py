@@ -1,4 +1,4 @@
-"""SQLite, on a thread of its own, one transaction at a time."""
+"""A node's catalog: SQLite, on a thread of its own, one transaction at a time."""
 
 import asyncio
 import contextlib
@@ -51,6 +51,7 @@ def _connect(path: Path) -> Connection:
 
 
 def migrate(connection: Connection, path: Path | str) -> None:
+    """Bring a database's tables up to this release. `path` names it in errors."""
     config = alembic.config.Config(attributes={"connection": connection})
     config.set_main_option("script_location", "agentenv.storage.catalog:migrations")
     try:
@@ -60,12 +61,12 @@ def migrate(connection: Connection, path: Path | str) -> None:
 
 
 def _enforce_references(connection: Connection) -> None:
-    """Only after the migrations: one that rebuilds a table would delete all that refers to it."""
+    """Turn foreign keys on. Before the migrations, rebuilding a table would cascade deletes."""
     connection.connection.cursor().execute("PRAGMA foreign_keys=ON")
 
 
 class Database:
-    """A commit survives the server's death at once, and the host's after the next `sync`."""
+    """The catalog. A commit survives the server's crash at once, and the host's after `sync`."""
 
     def __init__(self, path: Path, thread: ThreadPoolExecutor, connection: Connection) -> None:
         self._path = path
@@ -75,6 +76,7 @@ class Database:
     @classmethod
     @contextlib.asynccontextmanager
     async def open(cls, path: Path) -> AsyncIterator[Self]:
+        """Open the catalog at `path`, creating or migrating it as needed."""
         loop = asyncio.get_running_loop()
         with ThreadPoolExecutor(1, "catalog") as thread:
             connection = await loop.run_in_executor(thread, _connect, path)
@@ -91,7 +93,7 @@ class Database:
     async def run(
         self, work: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        """Runs `work` as one transaction."""
+        """Run `work` as one transaction, and return its result."""
 
         def transaction() -> T:
             sqlite = cast(sqlite3.Connection, self._connection.connection.driver_connection)
@@ -105,7 +107,7 @@ class Database:
                 failpoints.reach("catalog.commit" + failpoints.DONE)
             return result
 
-        # It says who the work is for.
+        # The context carries the owner on whose behalf the transaction runs.
         context = contextvars.copy_context()
         try:
             return await asyncio.get_running_loop().run_in_executor(
@@ -117,7 +119,7 @@ class Database:
             raise StorageError(f"the catalog failed: {error.orig}") from error
 
     async def sync(self) -> None:
-        """Beside the database's thread, so that no other transaction waits for the disk."""
+        """Make all commits durable, on another thread so that no transaction waits for the disk."""
         failpoints.reach("catalog.sync")
         try:
             await asyncio.to_thread(durable.sync, self._path.with_name(f"{self._path.name}-wal"))

@@ -20,6 +20,8 @@ current: ContextVar[str] = ContextVar("owner", default=OPERATOR)
 
 
 class Quota(StrEnum):
+    """A limit on what one API key may have. The values are the API's names."""
+
     RUNNING = "runningSandboxes"
     SANDBOXES = "sandboxes"
     VCPUS = "vcpus"
@@ -29,30 +31,33 @@ class Quota(StrEnum):
 
 
 class Allowance(NamedTuple):
+    """An owner's quotas in a cluster, and how much of them other nodes have used."""
+
     limits: Mapping[Quota, int]
     # What the owner has used on other nodes.
     elsewhere: Mapping[Quota, int]
 
 
-# In a cluster, whose database has the keys.
+# Set in a cluster, where the keys and their quotas are in the cluster's database.
 allowance: ContextVar[Allowance | None] = ContextVar("allowance", default=None)
 
 
 def may_see(owner: str) -> bool:
+    """Return whether the current owner may see something that belongs to `owner`."""
     return current.get() in (OPERATOR, owner)
 
 
 def visible(column: ColumnElement[str]) -> ColumnElement[bool]:
-    """The operator can reach anything by its ID."""
+    """Return `may_see` as a SQL condition on a column of owners."""
     return true() if current.get() == OPERATOR else column == current.get()
 
 
 def scoped(name: str) -> str:
-    """What the name is among all owners' names."""
+    """Qualify a name with the current owner, so that it is unique among all owners' names."""
     return name if current.get() == OPERATOR else f"{current.get()} {name}"
 
 
-def _use(quota: Quota, owner: str, but_sandbox: str) -> Select[Any]:
+def _usage_query(quota: Quota, owner: str, but_sandbox: str) -> Select[Any]:
     if quota in (Quota.SNAPSHOTS, Quota.TEMPLATES):
         owned = select(func.count()).select_from(templates).filter_by(owner=owner)
         if quota is Quota.TEMPLATES:
@@ -65,14 +70,20 @@ def _use(quota: Quota, owner: str, but_sandbox: str) -> Select[Any]:
 
 
 def usage(db: Connection, owner: str) -> dict[Quota, int]:
-    return {quota: db.scalar(_use(quota, owner, "")) or 0 for quota in Quota}
+    """Return how much of each quota an owner uses on this node."""
+    return {quota: db.scalar(_usage_query(quota, owner, "")) or 0 for quota in Quota}
 
 
 def check(
     owner: str, limits: Mapping[Quota, int], more: Mapping[Quota, int], used: Callable[[Quota], int]
 ) -> None:
+    """Raise OverQuota if adding `more` to what is `used` would pass one of the `limits`."""
     for quota, amount in more.items():
-        if (limit := limits.get(quota)) is not None and (taken := used(quota)) + amount > limit:
+        limit = limits.get(quota)
+        if limit is None:
+            continue
+        taken = used(quota)
+        if taken + amount > limit:
             raise OverQuota(
                 f"the key '{owner}' has used {taken} of its quota of {limit} {quota}, and this"
                 f" needs {amount} more; free some, or ask the operator to raise it"
@@ -82,13 +93,13 @@ def check(
 def require_room(
     db: Connection, owner: str, more: Mapping[Quota, int], *, but_sandbox: str = ""
 ) -> None:
-    """In the transaction that adds `more`, before it does."""
+    """Raise OverQuota unless `more` fits. Call it in the transaction that adds `more`, first."""
     if owner == OPERATOR:
         return
     own = select(api_keys.c.quotas).filter_by(name=owner)
     limits, elsewhere = allowance.get() or Allowance(db.scalar(own) or {}, {})
 
     def used(quota: Quota) -> int:
-        return (db.scalar(_use(quota, owner, but_sandbox)) or 0) + elsewhere.get(quota, 0)
+        return (db.scalar(_usage_query(quota, owner, but_sandbox)) or 0) + elsewhere.get(quota, 0)
 
     check(owner, limits, more, used)

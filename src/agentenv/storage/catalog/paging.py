@@ -15,6 +15,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class PageRequest:
+    """The page of a list that a client asks for."""
+
     limit: int
     cursor: str | None = None
     ascending: bool = False
@@ -22,6 +24,8 @@ class PageRequest:
 
 @dataclass(frozen=True)
 class Page(Generic[T]):
+    """One page of a list, with the cursor of the next page if there is one."""
+
     items: list[T]
     cursor: str | None
 
@@ -45,8 +49,10 @@ def fetch_page(
     request: PageRequest,
     convert: Callable[[Row[Any]], T],
 ) -> Page[T]:
+    """Run `query` for one page, sorted by the columns in `order`, and `convert` each row."""
     if request.cursor:
-        key, last = tuple_(*order), tuple_(*_decode(request.cursor, order))
+        key = tuple_(*order)
+        last = tuple_(*_decode(request.cursor, order))
         query = query.where(key > last if request.ascending else key < last)
     query = query.order_by(*(column if request.ascending else column.desc() for column in order))
     rows = db.execute(query.limit(request.limit + 1)).all()

@@ -20,11 +20,12 @@ metadata = MetaData()
 
 
 def now() -> int:
+    """Return the time in Unix microseconds."""
     return time.time_ns() // 1000
 
 
 def _owner() -> Column[str]:
-    """The name of an API key. Empty for the operator's."""
+    """Return a column for the name of an API key, which is empty for the operator."""
     return Column("owner", Text, nullable=False, server_default="")
 
 
@@ -59,7 +60,7 @@ snapshots = Table(
     Column("id", Text, primary_key=True),
     Column("manifest", Text, nullable=False),
     Column("device_state", LargeBinary, nullable=False),
-    # What its first moments read, or else what an ancestor's did.
+    # What a guest reads just after a restore: its own trace, or else an ancestor's.
     Column("trace", LargeBinary, nullable=False),
     Column("has_own_trace", Boolean, nullable=False),
     # Its nearest ancestor that has not been deleted here. Another node may have it.
@@ -104,7 +105,7 @@ tags = Table(
     Column("borrowed_at", BigInteger),
 )
 
-# Tags that the repository has yet to hear of.
+# Changes to tags that are not yet published to the repository.
 name_changes = Table(
     "name_changes",
     metadata,
@@ -114,7 +115,7 @@ name_changes = Table(
     Column("time", BigInteger, nullable=False),
 )
 
-# Objects that keep this node's layers from being collected. One outlasts its layer for a moment.
+# Repository objects that keep this node's layers from collection. A pin briefly outlasts its layer.
 pins = Table(
     "pins",
     metadata,
@@ -122,7 +123,7 @@ pins = Table(
     Column("layer_id", Text, nullable=False),
 )
 
-# How far a sandbox is known to the repository, and its latest turn there.
+# How far a paused sandbox has been published, and the number of its latest ownership record.
 offers = Table(
     "offers",
     metadata,
@@ -131,7 +132,7 @@ offers = Table(
     Column("generation", BigInteger, nullable=False),
 )
 
-# Which repository all that is about, and under which node's key.
+# Named values: which repository the catalog refers to, and this node's ID in it.
 facts = Table(
     "facts",
     metadata,
@@ -157,12 +158,13 @@ builds = Table(
     Column("reason", JSON),
 )
 
+# The build cache.
 cached = Table(
     "cached",
     metadata,
     Column("key", Text, primary_key=True),
     Column("snapshot_id", ForeignKey("snapshots.id"), nullable=False, index=True),
-    # The top of its disk.
+    # The top layer of the snapshot's disk.
     Column("layer_id", Text, nullable=False),
     Column("used_at", BigInteger, nullable=False),
 )
@@ -243,7 +245,7 @@ endings = Table(
     Column("reason", Text, nullable=False),
     Column("ended_at", BigInteger, nullable=False, index=True),
     _owner(),
-    # `reason` is in words. sandboxes/endings.py has the values of these two.
+    # `reason` is in words. runtime/endings.py has the values of these two.
     Column("kind", Text, nullable=False, server_default="unknown"),
     Column("fault", Text),
     # In a cluster's database: the node that ended it, which has its log.
@@ -256,7 +258,7 @@ commands = Table(
     Column("id", Integer, primary_key=True),
     Column("sandbox_id", Text, nullable=False, index=True),
     Column("pid", BigInteger, nullable=False),
-    # guest/history.py has their fields. Only an end that a client waited for is known.
+    # runtime/guest/history.py has their fields. Only an end that a client waited for is known.
     Column("start", JSON, nullable=False),
     Column("finish", JSON(none_as_null=True)),
 )
@@ -291,7 +293,7 @@ volumes = Table(
     Index("ix_volumes_name", "name", "owner", unique=True),
 )
 
-# As inodes are. These two times are in nanoseconds.
+# A volume's inodes. Their two times are in nanoseconds.
 volume_nodes = Table(
     "volume_nodes",
     metadata,

@@ -36,11 +36,11 @@ P = ParamSpec("P")
 
 _CONNECTIONS = 4
 # Enough for a restart of the database, and less than the SDKs wait.
-_PATIENCE_SECONDS = 20
+_MAX_OUTAGE_SECONDS = 20
 _RETRY_SECONDS = 0.2
 _MIGRATION_LOCK = 0x61656E76
 # Without these, a connection across a partition hangs for a quarter of an hour, with its locks.
-_POSTGRESQL = {
+_POSTGRESQL_OPTIONS = {
     "connect_timeout": 3,
     "tcp_user_timeout": 3000,
     "keepalives_idle": 2,
@@ -51,20 +51,24 @@ _SESSION = "SET idle_in_transaction_session_timeout = '10s'"
 
 
 def clock(db: Connection) -> ColumnElement[int]:
-    """In Unix microseconds. Leases go by it, so that the nodes' clocks need not agree."""
+    """Return the database's time in Unix microseconds. Leases use it, not the nodes' clocks."""
     if db.dialect.name == "sqlite":
         return cast((func.julianday("now") - 2440587.5) * 86400e6, BigInteger)
     return cast(extract("epoch", func.statement_timestamp()) * 10**6, BigInteger)
 
 
 def upsert(db: Connection, table: Table) -> postgresql.Insert | sqlite.Insert:
+    """Return an INSERT that supports ON CONFLICT in this database's dialect."""
     return sqlite.insert(table) if db.dialect.name == "sqlite" else postgresql.insert(table)
 
 
 def _engine(text: str) -> Engine:
-    url, size = make_url(text), {"pool_size": _CONNECTIONS + 1, "hide_parameters": True}
+    url = make_url(text)
+    size = {"pool_size": _CONNECTIONS + 1, "hide_parameters": True}
     if url.get_backend_name() != "sqlite":
-        options = {name: value for name, value in _POSTGRESQL.items() if name not in url.query}
+        options = {
+            name: value for name, value in _POSTGRESQL_OPTIONS.items() if name not in url.query
+        }
         engine = create_engine(
             url.set(drivername="postgresql+psycopg"), connect_args=options, **size
         )
@@ -89,22 +93,22 @@ def _engine(text: str) -> Engine:
 
 
 class SharedDatabase:
-    """A transaction may be repeated, even one that was committed, so each must bear that."""
+    """A cluster's database. Transactions must be idempotent: even a committed one may be rerun."""
 
     def __init__(self, url: str) -> None:
         self.engine = _engine(url)
         self._name = make_url(url).set(query={}).render_as_string(hide_password=True)
         self._threads = ThreadPoolExecutor(_CONNECTIONS, "cluster")
         # A lease never waits behind other work.
-        self._spare_thread = ThreadPoolExecutor(1, "lease")
+        self._lease_thread = ThreadPoolExecutor(1, "lease")
 
     def __str__(self) -> str:
         return self._name
 
     async def open(self) -> None:
-        """Waits for as long as it takes, since all of a cluster may be started at once."""
+        """Migrate the database, waiting for it without limit: it may be starting just now too."""
 
-        def work(db: Connection) -> None:
+        def migrate_alone(db: Connection) -> None:
             if db.dialect.name != "sqlite":
                 db.execute(select(func.pg_advisory_xact_lock(_MIGRATION_LOCK)))
             migrate(db, self._name)
@@ -112,7 +116,8 @@ class SharedDatabase:
         has_warned = False
         while True:
             try:
-                return await self.attempt(work)
+                await self.attempt(migrate_alone)
+                return
             except ClusterUnreachable as error:
                 if any(words in str(error) for words in ("authentication failed", "not exist")):
                     raise ConfigError(f"{error}; correct AENV_DATABASE_URL") from None
@@ -122,18 +127,24 @@ class SharedDatabase:
             await asyncio.sleep(1)
 
     def close(self) -> None:
-        for threads in (self._threads, self._spare_thread):
+        """Close the connections, and drop the transactions that have not begun."""
+        for threads in (self._threads, self._lease_thread):
             threads.shutdown(wait=False, cancel_futures=True)
         self.engine.dispose()
 
-    async def _in(self, threads: ThreadPoolExecutor, work: Callable[[Connection], T]) -> T:
+    async def attempt(self, work: Callable[[Connection], T], *, is_urgent: bool = False) -> T:
+        """Run `work` as one transaction, with no retry. An urgent one never queues."""
+
         def transaction() -> T:
             with self.engine.begin() as db:
                 return work(db)
 
-        loop, context = asyncio.get_running_loop(), contextvars.copy_context()
+        threads = self._lease_thread if is_urgent else self._threads
+        context = contextvars.copy_context()
         try:
-            return await loop.run_in_executor(threads, context.run, transaction)
+            return await asyncio.get_running_loop().run_in_executor(
+                threads, context.run, transaction
+            )
         except DBAPIError as error:
             cause = " ".join(str(error.orig).split())[:300]
             if isinstance(error, DataError):
@@ -142,15 +153,11 @@ class SharedDatabase:
                 raise ClusterUnreachable(f"the database {self} does not answer: {cause}") from None
             raise StorageError(f"the database {self} failed: {cause}") from error
 
-    async def attempt(self, work: Callable[[Connection], T], *, is_urgent: bool = False) -> T:
-        """Just once."""
-        return await self._in(self._spare_thread if is_urgent else self._threads, work)
-
     async def run(
         self, work: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
-        """As one transaction, again and again for as long as a restart of the database takes."""
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        """Run `work` as one transaction, retrying for as long as the database takes to restart."""
+        deadline = time.monotonic() + _MAX_OUTAGE_SECONDS
         while True:
             try:
                 return await self.attempt(lambda db: work(db, *args, **kwargs))
@@ -160,4 +167,4 @@ class SharedDatabase:
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def sync(self) -> None:
-        """A commit is durable already."""
+        """Do nothing, since a commit is durable already."""

@@ -17,7 +17,7 @@ _threads = ThreadPoolExecutor(4, "blobs")
 
 
 def _payload(head: bytes, size: int) -> tuple[int, int]:
-    """Its offset and size, inside a tar wrapper if there is one."""
+    """Return the offset and size of a layer, inside its tar wrapper if it has one."""
     if head[257:262] != b"ustar":
         return 0, size
     try:
@@ -34,10 +34,12 @@ class Blob:
 
     def __init__(self, read: Read, size: int, compressed: ZFile | None) -> None:
         self._size = size
-        self._read, self._compressed = read, compressed
+        self._read = read
+        self._compressed = compressed
 
     @classmethod
     async def open(cls, read: Read, size: int) -> Self:
+        """Open a blob of `size` bytes, which `read` reads ranges of."""
         if size < 2 * zfile.HEADER_SIZE:
             raise FormatError("a layer is cut short")
         head = await read(0, min(size, 4 * _TAR_BLOCK))
@@ -55,7 +57,7 @@ class Blob:
         return cls(read_payload, compressed.size, compressed)
 
     async def read(self, offset: int, length: int) -> bytes:
-        """From the start of a chunk."""
+        """Read a range of the LSMT file that begins at the start of a chunk."""
         if not self._compressed:
             return await self._read(offset, length)
         span = await self._read(*self._compressed.span(offset, length))
@@ -63,9 +65,11 @@ class Blob:
         return await asyncio.wrap_future(_threads.submit(decode, offset, length, span))
 
     async def size(self) -> int:
+        """Return the size of the LSMT file."""
         return self._size
 
     async def fetch(self, numbers: Sequence[int]) -> dict[int, bytes]:
+        """Read chunks of the LSMT file."""
         chunks: dict[int, bytes] = {}
         for first, end in runs(numbers):
             data = await self.read(first * CHUNK, min(end * CHUNK, self._size) - first * CHUNK)

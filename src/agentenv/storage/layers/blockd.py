@@ -20,12 +20,13 @@ from agentenv.host.processes import Process, connect_to, listen_at
 from agentenv.host.programs import native_program
 from agentenv.storage.layers.extents import Extents, ExtentTable, extents_from_bytes
 from agentenv.storage.layers.lsmt import HEADER_SIZE
+from agentenv.tasks import logging_failure
 
-# Of a view, for telling what has been read. native/blockd/device.c has it as well.
+# The granularity at which reads of a view are noted. native/blockd/device.c has it as well.
 UNIT = 64 * 1024
 
 _PROTOCOL = 1
-_LARGEST_REPLY = 1 << 30
+_MAX_REPLY_BYTES = 1 << 30
 _ANSWER_SECONDS = 120
 _COPY_SECONDS = 3600
 # Every request can be repeated, for when blockd has crashed and its keeper has started another.
@@ -60,9 +61,10 @@ def _table_fields(table: ExtentTable) -> wire.Field:
 
 
 class Blockd:
+    """The client of blockd, the process that serves layers as devices and outlives the server."""
+
     # The keeper, whose child does the work. If this ends, all devices have gone.
     process: Process
-    # One that an earlier release started cannot.
     can_overlay = True
 
     def __init__(self, directory: Path, settings: BlockdSettings) -> None:
@@ -74,8 +76,8 @@ class Blockd:
         self._has_started = asyncio.Event()
 
     async def start(self) -> None:
+        """Start blockd, and wait until it answers."""
         self._mountpoint.mkdir(parents=True, exist_ok=True)
-        self.can_overlay = True
         with listen_at(self._socket) as listener:
             arguments = [str(native_program("blockd")), str(self._mountpoint)]
             self.process = await Process.start(arguments, self._directory, stdin=listener.fileno())
@@ -87,55 +89,55 @@ class Blockd:
         self._has_started.set()
 
     async def wait_for_restart(self) -> None:
-        """If it has ended, gives the server a while to start another."""
+        """Give the server a while to start another blockd, if this one has ended."""
         if self.process.exited.is_set():
             self._has_started.clear()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._has_started.wait(), _ANSWER_SECONDS)
 
     async def adopt(self) -> bool:
-        """Whether an earlier server left one running."""
+        """Take over the blockd that an earlier server left running, and return whether one was."""
         if found := next(Process.find_under(self._directory), None):
             self.process = found
-            try:
-                await self._call(_Request.OVERLAY)
-            except StorageError as refusal:
-                self.can_overlay = "unknown request" not in str(refusal)
         return found is not None
 
     async def stop(self) -> None:
-        """For when every disk has been removed and closed."""
-        with contextlib.suppress(StorageError):
-            await self._call(_Request.FINISH)
+        """End blockd. Every disk must have been removed and closed."""
+        if not self.process.exited.is_set():
+            with logging_failure("removing blockd's devices"):
+                await self._call(_Request.FINISH)
         await self.process.kill_with_children()
         shutil.rmtree(self._directory, ignore_errors=True)
 
     def path(self, name: str) -> Path:
-        """Where a device can be opened. The mount exists only in blockd's own namespace."""
+        """Return where a device can be opened. The mount exists only in blockd's namespace."""
         return Path(f"/proc/{self.process.pid}/root{self._mountpoint}/{name}")
 
     async def names(self) -> set[str]:
-        fields, names = wire.Fields(await self._call(_Request.LIST)), set()
+        """Return the names of all devices."""
+        fields = wire.Fields(await self._call(_Request.LIST))
+        names = set()
         while fields:
             names.add(fields.text())
         return names
 
     async def put_view(self, name: str, size: int, table: ExtentTable, *, is_memory: bool) -> None:
-        """Makes a read-only device, or gives one a new table for the same content. When this
-        returns, nothing reads from the old table's sources any more."""
+        """Make a read-only device, or give one a new table and stop reading the old sources."""
         await self._call(_Request.PUT_VIEW, name, size, is_memory, _table_fields(table))
 
     async def put_disk(self, name: str, view: str, upper: Path, revision: int = 0) -> None:
-        """Makes a writable device, or moves one to another view. If `upper` is new too, the view
-        must hold the old one's content as of `revision`."""
+        """Make a writable device, or move one to another view.
+
+        If `upper` is new too, the view must hold the old upper layer's content as of `revision`.
+        """
         await self._call(_Request.PUT_DISK, name, view, str(upper), revision)
 
     async def expose(self, name: str, *, patient: bool = False) -> Path:
-        """Where a VMM opens a new disk. A `patient` one gives no errors: its failed I/O is repeated
-        until it succeeds or the disk is removed."""
+        """Return where a VMM opens a new disk. A `patient` disk retries failed I/O for ever."""
         return await self._expose(name, self._uses_ublk, patient)
 
     async def exposed_at(self, name: str) -> Path:
+        """Return the path at which a disk has been exposed."""
         return await self._expose(name, False, False)
 
     async def _expose(self, name: str, ublk: bool, patient: bool) -> Path:
@@ -143,15 +145,17 @@ class Blockd:
         return self.path(name) if number < 0 else Path(f"/dev/ublkb{number}")
 
     async def stalled(self) -> dict[str, StorageError]:
-        """The patient disks that are holding I/O back, and why."""
-        fields, found = wire.Fields(await self._call(_Request.STALLED)), {}
+        """Return the patient disks that are holding I/O back, each with the cause."""
+        fields = wire.Fields(await self._call(_Request.STALLED))
+        found = {}
         while fields:
-            name, code = fields.text(), fields.number()
+            name = fields.text()
+            code = fields.number()
             found[name] = StorageError.from_errno(code, f"its disk is stalled: {os.strerror(code)}")
         return found
 
     async def changes(self, name: str, exposed_at: Path) -> Changes:
-        """Fails if any I/O on the disk has failed."""
+        """Return what has been written to a disk, or raise if any I/O on it has failed."""
         if exposed_at != self.path(name):
             try:
                 # A block device has a cache of its own.
@@ -162,57 +166,61 @@ class Blockd:
         return Changes(fields.number(), extents_from_bytes(fields.data()))
 
     async def forget_cached(self, name: str, exposed_at: Path) -> None:
-        """After a disk's content has been replaced. Only a block device has a cache."""
+        """Drop the kernel's cache of a block device whose content has been replaced."""
 
-        def work() -> None:
+        def drop_cache() -> None:
             with open(exposed_at, "rb", 0) as device:
                 os.posix_fadvise(device.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
         if exposed_at != self.path(name):
             try:
-                await asyncio.to_thread(work)
+                await asyncio.to_thread(drop_cache)
             except OSError as error:
                 raise StorageError(f"cannot open {name}: {error.strerror}") from error
 
     async def reads(self, view: str) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
-        """The units that have been read, in order, and when each last was, in monotonic seconds."""
+        """Return the units that have been read, in order, and the monotonic time of each's last."""
         pairs = np.frombuffer(await self._call(_Request.READS, view), np.int64).reshape(-1, 2)
         return pairs[:, 0], pairs[:, 1] / 10
 
     async def announce_drop(self, path: Path) -> None:
-        """When this returns, no read rests on what the file's map said before."""
+        """Wait until no read relies on what a layer's map said before this call."""
         await self._call(_Request.DROP, str(path))
 
     async def remove(self, name: str) -> None:
+        """Remove a device."""
         await self._call(_Request.REMOVE, name)
 
     async def copy(
         self, table: ExtentTable, output: Path, *, baseline: str | None, background: bool
     ) -> Extents:
-        """Packs what `table` covers into `output`, after room for a header. Leaves out pages that
-        equal the view `baseline`, and only notes zero pages."""
+        """Pack `table`'s data into `output`, less zeros and pages equal to the view `baseline`."""
         fields = (str(output), baseline or "", HEADER_SIZE, background, _table_fields(table))
         return extents_from_bytes(await self._call(_Request.COPY, fields, seconds=_COPY_SECONDS))
 
     async def overlay(
         self, wanted: str, mapped: str, process: Process, regions: Sequence[tuple[int, int, int]]
     ) -> None:
-        """Makes a process that has one view mapped privately see another. Each region is an offset
-        in the views, its address in the process, and a length."""
+        """Make a process that has mapped the view `mapped` privately see the view `wanted`.
+
+        Each region is an offset in the views, its address in the process, and a length.
+        """
         with process.pinned() as directory:
             fields = wanted, mapped, f"{directory}/mem", list(regions)
             await self._call(_Request.OVERLAY, fields, seconds=_COPY_SECONDS)
 
-    async def _exchange(self, frame: bytes) -> tuple[int, bytes]:
-        keeper, attempts = self.process, _ATTEMPTS
+    async def _send(self, frame: bytes) -> tuple[int, bytes]:
+        keeper = self.process
+        attempts = _ATTEMPTS
         while True:
             reader, writer = await asyncio.open_unix_connection(sock=connect_to(self._socket))
             try:
                 with contextlib.closing(writer):
                     writer.write(frame)
-                    return await wire.read_frame(reader, _LARGEST_REPLY)
+                    return await wire.read_frame(reader, _MAX_REPLY_BYTES)
             except (ConnectionError, EOFError):
-                if not (attempts := attempts - 1) or keeper.exited.is_set():
+                attempts -= 1
+                if not attempts or keeper.exited.is_set():
                     raise
 
     async def _call(
@@ -221,7 +229,7 @@ class Blockd:
         with failpoints.step(f"blockd.{request.name.lower()}"):
             try:
                 async with asyncio.timeout(seconds):
-                    kind, payload = await self._exchange(
+                    kind, payload = await self._send(
                         wire.frame(request, wire.pack(_PROTOCOL, *fields))
                     )
             except (OSError, EOFError) as error:

@@ -24,7 +24,7 @@ def _allocated_pieces(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
 
 
 def layer_from_raw(raw: Path, layer: Path) -> None:
-    """A bottom layer with a raw image's pages, less the zero ones. Its size is whole pages."""
+    """Write a bottom layer with the nonzero pages of a raw image, which is whole pages long."""
     found = [no_extents()]
     with open(raw, "rb") as source, open(layer, "wb") as target:
         target.write(bytes(lsmt.HEADER_SIZE))
@@ -38,12 +38,13 @@ def layer_from_raw(raw: Path, layer: Path) -> None:
 
 
 def raw_from_layer(layer: Path, raw: Path) -> None:
-    """A sparse image of a bottom layer."""
+    """Write a sparse raw image of a bottom layer."""
     index = lsmt.read_index(layer)
     with open(layer, "rb") as source, open(raw, "wb") as target:
         target.truncate(index.size)
         for offset, length, origin, position in index.extents.tolist():
             source.seek(position)
             target.seek(offset)
-            for done in range(0, 0 if origin == ZERO else length, _BATCH):
-                target.write(source.read(min(_BATCH, length - done)))
+            if origin != ZERO:
+                for done in range(0, length, _BATCH):
+                    target.write(source.read(min(_BATCH, length - done)))

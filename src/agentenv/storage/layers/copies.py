@@ -30,34 +30,37 @@ SEGMENT_CHUNKS = 64
 # Chunks are dropped a block at a time.
 BLOCK_CHUNKS = 16
 
-# In the map. A chunk that is not yet synced lasts only as long as this boot of the host.
+# The states in the map. A chunk that is not yet synced lasts only as long as this boot of the host.
 _ABSENT, _DURABLE, _UNSYNCED = 0, 1, 2
 _PAGE = 4096
-_LARGEST_LAYER = 1 << 43
+_MAX_LAYER_BYTES = 1 << 43
 _SEGMENTS_AT_ONCE = 8
 # Not the shared threads, any of which may be waiting for what these bring.
 _threads = ThreadPoolExecutor(8, "copies")
 
-# Is entered to write so many bytes.
+# Gives a context that reserves room in the cache while so many bytes are written.
 Room = Callable[["CachedLayer", int], AbstractAsyncContextManager[object]]
 
 
 class Source(Protocol):
-    async def size(self) -> int: ...
+    """Where the chunks of a cached layer come from."""
+
+    async def size(self) -> int:
+        """Return the size of the layer's file."""
 
     async def fetch(self, numbers: Sequence[int]) -> Mapping[int, bytes]:
-        """Some chunks of one segment, in order. Those that are zeros may be left out."""
+        """Fetch chunks of one segment, given in order. Those that are zeros may be left out."""
 
 
 def runs(numbers: Iterable[int]) -> Iterator[tuple[int, int]]:
-    """The first and the end of each run of neighbours."""
+    """Yield the first number and the end of each run of consecutive numbers."""
     for _, pairs in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
         members = [number for _, number in pairs]
         yield members[0], members[-1] + 1
 
 
 async def _in_thread(work: Callable[..., T], *arguments: object) -> T:
-    """It is never left running, since another file may soon have the same name."""
+    """Run `work` to its end even if cancelled, since another file may soon have the same name."""
     future = asyncio.wrap_future(_threads.submit(work, *arguments))
     try:
         return await asyncio.shield(future)
@@ -67,15 +70,18 @@ async def _in_thread(work: Callable[..., T], *arguments: object) -> T:
 
 
 class CachedLayer:
-    """Beside the file lies a map, with a byte for each chunk. A file without one is whole."""
+    """A sparse layer file, beside a map with a byte for each chunk. With no map it is whole."""
 
     def __init__(
         self, path: Path, source: Source, room: Room = lambda *_: contextlib.nullcontext()
     ) -> None:
-        self.path, self.source, self._room = path, source, room
+        self.path = path
+        self.source = source
+        self._room = room
         self._map_path = path.with_name(path.name + MAP)
         status = path.stat()
-        self._size, self.count = status.st_size, -(-status.st_size // CHUNK)
+        self._size = status.st_size
+        self.count = -(-status.st_size // CHUNK)
         # Monotonic seconds: for each block that has been used, and for all the others.
         self.used_at: dict[int, float] = {}
         self.written_at = time.monotonic() - (time.time() - status.st_mtime)
@@ -87,7 +93,9 @@ class CachedLayer:
 
     @staticmethod
     async def make_empty(path: Path, source: Source) -> None:
-        def make(size: int) -> None:
+        """Create the file and its map, with every chunk absent."""
+
+        def make() -> None:
             with open(path.with_name(path.name + MAP), "wb") as file:
                 file.truncate(-(-size // CHUNK))
                 os.fsync(file.fileno())
@@ -96,13 +104,14 @@ class CachedLayer:
             with open(path, "xb") as file:
                 file.truncate(size)
 
-        if not 2 * lsmt.HEADER_SIZE <= (size := await source.size()) <= _LARGEST_LAYER:
+        size = await source.size()
+        if not 2 * lsmt.HEADER_SIZE <= size <= _MAX_LAYER_BYTES:
             raise FormatError(f"a layer's size of {size} bytes is impossible")
-        await _in_thread(make, size)
+        await _in_thread(make)
 
     @classmethod
     async def create(cls, path: Path, source: Source) -> Self:
-        """One that has its index, checked, and none of its data."""
+        """Create a copy that has its index, checked, and none of its data."""
         await cls.make_empty(path, source)
         self = cls(path, source)
         async with undone_on_failure(self.close):
@@ -113,12 +122,12 @@ class CachedLayer:
 
     @property
     def allocated(self) -> int:
-        """What deleting it would free. A file that has another name frees nothing."""
+        """The bytes that deleting it would free. A file that has another link frees none."""
         total = 0
         for path in (self.path, self._map_path):
             with contextlib.suppress(FileNotFoundError):
                 status = path.stat()
-                total += status.st_blocks * 512 * (status.st_nlink == 1)
+                total += status.st_blocks * 512 if status.st_nlink == 1 else 0
         return total
 
     def _states(self, first: int, end: int) -> bytes:
@@ -130,6 +139,7 @@ class CachedLayer:
             return bytes([_DURABLE]) * (min(end, self.count) - first)
 
     def absent(self, numbers: Sequence[int]) -> list[int]:
+        """Return those of the chunks, given in order, that are not here."""
         states = self._states(numbers[0], numbers[-1] + 1) if numbers else b""
         return [number for number in numbers if states[number - numbers[0]] == _ABSENT]
 
@@ -141,10 +151,12 @@ class CachedLayer:
                 os.fdatasync(file.fileno())
 
     async def close(self) -> None:
+        """Cancel all fetches, and refuse new ones."""
         self._is_closed = True
         await cancel(*set(self._busy.values()))
 
     async def ensure_index(self) -> None:
+        """Fetch the header, the index and the trailer, unless they are here."""
         if not self._has_index:
             last = max(0, self._size - lsmt.HEADER_SIZE - CHUNK) // CHUNK
             await self.bring(sorted({0, *range(last, self.count)}))
@@ -153,14 +165,15 @@ class CachedLayer:
             self._has_index = True
 
     async def complete(self) -> None:
-        """Afterwards it is an ordinary layer."""
+        """Fetch everything and delete the map, which leaves an ordinary layer."""
         await self.bring(range(self.count))
         await _in_thread(self._map_path.unlink)
 
     async def ensure(self, position: int, length: int) -> None:
-        """For a reader, who will probably want as many chunks again as it has come through."""
+        """Fetch a range for a reader, and as many chunks ahead as it has just read in a row."""
         first, end = position // CHUNK, min(self.count, -(-(position + length) // CHUNK))
-        if not (wanted := self.absent(range(first, end))):
+        wanted = self.absent(range(first, end))
+        if not wanted:
             return
         behind = self._states(max(0, wanted[0] - 2 * SEGMENT_CHUNKS), wanted[0])
         streak = len(behind) - 1 - behind.rfind(_ABSENT)
@@ -174,7 +187,7 @@ class CachedLayer:
             await self.bring(wanted)
 
     async def bring(self, numbers: Iterable[int]) -> None:
-        """For numbers in order."""
+        """Fetch those of the chunks, given in order, that are absent."""
 
         async def bring_segment(wanted: list[int]) -> None:
             self.used_at |= dict.fromkeys({n // BLOCK_CHUNKS for n in wanted}, time.monotonic())
@@ -203,7 +216,7 @@ class CachedLayer:
             raise StorageError(f"{self.path} has left the cache")
         task = asyncio.create_task(run(), name="a layer's chunks")
         self._busy |= dict.fromkeys(numbers, task)
-        # Whoever asked may have gone, and another will ask again.
+        # Waiters get its error. A fetch ahead has none, and is repeated by the read that needs it.
         task.add_done_callback(lambda _: task.cancelled() or task.exception())
         return task
 
@@ -226,16 +239,17 @@ class CachedLayer:
         self._mark(numbers, _UNSYNCED)
 
     async def read(self, numbers: Sequence[int]) -> dict[int, bytes]:
-        """Those of them that are here."""
+        """Read those of the chunks that are here."""
 
-        def work() -> dict[int, bytes]:
+        def read_chunks() -> dict[int, bytes]:
             with open(self.path, "rb", buffering=0) as file:
                 found = {n: os.pread(file.fileno(), CHUNK, n * CHUNK) for n in present}
             return {number: data.ljust(CHUNK, b"\0") for number, data in found.items()}
 
-        drops, present = self._drops, sorted(set(numbers) - set(self.absent(numbers)))
+        drops = self._drops
+        present = sorted(set(numbers) - set(self.absent(numbers)))
         self.used_at |= dict.fromkeys({n // BLOCK_CHUNKS for n in present}, time.monotonic())
-        chunks = await _in_thread(work)
+        chunks = await _in_thread(read_chunks)
         return chunks if drops == self._drops else {}
 
     def _unsynced(self) -> list[int]:
@@ -243,18 +257,18 @@ class CachedLayer:
         return list(map(int, np.flatnonzero(states == _UNSYNCED)))
 
     async def sync(self) -> None:
-        """Never during a `drop`."""
+        """Make the fetched chunks durable. Never call it during a `drop`."""
 
-        def work() -> None:
+        def flush() -> None:
             if numbers := self._unsynced():
                 durable.sync_gently(self.path)
                 self._mark(numbers, _DURABLE)
 
         self.is_dirty = False
-        await asyncio.to_thread(work)
+        await asyncio.to_thread(flush)
 
     def forget_unsynced(self) -> None:
-        """Blocks. For when the host may have restarted, and nobody is reading."""
+        """Drop the chunks that a host's restart may have lost. It blocks, and nobody may read."""
         if numbers := self._unsynced():
             self._mark(numbers, _ABSENT, sync=True)
             self._punch(numbers)
@@ -265,14 +279,16 @@ class CachedLayer:
                 punch(file.fileno(), first * CHUNK, (end - first) * CHUNK)
 
     def _data_chunks(self) -> range:
-        """The others are needed to open it, and stay for as long as the file does."""
+        """Return the chunks that may be dropped. The others are needed to open the layer."""
         with contextlib.suppress(FormatError):
             return range(1, lsmt.index_range(self.path)[0] // CHUNK)
         return range(0)
 
     def blocks(self) -> Counter[int]:
-        """Blocks. How many bytes dropping each block would free."""
-        sizes, chunks, size = Counter[int](), self._data_chunks(), BLOCK_CHUNKS * CHUNK
+        """Return how many bytes dropping each block would free. This call blocks."""
+        sizes = Counter[int]()
+        chunks = self._data_chunks()
+        size = BLOCK_CHUNKS * CHUNK
         with open(self.path, "rb", buffering=0) as file:
             if os.fstat(file.fileno()).st_nlink > 1:
                 return sizes
@@ -285,7 +301,7 @@ class CachedLayer:
     async def drop(
         self, blocks: Iterable[int], warn_readers: Callable[[], Awaitable[None]]
     ) -> None:
-        """A reader that found a chunk in the map must have been warned before the chunk goes."""
+        """Free some blocks, after `warn_readers` has told all who found them in the map."""
 
         def unmark(numbers: list[int]) -> None:
             if not self._map_path.exists():
@@ -293,15 +309,16 @@ class CachedLayer:
                     partial.write_bytes(bytes([_DURABLE]) * self.count)
             self._mark(numbers, _ABSENT, sync=True)
 
-        async def work(numbers: list[int]) -> None:
+        async def drop_chunks(numbers: list[int]) -> None:
             await _in_thread(unmark, numbers)
             await warn_readers()
             self._drops += 1
             await _in_thread(self._punch, numbers)
 
-        chunks, blocks = await _in_thread(self._data_chunks), sorted(blocks)
+        chunks = await _in_thread(self._data_chunks)
+        blocks = sorted(blocks)
         every = (block * BLOCK_CHUNKS + at for block in blocks for at in range(BLOCK_CHUNKS))
         if numbers := [each for each in every if each in chunks and each not in self._busy]:
-            await asyncio.shield(self._begin(numbers, work))
+            await asyncio.shield(self._begin(numbers, drop_chunks))
         for block in blocks:
             self.used_at.pop(block, None)

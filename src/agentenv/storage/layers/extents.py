@@ -17,23 +17,28 @@ ZERO = -1
 def make_extents(
     offsets: ArrayLike, lengths: ArrayLike, sources: ArrayLike, positions: ArrayLike
 ) -> Extents:
+    """Build extents from their four columns. A scalar stands for a whole column."""
     columns = np.broadcast_arrays(offsets, lengths, sources, positions)
     return np.stack(columns, axis=-1).astype(np.int64, copy=False).reshape(-1, 4)
 
 
 def no_extents() -> Extents:
+    """Return an empty array of extents."""
     return np.empty((0, 4), np.int64)
 
 
 def extents_from_bytes(data: bytes) -> Extents:
+    """Parse extents in blockd's layout."""
     return np.frombuffer(data, np.int64).reshape(-1, 4)
 
 
 def data_size(extents: Extents) -> int:
+    """Return how many bytes the extents cover, not counting zeros."""
     return int(extents[extents[:, SOURCE] != ZERO, LENGTH].sum())
 
 
 def join_neighbours(extents: Extents) -> Extents:
+    """Merge the extents that are adjacent both in the device and in their source."""
     if len(extents) < 2:
         return extents
     left, right = extents[:-1], extents[1:]
@@ -72,20 +77,19 @@ def _overlay(lower: Extents, upper: Extents) -> Extents:
 
 @dataclass(frozen=True)
 class ExtentTable:
-    """Extents, and the paths of the files that their sources count through."""
+    """Extents, and the paths of the files that their source numbers index."""
 
     sources: tuple[str, ...]
     extents: Extents
 
     def moved(self, offset: int) -> "ExtentTable":
-        return (
-            ExtentTable(self.sources, self.extents + np.array([offset, 0, 0, 0]))
-            if offset
-            else self
-        )
+        """Return the table with every extent `offset` bytes further into the device."""
+        if not offset:
+            return self
+        return ExtentTable(self.sources, self.extents + np.array([offset, 0, 0, 0]))
 
     def under(self, offsets: NDArray[np.int64], length: int) -> tuple[Extents, NDArray[np.intp]]:
-        """The data in some ranges of the device, and which range each piece belongs to."""
+        """Return the data in some ranges of the device, and which range each piece belongs to."""
         data = self.extents[self.extents[:, SOURCE] != ZERO]
         firsts = np.searchsorted(data[:, OFFSET] + data[:, LENGTH], offsets, side="right")
         counts = np.searchsorted(data[:, OFFSET], offsets + length) - firsts
@@ -98,7 +102,7 @@ class ExtentTable:
 
 
 def stack(layers: Sequence[ExtentTable]) -> ExtentTable:
-    """Flattens layers, given from the bottom up. The topmost that maps a byte wins."""
+    """Flatten layers, given from the bottom up. The topmost that maps a byte wins."""
     sources: tuple[str, ...] = ()
     merged = no_extents()
     # From the top, since the bottom layer is mostly the largest, and is then walked only once.

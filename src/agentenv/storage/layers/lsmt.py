@@ -2,8 +2,8 @@
 
 import os
 import struct
-from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -30,14 +30,16 @@ _VERSION = 1
 _NO_UUID = b"00000000-0000-0000-0000-000000000000"
 _ENTRY_SIZE = 16
 _ENTRIES_PER_BLOCK = 256
-_MOST_ENTRIES = 1 << 26
+_MAX_ENTRIES = 1 << 26
 _PADDING = (1 << 50) - 1
 # The longest entry that keeps its successor aligned to 4 KiB.
-_LONGEST_ENTRY = 16376 * SECTOR
+_MAX_ENTRY_BYTES = 16376 * SECTOR
 
 
 @dataclass(frozen=True)
 class Index:
+    """The size of a layer's device, and the extents that the layer maps."""
+
     size: int
     extents: Extents
 
@@ -48,14 +50,13 @@ def _block(flags: int, index_offset: int, entries: int, size: int) -> bytes:
 
 
 def _encode(extents: Extents) -> bytes:
-    counts = -(-extents[:, LENGTH] // _LONGEST_ENTRY)
+    counts = -(-extents[:, LENGTH] // _MAX_ENTRY_BYTES)
     entries = np.repeat(extents, counts, axis=0)
-    skipped = (np.arange(len(entries)) - np.repeat(np.cumsum(counts) - counts, counts)) * (
-        _LONGEST_ENTRY
-    )
+    firsts = np.repeat(np.cumsum(counts) - counts, counts)
+    skipped = (np.arange(len(entries)) - firsts) * _MAX_ENTRY_BYTES
     zeroed = entries[:, SOURCE] == ZERO
     offsets = (entries[:, OFFSET] + skipped) // SECTOR
-    lengths = np.minimum(entries[:, LENGTH] - skipped, _LONGEST_ENTRY) // SECTOR
+    lengths = np.minimum(entries[:, LENGTH] - skipped, _MAX_ENTRY_BYTES) // SECTOR
     # Other readers check the position of a zeroed entry too.
     positions = np.where(zeroed, HEADER_SIZE, entries[:, POSITION] + skipped) // SECTOR
 
@@ -67,8 +68,7 @@ def _encode(extents: Extents) -> bytes:
 
 
 def seal(path: Path, index: Index, data_end: int | None = None) -> None:
-    """Makes a layer of a file whose data is in place, moving none of it. The index goes after
-    `data_end`, which by default is the file's end."""
+    """Make a layer of a file whose data is in place: add an index at `data_end`, or at its end."""
     entries = _encode(index.extents)
     with open(path, "r+b") as file:
         end = max(HEADER_SIZE, file.seek(0, os.SEEK_END) if data_end is None else data_end)
@@ -81,17 +81,14 @@ def seal(path: Path, index: Index, data_end: int | None = None) -> None:
         file.truncate()
 
 
-def _checker(path: Path) -> Callable[[object, str], None]:
-    def check(condition: object, problem: str) -> None:
-        if not condition:
-            raise FormatError(f"{path} is not a usable overlaybd layer: {problem}")
-
-    return check
+def _check(path: Path, condition: object, problem: str) -> None:
+    if not condition:
+        raise FormatError(f"{path} is not a usable overlaybd layer: {problem}")
 
 
 def _read_trailer(path: Path) -> tuple[int, int, int]:
-    """The index's offset and length, and the device's size."""
-    check = _checker(path)
+    """Return the index's offset and length, and the device's size."""
+    check = partial(_check, path)
     with open(path, "rb") as file:
         check(file.read(len(MAGIC)) == MAGIC, "it has no LSMT header")
         trailer_offset = file.seek(0, os.SEEK_END) - HEADER_SIZE
@@ -106,17 +103,19 @@ def _read_trailer(path: Path) -> tuple[int, int, int]:
     check(size <= _PADDING * SECTOR, "its size is impossible")
     index_end = index_offset + count * _ENTRY_SIZE
     check(HEADER_SIZE <= index_offset <= index_end <= trailer_offset, "its index is misplaced")
-    check(count <= _MOST_ENTRIES, f"its index has {count} entries")
+    check(count <= _MAX_ENTRIES, f"its index has {count} entries")
     return index_offset, count * _ENTRY_SIZE, size
 
 
 def index_range(path: Path) -> tuple[int, int]:
+    """Return the offset and the length of a layer's index."""
     return _read_trailer(path)[:2]
 
 
 def read_index(path: Path) -> Index:
-    """Checks all that blockd relies on: entries are sorted, disjoint and inside the file."""
-    check, (index_offset, length, size) = _checker(path), _read_trailer(path)
+    """Read an index, and check what blockd relies on: entries are sorted, disjoint, in the file."""
+    check = partial(_check, path)
+    (index_offset, length, size) = _read_trailer(path)
     with open(path, "rb") as file:
         file.seek(index_offset)
         words = np.frombuffer(file.read(length), "<u8").reshape(-1, 2)

@@ -23,16 +23,20 @@ _CACHED_INDEXES = 512
 
 @dataclass(frozen=True)
 class Layer:
+    """A layer's ID, and how many bytes of data it has."""
+
     id: str
     stored_bytes: int
 
 
 def new_layer_id() -> str:
+    """Return a random ID for a layer."""
     return secrets.token_hex(16)
 
 
 @contextlib.contextmanager
 def as_storage_errors(action: str) -> Iterator[None]:
+    """Turn an OSError in the body into a StorageError that says "cannot `action`"."""
     try:
         yield
     except OSError as error:
@@ -40,6 +44,8 @@ def as_storage_errors(action: str) -> Iterator[None]:
 
 
 class LayerStore:
+    """The directory of layer files, each named by its ID."""
+
     def __init__(self, directory: Path, blockd: Blockd) -> None:
         directory.mkdir(exist_ok=True)
         self.blockd = blockd
@@ -49,13 +55,15 @@ class LayerStore:
         self._indexes_lock = threading.Lock()
 
     def path(self, layer_id: str) -> Path:
+        """Return the path of a layer's file."""
         return self._directory / layer_id
 
     def ids(self) -> set[str]:
+        """Return the IDs of all layers that have a file or a map."""
         return {name.removesuffix(MAP) for name in os.listdir(self._directory)}
 
     def index(self, layer_id: str) -> lsmt.Index:
-        """Blocks on first use."""
+        """Return a layer's index. The first call for a layer blocks."""
         with as_storage_errors("read a layer"):
             index = self._indexes.get(layer_id) or lsmt.read_index(self.path(layer_id))
         with self._indexes_lock:
@@ -66,22 +74,21 @@ class LayerStore:
         return index
 
     def table(self, layer_id: str) -> ExtentTable:
-        """Blocks on first use."""
+        """Return a layer's extents with its path. The first call for a layer blocks."""
         return ExtentTable((str(self.path(layer_id)),), self.index(layer_id).extents)
 
     async def create(self, layer_id: str) -> None:
-        """A new, empty file, even if an abandoned copy is still writing to one of that name."""
+        """Create a new, empty file, even if an abandoned copy still writes to one of that name."""
 
-        def work() -> None:
+        def create_file() -> None:
             self.path(layer_id).unlink(missing_ok=True)
             self.path(layer_id).touch(0o600)
 
         with failpoints.step("layer.create"), as_storage_errors("create a layer"):
-            await asyncio.to_thread(work)
+            await asyncio.to_thread(create_file)
 
     async def seal_upper(self, layer_id: str, size: int, changes: Changes) -> Layer:
-        """Adds an index past the end of the disk's data. Until the disk moves to a new upper layer
-        this does it no harm, and can be repeated."""
+        """Add an index past a disk's data. Until the disk moves on, that can be repeated."""
         with failpoints.step("layer.seal_upper"):
             index = lsmt.Index(size, changes.extents)
             with as_storage_errors("seal a layer"):
@@ -99,7 +106,7 @@ class LayerStore:
         baseline: str | None = None,
         background: bool = False,
     ) -> Layer:
-        """Copies what `table` covers into a layer, less what equals the view `baseline`."""
+        """Copy what `table` covers into a layer, less what equals the view `baseline`."""
         with failpoints.step("layer.pack"):
             await self.create(layer_id)
             path = self.path(layer_id)
@@ -115,10 +122,10 @@ class LayerStore:
             return Layer(layer_id, data_size(extents))
 
     async def add_file(self, source: Path) -> Layer:
-        """Takes in a finished layer file that will never change."""
+        """Take in a finished layer file that will never change."""
         layer_id = new_layer_id()
 
-        def work() -> Layer:
+        def link_or_copy() -> Layer:
             try:
                 os.link(source, self.path(layer_id))
             except OSError:
@@ -126,9 +133,10 @@ class LayerStore:
             return Layer(layer_id, data_size(self.index(layer_id).extents))
 
         with as_storage_errors("add a layer"):
-            return await asyncio.to_thread(work)
+            return await asyncio.to_thread(link_or_copy)
 
     async def sync(self, layer_id: str) -> None:
+        """Make a layer's file durable."""
         with failpoints.step("layer.sync"), as_storage_errors("sync a layer"):
             with contextlib.suppress(FileNotFoundError):
                 await asyncio.to_thread(durable.sync, self.path(layer_id + MAP))
@@ -136,7 +144,9 @@ class LayerStore:
             await asyncio.to_thread(durable.sync, self._directory)
 
     async def remove(self, layer_ids: Iterable[str]) -> None:
-        def work(layer_id: str) -> None:
+        """Delete the layers' files, if they exist."""
+
+        def unlink(layer_id: str) -> None:
             # In this order, since a file without its map would pass for whole.
             self.path(layer_id).unlink(missing_ok=True)
             self.path(layer_id + MAP).unlink(missing_ok=True)
@@ -145,4 +155,4 @@ class LayerStore:
 
         with failpoints.step("layer.remove"):
             for layer_id in layer_ids:
-                await asyncio.to_thread(work, layer_id)
+                await asyncio.to_thread(unlink, layer_id)

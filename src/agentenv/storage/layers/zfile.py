@@ -18,16 +18,16 @@ HEADER_SIZE = 512
 _FIELDS = struct.Struct("<24sIIQQQQI4xIBBB5xIB")
 _HEADER_IS_FINAL, _HAS_CHECKSUMS = 8, 16
 _LZ4, _ZSTD = 1, 2
-_LARGEST_BLOCK = 65536
-_MOST_BLOCKS = 1 << 26
+_MAX_BLOCK_BYTES = 65536
+_MAX_BLOCKS = 1 << 26
 _BLOCK_SEED = 100007
 
-# Given an offset and a length.
+# Reads a range of the file, given its offset and its length.
 Read = Callable[[int, int], Awaitable[bytes]]
 
 
 def checksum(data: bytes, seed: int = 0) -> int:
-    """CRC-32C without the usual inversions."""
+    """Return the CRC-32C of `data` without the usual inversions."""
     return int(google_crc32c.extend(seed ^ 0xFFFFFFFF, data)) ^ 0xFFFFFFFF
 
 
@@ -38,6 +38,8 @@ def _check(condition: object, problem: str) -> None:
 
 @dataclass(frozen=True)
 class ZFile:
+    """A ZFile's parameters and jump table."""
+
     # Uncompressed.
     size: int
     _block_size: int
@@ -48,6 +50,7 @@ class ZFile:
 
     @classmethod
     async def open(cls, header: bytes, read: Read, end: int) -> Self:
+        """Read and check the jump table of a ZFile that is `end` bytes long."""
         _check(end >= 2 * HEADER_SIZE, "it is cut short")
         if not _FIELDS.unpack_from(header)[3] & _HEADER_IS_FINAL:
             header = await read(end - HEADER_SIZE, HEADER_SIZE)
@@ -58,9 +61,9 @@ class ZFile:
         _check(magic == MAGIC, "it has no trailer, so it is cut short")
         _check(algorithm in (_LZ4, _ZSTD), f"compression {algorithm} is unknown")
         _check(not uses_dictionary, "it needs a dictionary")
-        _check(block_size and _LARGEST_BLOCK % block_size == 0, f"a block is {block_size} bytes")
+        _check(block_size and _MAX_BLOCK_BYTES % block_size == 0, f"a block is {block_size} bytes")
         _check(count == -(-size // block_size), "its size and its number of blocks disagree")
-        _check(0 < count <= _MOST_BLOCKS, f"it has {count} blocks")
+        _check(0 < count <= _MAX_BLOCKS, f"it has {count} blocks")
         _check(table_offset + 4 * count <= end, "its jump table is misplaced")
         table = await read(table_offset, 4 * count)
         if flags & _HAS_CHECKSUMS:
@@ -70,7 +73,9 @@ class ZFile:
         lengths = np.frombuffer(table, "<u4")
         starts = np.cumsum(np.append([HEADER_SIZE + dictionary_size], lengths), dtype=np.int64)
         _check(starts[-1] <= table_offset, "its blocks overrun")
-        _check(lengths.min() > 0 and lengths.max() <= 2 * _LARGEST_BLOCK, "a block's size is wrong")
+        _check(
+            lengths.min() > 0 and lengths.max() <= 2 * _MAX_BLOCK_BYTES, "a block's size is wrong"
+        )
         return cls(size, block_size, algorithm, blocks_have_sums == 1, starts)
 
     def _blocks(self, offset: int, length: int) -> tuple[int, list[int]]:
@@ -78,12 +83,12 @@ class ZFile:
         return first, self._starts[first : end + 1].tolist()
 
     def span(self, offset: int, length: int) -> tuple[int, int]:
-        """The offset and length of what holds a range, which begins at a multiple of 64 KiB."""
+        """Return the offset and length of the blocks that hold a range aligned to 64 KiB."""
         _, starts = self._blocks(offset, length)
         return starts[0], starts[-1] - starts[0]
 
     def decode(self, offset: int, length: int, span: bytes) -> bytes:
-        """Verifies every checksum that the file has."""
+        """Decompress a range from its `span`, verifying every checksum that the file has."""
         first, starts = self._blocks(offset, length)
         return b"".join(
             self._decode(first + at, span[starts[at] - starts[0] : starts[at + 1] - starts[0]])

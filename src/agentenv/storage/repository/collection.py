@@ -16,17 +16,21 @@ from agentenv.storage.repository.store import HEEDED_SECONDS, NOTICE_SECONDS, Re
 from agentenv.tasks import map_bounded
 
 _AT_ONCE = 32
-_LARGEST_NOTICE = 100_000
+_MAX_NOTICE_KEYS = 100_000
 _DAY = 24 * 3600
 
 
-class _Needs(NamedTuple):
+class _References(NamedTuple):
+    """The objects that a commit refers to, and when it expires."""
+
     keys: tuple[str, ...]
     expires_at: int | None
 
 
 @dataclass
 class Report:
+    """What a garbage collection has deleted."""
+
     # The size of each object, by its key.
     deleted: dict[str, int] = field(default_factory=dict)
     # False if it ran out of time.
@@ -34,79 +38,91 @@ class Report:
 
 
 class GarbageCollection:
+    """One garbage collection of a repository."""
+
     def __init__(
         self, repository: Repository, silence_days: float, gone: Iterable[str] = ()
     ) -> None:
-        """A node no longer keeps anything if it has been silent for so long, or is `gone`."""
+        """Prepare to ignore the pins of nodes that are `gone`, or silent for `silence_days`."""
         self._gone = {documents.NODES + node_id for node_id in gone}
-        self._repository, self._silence = repository, silence_days * _DAY
-        self._known: dict[tuple[str, str], _Needs] = {}
+        self._repository = repository
+        self._silence = silence_days * _DAY
+        self._known: dict[tuple[str, str], _References] = {}
 
     async def _list(self, prefix: str) -> list[Entry]:
         return [entry async for entry in self._repository.objects.list(prefix)]
 
-    async def _needs(self, entry: Entry) -> _Needs:
+    async def _references(self, entry: Entry) -> _References:
         if (entry.key, entry.etag) not in self._known:
             with prefix_errors("nothing more is deleted, since this may need any layer"):
                 commit = await self._repository.load(entry.key, Commit)
             if not commit:
-                return _Needs((), None)
+                return _References((), None)
             keys = documents.TRACES + commit.snapshot_id, *(each.key for each in commit.packed)
-            self._known[entry.key, entry.etag] = _Needs(keys, commit.expires_at)
+            self._known[entry.key, entry.etag] = _References(keys, commit.expires_at)
         return self._known[entry.key, entry.etag]
 
     async def garbage(self) -> dict[str, int]:
-        """The order matters. A node is written before its pins, and a pin outlasts the writing of
-        any commit that needs it."""
-        now, needed = time.time(), set[str]()
-        pins, nodes = await self._list(documents.PINS), await self._list(documents.NODES)
-        doomed = [
+        """Return the size of each object that nothing refers to, by its key.
+
+        The order of the listings matters. A node is written before its pins, and a pin outlasts the
+        writing of any commit that needs it.
+        """
+        now = time.time()
+        needed = set[str]()
+        pins = await self._list(documents.PINS)
+        nodes = await self._list(documents.NODES)
+        garbage = [
             entry
             for entry in nodes
             if entry.modified < now - self._silence or entry.key in self._gone
         ]
-        living = {entry.key.removeprefix(documents.NODES) for entry in set(nodes) - set(doomed)}
+        living = {entry.key.removeprefix(documents.NODES) for entry in set(nodes) - set(garbage)}
         for entry in pins:
             digest, node_id = documents.pin_of(entry.key)
             if node_id in living:
                 needed.add(documents.LAYERS + digest)
             else:
-                doomed.append(entry)
+                garbage.append(entry)
 
-        commits, turns = (
-            await self._list(documents.TEMPLATES),
-            await self._list(documents.SANDBOXES),
-        )
-        commits += [entry for entry in turns if documents.is_commit(entry.key)]
-        needs = await map_bounded(self._needs, commits, _AT_ONCE)
+        commits = await self._list(documents.TEMPLATES)
+        ownership = await self._list(documents.SANDBOXES)
+        commits += [entry for entry in ownership if documents.is_commit(entry.key)]
+        needs = await map_bounded(self._references, commits, _AT_ONCE)
         for entry, (keys, expires_at) in zip(commits, needs, strict=True):
             if expires_at is not None and expires_at <= now * 10**6:
-                doomed.append(entry)
+                garbage.append(entry)
             else:
                 needed.update(keys)
-        # Without its mark, what a sandbox was before it was taken would pass for its present.
-        offered = {turn.sandbox_id for entry in commits if (turn := OwnershipRecord.of(entry.key))}
-        for entry in turns:
-            turn = OwnershipRecord.of(entry.key)
-            if turn and turn.node_id not in living and turn.sandbox_id not in offered:
-                doomed += [entry] * (entry.modified < now - self._silence)
+        # A `taken` record stays while an older commit does, which would else pass for the latest.
+        records = filter(None, (OwnershipRecord.of(entry.key) for entry in commits))
+        paused = {record.sandbox_id for record in records}
+        for entry in ownership:
+            record = OwnershipRecord.of(entry.key)
+            is_orphan = record and record.node_id not in living and record.sandbox_id not in paused
+            if is_orphan and entry.modified < now - self._silence:
+                garbage.append(entry)
 
         for prefix in (documents.LAYERS, documents.TRACES):
-            doomed += [entry for entry in await self._list(prefix) if entry.key not in needed]
+            garbage += [entry for entry in await self._list(prefix) if entry.key not in needed]
         for prefix, seconds in ((PARTIAL, _DAY), (documents.COLLECTIONS, HEEDED_SECONDS)):
-            doomed += [each for each in await self._list(prefix) if each.modified < now - seconds]
-        return {entry.key: entry.size for entry in doomed}
+            garbage += [each for each in await self._list(prefix) if each.modified < now - seconds]
+        return {entry.key: entry.size for entry in garbage}
 
     async def run(self) -> Report:
-        report, doomed = Report(), list(await self.garbage())
-        for start in range(0, len(doomed), _LARGEST_NOTICE):
-            await self._delete(doomed[start : start + _LARGEST_NOTICE], report)
+        """Delete the garbage, after announcing it to writers in a notice."""
+        report = Report()
+        garbage = list(await self.garbage())
+        for start in range(0, len(garbage), _MAX_NOTICE_KEYS):
+            await self._delete(garbage[start : start + _MAX_NOTICE_KEYS], report)
         return report
 
     async def _delete(self, keys: list[str], report: Report) -> None:
-        objects, notice = self._repository.objects, documents.COLLECTIONS + secrets.token_hex(16)
+        objects = self._repository.objects
+        notice = documents.COLLECTIONS + secrets.token_hex(16)
         # By the wall clock, which also runs while a machine sleeps.
-        deadline, unanswered = time.time() + NOTICE_SECONDS, set[str]()
+        deadline = time.time() + NOTICE_SECONDS
+        unanswered = set[str]()
 
         async def delete(key: str) -> None:
             if time.time() > deadline:
@@ -115,16 +131,17 @@ class GarbageCollection:
             unanswered.add(key)
             await objects.delete(key)
             unanswered.remove(key)
-            report.deleted[key] = still[key]
+            report.deleted[key] = sizes[key]
 
         try:
             await self._repository.save(notice, Notice(keys=frozenset(keys)))
-            still = await self.garbage()
-            keys = [key for key in keys if key in still]
-            # So that no commit is ever left without its layers.
-            for wave in (False, True):
-                chosen = [key for key in keys if key.startswith(documents.LAYERS) == wave]
-                await map_bounded(delete, chosen, _AT_ONCE)
+            sizes = await self.garbage()
+            keys = [key for key in keys if key in sizes]
+            # Layers go last, so that no commit is ever left without its layers.
+            layers = [key for key in keys if key.startswith(documents.LAYERS)]
+            others = [key for key in keys if not key.startswith(documents.LAYERS)]
+            await map_bounded(delete, others, _AT_ONCE)
+            await map_bounded(delete, layers, _AT_ONCE)
         except (AenvError, asyncio.CancelledError):
             # A delete that has not been answered may yet be carried out.
             await self._repository.save(notice, Notice(keys=frozenset(unanswered)))

@@ -9,6 +9,8 @@ from typing import NamedTuple, Protocol
 
 
 class Entry(NamedTuple):
+    """An object in a listing."""
+
     key: str
     size: int
     # Unix seconds, by the backend's clock.
@@ -18,21 +20,22 @@ class Entry(NamedTuple):
 
 
 class ObjectStore(Protocol):
-    """A key is lower-case words with slashes between them. Its `str` names it for people."""
+    """A backend. Keys are lower-case words joined by slashes. Its `str` names it in messages."""
 
     async def read(self, key: str, start: int = 0, length: int | None = None) -> bytes:
-        """A negative `start` counts from the end. Raises NotFound. A short object gives less."""
+        """Read up to `length` bytes, or raise NotFound. A negative `start` counts from the end."""
 
-    async def exists(self, key: str) -> bool: ...
+    async def exists(self, key: str) -> bool:
+        """Return whether there is an object under `key`."""
 
     async def write(self, key: str, content: bytes) -> None:
-        """Whole and durable, or not at all."""
+        """Write an object atomically and durably."""
 
-    async def upload(self, key: str, pieces: AsyncIterator[bytes], most_bytes: int) -> None:
-        """Like `write`, for what is too large to hold."""
+    async def upload(self, key: str, pieces: AsyncIterator[bytes], max_bytes: int) -> None:
+        """Write an object that is too large to hold in memory, atomically and durably."""
 
     async def delete(self, key: str) -> None:
-        """Harmless if there is none."""
+        """Delete an object, if it exists."""
 
     def list(self, prefix: str, after: str = "") -> AsyncGenerator[Entry, None]:
-        """All under a prefix that ends in a slash, in the order of their keys."""
+        """Yield the objects under a prefix that ends in a slash, in the order of their keys."""

@@ -30,23 +30,24 @@ _BATCH = 64
 # Fewer bytes than this between two wanted chunks cost less than another request.
 _GAP = 512 << 10
 _ATTEMPTS = 4
-# Guests wait for the first, and so never queue behind an upload.
+# Guests wait for unpacking, so it has its own threads and never queues behind an upload.
 _unpacking = ThreadPoolExecutor(max(2, CPUS), "unpacking")
 _packing = ThreadPoolExecutor(max(1, CPUS // 4), "packing")
 
 
-async def _on(threads: ThreadPoolExecutor, work: Callable[..., T], *arguments: object) -> T:
+async def _run_in(threads: ThreadPoolExecutor, work: Callable[..., T], *arguments: object) -> T:
     return await asyncio.wrap_future(threads.submit(work, *arguments))
 
 
 def _digest(size: int, rows: NDArray[Any]) -> str:
-    """Of the content alone, however it was compressed."""
+    """Return a layer's digest, which depends on its content and not on its compression."""
     parts = size.to_bytes(8, "little"), rows["number"].tobytes(), rows["hash"].tobytes()
     return blake3(b"".join(parts)).hexdigest()
 
 
 def _used_chunks(path: Path) -> list[int]:
-    size, extents = path.stat().st_size, lsmt.read_index(path).extents
+    size = path.stat().st_size
+    extents = lsmt.read_index(path).extents
     extents = extents[extents[:, SOURCE] != ZERO]
     edges = np.zeros(size // CHUNK + 2, np.int64)
     np.add.at(edges, extents[:, POSITION] // CHUNK, 1)
@@ -66,25 +67,29 @@ def _read(path: Path, numbers: Sequence[int]) -> list[bytes]:
 
 
 class Outgoing:
-    """A whole layer's file, hashed."""
+    """A whole layer's file that has been hashed, and is ready to be uploaded."""
 
     def __init__(self, path: Path, size: int, rows: NDArray[Any]) -> None:
-        self._path, self._rows = path, rows
+        self._path = path
+        self._rows = rows
         self.packed = Packed(digest=_digest(size, rows), size=size, chunks=len(rows))
 
     @classmethod
     async def of(cls, path: Path) -> Self:
+        """Hash the layer at `path`."""
+
         def measure(numbers: Sequence[int]) -> NDArray[Any]:
             chunks = zip(numbers, _read(path, numbers), strict=True)
             rows = [(n, 0, list(blake3(data).digest())) for n, data in chunks if data != _ZEROS]
             return np.array(rows, _ROW)
 
-        numbers = await _on(_packing, _used_chunks, path)
-        parts = [await _on(_packing, measure, batch) for batch in _batches(numbers)]
+        numbers = await _run_in(_packing, _used_chunks, path)
+        parts = [await _run_in(_packing, measure, batch) for batch in _batches(numbers)]
         return cls(path, os.stat(path).st_size, np.concatenate(parts))
 
     def _compress(self, places: Sequence[int]) -> bytes:
-        compressor, rows = zstandard.ZstdCompressor(1), self._rows[places[0] : places[-1] + 1]
+        compressor = zstandard.ZstdCompressor(1)
+        rows = self._rows[places[0] : places[-1] + 1]
         frames = []
         for row, data in zip(rows, _read(self._path, rows["number"].tolist()), strict=True):
             if blake3(data).digest() != row["hash"].tobytes():
@@ -94,20 +99,23 @@ class Outgoing:
         return b"".join(frames)
 
     async def upload(self, objects: ObjectStore) -> None:
+        """Compress the layer and write it to the repository."""
+
         async def pieces() -> AsyncIterator[bytes]:
             for places in _batches(range(len(self._rows))):
-                yield await _on(_packing, self._compress, places)
+                yield await _run_in(_packing, self._compress, places)
             yield self._rows.tobytes() + blake3(self._rows.tobytes()).digest()
 
-        most = len(self._rows) * (CHUNK + _ROW.itemsize) + CHECKSUM_SIZE
-        await objects.upload(self.packed.key, pieces(), most)
+        max_bytes = len(self._rows) * (CHUNK + _ROW.itemsize) + CHECKSUM_SIZE
+        await objects.upload(self.packed.key, pieces(), max_bytes)
 
 
 class Pack:
-    """Reads one. Whatever it returns has been checked against the digest."""
+    """A reader of a layer's object. All that it returns has been checked against the digest."""
 
     def __init__(self, objects: ObjectStore, packed: Packed) -> None:
-        self.packed, self._objects = packed, objects
+        self.packed = packed
+        self._objects = objects
         self._rows: NDArray[Any] | None = None
         self._numbers, self._ends = np.empty(0, np.int64), np.empty(0, np.int64)
         self._loading = asyncio.Lock()
@@ -123,20 +131,23 @@ class Pack:
         return rows if _digest(self.packed.size, rows) == self.packed.digest else None
 
     async def load(self, *, instead_of: object = None) -> NDArray[Any]:
+        """Return the table of chunks. It is fetched once, or again if `instead_of` is stale."""
         async with self._loading:
             if self._rows is not None and self._rows is not instead_of:
                 return self._rows
             length = self.packed.chunks * _ROW.itemsize + CHECKSUM_SIZE
             for _ in range(_ATTEMPTS):
                 tail = await self._objects.read(self.packed.key, -length)
-                if (rows := await _on(_unpacking, self._parse, tail)) is not None:
-                    self._rows, self._numbers = rows, rows["number"].astype(np.int64)
+                rows = await _run_in(_unpacking, self._parse, tail)
+                if rows is not None:
+                    self._rows = rows
+                    self._numbers = rows["number"].astype(np.int64)
                     self._ends = np.cumsum(rows["length"], dtype=np.int64)
                     return rows
         raise self._damaged("its table's hash is wrong")
 
     async def stored(self, numbers: Sequence[int] | None = None) -> list[int]:
-        """Those of the chunks, or of all, that are not zeros."""
+        """Return which of the chunks (by default all) are stored. The others are zeros."""
         await self.load()
         if numbers is None:
             return list(map(int, self._numbers))
@@ -147,31 +158,28 @@ class Pack:
         return np.searchsorted(self._numbers, numbers)
 
     async def are_sound(self, chunks: Mapping[int, bytes]) -> bool:
+        """Return whether chunks that came from elsewhere have the right hashes."""
         hashes = (await self.load())["hash"][self._places(list(chunks))].tobytes()
         digests = (blake3(data).digest() for data in chunks.values())
-        return await _on(_unpacking, b"".join, digests) == hashes
+        return await _run_in(_unpacking, b"".join, digests) == hashes
 
     async def read(self, numbers: Sequence[int]) -> dict[int, bytes]:
-        """For stored ones, in order."""
-        found, rows = dict[int, bytes](), await self.load()
+        """Fetch stored chunks, given by their numbers in ascending order."""
+        found = dict[int, bytes]()
+        rows = await self.load()
         for attempt in range(_ATTEMPTS):
             if attempt == _ATTEMPTS // 2:
                 # Another node may have uploaded it at the same time, compressed otherwise.
                 rows = await self.load(instead_of=rows)
             places = self._places([number for number in numbers if number not in found])
             starts = self._ends[places] - rows["length"][places]
-            cuts = [
-                0,
-                *np.flatnonzero(starts[1:] - self._ends[places[:-1]] > _GAP) + 1,
-                len(places),
+            cuts = np.flatnonzero(starts[1:] - self._ends[places[:-1]] > _GAP) + 1
+            reads = [
+                self._read_run(rows[places[first:end]], starts[first:end].tolist())
+                for first, end in itertools.pairwise([0, *cuts, len(places)])
+                if first < end
             ]
-            for part in await gather_all(
-                *(
-                    self._read_run(rows[places[first:end]], starts[first:end].tolist())
-                    for first, end in itertools.pairwise(cuts)
-                    if first < end
-                )
-            ):
+            for part in await gather_all(*reads):
                 found |= part
             if len(found) == len(numbers):
                 return found
@@ -182,7 +190,8 @@ class Pack:
         span = await self._objects.read(self.packed.key, starts[0], length)
 
         def unpack() -> dict[int, bytes]:
-            decompressor, found = zstandard.ZstdDecompressor(), {}
+            decompressor = zstandard.ZstdDecompressor()
+            found = {}
             for row, start in zip(rows, starts, strict=True):
                 data = span[start - starts[0] : start - starts[0] + int(row["length"])]
                 try:
@@ -194,4 +203,4 @@ class Pack:
                     found[int(row["number"])] = data
             return found
 
-        return await _on(_unpacking, unpack)
+        return await _run_in(_unpacking, unpack)

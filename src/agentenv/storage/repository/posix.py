@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import functools
 import itertools
 import os
 import secrets
@@ -23,12 +24,14 @@ PARTIAL = "partial/"
 
 _PAGE = 1000
 _ATTEMPTS = 100
-_LEFT_FREE = 1 << 30
+_MIN_FREE_BYTES = 1 << 30
 # Not the shared threads: a file server that hangs would take them all.
 _threads = ThreadPoolExecutor(32, "repository")
 
 
 class Directory:
+    """An `ObjectStore` that keeps each object in a file."""
+
     def __init__(self, root: Path) -> None:
         self._root = root
 
@@ -41,39 +44,42 @@ class Directory:
         except OSError as error:
             raise RepositoryUnreachable(f"the repository {self} failed: {error}") from error
 
-    def _check_is_there(self) -> None:
-        """A file system that has been unmounted must not pass for an empty repository."""
+    def _check_is_mounted(self) -> None:
+        """Raise if the file system is unmounted, which must not pass for an empty repository."""
         (self._root / PARTIAL).stat()
 
     async def read(self, key: str, start: int = 0, length: int | None = None) -> bytes:
-        def work() -> bytes:
+        """Read a range of an object's file."""
+
+        def read_file() -> bytes:
             try:
                 with open(self._root / key, "rb") as file:
                     file.seek(start if start >= 0 else max(0, file.seek(0, os.SEEK_END) + start))
                     return file.read(length)
             except FileNotFoundError:
-                self._check_is_there()
+                self._check_is_mounted()
                 raise NotFound(f"the repository has no {key}") from None
 
-        return await self._run(work)
+        return await self._run(read_file)
 
     async def exists(self, key: str) -> bool:
+        """Return whether an object's file exists."""
         with contextlib.suppress(NotFound):
             await self.read(key, 0, 0)
             return True
         return False
 
     async def open(self, *, create: bool) -> bool:
-        """Whether it is there."""
+        """Return whether the repository exists, after creating it if asked to."""
 
-        def work() -> bool:
+        def open_root() -> bool:
             if create:
                 self._root.mkdir(0o700, parents=True, exist_ok=True)
                 (self._root / PARTIAL).mkdir(exist_ok=True)
                 durable.sync(self._root.parent)
             return (self._root / PARTIAL).exists()
 
-        return await self._run(work)
+        return await self._run(open_root)
 
     @contextlib.contextmanager
     def _draft(self) -> Iterator[BinaryIO]:
@@ -101,37 +107,43 @@ class Directory:
                 durable.sync(self._root / directory)
 
     async def write(self, key: str, content: bytes) -> None:
-        def work() -> None:
+        """Write a file under `partial/`, sync it, and rename it into place."""
+
+        def write_file() -> None:
             with self._draft() as draft:
                 draft.write(content)
                 self._commit(draft, key)
 
         with failpoints.step(f"repository.write.{key.partition('/')[0]}"):
-            await self._run(work)
+            await self._run(write_file)
 
-    async def upload(self, key: str, pieces: AsyncIterator[bytes], most_bytes: int) -> None:
+    async def upload(self, key: str, pieces: AsyncIterator[bytes], max_bytes: int) -> None:
+        """Write a large file as `write` does, unless that would nearly fill the disk."""
         # It may be the disk that guests write to.
         with failpoints.step(f"repository.upload.{key.partition('/')[0]}"):
             disk = await self._run(lambda: shutil.disk_usage(self._root))
-            if disk.free < most_bytes + min(_LEFT_FREE, disk.total // 10):
+            if disk.free < max_bytes + min(_MIN_FREE_BYTES, disk.total // 10):
                 raise RepositoryUnreachable(f"the repository {self} has too little room for {key}")
             stack = contextlib.ExitStack()
             try:
                 draft = await self._run(lambda: stack.enter_context(self._draft()))
                 async for piece in pieces:
-                    await self._run(lambda piece=piece: draft.write(piece))  # type: ignore[misc]
+                    await self._run(functools.partial(draft.write, piece))
                 await self._run(lambda: self._commit(draft, key))
             finally:
                 await self._run(stack.close)
 
     async def delete(self, key: str) -> None:
-        def work() -> None:
-            self._check_is_there()
+        """Delete an object's file, and the directories that this leaves empty."""
+
+        def delete_file() -> None:
+            self._check_is_mounted()
             (self._root / key).unlink(missing_ok=True)
             for directory in Path(key).parents:
                 try:
                     if len(directory.parts) < 2:
-                        return durable.sync(self._root / directory)
+                        durable.sync(self._root / directory)
+                        break
                     (self._root / directory).rmdir()
                 except FileNotFoundError:
                     continue
@@ -141,17 +153,17 @@ class Directory:
                     with contextlib.suppress(FileNotFoundError):
                         durable.sync(self._root / directory)
                     break
-            return None
 
         with failpoints.step(f"repository.delete.{key.partition('/')[0]}"):
-            await self._run(work)
+            await self._run(delete_file)
 
     def _walk(self, prefix: str, after: str) -> Iterator[Entry]:
         try:
-            with os.scandir(self._root / prefix) as members:
-                keys = sorted(prefix + each.name + "/" * each.is_dir() for each in members)
+            with os.scandir(self._root / prefix) as files:
+                keys = sorted(prefix + file.name + ("/" if file.is_dir() else "") for file in files)
         except FileNotFoundError:
-            return self._check_is_there()
+            self._check_is_mounted()
+            return
         for key in keys:
             if key.endswith("/"):
                 if key > after or after.startswith(key):
@@ -161,10 +173,11 @@ class Directory:
                     status = (self._root / key).stat()
                     etag = f"{status.st_ino}-{status.st_mtime_ns}"
                     yield Entry(key, status.st_size, status.st_mtime, etag)
-        return None
 
     async def list(self, prefix: str, after: str = "") -> AsyncGenerator[Entry, None]:
-        entries, page = self._walk(prefix, after), None
+        """Yield the files under a prefix whose keys come after `after`, in order."""
+        entries = self._walk(prefix, after)
+        page = None
         while page is None or len(page) == _PAGE:
             page = await self._run(lambda: tuple(itertools.islice(entries, _PAGE)))
             for entry in page:

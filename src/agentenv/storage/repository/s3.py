@@ -22,15 +22,18 @@ from agentenv.errors import ConfigError, NotFound, RepositoryAccessDenied, Repos
 from agentenv.storage.repository.objects import Entry
 
 _PART = 8 << 20
-_MOST_PARTS = 9000
+_MAX_PARTS = 9000
 _PROCESS_SECONDS = 60
-_DOUBTED_REFUSALS = 2
-# Short, since whoever can wait tries again.
+_RETRIES_WHEN_DENIED = 2
+# Few retries, since each caller that can afford to wait tries again itself.
 _RETRY: Any = {
     "max_retries": 4,
     "retry_timeout": timedelta(seconds=10),
-    "backoff": {"init_backoff": timedelta(seconds=0.05), "max_backoff": timedelta(seconds=1)}
-    | {"base": 2},
+    "backoff": {
+        "init_backoff": timedelta(seconds=0.05),
+        "max_backoff": timedelta(seconds=1),
+        "base": 2,
+    },
 }
 _CLIENT: Any = {
     "connect_timeout": timedelta(seconds=5),
@@ -40,8 +43,9 @@ _CLIENT: Any = {
 
 
 def _profile() -> dict[str, str]:
-    """As the AWS command line reads its two files."""
-    name, found = os.environ.get("AWS_PROFILE", "default"), dict[str, str]()
+    """Read the current profile from the AWS command line's two files."""
+    name = os.environ.get("AWS_PROFILE", "default")
+    found = dict[str, str]()
     for variable, usual, section in (
         ("AWS_CONFIG_FILE", "config", name if name == "default" else f"profile {name}"),
         ("AWS_SHARED_CREDENTIALS_FILE", "credentials", name),
@@ -61,12 +65,12 @@ def _run_process(command: str) -> dict[str, Any]:
         ran = subprocess.run(
             shlex.split(command), stdout=subprocess.PIPE, timeout=_PROCESS_SECONDS, check=True
         )
-        said = json.loads(ran.stdout)
-        expiry = said.get("Expiration")
+        output = json.loads(ran.stdout)
+        expiry = output.get("Expiration")
         return {
-            "access_key_id": said["AccessKeyId"],
-            "secret_access_key": said["SecretAccessKey"],
-            "token": said.get("SessionToken"),
+            "access_key_id": output["AccessKeyId"],
+            "secret_access_key": output["SecretAccessKey"],
+            "token": output.get("SessionToken"),
             "expires_at": datetime.fromisoformat(expiry) if expiry else None,
         }
     except (OSError, subprocess.SubprocessError, ValueError, KeyError, AttributeError) as error:
@@ -74,7 +78,7 @@ def _run_process(command: str) -> dict[str, Any]:
 
 
 def _credentials(settings: OssSettings, profile: dict[str, str]) -> dict[str, Any]:
-    """With none from here, obstore looks at AWS_*, web identity, the container and the instance."""
+    """Return obstore's options for credentials. With none, it searches the environment itself."""
     keys = settings.access_key_id, settings.access_key_secret, settings.security_token
     command = settings.credential_process
     if not (keys[0] or command or "AWS_ACCESS_KEY_ID" in os.environ):
@@ -98,13 +102,16 @@ def _credentials(settings: OssSettings, profile: dict[str, str]) -> dict[str, An
 
 def _summary(error: Exception) -> str:
     text = str(error).partition("\n\nDebug source")[0]
-    said = re.findall(r"<(?:Code|Message)>([^<]*)", text)
-    return ascii(": ".join(said) or " ".join(text.split())[:400])[1:-1]
+    message = re.findall(r"<(?:Code|Message)>([^<]*)", text)
+    return ascii(": ".join(message) or " ".join(text.split())[:400])[1:-1]
 
 
 class Bucket:
+    """An `ObjectStore` in an S3 bucket."""
+
     def __init__(self, settings: OssSettings) -> None:
-        profile, prefix = _profile(), settings.prefix.strip("/")
+        profile = _profile()
+        prefix = settings.prefix.strip("/")
         self._name = f"s3://{settings.bucket}/{prefix}".rstrip("/")
         # Not every service takes obstore's bulk delete.
         options: dict[str, Any] = _credentials(settings, profile) | {"disable_bulk_delete": True}
@@ -138,15 +145,16 @@ class Bucket:
         try:
             yield
         except (BaseError, OSError) as error:
-            said = _summary(error)
-            if isinstance(error, FileNotFoundError) and key and "NoSuchBucket" not in said:
+            message = _summary(error)
+            if isinstance(error, FileNotFoundError) and key and "NoSuchBucket" not in message:
                 raise NotFound(f"the repository has no {key}") from None
             is_denied = isinstance(error, PermissionDeniedError | UnauthenticatedError)
             if is_denied or re.search("40[0134] |credential_process", str(error)):
-                raise RepositoryAccessDenied(f"the repository {self} refuses: {said}") from None
-            raise RepositoryUnreachable(f"the repository {self} failed: {said}") from None
+                raise RepositoryAccessDenied(f"the repository {self} refuses: {message}") from None
+            raise RepositoryUnreachable(f"the repository {self} failed: {message}") from None
 
     async def read(self, key: str, start: int = 0, length: int | None = None) -> bytes:
+        """Get a range of an object."""
         options: Any = {"range": (start, start + length)} if length else {}
         if start and not length:
             options = {"range": {"suffix": -start} if start < 0 else {"offset": start}}
@@ -160,37 +168,44 @@ class Bucket:
         return b""
 
     async def exists(self, key: str) -> bool:
+        """Return whether an object exists, by a HEAD request."""
         with contextlib.suppress(NotFound), self._translating(key):
             await obstore.head_async(self._store, key)
             return True
         return False
 
     async def write(self, key: str, content: bytes) -> None:
+        """Put an object in one request."""
+
         async def put() -> None:
             with self._translating():
                 await obstore.put_async(self._store, key, content, use_multipart=False)
 
         # MinIO can deny a write while it removes the directory that a deleted neighbour has left.
-        for _ in range(_DOUBTED_REFUSALS):
+        for _ in range(_RETRIES_WHEN_DENIED):
             with contextlib.suppress(RepositoryAccessDenied):
-                return await put()
-        return await put()
+                await put()
+                return
+        await put()
 
-    async def upload(self, key: str, pieces: AsyncIterator[bytes], most_bytes: int) -> None:
-        if most_bytes <= _PART:
-            return await self.write(key, b"".join([piece async for piece in pieces]))
-        part = max(_PART, most_bytes // _MOST_PARTS)
+    async def upload(self, key: str, pieces: AsyncIterator[bytes], max_bytes: int) -> None:
+        """Put an object, in several parts if it is large."""
+        if max_bytes <= _PART:
+            await self.write(key, b"".join([piece async for piece in pieces]))
+            return
+        part = max(_PART, max_bytes // _MAX_PARTS)
         with self._translating():
             await obstore.put_async(self._store, key, pieces, chunk_size=part, max_concurrency=4)
-        return None
 
     async def delete(self, key: str) -> None:
+        """Delete an object, if it exists."""
         with contextlib.suppress(NotFound), self._translating(key):
             await obstore.delete_async(self._store, key)
 
     async def list(self, prefix: str, after: str = "") -> AsyncGenerator[Entry, None]:
+        """Yield the objects under a prefix whose keys come after `after`, in order."""
         with self._translating():
             async for page in obstore.list(self._store, prefix, offset=after or None):
-                for each in page:
-                    modified = each["last_modified"].timestamp()
-                    yield Entry(each["path"], each["size"], modified, each["e_tag"] or "")
+                for item in page:
+                    modified = item["last_modified"].timestamp()
+                    yield Entry(item["path"], item["size"], modified, item["e_tag"] or "")

@@ -36,11 +36,14 @@ _POLL_SECONDS = 0.5
 
 
 class Repository:
+    """The documents in an object store."""
+
     def __init__(self, objects: ObjectStore) -> None:
         self.objects = objects
 
     @classmethod
     def of(cls, settings: Settings) -> Self:
+        """Return the repository that the settings describe."""
         if settings.snapshot.repository_backend == "posix_fs":
             return cls(Directory(settings.snapshot_store / "repository"))
         from agentenv.storage.repository.s3 import Bucket
@@ -48,10 +51,11 @@ class Repository:
         return cls(Bucket(settings.backend.oss))
 
     async def identities(self, *, create: bool) -> list[str]:
-        """It has several if nodes made it at once."""
+        """Return the repository's IDs. It has several if nodes created it at the same time."""
         if isinstance(self.objects, Directory) and not await self.objects.open(create=create):
             return []
-        if not (keys := await self.keys(IDENTITY)) and create:
+        keys = await self.keys(IDENTITY)
+        if create and not keys:
             await self.save(IDENTITY + secrets.token_hex(16), Document())
             keys = await self.keys(IDENTITY)
         for key in keys:
@@ -59,12 +63,16 @@ class Repository:
         return [key.removeprefix(IDENTITY) for key in keys]
 
     async def keys(self, prefix: str) -> list[str]:
+        """Return all keys under a prefix, in order."""
         return [entry.key async for entry in self.objects.list(prefix)]
 
     async def load(self, key: str, kind: type[D]) -> D | None:
-        return found[0] if (found := await self.load_edition(key, kind)) else None
+        """Return the document under `key`, or None if there is none."""
+        found = await self.load_edition(key, kind)
+        return found[0] if found else None
 
     async def load_edition(self, key: str, kind: type[D]) -> tuple[D, str] | None:
+        """Return a document and its edition, or None. A damaged one is read again."""
         attempts = _ATTEMPTS
         while True:
             try:
@@ -73,21 +81,24 @@ class Repository:
             except NotFound:
                 return None
             except ChecksumMismatch:
-                if not (attempts := attempts - 1):
+                attempts -= 1
+                if not attempts:
                     raise
 
     async def edition(self, key: str) -> str | None:
+        """Return a document's edition without reading the rest, or None if there is none."""
         with contextlib.suppress(NotFound):
             return (await self.objects.read(key, 0, CHECKSUM_SIZE)).hex()
         return None
 
     async def save(self, key: str, document: Document) -> str:
-        """Returns its edition."""
-        await self.objects.write(key, content := document.encode(key))
+        """Write a document, and return its edition."""
+        content = document.encode(key)
+        await self.objects.write(key, content)
         return content[:CHECKSUM_SIZE].hex()
 
     async def replace(self, key: str, document: Document) -> str:
-        """For a key whose last document a collection may have found expired."""
+        """Save a document under a key that a collection may be deleting as expired."""
         while True:
             edition = await self.save(key, document)
             await self.wait_for_collections([key])
@@ -95,8 +106,10 @@ class Repository:
                 return edition
 
     async def wait_for_collections(self, keys: Collection[str] | None) -> None:
-        """Until none that is under way means to delete one of these, or with None, anything. Those
-        that are there afterwards stay for as long as the caller's reference does."""
+        """Wait until no collection means to delete one of `keys`, or with None, anything.
+
+        Objects that exist afterwards stay for as long as the caller's reference to them does.
+        """
         deadline = time.monotonic() + _WAIT_SECONDS
         for entry in [each async for each in self.objects.list(COLLECTIONS)]:
             if entry.modified < time.time() - HEEDED_SECONDS:

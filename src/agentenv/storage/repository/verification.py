@@ -18,6 +18,8 @@ _AT_ONCE = 4
 
 @dataclass
 class VerificationReport:
+    """How much a verification has checked, and the problems that it found."""
+
     commits: int = 0
     layers: int = 0
     chunks: int = 0
@@ -25,42 +27,43 @@ class VerificationReport:
 
 
 async def verify(repository: Repository, describe: Callable[[Commit], str]) -> VerificationReport:
-    """`describe` names a commit, and raises FormatError if its manifest is unsound."""
-    findings, users = VerificationReport(), defaultdict[Packed, dict[str, str]](dict)
+    """Check the repository. `describe` names a commit, or raises FormatError if it is unsound."""
+    report = VerificationReport()
+    users = defaultdict[Packed, dict[str, str]](dict)
 
     async def check_commit(key: str) -> None:
         try:
-            if (commit := await repository.load(key, Commit)) and not commit.has_expired:
-                findings.commits += 1
+            commit = await repository.load(key, Commit)
+            if commit and not commit.has_expired:
+                report.commits += 1
                 name = describe(commit)
                 for packed in commit.packed:
                     users[packed][key] = name
         except FormatError as error:
-            findings.problems.append(str(error) if key in str(error) else f"{key}: {error}")
+            report.problems.append(str(error) if key in str(error) else f"{key}: {error}")
 
     async def check_layer(packed: Packed) -> None:
         pack = Pack(repository.objects, packed)
 
         async def check_run(start: int) -> None:
             count = len(await pack.read(numbers[start : start + SEGMENT_CHUNKS]))
-            findings.chunks += count
+            report.chunks += count
 
         try:
             numbers = await pack.stored()
             await map_bounded(check_run, range(0, len(numbers), SEGMENT_CHUNKS), _AT_ONCE)
-            findings.layers += 1
+            report.layers += 1
         except (FormatError, NotFound) as error:
-            # They may have been deleted meanwhile, and the layer collected.
-            names = [
-                name
-                for key, name in users[packed].items()
-                if (commit := await repository.load(key, Commit))
-                and not commit.has_expired
-                and packed in commit.packed
-            ]
-            findings.problems += [f"{error}; needed by {', '.join(sorted(names))}"] * bool(names)
+            # Its commits may have been deleted meanwhile, and the layer collected.
+            names = []
+            for key, name in users[packed].items():
+                commit = await repository.load(key, Commit)
+                if commit and not commit.has_expired and packed in commit.packed:
+                    names.append(name)
+            if names:
+                report.problems.append(f"{error}; needed by {', '.join(sorted(names))}")
 
     keys = await repository.keys(documents.TEMPLATES) + await repository.keys(documents.SANDBOXES)
     await map_bounded(check_commit, list(filter(documents.is_commit, keys)), _COMMITS_AT_ONCE)
     await map_bounded(check_layer, list(users), _AT_ONCE)
-    return findings
+    return report

@@ -16,12 +16,13 @@ from agentenv.storage.snapshots.store import SnapshotStore
 
 
 def key_of(*facts: object) -> str:
-    """Each owner has keys of its own: some facts are only what a client claims."""
+    """Return the cache key of some inputs. It differs by owner, since clients may lie in them."""
     text = owners.scoped(json.dumps(facts, default=str, sort_keys=True))
     return hashlib.sha256(text.encode()).hexdigest()
 
 
 def put(db: Connection, key: str, snapshot_id: str) -> None:
+    """Keep a snapshot under `key`."""
     top = records.manifest_of(db, snapshot_id).stacks[Role.DISK].layers[-1]
     db.execute(delete(cached).where(cached.c.key == key))
     values = {"snapshot_id": snapshot_id, "layer_id": top, "used_at": now()}
@@ -29,20 +30,21 @@ def put(db: Connection, key: str, snapshot_id: str) -> None:
 
 
 async def find(store: SnapshotStore, key: str) -> SnapshotRef | None:
+    """Return a ref to the snapshot under `key`, if it is intact, and mark it as used."""
     touch = update(cached).where(cached.c.key == key).returning(cached.c.snapshot_id)
     found = await store.database.run(lambda db: db.scalar(touch.values(used_at=now())))
-    with contextlib.suppress(NotFound, SnapshotLost), store.refs.take(found or "") as hold:
-        await store.manifest(hold.id)
-        return hold.clone()
+    with contextlib.suppress(NotFound, SnapshotLost), store.refs.take(found or "") as ref:
+        await store.manifest(ref.id)
+        return ref.clone()
     return None
 
 
 def prune(db: Connection, unused_since: int) -> int:
-    """Spares those whose disks a template or a sandbox is built on, which cost nothing to keep."""
+    """Delete and count unused entries. Those whose disks are still built on are free, so stay."""
     users = snapshot_layers.c
     is_free = [
-        ~exists().where(users.layer_id == cached.c.layer_id, users.snapshot_id == each)
-        for each in snapshot_references
-        if each is not cached.c.snapshot_id
+        ~exists().where(users.layer_id == cached.c.layer_id, users.snapshot_id == column)
+        for column in snapshot_references
+        if column is not cached.c.snapshot_id
     ]
     return db.execute(delete(cached).where(cached.c.used_at <= unused_since, *is_free)).rowcount

@@ -12,8 +12,11 @@ from agentenv.storage.snapshots.views import Views
 
 
 def run_length(sizes: Sequence[int], max_depth: int) -> int:
-    """How many layers to merge, from the top. A large layer is rewritten only with others that
-    come to half its size, so each byte is copied a logarithmic number of times."""
+    """Return how many layers to merge, from the top.
+
+    A large layer is rewritten only with others that come to half its size, so each byte is copied a
+    logarithmic number of times.
+    """
     if len(sizes) <= max_depth:
         return 0
     start = max_depth // 2
@@ -30,7 +33,7 @@ async def compact(
     snapshot_id: str,
     max_depth: int,
 ) -> None:
-    """The caller holds the snapshot, and runs one compaction at a time."""
+    """Merge a snapshot's deep stacks. The caller keeps a ref, and runs one compaction at a time."""
     manifest = await database.run(records.manifest_of, snapshot_id)
     known = await database.run(records.layers_of, snapshot_id)
     if any(state is not LayerState.DURABLE for state, _ in known.values()):

@@ -17,21 +17,24 @@ DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _CLOCK_TOLERANCE = 0.01
 
 
-class MachineSize(BaseModel):
+class _Frozen(BaseModel):
     model_config = ConfigDict(frozen=True)
+
+
+class MachineSize(_Frozen):
+    """The vCPUs and the memory of a VM."""
 
     vcpus: int
     memory_mib: int
 
     @property
     def memory_bytes(self) -> int:
+        """The memory's size in bytes."""
         return self.memory_mib << 20
 
 
-class Platform(BaseModel):
+class Platform(_Frozen):
     """What a snapshot's memory and device state need of a host."""
-
-    model_config = ConfigDict(frozen=True)
 
     vmm: str
     # The exact build. Its first two numbers decide whether saved state loads.
@@ -56,6 +59,7 @@ class Platform(BaseModel):
         return self.vmm, series, self.hardware, self.architecture, self.accelerator, self.cpu
 
     def can_restore(self, saved: "Platform") -> bool:
+        """Return whether this platform can run memory that was saved on `saved`."""
         drift = abs(self.clock_khz - saved.clock_khz)
         return self._essentials() == saved._essentials() and (
             drift <= _CLOCK_TOLERANCE * self.clock_khz
@@ -63,16 +67,16 @@ class Platform(BaseModel):
 
 
 class Role(StrEnum):
+    """What a stack of layers is to the VM."""
+
     MEMORY = "memory"
     DISK = "disk"
     MODULES = "modules"
 
 
-class _Frozen(BaseModel):
-    model_config = ConfigDict(frozen=True)
-
-
 class Stack(_Frozen):
+    """The layers that make up one device."""
+
     size: int
     # From the bottom up.
     layers: tuple[str, ...] = ()
@@ -83,16 +87,18 @@ class Stack(_Frozen):
 
     @property
     def own_layers(self) -> tuple[str, ...]:
+        """The layers above the template's."""
         return self.layers[self.shared :]
 
     def with_layer(self, layer_id: str | None, *, share: bool) -> "Stack":
+        """Return the stack with a layer on top. `share` marks all its layers as a template's."""
         layers = (*self.layers, layer_id) if layer_id else self.layers
         shared = len(layers) if share else self.shared
         return self.model_copy(update={"layers": layers, "shared": shared})
 
 
 class GuestDefaults(_Frozen):
-    """What commands get when they ask for nothing else."""
+    """The user, directory and variables that commands get unless they ask for others."""
 
     user: str
     workdir: str = "~"
@@ -125,6 +131,8 @@ class Boot(_Frozen):
 
 
 class Manifest(_Frozen):
+    """A snapshot's description: its machine, its layers, and how to boot it."""
+
     version: int = VERSION
     id: str
     # It need not exist any more.
@@ -139,7 +147,7 @@ class Manifest(_Frozen):
 
     @model_validator(mode="after")
     def _has_its_stacks(self) -> Self:
-        """An image gets its modules only when it is booted."""
+        """Check that the stacks are there. An image gets its modules only when it is booted."""
         for role in Role if self.platform else (Role.MEMORY, Role.DISK):
             if role not in self.stacks:
                 raise ValueError(f"it has no {role}")
@@ -147,49 +155,60 @@ class Manifest(_Frozen):
 
     @property
     def disk_size(self) -> int:
+        """The disk's size in bytes, with its drives."""
         return self.stacks[Role.DISK].size
 
     @property
     def root_size(self) -> int:
+        """The size in bytes of the part of the disk that is the root file system's."""
         return self.boot.drives[0].offset if self.boot.drives else self.disk_size
 
     @property
     def runs_systemd(self) -> bool:
+        """Whether a boot starts systemd."""
         return self.defaults.environment.get(INIT) == "systemd" and not self.boot.is_plain
 
     @property
     def kernel_arguments(self) -> str:
+        """What a boot adds to the kernel's command line."""
         init = f" {INIT}=/lib/systemd/systemd" if self.runs_systemd else ""
         return self.boot.kernel_arguments + init
 
     def changed(self, **fields: object) -> Self:
+        """Return a copy with these fields replaced."""
         return self.model_copy(update=fields)
 
     def with_disk(self, **fields: object) -> Self:
+        """Return a copy with these fields of the disk's stack replaced."""
         disk = self.stacks[Role.DISK].model_copy(update=fields)
         return self.changed(stacks={**self.stacks, Role.DISK: disk})
 
     def with_user(self, instead: Mapping[str, str]) -> Self:
+        """Return a copy whose default user is replaced, if it is a key of `instead`."""
         user = instead.get(self.defaults.user, self.defaults.user)
         return self.changed(defaults=self.defaults.model_copy(update={"user": user}))
 
     def with_boot(self, **fields: object) -> Self:
+        """Return a copy with these fields of `boot` replaced."""
         return self.changed(boot=self.boot.model_copy(update=fields))
 
     def without_memory(self) -> Self:
+        """Return a copy that has only its disk, and so must be booted."""
         memory = Stack(size=self.size.memory_bytes)
         return self.changed(platform=None, stacks={**self.stacks, Role.MEMORY: memory})
 
     def as_before_boot(self) -> Self:
+        """Return a copy whose disk is as it was before its last boot."""
         layers = self.stacks[Role.DISK].layers[: self.boot.layers]
         return self.with_disk(layers=layers, shared=len(layers))
 
     @property
     def layers(self) -> set[str]:
+        """The IDs of the layers in all its stacks."""
         return {layer for stack in self.stacks.values() for layer in stack.layers}
 
     def extends(self, other: "Manifest") -> bool:
-        """Whether it is the same machine, with the other's memory at the bottom of its own."""
+        """Return whether it is the same machine as `other`, with that memory below its own."""
 
         def machine(each: Manifest) -> object:
             return each.platform, each.size, each.disk_size, each.stacks.get(Role.MODULES)
@@ -200,6 +219,7 @@ class Manifest(_Frozen):
 
     @classmethod
     def parse(cls, text: str) -> Self:
+        """Parse the stored form, raising FormatError if it is damaged or too new."""
         try:
             version = json.loads(text)["version"]
             if version > VERSION:

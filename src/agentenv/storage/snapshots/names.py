@@ -6,10 +6,11 @@ from a sandbox is a template too.
 
 import functools
 import hashlib
+import operator
 import re
 import secrets
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from sqlalchemy import (
@@ -36,9 +37,10 @@ BASE = "base"
 DEFAULT_TAG = "default"
 # In `name_changes`, for a template that has been deleted.
 EVERY_TAG = ""
-# Recipes.
+# The recipes of templates: how each was made.
 BUILD, IMAGE, UPLOAD = "build", "image", "upload"
 
+_MAX_REFERENCE_LENGTH = 600
 _WORD = r"\w[\w.-]{0,127}"
 _ID = re.compile("[0-9a-f]{20}")
 _OWN_NAME = re.compile(rf"(?:{_WORD}/)?{_WORD}(?::{_WORD})?", re.ASCII)
@@ -51,6 +53,8 @@ TAGGED = select(tags, templates.c.name, templates.c.recipe, templates.c.owner).j
 
 @dataclass(frozen=True)
 class NamedSnapshot:
+    """A snapshot under one tag of a template."""
+
     template_id: str
     name: str | None
     tag: str
@@ -65,25 +69,30 @@ class NamedSnapshot:
 
     @property
     def suffix(self) -> str:
+        """The tag as it follows a name: `:tag`, or `@digest`."""
         return f"{'@' if ':' in self.tag else ':'}{self.tag}"
 
     @property
     def reference(self) -> str:
+        """The full `name:tag` by which a client asks for it."""
         return (self.name or self.template_id) + self.suffix
 
 
+_FIELDS_OF = operator.attrgetter(*(field.name for field in fields(NamedSnapshot)))
+
+
 def tagged_from(row: Row[Any]) -> NamedSnapshot:
-    ids = row.snapshot_id, row.build_id
-    more = row.recipe, row.created_at, row.sandbox_id, row.expires_at, row.owner
-    return NamedSnapshot(row.template_id, row.name, row.tag, *ids, *more)
+    """Convert a row that has a column for each field of `NamedSnapshot`."""
+    return NamedSnapshot(*_FIELDS_OF(row))
 
 
 def new_id() -> str:
+    """Return a random ID for a template or a sandbox."""
     return secrets.token_hex(10)
 
 
 def id_for(name: str) -> str:
-    """Every node gives a name the same ID, with no need to agree."""
+    """Return the ID of the current owner's template of this name. It is the same on every node."""
     if _ID.fullmatch(name):
         return name
     return hashlib.sha256((name if name == BASE else owners.scoped(name)).encode()).hexdigest()[:20]
@@ -97,56 +106,64 @@ def _invalid(reference: str) -> InvalidRequest:
 
 
 def split(reference: str) -> tuple[str, str | None]:
-    if len(reference) > 600 or not (found := _REFERENCE.fullmatch(reference)):
+    """Split a reference into its name and its tag or digest, if it has one."""
+    found = _REFERENCE.fullmatch(reference) if len(reference) <= _MAX_REFERENCE_LENGTH else None
+    if not found:
         raise _invalid(reference)
     return found[1], found[2] or found[3]
 
 
 def check_tags(wanted: Iterable[str]) -> None:
+    """Raise InvalidRequest unless each tag is well-formed."""
     for tag in wanted:
         if not re.fullmatch(_WORD, tag, re.ASCII):
             raise InvalidRequest(f"{tag[:200]!r} is not a valid tag")
 
 
 def listed() -> ColumnElement[bool]:
-    """The templates whose names the current owner can use."""
+    """Return the SQL condition for the templates whose names the current owner can use."""
     return or_(templates.c.owner == owners.current.get(), templates.c.name == BASE)
 
 
-def _is(name: str | BindParameter[str]) -> ColumnElement[bool]:
+def _is_called(name: str | BindParameter[str]) -> ColumnElement[bool]:
     by_id = (templates.c.id == name) & or_(owners.visible(templates.c.owner), listed())
     return or_(by_id, (templates.c.name == name) & listed())
 
 
 def template(db: Connection, reference: str) -> Row[Any]:
-    """Also one that has only builds that are unfinished or have failed."""
-    if row := db.execute(select(templates).where(_is(split(reference)[0]))).first():
+    """Return a template's row, even if all its builds are unfinished or have failed."""
+    if row := db.execute(select(templates).where(_is_called(split(reference)[0]))).first():
         return row
     raise NotFound(f"template '{reference}' not found")
 
 
 def tags_of(db: Connection, template_id: str) -> list[NamedSnapshot]:
-    """Newest first."""
+    """Return a template's tags, newest first."""
     query = TAGGED.where(templates.c.id == template_id).order_by(tags.c.created_at.desc())
     return list(map(tagged_from, db.execute(query)))
 
 
 def has_tag(db: Connection, snapshot_id: str) -> bool:
+    """Return whether any tag refers to a snapshot."""
     return db.execute(select(tags.c.tag).filter_by(snapshot_id=snapshot_id)).first() is not None
 
 
 def build_ids(db: Connection) -> list[str]:
+    """Return the IDs of all builds that have a tag."""
     return list(db.scalars(select(tags.c.build_id).distinct()))
 
 
 @functools.lru_cache
 def _resolution(_current_owner: str) -> Select[Any]:
-    """Building it takes longer than running it."""
+    """Build the query of `resolve`, which is cached because that takes longer than running it."""
     tag: BindParameter[str] = bindparam("tag")
-    return TAGGED.where(_is(bindparam("name")), or_(tags.c.tag == tag, tags.c.build_id == tag))
+    return TAGGED.where(
+        _is_called(bindparam("name")), or_(tags.c.tag == tag, tags.c.build_id == tag)
+    )
 
 
 def resolve(db: Connection, reference: str) -> NamedSnapshot:
+    """Return the snapshot that a name with a tag or a build's ID refers to, or raise NotFound."""
     name, tag = split(reference)
     tag = tag or DEFAULT_TAG
     if row := db.execute(_resolution(owners.current.get()), {"name": name, "tag": tag}).first():
@@ -165,24 +182,29 @@ def resolve(db: Connection, reference: str) -> NamedSnapshot:
 
 
 def resolve_in(db: Connection, template_id: str, tag: str) -> NamedSnapshot:
+    """Resolve a tag of the template with this ID."""
     return resolve(db, f"{template_id}{'@' if ':' in tag else ':'}{tag}")
 
 
 def check_usable(db: Connection, reference: str, recipe: str | None = None) -> None:
-    """Whether a build, or with no recipe a snapshot of a sandbox, may be given this name."""
+    """Raise unless a build, or with no `recipe` a sandbox's snapshot, may be given this name."""
     if not _OWN_NAME.fullmatch(reference):
         raise _invalid(reference)
     name, _ = split(reference)
-    row = db.execute(select(templates).where(_is(name))).first()
+    row = db.execute(select(templates).where(_is_called(name))).first()
     if not row and _ID.fullmatch(name) and owners.current.get() != owners.OPERATOR:
         raise InvalidRequest(f"'{name}' has the form of an ID; choose another name")
     if row and row.recipe != recipe:
-        kind = "a snapshot" if row.recipe is None else "built in" if row.name == BASE else None
-        raise InvalidRequest(f"'{name}' is {kind or 'a built template'}; choose another name")
+        kind = "built in" if row.name == BASE else "a built template"
+        kind = "a snapshot" if row.recipe is None else kind
+        raise InvalidRequest(f"'{name}' is {kind}; choose another name")
 
 
 def ensure_template(db: Connection, name: str | None, recipe: str | None) -> str:
-    template_id: str | None = db.scalar(select(templates.c.id).where(_is(name))) if name else None
+    """Return the ID of the template of this name, creating the template if there is none."""
+    template_id: str | None = (
+        db.scalar(select(templates.c.id).where(_is_called(name))) if name else None
+    )
     if template_id:
         db.execute(update(templates).where(templates.c.id == template_id).values(recipe=recipe))
         return template_id
@@ -194,22 +216,23 @@ def ensure_template(db: Connection, name: str | None, recipe: str | None) -> str
 
 
 def note_change(db: Connection, template_id: str, tag: str) -> None:
-    """For the repository to hear of. Each node has a `base` of its own."""
+    """Queue a tag for publishing. `base` is never published: each node has its own."""
     if template_id != id_for(BASE):
         db.execute(insert(name_changes), {"template_id": template_id, "tag": tag, "time": now()})
 
 
 def publish_all_again(db: Connection) -> None:
+    """Queue every tag and finished build for publishing."""
     db.execute(update(tags).values(edition=None, borrowed_at=None))
     ready = select(builds.c.template_id, builds.c.id).where(builds.c.snapshot_id.is_not(None))
     for template_id, tag in db.execute(ready.union(select(tags.c.template_id, tags.c.tag))).all():
         note_change(db, template_id, tag)
 
 
-def put_tag(db: Connection, tagged: NamedSnapshot, **more: object) -> None:
-    """What the tag meant before loses it."""
-    db.execute(delete(tags).filter_by(template_id=tagged.template_id, tag=tagged.tag))
-    values = {name: value for name, value in vars(tagged).items() if name in tags.c}
+def put_tag(db: Connection, named: NamedSnapshot, **more: object) -> None:
+    """Write a tag's row, with `more` columns, in place of any earlier one."""
+    db.execute(delete(tags).filter_by(template_id=named.template_id, tag=named.tag))
+    values = {name: value for name, value in vars(named).items() if name in tags.c}
     db.execute(insert(tags), values | more)
 
 
@@ -222,20 +245,24 @@ def set_tag(
     sandbox_id: str | None = None,
     expires_at: int | None = None,
 ) -> None:
-    if (owner := owners.current.get()) != owners.OPERATOR:
-        is_taken = db.scalar(select(templates.c.recipe).filter_by(id=template_id)) is None
+    """Point a tag at a snapshot, within the owner's quota, and queue it for publishing."""
+    owner = owners.current.get()
+    if owner != owners.OPERATOR:
+        is_snapshot = db.scalar(select(templates.c.recipe).filter_by(id=template_id)) is None
         is_new = tag not in {each.tag for each in tags_of(db, template_id)}
-        owners.require_room(db, owner, {Quota.SNAPSHOTS: 1} if is_taken and is_new else {})
+        owners.require_room(db, owner, {Quota.SNAPSHOTS: 1} if is_snapshot and is_new else {})
     ids = snapshot_id, build_id
     put_tag(db, NamedSnapshot(template_id, None, tag, *ids, None, now(), sandbox_id, expires_at))
     note_change(db, template_id, tag)
 
 
 def set_expiry(db: Connection, reference: str, expires_at: int | None) -> None:
-    if (tagged := resolve(db, reference)).recipe is not None:
+    """Set when a user's snapshot expires. None means never."""
+    named = resolve(db, reference)
+    if named.recipe is not None:
         raise InvalidRequest(f"'{reference}' is a template, and only snapshots expire")
-    put_tag(db, replace(tagged, expires_at=expires_at))
-    note_change(db, tagged.template_id, tagged.tag)
+    put_tag(db, replace(named, expires_at=expires_at))
+    note_change(db, named.template_id, named.tag)
 
 
 def bind(
@@ -247,9 +274,10 @@ def bind(
     recipe: str | None = None,
     expires_at: int | None = None,
 ) -> NamedSnapshot:
-    """Points a name, or a new ID, at a snapshot."""
+    """Point a name, or else a new ID, at a snapshot."""
     name, tag = split(reference) if reference else (None, None)
-    template_id, tag = ensure_template(db, name, recipe), tag or DEFAULT_TAG
+    template_id = ensure_template(db, name, recipe)
+    tag = tag or DEFAULT_TAG
     set_tag(db, template_id, tag, snapshot_id, snapshot_id, sandbox_id, expires_at)
     return tagged_from(
         db.execute(TAGGED.where(templates.c.id == template_id, tags.c.tag == tag)).one()
@@ -257,28 +285,30 @@ def bind(
 
 
 def changeable(db: Connection, reference: str) -> str:
-    """The template's ID."""
+    """Return the ID of a template that may be tagged or deleted, which `base` may not."""
     row = template(db, reference)
     if row.name == BASE:
         raise InvalidRequest(f"'{BASE}' is built in and cannot be deleted or tagged")
     return str(row.id)
 
 
-def remove_tags(db: Connection, template_id: str, doomed: Iterable[str]) -> None:
-    for tag in doomed:
+def remove_tags(db: Connection, template_id: str, removed: Iterable[str]) -> None:
+    """Remove tags, and the template too if that leaves it empty."""
+    for tag in removed:
         if db.execute(delete(tags).filter_by(template_id=template_id, tag=tag)).rowcount:
             note_change(db, template_id, tag)
     delete_if_empty(db, template_id)
 
 
 def delete_if_empty(db: Connection, template_id: str) -> None:
+    """Delete a template that has neither tags nor builds."""
     has_builds = db.execute(select(builds.c.id).filter_by(template_id=template_id)).first()
     if not has_builds and not tags_of(db, template_id):
         db.execute(delete(templates).filter_by(id=template_id))
 
 
 def remove(db: Connection, reference: str) -> None:
-    """With a tag, removes that one; without, the whole template."""
+    """Remove the reference's tag, or the whole template if the reference has no tag."""
     template_id = changeable(db, reference)
     if split(reference)[1]:
         remove_tags(db, template_id, [resolve(db, reference).tag])
@@ -290,11 +320,13 @@ def remove(db: Connection, reference: str) -> None:
 def list_user_snapshots(
     db: Connection, sandbox_id: str | None, reference: str | None, request: PageRequest
 ) -> Page[NamedSnapshot]:
-    """Those taken from sandboxes."""
+    """Return a page of the snapshots that were taken from sandboxes."""
     query = TAGGED.where(templates.c.recipe.is_(None), listed())
     if sandbox_id:
         query = query.where(tags.c.sandbox_id == sandbox_id)
     if reference:
         name, tag = split(reference)
-        query = query.where(_is(name), *([tags.c.tag == tag] if tag else []))
+        query = query.where(_is_called(name))
+        if tag:
+            query = query.where(tags.c.tag == tag)
     return fetch_page(db, query, (tags.c.created_at, tags.c.snapshot_id), request, tagged_from)

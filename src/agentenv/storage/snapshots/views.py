@@ -33,7 +33,7 @@ from agentenv.storage.snapshots.manifest import Role
 from agentenv.storage.snapshots.refs import SnapshotRef, SnapshotRefs
 
 # An unused view keeps its cached pages, so the next sandbox from a busy template starts warm.
-_IDLE_VIEWS = 48
+_MAX_IDLE_VIEWS = 48
 
 
 @dataclass
@@ -57,7 +57,8 @@ Chunks = tuple[str, NDArray[np.int64], NDArray[np.intp]]
 def _chunks_under(table: ExtentTable, units: NDArray[np.int64]) -> list[Chunks]:
     pieces, owners = table.under(units * UNIT, UNIT)
     ends = pieces[:, POSITION], pieces[:, POSITION] + pieces[:, LENGTH] - 1
-    chunks, sources = np.concatenate(ends) // CHUNK, np.tile(pieces[:, SOURCE], 2)
+    chunks = np.concatenate(ends) // CHUNK
+    sources = np.tile(pieces[:, SOURCE], 2)
     return [
         (Path(path).name, chunks[sources == number], np.tile(owners, 2)[sources == number])
         for number, path in enumerate(table.sources)
@@ -77,14 +78,15 @@ class StoppedVm(Protocol):
 
 
 class FrozenPages:
-    """Where a stopped VMM has a layer's pages. Looking takes longer the more there are, so a pause
-    leaves it to whoever first needs them."""
+    """The pages of a frozen layer. Finding them is slow, so it is left to their first user."""
 
     def __init__(self, vm: StoppedVm, table: ExtentTable | None = None) -> None:
-        self._vm, self._table = vm, table
+        self._vm = vm
+        self._table = table
         self._lock = asyncio.Lock()
 
     async def table(self) -> ExtentTable:
+        """Return where the stopped VMM has the pages."""
         async with self._lock:
             try:
                 self._table = self._table or await self._vm.changed_memory()
@@ -94,54 +96,60 @@ class FrozenPages:
 
 
 class View:
-    """One use of a device. It holds its snapshot."""
+    """One use of a shared device. It keeps a ref to its snapshot."""
 
-    def __init__(self, device: _Device, path: Path, hold: SnapshotRef) -> None:
+    def __init__(self, device: _Device, path: Path, ref: SnapshotRef) -> None:
         self.name = device.name
         self.snapshot_id = device.snapshot_id
         self.path = path
         self._device = device
-        self._hold = hold
+        self._ref = ref
         device.users.add(self)
 
     @property
     def layers(self) -> tuple[str, ...]:
+        """The IDs of the layers that the device reads."""
         return self._device.layers
 
     @property
     def is_open(self) -> bool:
+        """Whether it has not been closed."""
         return self in self._device.users
 
     def claim_warming(self) -> bool:
-        """True for only the first of its device's users to ask."""
-        was_warmed, self._device.is_warmed = self._device.is_warmed, True
+        """Return True to only the first of the device's users that asks."""
+        was_warmed = self._device.is_warmed
+        self._device.is_warmed = True
         return not was_warmed
 
     def frozen_extents(self) -> Extents:
-        """Those that are read from a stopped VMM."""
+        """Return the extents that are read from a stopped VMM."""
         table = self._device.table
         frozen = [n for n, path in enumerate(table.sources) if path.startswith("/proc/")]
         return table.extents[np.isin(table.extents[:, SOURCE], frozen)]
 
     def bytes_beyond(self, layers: Container[str]) -> int:
-        """How much of its data comes from other layers than these."""
+        """Return how much of the view's data comes from other layers than these."""
         table = self._device.table
         others = [n for n, path in enumerate(table.sources) if Path(path).name not in layers]
         return data_size(table.extents[np.isin(table.extents[:, SOURCE], others)])
 
     def close(self) -> None:
+        """End this use. The device stays for the next user."""
         self._device.users.discard(self)
-        self._hold.release()
+        self._ref.release()
 
 
 class Views:
+    """The read-only devices that this server has made in blockd."""
+
     def __init__(
-        self, database: Database, layers: LayerStore, cache: LayerCache, holds: SnapshotRefs
+        self, database: Database, layers: LayerStore, cache: LayerCache, refs: SnapshotRefs
     ) -> None:
         self._cache = cache
         self._database = database
         self._layers = layers
-        self._holds = holds
+        self._refs = refs
         # Least recently opened first.
         self._devices: dict[tuple[str, Role], _Device] = {}
         # Held from reading a stack until blockd has opened its sources, so they cannot go between.
@@ -151,43 +159,48 @@ class Views:
 
     @property
     def names(self) -> set[str]:
+        """The devices' names in blockd."""
         return {device.name for device in self._devices.values()}
 
     async def open(self, snapshot_id: str, role: Role) -> View:
+        """Open one stack of a snapshot, making its device if there is none."""
         with contextlib.ExitStack() as undo:
-            hold = undo.enter_context(self._holds.take(snapshot_id))
+            ref = undo.enter_context(self._refs.take(snapshot_id))
             key = snapshot_id, role
             if key not in self._devices:
                 manifest = await self._database.run(records.intact_manifest_of, snapshot_id)
                 # Not under the lock, which no fetch may hold up.
                 async with self._indexed(manifest.stacks[role].layers), self._lock:
                     if key not in self._devices:
-                        await self._put(device := _Device(*key))
+                        device = _Device(*key)
+                        await self._put(device)
                         self._devices[key] = device
             device = self._devices[key] = self._devices.pop(key)
             undo.pop_all()
-        return View(device, self._layers.blockd.path(device.name), hold)
+        return View(device, self._layers.blockd.path(device.name), ref)
 
     def _indexed(self, layers: Sequence[str]) -> contextlib.AbstractAsyncContextManager[None]:
         return self._cache.indexed([layer for layer in layers if layer not in self.frozen])
 
     def layer_ids(self) -> set[str]:
-        """Those whose files blockd has open."""
+        """Return the layers whose files blockd has open."""
         return {layer for device in self._devices.values() for layer in device.layers}
 
     async def units_read(
         self, snapshot_id: str, role: Role
     ) -> tuple[NDArray[np.int64], NDArray[np.float64]]:
+        """Return the units of a view that have been read, and when each last was."""
         return await self._layers.blockd.reads(_Device(snapshot_id, role).name)
 
     async def chunks_under(
         self, snapshot_id: str, role: Role, units: NDArray[np.int64]
     ) -> list[Chunks]:
+        """Return the chunks of layers that hold these units of a view."""
         device = self._devices.get((snapshot_id, role))
         return await asyncio.to_thread(_chunks_under, device.table, units) if device else []
 
     async def reads(self) -> AsyncIterator[tuple[str, NDArray[np.int64], NDArray[np.float64]]]:
-        """Layers, chunks of theirs that have been read through a view, and when."""
+        """Yield each cached layer with its chunks that have been read through a view, and when."""
         for key, device in list(self._devices.items()):
             if not self._cache.copies.keys().isdisjoint(device.layers):
                 units, times = await self.units_read(*key)
@@ -195,17 +208,17 @@ class Views:
                     yield layer_id, chunks, times[places]
 
     async def flatten(self, layers: Sequence[str], offsets: Sequence[int] = ()) -> ExtentTable:
-        """For layers that the cache keeps `indexed`, or that a view has."""
+        """Merge the extents of layers that the cache keeps `indexed`, or that a view has."""
         pages = {layer: self.frozen[layer] for layer in layers if layer in self.frozen}
         tables = {layer: await each.table() for layer, each in pages.items()}
         placed = zip(layers, itertools.chain(offsets, itertools.repeat(0)), strict=False)
 
-        def work() -> ExtentTable:
+        def merge() -> ExtentTable:
             return stack(
                 [(tables.get(name) or self._layers.table(name)).moved(at) for name, at in placed]
             )
 
-        return await asyncio.to_thread(work)
+        return await asyncio.to_thread(merge)
 
     async def _put(self, device: _Device) -> None:
         manifest = await self._database.run(records.intact_manifest_of, device.snapshot_id)
@@ -213,10 +226,11 @@ class Views:
         table = await self.flatten(wanted.layers, wanted.offsets)
         is_memory = device.role is Role.MEMORY
         await self._layers.blockd.put_view(device.name, wanted.size, table, is_memory=is_memory)
-        device.layers, device.table = wanted.layers, table
+        device.layers = wanted.layers
+        device.table = table
 
     async def repoint(self, layer_id: str) -> None:
-        """For a layer that has been drained or merged. Afterwards no view reads its old source."""
+        """Make all views stop reading the old source of a layer that was drained or merged."""
         async with self._lock:
             self.frozen.pop(layer_id, None)
             for key, device in list(self._devices.items()):
@@ -229,18 +243,20 @@ class Views:
                     await self._remove(key)
 
     async def trim(self, deleted: Container[str]) -> None:
-        """Removes the views of deleted snapshots, and the longest unused if there are too many."""
+        """Remove the views of deleted snapshots, and the longest unused if there are too many."""
         async with self._lock:
             idle = [key for key, device in self._devices.items() if not device.users]
             for number, key in enumerate(reversed(idle)):
-                if (key[0] in deleted or number >= _IDLE_VIEWS) and not self._devices[key].users:
+                if (key[0] in deleted or number >= _MAX_IDLE_VIEWS) and not self._devices[
+                    key
+                ].users:
                     await self._remove(key)
 
     async def _remove(self, key: tuple[str, Role]) -> None:
         await self._layers.blockd.remove(self._devices.pop(key).name)
 
     async def restart_blockd(self) -> None:
-        """Views that are open stay broken."""
+        """Start a new blockd with no devices. Views that are open stay broken."""
         async with self._lock:
             self._devices.clear()
             await self._layers.blockd.start()

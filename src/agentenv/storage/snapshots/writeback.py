@@ -41,6 +41,8 @@ class _Job:
 
 
 class Writeback:
+    """The jobs that make layers durable, one for each layer."""
+
     def __init__(self, database: Database, layers: LayerStore, views: Views) -> None:
         self._database = database
         self._layers = layers
@@ -48,40 +50,47 @@ class Writeback:
         self._jobs: dict[str, _Job] = {}
         self._tasks = Tasks()
         # Or a burst of pauses would fill the threads that every operation needs.
-        self._turns = asyncio.Semaphore(_AT_ONCE)
+        self._slots = asyncio.Semaphore(_AT_ONCE)
 
     def expect(self, layer_id: str, frozen: FrozenVm | None) -> None:
-        """From now on the layer can be waited for, and its VMM is this object's to kill."""
+        """Register a layer, so that it can be waited for. Its VMM is now this object's to kill."""
         self._jobs[layer_id] = _Job(frozen)
 
     def begin(self, layer_id: str) -> None:
+        """Start the job of a layer that is expected."""
         if job := self._jobs.get(layer_id):
-            job.task = self._tasks.start(self._settle(layer_id, job), f"settling {layer_id}")
+            job.task = self._tasks.start(
+                self._write_back(layer_id, job), f"writing back layer {layer_id}"
+            )
 
     @property
     def pending(self) -> list[str]:
+        """The IDs of the layers that are not durable yet."""
         return list(self._jobs)
 
     @property
     def processes(self) -> list[Process]:
+        """The stopped VMMs that hold frozen layers."""
         return [job.frozen.vm.jail.process for job in self._jobs.values() if job.frozen]
 
     async def wait(self, layer_ids: Iterable[str]) -> None:
-        """Raises if an attempt fails. Attempts go on all the same."""
+        """Wait for the layers' jobs. If an attempt fails this raises, and attempts go on."""
         for layer_id in layer_ids:
             job = self._jobs.get(layer_id)
-            if job and (error := await asyncio.shield(job.outcome)):
+            error = await asyncio.shield(job.outcome) if job else None
+            if error:
                 raise type(error)(f"the snapshot is usable but not yet durable: {error}")
 
     async def abandon(self, layer_ids: Iterable[str]) -> None:
-        """For layers that nothing needs any more."""
+        """Cancel the jobs of layers that nothing needs any more, and kill their VMMs."""
         for layer_id in layer_ids:
             if job := self._jobs.get(layer_id):
-                await cancel(*filter(None, [job.task]))
+                if job.task:
+                    await cancel(job.task)
                 await self._finish(layer_id, job)
 
     async def close(self) -> None:
-        """Frozen VMMs stay, for the next server to drain."""
+        """Cancel all jobs. Frozen VMMs stay, for the next server to drain."""
         await self._tasks.cancel()
 
     async def _finish(self, layer_id: str, job: _Job) -> None:
@@ -93,10 +102,10 @@ class Writeback:
         if self._jobs.pop(layer_id, None):
             job.outcome.set_result(None)
 
-    async def _settle(self, layer_id: str, job: _Job) -> None:
+    async def _write_back(self, layer_id: str, job: _Job) -> None:
         while True:
             try:
-                async with self._turns:
+                async with self._slots:
                     if job.frozen:
                         await self._drain(layer_id, job.frozen)
                     else:

@@ -21,7 +21,7 @@ from agentenv.storage.repository.documents import NodeDocument
 from agentenv.storage.repository.store import Repository
 from agentenv.storage.snapshots import names
 from agentenv.storage.snapshots.store import SnapshotStore
-from agentenv.tasks import gather_all, map_bounded
+from agentenv.tasks import gather_all, map_bounded, shield
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,8 @@ def _stored_key(path: Path) -> bytes:
             partial.touch(0o600)
             partial.write_text(f"{secrets.token_hex(32)}\n")
     with contextlib.suppress(ValueError):
-        if len(key := bytes.fromhex(path.read_text(encoding="utf-8-sig"))) == 32:
+        key = bytes.fromhex(path.read_text(encoding="utf-8-sig"))
+        if len(key) == 32:
             return key
     raise ConfigError(f"{path} is not 64 hexadecimal digits; delete it to have a new one made")
 
@@ -44,7 +45,7 @@ def _facts(db: Connection) -> dict[str, str]:
     return {row.name: row.value for row in db.execute(select(facts))}
 
 
-def _note(db: Connection, /, **values: str) -> None:
+def _set_facts(db: Connection, /, **values: str) -> None:
     db.execute(delete(facts).where(facts.c.name.in_(values)))
     db.execute(insert(facts), [{"name": name, "value": value} for name, value in values.items()])
 
@@ -60,58 +61,65 @@ def _unpublish(db: Connection, layer_ids: list[str]) -> None:
 
 
 class Membership:
+    """This node as a member of the repository. Its pins keep layers from being collected."""
+
     def __init__(self, store: SnapshotStore, repository: Repository, home: Path) -> None:
-        self._store, self._database, self._repository = store, store.database, repository
+        self._store = store
+        self._database = store.database
+        self._repository = repository
         self._key_path = home / "secrets" / "node-key"
         self.addresses: list[str] = []
-        self.has_joined = self._was_there = False
+        self.has_joined = self._has_seen_repository = False
         self._joining: asyncio.Task[None] | None = None
         # Layers that are being pinned, and may not be in the catalog yet.
         self._pinning: Counter[str] = Counter()
 
     @functools.cached_property
     def secret(self) -> bytes:
+        """The node's private key, which is made on first use."""
         return _stored_key(self._key_path)
 
     @functools.cached_property
     def node_id(self) -> str:
-        return (
-            Ed25519PrivateKey.from_private_bytes(self.secret).public_key().public_bytes_raw().hex()
-        )
+        """The node's ID: its public key in hexadecimal."""
+        key = Ed25519PrivateKey.from_private_bytes(self.secret)
+        return key.public_key().public_bytes_raw().hex()
 
     async def ready(self) -> None:
-        """Before anything is written to the repository, or its silence is believed."""
+        """Join, unless that is done. Call it before writing, or believing that a key is absent."""
         if not self.has_joined:
             if not self._joining or self._joining.done():
                 self._joining = asyncio.create_task(self.join(), name="joining")
-                self._joining.add_done_callback(lambda done: done.cancelled() or done.exception())
-            await asyncio.shield(self._joining)
+            await shield(self._joining)
 
     def close(self) -> None:
+        """Cancel an attempt to join."""
         if self._joining:
             self._joining.cancel()
 
     async def join(self) -> None:
-        """Repeated now and then, so that collections go on respecting its pins."""
-        repository, known = self._repository, await self._database.run(_facts)
+        """Write the node's record. This is repeated, so that collections go on heeding its pins."""
+        repository = self._repository
+        known = await self._database.run(_facts)
         if known.get("repository") not in await repository.identities(create=False):
-            if self._was_there:
+            if self._has_seen_repository:
                 self.has_joined = False
                 raise RepositoryUnreachable(f"the repository {repository.objects} has gone")
-            await self._move()
-        self._was_there = True
+            await self._switch_repository()
+        self._has_seen_repository = True
         key = documents.NODES + self.node_id
         is_known = await repository.objects.exists(key) and known.get("node") == self.node_id
         if not is_known:
-            await self._database.run(_note, node="")
+            await self._database.run(_set_facts, node="")
         await repository.replace(key, NodeDocument(host=platform.node(), addresses=self.addresses))
         if not is_known:
             await repository.wait_for_collections(None)
             await self._pin_again()
-            await self._database.run(_note, node=self.node_id)
+            await self._database.run(_set_facts, node=self.node_id)
         self.has_joined = True
 
-    async def _move(self) -> None:
+    async def _switch_repository(self) -> None:
+        """Forget what was published to another repository, so that all is published again."""
         published = await self._database.run(_published)
         if not all(map(self._store.cache.is_whole, published)):
             raise ConfigError(
@@ -121,21 +129,22 @@ class Membership:
             )
         identity, *_ = await self._repository.identities(create=True)
 
-        def move(db: Connection) -> None:
+        def forget_old(db: Connection) -> None:
             _unpublish(db, list(published))
             db.execute(delete(pins))
             db.execute(delete(offers))
             names.publish_all_again(db)
-            _note(db, repository=identity)
+            _set_facts(db, repository=identity)
 
         async with self._store.cache.whole(published):
-            await self._database.run(move)
+            await self._database.run(forget_old)
             await self._database.sync()
             self._store.cache.disown(published)
 
     async def _pin_again(self) -> None:
-        """For a node that has a new key, or was silent for so long that it was forgotten."""
-        published, cache = await self._database.run(_published), self._store.cache
+        """Pin all published layers, for a node that has a new key or has been forgotten."""
+        published = await self._database.run(_published)
+        cache = self._store.cache
         with self.pinning(published):
             await self.pin(published)
 
@@ -151,26 +160,25 @@ class Membership:
 
     @contextlib.contextmanager
     def pinning(self, layer_ids: Mapping[str, str]) -> Iterator[None]:
-        """Afterwards a pin stays only if the catalog has its layer."""
-        self._pinning += (mine := Counter(layer_ids.keys()))
+        """Keep the layers' pins during the body. Afterwards only the catalog's layers keep any."""
+        mine = Counter(layer_ids.keys())
+        self._pinning += mine
         try:
             yield
         finally:
             self._pinning -= mine
 
     async def pin(self, digests: Mapping[str, str]) -> None:
-        """By their layers' IDs. An object that is there when this returns will stay."""
-        keys = {
-            documents.pin_key(digest, self.node_id, id_): id_ for id_, digest in digests.items()
-        }
+        """Pin layers, given as digests by ID. An object that exists when this returns will stay."""
+        keys = {documents.pin_key(digests[id_], self.node_id, id_): id_ for id_ in digests}
 
-        def note(db: Connection) -> None:
+        def record(db: Connection) -> None:
             for key, layer_id in keys.items():
                 db.execute(delete(pins).filter_by(key=key))
                 db.execute(insert(pins), {"key": key, "layer_id": layer_id})
 
         if keys:
-            await self._database.run(note)
+            await self._database.run(record)
             await map_bounded(
                 lambda key: self._repository.objects.write(key, b""), list(keys), _AT_ONCE
             )
@@ -179,6 +187,8 @@ class Membership:
             )
 
     async def needless_pins(self) -> list[str]:
+        """Return the keys of the pins whose layers have left the catalog."""
+
         def find(db: Connection) -> list[str]:
             rows = db.execute(select(pins).where(~exists().where(layers.c.id == pins.c.layer_id)))
             return [row.key for row in rows if row.layer_id not in self._pinning]
@@ -186,6 +196,7 @@ class Membership:
         return await self._database.run(find)
 
     async def unpin(self, key: str) -> None:
+        """Delete a pin from the repository and the catalog."""
         # Or a crash could bring back a layer that has no pin.
         await gather_all(self.ready(), self._database.sync())
         await self._repository.objects.delete(key)

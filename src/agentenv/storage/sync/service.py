@@ -1,7 +1,6 @@
-"""Puts together all that connects a node to its repository, and does the chores of it."""
+"""Assembles all that connects a node to its repository, and runs its background work."""
 
 import asyncio
-import contextlib
 import logging
 import random
 import time
@@ -12,7 +11,7 @@ from sqlalchemy import Row, exists, select
 
 from agentenv.background import RetryQueue, Tasks
 from agentenv.config import Durability, Settings
-from agentenv.errors import AenvError, RepositoryAccessDenied, RepositoryUnreachable, prefix_errors
+from agentenv.errors import RepositoryAccessDenied, RepositoryUnreachable, prefix_errors
 from agentenv.storage.catalog.schema import layers, tags
 from agentenv.storage.layers.copies import Source
 from agentenv.storage.repository import documents
@@ -31,17 +30,25 @@ log = logging.getLogger(__name__)
 
 _JOIN_SECONDS = 15
 _EXPIRY_SECONDS = 1
-_CHORES_SECONDS = 3600
+TIDY_SECONDS = 3600
 _LAST_COLLECTION = "schedule/collection"
-_SPILLED_AT_ONCE = 8
+_OFFLOADED_AT_ONCE = 8
+
+
+def jittered(seconds: float) -> Callable[[], float]:
+    """Return a varying interval, so that nodes that were started together do not work in step."""
+    return lambda: seconds * random.uniform(0.5, 1)
 
 
 class RepositorySync:
+    """A node's connection to its repository."""
+
     def __init__(
         self, store: SnapshotStore, settings: Settings, registry: Callable[[Row[Any]], Source]
     ) -> None:
         """`registry` opens a layer that is in one."""
-        self._store, self._settings = store, settings
+        self._store = store
+        self._settings = settings
         self.repository = Repository.of(settings)
         self.member = Membership(store, self.repository, settings.home_path)
         self.sources = Sources(store, self.repository)
@@ -55,7 +62,7 @@ class RepositorySync:
         store.traces.on_recorded = self._publish_trace
 
     async def open(self) -> None:
-        """A repository that is only away stops nothing that the node can do without it."""
+        """Join the repository. If it is only unreachable, the node starts without it."""
         if self._settings.p2p.enabled:
             from agentenv.storage.repository.peers import Peers
 
@@ -70,41 +77,34 @@ class RepositorySync:
             log.warning("starting without the repository: %s", str(error) or "it is slow")
 
     def start(self) -> None:
-        for backlog in (
+        """Start publishing, expiring and collecting in the background."""
+        for queue in (
             self.names.backlog,
             RetryQueue("unpinning", self.member.needless_pins, self.member.unpin),
-            RetryQueue("moving out layer", self._overflow, self.transfer.upload),
+            RetryQueue("moving out layer", self._layers_to_offload, self.transfer.upload),
         ):
-            self._tasks.start(backlog.run(), "publishing")
-        self._tasks.start(self._repeat(_EXPIRY_SECONDS, [self.names.expire]), "expiry")
-        self._tasks.start(self._repeat(_CHORES_SECONDS, self.chores), "chores")
+            self._tasks.supervise(queue.run, queue.name)
+        self._tasks.every(jittered(_EXPIRY_SECONDS), self.names.expire, "expiring snapshots")
+        for chore in self.chores:
+            self._tasks.every(jittered(TIDY_SECONDS), chore, "tidying the repository")
         if seconds := self._settings.snapshot.gc_interval_secs:
-            self._tasks.start(self._repeat(seconds, [self._collect_if_due]), "collection")
+            self._tasks.every(jittered(seconds), self._collect_if_due, "collecting the repository")
 
     async def stop(self) -> None:
-        """What is left is taken up by the next server."""
+        """Stop the background work. The next server takes up what is left."""
         await self._tasks.cancel()
 
     async def close(self) -> None:
+        """Stop the background work, and stop serving peers."""
         await self.stop()
         self.member.close()
         if self.sources.peers:
             await self.sources.peers.close()
 
-    async def _repeat(self, seconds: float, chores: list[Callable[[], Awaitable[None]]]) -> None:
-        while True:
-            # Or nodes that were started together would all work at once.
-            await asyncio.sleep(seconds * random.uniform(0.5, 1))
-            for chore in chores:
-                try:
-                    await chore()
-                except AenvError as error:
-                    log.warning("a chore is put off: %s", error)
-
     async def wait(
         self, goal: Durability, snapshot_id: str, backlog: RetryQueue, subject: str
     ) -> None:
-        """`subject` is the template or the sandbox that the snapshot is published as."""
+        """Wait until a snapshot reaches `goal`. `backlog` publishes it as `subject`."""
         if goal != "usable":
             await self._store.wait_until_durable(snapshot_id)
         if goal == "published":
@@ -112,17 +112,17 @@ class RepositorySync:
                 await backlog.finish(subject)
 
     async def publish_tags(self, reference: str) -> None:
-        """After a template's tags have changed. It waits only if the settings say so, or in a
-        cluster, where the next request may go to another node."""
+        """Wait until changed tags are published, if a setting or being in a cluster asks for it."""
         if self._settings.snapshot.wait_for == "published" or self._settings.database_url:
             with prefix_errors("it is done on this node, but not yet published"):
                 await self.names.backlog.finish(id_for(split(reference)[0]))
 
     async def tidy(self, days: float | None = None) -> None:
+        """Forget other nodes' tags that have not been used for `days`."""
         await self.names.tidy(self._settings.template.cache_days if days is None else days)
 
     async def _collect_if_due(self) -> None:
-        """One node's collection does for all."""
+        """Collect the repository's garbage, unless another node has just done so."""
         settings = self._settings.snapshot
         await self.member.ready()
         async for entry in self.repository.objects.list("schedule/"):
@@ -132,16 +132,15 @@ class RepositorySync:
         report = await GarbageCollection(self.repository, settings.forget_nodes_days).run()
         log.info("a collection deleted %d objects of the repository", len(report.deleted))
 
-    async def _overflow(self) -> list[str]:
-        """What has no name is published too, once it crowds the cache."""
+    async def _layers_to_offload(self) -> list[str]:
+        """Return the largest unpublished layers, named or not, once they crowd the cache."""
         if self._store.cache.unpublished <= self._store.cache.limit / 2:
             return []
         query = select(layers.c.id).where(UNPUBLISHED, layers.c.state == LayerState.DURABLE)
-        query = query.order_by(layers.c.stored_bytes.desc()).limit(_SPILLED_AT_ONCE)
+        query = query.order_by(layers.c.stored_bytes.desc()).limit(_OFFLOADED_AT_ONCE)
         return await self._store.database.run(lambda db: list(db.scalars(query)))
 
     async def _publish_trace(self, snapshot_id: str, units: bytes) -> None:
         query = select(exists().where(tags.c.snapshot_id == snapshot_id, tags.c.edition != ""))
-        with contextlib.suppress(RepositoryUnreachable):
-            if await self._store.database.run(lambda db: db.scalar(query)):
-                await self.repository.save(documents.TRACES + snapshot_id, Trace(units=units))
+        if await self._store.database.run(lambda db: db.scalar(query)):
+            await self.repository.save(documents.TRACES + snapshot_id, Trace(units=units))

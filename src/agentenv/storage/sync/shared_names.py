@@ -1,7 +1,6 @@
 """Keeps the node's tags and the repository's alike: ours are published, and theirs looked up."""
 
 import asyncio
-import contextlib
 import logging
 import math
 import re
@@ -30,7 +29,7 @@ _BUILD_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _CHECK_SECONDS = 2
 _OUTAGE_SECONDS = 10
 _AT_ONCE = 8
-_MOST_BORROWED = 10_000
+_MAX_BORROWED = 10_000
 _BATCH = 1000
 
 # Built once, since every start from a name runs them.
@@ -47,6 +46,7 @@ def _row(db: Connection, template_id: str, tag: str) -> Row[Any] | None:
 
 
 def is_changed_here(db: Connection, template_id: str, tag: str | None = None) -> bool:
+    """Return whether a tag, or any tag of a template, has a change that is not yet published."""
     query = _TAG_CHANGE if tag else _ANY_CHANGE
     return db.scalar(query, {"id": template_id, "tag": tag}) is not None
 
@@ -59,23 +59,23 @@ def _is_built_here(db: Connection, tag: str) -> bool:
 
 
 def _drop(db: Connection, template_id: str, tag: str) -> None:
-    """From the catalog alone."""
+    """Remove a tag from the catalog, without publishing the removal."""
     db.execute(delete(tags).filter_by(template_id=template_id, tag=tag))
     names.delete_if_empty(db, template_id)
 
 
-def _take_in(db: Connection, tagged: NamedSnapshot, edition: str) -> None:
-    template = db.execute(select(templates).filter_by(id=tagged.template_id)).first()
-    others = {each.tag for each in names.tags_of(db, tagged.template_id)} - {tagged.tag}
-    if template and others and (template.recipe is None) != (tagged.recipe is None):
-        raise Conflict(f"'{tagged.name}' is a snapshot on one node, and a template on another")
+def _import_tag(db: Connection, named: NamedSnapshot, edition: str) -> None:
+    template = db.execute(select(templates).filter_by(id=named.template_id)).first()
+    others = {each.tag for each in names.tags_of(db, named.template_id)} - {named.tag}
+    if template and others and (template.recipe is None) != (named.recipe is None):
+        raise Conflict(f"'{named.name}' is a snapshot on one node, and a template on another")
     if template:
-        db.execute(update(templates).filter_by(id=template.id).values(recipe=tagged.recipe))
+        db.execute(update(templates).filter_by(id=template.id).values(recipe=named.recipe))
     else:
-        values = {"id": tagged.template_id, "name": tagged.name, "recipe": tagged.recipe}
-        values |= {"owner": tagged.owner}
-        db.execute(insert(templates), {**values, "created_at": tagged.created_at, "spawn_count": 0})
-    names.put_tag(db, tagged, edition=edition, borrowed_at=now())
+        values = {"id": named.template_id, "name": named.name, "recipe": named.recipe}
+        values |= {"owner": named.owner}
+        db.execute(insert(templates), {**values, "created_at": named.created_at, "spawn_count": 0})
+    names.put_tag(db, named, edition=edition, borrowed_at=now())
 
 
 @dataclass
@@ -85,19 +85,19 @@ class _Lookup:
 
 
 class SharedNames:
-    def __init__(self, exchange: SnapshotTransfer) -> None:
-        self._transfer, self._repository = exchange, exchange.repository
-        self._store, self._database = exchange.store, exchange.store.database
+    """Publishes this node's tags, and looks up those of other nodes."""
+
+    def __init__(self, transfer: SnapshotTransfer) -> None:
+        self._transfer = transfer
+        self._repository = transfer.repository
+        self._store = transfer.store
+        self._database = transfer.store.database
         self.backlog = RetryQueue("publishing template", self._due, self._publish)
         self._lookups: weakref.WeakValueDictionary[str, _Lookup] = weakref.WeakValueDictionary()
-        self._away_until = 0.0
+        self._outage_until = 0.0
 
     async def publish_all(self) -> None:
-        while due := await self._due(is_urgent=True):
-            await map_bounded(self._publish, due, _AT_ONCE)
-
-    async def finish_all(self) -> None:
-        """Like `publish_all`, while the backlog runs."""
+        """Publish every change to a tag now."""
         while due := await self._due(is_urgent=True):
             await map_bounded(self.backlog.finish, due, _AT_ONCE)
 
@@ -108,9 +108,10 @@ class SharedNames:
         query = query.group_by(changes.template_id).order_by(func.min(changes.id)).limit(_BATCH)
         return await self._database.run(lambda db: list(db.scalars(query)))
 
-    async def is_published(self, tagged: NamedSnapshot) -> bool:
-        is_changed = await self._database.run(is_changed_here, tagged.template_id, tagged.tag)
-        return tagged.name != names.BASE and not is_changed
+    async def is_published(self, named: NamedSnapshot) -> bool:
+        """Return whether the repository has a tag as the catalog has it."""
+        is_changed = await self._database.run(is_changed_here, named.template_id, named.tag)
+        return named.name != names.BASE and not is_changed
 
     async def _publish(self, template_id: str) -> None:
         query = select(name_changes).filter_by(template_id=template_id).order_by(name_changes.c.id)
@@ -121,37 +122,36 @@ class SharedNames:
                 await map_bounded(self._repository.objects.delete, keys, _AT_ONCE)
             else:
                 await self._publish_tag(template_id, change.tag)
-            done = delete(name_changes).filter_by(id=change.id)
-            await self._database.run(lambda db, done=done: db.execute(done))  # type: ignore[misc]
+            await self._database.run(
+                Connection.execute, delete(name_changes).filter_by(id=change.id)
+            )
 
     async def _publish_tag(self, template_id: str, tag: str) -> None:
-        """As it is now."""
-        key, tagged = documents.tag_key(template_id, tag), None
-        with contextlib.suppress(NotFound):
-            tagged = await self._database.run(names.resolve_in, template_id, tag)
-        if not tagged:
-            return await self._repository.objects.delete(key)
-        with self._store.refs.take(tagged.snapshot_id):
+        """Write a tag's present state to the repository, or delete it there."""
+        key = documents.tag_key(template_id, tag)
+        try:
+            named = await self._database.run(names.resolve_in, template_id, tag)
+        except NotFound:
+            await self._repository.objects.delete(key)
+            return
+        with self._store.refs.take(named.snapshot_id):
             try:
-                commit = await self._transfer.export(tagged.snapshot_id)
+                commit = await self._transfer.export(named.snapshot_id)
             except (NotFound, SnapshotLost):
                 # If it has changed again, a later entry says so.
-                return None
-            subject = asdict(tagged) | {"tag": tag}
-            if not tagged.owner:
-                # Nodes of the first release can then still read it.
-                del subject["owner"]
-            changes = {"subject": subject, "expires_at": tagged.expires_at}
+                return
+            changes = {"subject": asdict(named) | {"tag": tag}, "expires_at": named.expires_at}
             edition = await self._repository.replace(key, commit.model_copy(update=changes))
         mark = update(tags).filter_by(template_id=template_id, tag=tag).values(edition=edition)
         await self._database.run(lambda db: db.execute(mark))
-        return None
 
     async def refresh(
         self, reference: str, *, has_fallback: Fallback | None = None
     ) -> RepositoryUnreachable | None:
-        """Before a name is resolved. If the repository is away, the catalog is left as it is, and
-        the caller raises the result unless the catalog has the name, or it has a fallback."""
+        """Update a name from the repository, and return the error if that is unreachable.
+
+        The caller raises the error unless the catalog has the name, or it has a fallback.
+        """
         name, tag = names.split(reference)
         try:
             if name != names.BASE:
@@ -161,6 +161,7 @@ class SharedNames:
         return None
 
     async def resolve(self, reference: str) -> NamedSnapshot:
+        """Return the snapshot that a name refers to, on whichever node it was made."""
         outage = await self.refresh(reference)
         try:
             return await self._database.run(names.resolve, reference)
@@ -170,8 +171,9 @@ class SharedNames:
     async def _refresh(
         self, template_id: str, tag: str, has_fallback: Fallback | None = None
     ) -> None:
-        """Those who ask at once share a look, if it began after they came."""
-        key, arrived = documents.tag_key(template_id, tag), time.monotonic()
+        """Update one tag. Concurrent callers share a lookup, if it began after they came."""
+        key = documents.tag_key(template_id, tag)
+        arrived = time.monotonic()
         lookup = self._lookups.setdefault(key, _Lookup())
         async with lookup.lock:
             if lookup.began_at < arrived:
@@ -180,14 +182,14 @@ class SharedNames:
                 lookup.began_at = began
 
     async def _edition(self, key: str) -> str | None:
-        if time.monotonic() < self._away_until:
+        if time.monotonic() < self._outage_until:
             raise RepositoryUnreachable(f"the repository {self._repository.objects} is away")
         try:
             async with asyncio.timeout(_CHECK_SECONDS):
                 await self._transfer.member.ready()
                 return await self._repository.edition(key)
         except (TimeoutError, RepositoryUnreachable) as error:
-            self._away_until = time.monotonic() + _OUTAGE_SECONDS
+            self._outage_until = time.monotonic() + _OUTAGE_SECONDS
             cause = str(error) or f"the repository {self._repository.objects} is slow"
             log.warning("names are taken as this node last knew them: %s", cause)
             raise RepositoryUnreachable(cause) from None
@@ -195,38 +197,38 @@ class SharedNames:
     async def _compare(
         self, template_id: str, tag: str, key: str, has_fallback: Fallback | None
     ) -> None:
-        def look(db: Connection) -> tuple[bool, str | None]:
-            """Whether the node's word stands, and the edition that it has."""
+        def local_state(db: Connection) -> tuple[bool, str | None]:
+            """Return whether the catalog has the last word on the tag, and else its edition."""
             row = _row(db, template_id, tag)
             if _is_built_here(db, tag) or (row and not row.edition):
                 return True, None
             return is_changed_here(db, template_id, tag), row and row.edition
 
-        stands, ours = before = await self._database.run(look)
-        if stands:
+        before = await self._database.run(local_state)
+        is_settled_here, ours = before
+        if is_settled_here:
             return
         if (ours or (has_fallback and await has_fallback())) and await self._edition(key) == ours:
             return
         await self._transfer.member.ready()
-        found = await self._repository.load_edition(key, Commit)
+        commit, edition = await self._repository.load_edition(key, Commit) or (None, "")
 
         def record(db: Connection, _: str = "") -> None:
-            if look(db) != before:
+            if local_state(db) != before:
                 return
-            if found and not found[0].has_expired:
-                _take_in(db, NamedSnapshot(**found[0].subject), found[1])
+            if commit and not commit.has_expired:
+                _import_tag(db, NamedSnapshot(**commit.subject), edition)
             elif ours:
                 _drop(db, template_id, tag)
 
-        if found and not found[0].has_expired:
-            (await self._transfer.adopt(found[0], record)).release()
+        if commit and not commit.has_expired:
+            (await self._transfer.adopt(commit, record)).release()
         elif ours:
             await self._database.run(record)
             self._store.schedule_collection()
 
     async def refresh_template(self, reference: str, most: int | None = None) -> None:
-        """All its tags, for a route that lists them. If the repository is away and the catalog has
-        the template, that will do."""
+        """Update up to `most` tags of a template. In an outage, those in the catalog will do."""
         if (name := names.split(reference)[0]) == names.BASE:
             return
         template_id = names.id_for(name)
@@ -251,24 +253,26 @@ class SharedNames:
                 raise
 
     async def expire(self) -> None:
-        def work(db: Connection) -> bool:
+        """Drop the tags that have expired."""
+
+        def drop_expired(db: Connection) -> bool:
             rows = db.execute(select(tags).where(tags.c.expires_at <= now())).all()
             for row in rows:
                 _drop(db, row.template_id, row.tag)
             return bool(rows)
 
-        if await self._database.run(work):
+        if await self._database.run(drop_expired):
             self._store.schedule_collection()
 
     async def tidy(self, days: float) -> None:
-        """Forgets the other nodes' tags that are not used here, and checks the rest."""
+        """Forget other nodes' tags that have not been used for `days`, and update the rest."""
 
         def forget(db: Connection) -> list[tuple[str, str]]:
             used_at = func.max(tags.c.borrowed_at, func.coalesce(templates.c.spawned_at, 0))
             query = select(tags, used_at.label("used_at")).join(templates).order_by(used_at.desc())
             borrowed = db.execute(query.where(tags.c.borrowed_at.is_not(None))).all()
             for number, row in enumerate(borrowed):
-                is_idle = number >= _MOST_BORROWED or row.used_at <= now() - days * 86400 * 10**6
+                is_idle = number >= _MAX_BORROWED or row.used_at <= now() - days * 86400 * 10**6
                 if is_idle and not is_changed_here(db, row.template_id):
                     _drop(db, row.template_id, row.tag)
             shared = select(tags.c.template_id, tags.c.tag).where(tags.c.edition.is_not(None))
@@ -283,8 +287,8 @@ class SharedNames:
         shared = await self._database.run(forget)
         await map_bounded(lambda each: self._refresh(*each), shared, _AT_ONCE)
         # Another node may have deleted a template that was built here.
-        untagged = ~exists().where(tags.c.template_id == templates.c.id)
-        query = select(templates.c.id).where(untagged)
+        unnamed = ~exists().where(tags.c.template_id == templates.c.id)
+        query = select(templates.c.id).where(unnamed)
         for template_id in await self._database.run(lambda db: db.scalars(query).all()):
             if not await self._repository.keys(f"{documents.TEMPLATES}{template_id}/"):
                 await self._database.run(forget_builds, template_id)

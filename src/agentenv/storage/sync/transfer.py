@@ -25,6 +25,7 @@ from agentenv.tasks import gather_all
 
 
 def manifest_in(commit: Commit) -> Manifest:
+    """Parse a commit's manifest, and check that it fits the commit."""
     manifest = Manifest.parse(commit.manifest)
     if manifest.id != commit.snapshot_id or manifest.layers != commit.layers.keys():
         raise FormatError(f"the manifest of snapshot {commit.snapshot_id} does not fit its commit")
@@ -42,9 +43,10 @@ def _stored(db: Connection, layer_id: str) -> StoredLayer | None:
 
 
 def _commit_of(db: Connection, snapshot_id: str) -> Commit | list[str]:
-    """Or the layers that must be uploaded first."""
+    """Return a snapshot's commit, or else the layers that must be uploaded first."""
     manifest = records.intact_manifest_of(db, snapshot_id)
-    found = {each: stored for each in manifest.layers if (stored := _stored(db, each))}
+    stored = {layer_id: _stored(db, layer_id) for layer_id in manifest.layers}
+    found = {layer_id: layer for layer_id, layer in stored.items() if layer}
     if missing := sorted(manifest.layers - found.keys()):
         return missing
     row = db.execute(select(snapshots).filter_by(id=snapshot_id)).one()
@@ -54,7 +56,7 @@ def _commit_of(db: Connection, snapshot_id: str) -> Commit | list[str]:
 
 
 def _find(db: Connection, place: Packed | Origin) -> str | None:
-    """The node's own name for a layer."""
+    """Return this node's ID for a layer, if it has the layer."""
     if isinstance(place, Packed):
         return db.scalars(select(layers.c.id).filter_by(digest=place.digest)).first()
     for row in db.execute(select(remote_layers).filter_by(digest=place.digest)):
@@ -70,18 +72,21 @@ def _set_place(db: Connection, layer_id: str, place: Packed | Origin) -> bool:
     return bool(db.execute(update(layers).filter_by(id=layer_id).values(values)).rowcount)
 
 
-class _Changed(Exception):
-    """A layer that was going to be shared has just been deleted."""
+class _LayerDeleted(Exception):
+    """A layer that a new snapshot was going to share has just been deleted."""
 
 
 def _add(db: Connection, commit: Commit, new: Mapping[str, str], trace: Trace | None) -> None:
     if db.scalar(select(exists().where(snapshots.c.id == commit.snapshot_id))):
         return
-    manifest, ours = manifest_in(commit), {}
+    manifest = manifest_in(commit)
+    ours = {}
     for name, stored in commit.layers.items():
-        if not (layer_id := _find(db, stored.place)):
-            if not (layer_id := new.get(name)):
-                raise _Changed
+        layer_id = _find(db, stored.place)
+        if not layer_id:
+            if name not in new:
+                raise _LayerDeleted
+            layer_id = new[name]
             records.add_layer(db, Layer(layer_id, stored.stored_bytes), LayerState.DURABLE)
             _set_place(db, layer_id, stored.place)
         ours[name] = layer_id
@@ -98,15 +103,20 @@ def _add(db: Connection, commit: Commit, new: Mapping[str, str], trace: Trace | 
 
 
 class SnapshotTransfer:
+    """Moves snapshots between the catalog and the repository."""
+
     def __init__(
         self, store: SnapshotStore, repository: Repository, member: Membership, sources: Sources
     ) -> None:
-        self.store, self.repository, self.member = store, repository, member
-        self._database, self._sources = store.database, sources
+        self.store = store
+        self.repository = repository
+        self.member = member
+        self._database = store.database
+        self._sources = sources
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
 
     async def upload(self, layer_id: str) -> None:
-        """A durable layer, unless the repository has its like. Afterwards the cache may drop it."""
+        """Upload a durable layer, unless its content is there. Then the cache may drop it."""
         is_there = exists().where(layers.c.id == layer_id)
         await self.member.ready()
         async with self._locks.setdefault(layer_id, asyncio.Lock()):
@@ -124,8 +134,9 @@ class SnapshotTransfer:
         with as_storage_errors("publish a layer"):
             outgoing = await Outgoing.of(self.store.layers.path(layer_id))
             packed = outgoing.packed
-            with self.member.pinning(wanted := {layer_id: packed.digest}):
-                await self.member.pin(wanted)
+            digests = {layer_id: packed.digest}
+            with self.member.pinning(digests):
+                await self.member.pin(digests)
                 async with self._locks.setdefault(packed.digest, asyncio.Lock()):
                     if not await self.repository.objects.exists(packed.key):
                         await outgoing.upload(self.repository.objects)
@@ -133,15 +144,17 @@ class SnapshotTransfer:
                 await self.store.cache.copy_of(layer_id)
 
     async def export(self, snapshot_id: str) -> Commit:
-        """A caller that saves the commit holds the snapshot until then."""
+        """Upload a snapshot's layers and return its commit. Keep a ref until that is saved."""
         await self.member.ready()
         await self.store.wait_until_durable(snapshot_id)
-        while isinstance(found := await self._database.run(_commit_of, snapshot_id), list):
+        while True:
+            found = await self._database.run(_commit_of, snapshot_id)
+            if isinstance(found, Commit):
+                return found
             await gather_all(*map(self.upload, found))
-        return found
 
     async def adopt(self, commit: Commit, record: Record) -> SnapshotRef:
-        """Adds it to the catalog, with none of its data, and runs `record` in that transaction."""
+        """Add a commit's snapshot to the catalog, with no data, and `record` it atomically."""
         trace: Trace | None = None
 
         def plan(db: Connection) -> dict[str, str]:
@@ -150,7 +163,7 @@ class SnapshotTransfer:
             places = {name: stored.place for name, stored in commit.layers.items()}
             return {name: new_layer_id() for name in places if not _find(db, places[name])}
 
-        async def secure() -> None:
+        async def pin_and_open() -> None:
             await self.member.pin(digests)
             try:
                 await gather_all(*map(self._sources.open, packed.values()))
@@ -159,6 +172,7 @@ class SnapshotTransfer:
 
         async def find_trace() -> None:
             nonlocal trace
+            # A damaged trace only costs speed.
             with contextlib.suppress(FormatError):
                 trace = await self.repository.load(documents.TRACES + commit.snapshot_id, Trace)
 
@@ -166,13 +180,13 @@ class SnapshotTransfer:
             _add(db, commit, new, trace)
             record(db, commit.snapshot_id)
 
-        with self.store.refs.take(commit.snapshot_id) as hold:
+        with self.store.refs.take(commit.snapshot_id) as ref:
             while True:
                 new = await self._database.run(plan)
                 places = {layer_id: commit.layers[name].place for name, layer_id in new.items()}
                 packed = {each: at for each, at in places.items() if isinstance(at, Packed)}
                 digests = {layer_id: each.digest for layer_id, each in packed.items()}
-                with self.member.pinning(digests), contextlib.suppress(_Changed):
-                    await gather_all(secure(), find_trace())
+                with self.member.pinning(digests), contextlib.suppress(_LayerDeleted):
+                    await gather_all(pin_and_open(), find_trace())
                     await self._database.run(add)
-                    return hold.clone()
+                    return ref.clone()

@@ -17,6 +17,7 @@ def _snapshot(name: str, nullable: bool = False) -> Column[str]:
 
 
 def upgrade() -> None:
+    """Create the first tables."""
     op.create_table(
         "layers",
         _key("id"),

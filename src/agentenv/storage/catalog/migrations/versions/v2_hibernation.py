@@ -8,6 +8,7 @@ down_revision = "1"
 
 
 def upgrade() -> None:
+    """Add the columns of hibernation, and fill them in for running sandboxes."""
     op.add_column("sandboxes", Column("disk", Text))
     op.add_column("sandboxes", Column("hibernated_at", BigInteger))
     op.add_column(

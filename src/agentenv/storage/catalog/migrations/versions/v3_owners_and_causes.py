@@ -67,6 +67,7 @@ def _add_causes() -> None:
 
 
 def upgrade() -> None:
+    """Add owners, snapshots' parents, endings' causes and the table of commands."""
     _add_owners()
     _add_parents()
     _add_causes()

@@ -12,6 +12,7 @@ def _key(name: str) -> Column[str]:
 
 
 def upgrade() -> None:
+    """Create the tables of a cluster."""
     op.add_column("endings", Column("node_id", Text))
     op.create_table(
         "nodes",
