@@ -1,12 +1,12 @@
-"""Every node's templates and snapshots. Each function is part of a transaction of the cluster's."""
+"""An index of all nodes' tags, for lists and routing. Each function is part of a transaction."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Row, delete, exists, func, or_, select, update
 
-from agentenv.errors import InvalidRequest, TooLarge
+from agentenv.errors import InvalidRequest
 from agentenv.storage.catalog import owners
 from agentenv.storage.catalog.cluster_schema import ancestry, entries, placements
 from agentenv.storage.catalog.owners import Quota
@@ -15,16 +15,16 @@ from agentenv.storage.catalog.schema import now
 from agentenv.storage.catalog.shared import upsert
 from agentenv.storage.snapshots import names
 from agentenv.storage.snapshots.names import NamedSnapshot
-from agentenv.storage.snapshots.tree import MAX_LISTED, Branch
+from agentenv.storage.snapshots.tree import Branch, branches_of
 
-_IS_TAKEN = entries.c.recipe.is_(None)
+_IS_SNAPSHOT = entries.c.recipe.is_(None)
 
 
 @dataclass(frozen=True)
 class Entry:
-    """A tag, as the node that set it has it."""
+    """A tag, as reported by the node that set it."""
 
-    tagged: NamedSnapshot
+    named: NamedSnapshot
     is_published: bool
     platform: dict[str, Any] | None
     # Its nearest named ancestor.
@@ -40,11 +40,12 @@ def _own() -> ColumnElement[bool]:
 
 
 def tagged_of(row: Row[Any]) -> NamedSnapshot:
-    return NamedSnapshot(**{each.name: getattr(row, each.name) for each in fields(NamedSnapshot)})
+    """Convert a row of `entries`."""
+    return names.tagged_from(row)
 
 
 def _add_ancestry(db: Connection, entry: Entry) -> None:
-    own = entry.tagged.snapshot_id
+    own = entry.named.snapshot_id
     parent = db.execute(select(ancestry).filter_by(snapshot_id=entry.parent_id)).first()
     values = {"parent_id": None, "root_id": own, "template_id": entry.origin_id}
     if parent:
@@ -53,34 +54,39 @@ def _add_ancestry(db: Connection, entry: Entry) -> None:
 
 
 def put(db: Connection, node_id: str, entry: Entry, *, is_change: bool) -> None:
-    """What is no change only says that the node's own has been published."""
-    tagged = entry.tagged
-    its = entries.c.template_id == tagged.template_id
+    """Record a changed tag or, without `is_change`, only whether the tag has been published."""
+    named = entry.named
+    of_template = entries.c.template_id == named.template_id
     if not is_change:
-        same = its, entries.c.tag == tagged.tag, entries.c.snapshot_id == tagged.snapshot_id
+        same = of_template, entries.c.tag == named.tag, entries.c.snapshot_id == named.snapshot_id
         db.execute(update(entries).where(*same).values(is_published=entry.is_published))
         return
     if entry.summary:
-        db.execute(update(entries).where(its).values(summary=None))
-    values = vars(tagged) | {"node_id": node_id, "is_published": entry.is_published}
+        db.execute(update(entries).where(of_template).values(summary=None))
+    values = vars(named) | {"node_id": node_id, "is_published": entry.is_published}
     values |= {"platform": entry.platform, "summary": entry.summary}
     change = upsert(db, entries).values(values)
     db.execute(change.on_conflict_do_update(index_elements=entries.primary_key, set_=values))
-    if tagged.recipe is None:
+    if named.recipe is None:
         _add_ancestry(db, entry)
 
 
 def remove(db: Connection, template_id: str, tag: str) -> None:
-    its = entries.c.template_id == template_id
+    """Remove a tag, or every tag. Another tag of the template inherits its summary."""
+    of_template = entries.c.template_id == template_id
     which = [] if tag == names.EVERY_TAG else [entries.c.tag == tag]
-    summaries = db.scalars(delete(entries).where(its, *which).returning(entries.c.summary)).all()
+    summaries = db.scalars(
+        delete(entries).where(of_template, *which).returning(entries.c.summary)
+    ).all()
     for summary in filter(None, summaries):
-        heir = select(func.min(entries.c.tag)).where(its).scalar_subquery()
-        db.execute(update(entries).where(its, entries.c.tag == heir).values(summary=summary))
+        heir = select(func.min(entries.c.tag)).where(of_template).scalar_subquery()
+        db.execute(
+            update(entries).where(of_template, entries.c.tag == heir).values(summary=summary)
+        )
 
 
 def find(db: Connection, reference: str, *, any_tag: bool = False) -> Row[Any] | None:
-    """With `any_tag`, the template's latest unless the reference has that one."""
+    """Return a reference's row. With `any_tag`, fall back on the template's latest tag."""
     try:
         name, tag = names.split(reference)
     except InvalidRequest:
@@ -94,9 +100,10 @@ def find(db: Connection, reference: str, *, any_tag: bool = False) -> Row[Any] |
 
 
 def usage(db: Connection, owner: str) -> dict[Quota, int]:
+    """Return how many snapshots and templates an owner has in the cluster."""
     owned = select(func.count()).select_from(entries).filter_by(owner=owner)
     return {
-        Quota.SNAPSHOTS: db.scalar(owned.where(_IS_TAKEN)) or 0,
+        Quota.SNAPSHOTS: db.scalar(owned.where(_IS_SNAPSHOT)) or 0,
         Quota.TEMPLATES: db.scalar(owned.where(entries.c.summary.is_not(None))) or 0,
     }
 
@@ -104,7 +111,8 @@ def usage(db: Connection, owner: str) -> dict[Quota, int]:
 def list_user_snapshots(
     db: Connection, sandbox_id: str | None, reference: str | None, request: PageRequest
 ) -> Page[NamedSnapshot]:
-    query = select(entries).where(_IS_TAKEN, _own())
+    """Return a page of the snapshots that were taken from sandboxes."""
+    query = select(entries).where(_IS_SNAPSHOT, _own())
     if sandbox_id:
         query = query.filter_by(sandbox_id=sandbox_id)
     if reference:
@@ -114,6 +122,7 @@ def list_user_snapshots(
 
 
 def list_templates(db: Connection, request: PageRequest) -> Page[dict[str, Any]]:
+    """Return a page of the templates' summaries."""
     query = select(entries).where(entries.c.summary.is_not(None), _own())
     order = entries.c.created_at, entries.c.template_id
     return fetch_page(db, query, order, request, lambda row: dict(row.summary))
@@ -122,8 +131,8 @@ def list_templates(db: Connection, request: PageRequest) -> Page[dict[str, Any]]
 def tree(
     db: Connection, snapshot_ids: Collection[str | None] | None, sandbox_id: str | None = None
 ) -> list[Branch]:
-    """The trees that hold these, or any that the sandbox has taken. With None, all."""
-    seeds = select(entries.c.snapshot_id).where(_IS_TAKEN, _own())
+    """Return the trees that hold these snapshots or the sandbox's, or with None, all trees."""
+    seeds = select(entries.c.snapshot_id).where(_IS_SNAPSHOT, _own())
     wanted: ColumnElement[bool] = ancestry.c.snapshot_id.in_(seeds)
     if snapshot_ids is not None:
         wanted = ancestry.c.snapshot_id.in_(seeds.filter_by(sandbox_id=sandbox_id or ""))
@@ -131,15 +140,9 @@ def tree(
     roots = select(ancestry.c.root_id).where(wanted).correlate(None)
     family = select(ancestry).where(ancestry.c.root_id.in_(roots))
     ids = family.with_only_columns(ancestry.c.snapshot_id)
-    query = select(entries).where(entries.c.snapshot_id.in_(ids), _IS_TAKEN, _own())
-    if (
-        len(rows := db.execute(query.order_by(entries.c.created_at).limit(MAX_LISTED + 1)).all())
-        > MAX_LISTED
-    ):
-        raise TooLarge(f"the tree has over {MAX_LISTED} snapshots; ask for one sandbox's")
-    links, branches = {row.snapshot_id: row for row in db.execute(family)}, dict[str, Branch]()
-    for row in rows:
-        branches.setdefault(row.snapshot_id, Branch([])).tags.append(tagged_of(row))
+    query = select(entries).where(entries.c.snapshot_id.in_(ids), _IS_SNAPSHOT, _own())
+    branches = branches_of(db, query.order_by(entries.c.created_at))
+    links = {row.snapshot_id: row for row in db.execute(family)}
 
     def nearest(snapshot_id: str | None) -> Branch | None:
         while snapshot_id in links and snapshot_id not in branches:
@@ -147,15 +150,17 @@ def tree(
         return branches.get(snapshot_id or "")
 
     for key, branch in branches.items():
-        branch.parent, branch.template_id = nearest(links[key].parent_id), links[key].template_id
+        branch.parent = nearest(links[key].parent_id)
+        branch.template_id = links[key].template_id
     alive = select(placements.c.id, placements.c.ancestor).where(placements.c.ancestor.in_(ids))
     for key, ancestor in db.execute(alive.where(owners.visible(placements.c.owner))):
-        if standing_on := nearest(ancestor):
-            standing_on.sandbox_ids.append(key)
+        if ancestor_branch := nearest(ancestor):
+            ancestor_branch.sandbox_ids.append(key)
     return list(branches.values())
 
 
-def forget_what_has_gone(db: Connection) -> None:
+def delete_stale(db: Connection) -> None:
+    """Delete expired tags, and the ancestry of trees that have no snapshot left."""
     db.execute(delete(entries).where(entries.c.expires_at <= now()))
     kin = ancestry.alias()
     is_alive = exists().where(

@@ -1,4 +1,4 @@
-"""Connections to nodes, each of which has proved whom it leads to."""
+"""HTTP connections to nodes, each of which has proved which node it leads to."""
 
 import asyncio
 import collections
@@ -23,8 +23,8 @@ from agentenv.errors import NodeConnectionLost, NodeError, NodeUnreachable
 Headers = Sequence[tuple[bytes, bytes]]
 
 _CONNECT_SECONDS, _HELLO_SECONDS = 3, 15
-_MOST_IDLE = 32
-_PIECE = 256 * 1024
+_MAX_IDLE = 32
+_READ_BYTES = 256 * 1024
 # A command may be silent for days, so only the kernel's probes can tell that its node has gone.
 _PROBES = {socket.TCP_KEEPIDLE: 5, socket.TCP_KEEPINTVL: 5, socket.TCP_KEEPCNT: 12}
 
@@ -38,10 +38,14 @@ def _context(authority: str | None) -> ssl.SSLContext:
 
 
 class NodeConnection:
+    """One HTTP/1.1 connection to a node. Its failures are raised as NodeConnectionLost."""
+
     def __init__(
         self, member: NodeRecord, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
-        self.member, self.reader, self.writer = member, reader, writer
+        self.member = member
+        self.reader = reader
+        self.writer = writer
         self.http = h11.Connection(h11.CLIENT)
 
     @contextlib.contextmanager
@@ -52,15 +56,17 @@ class NodeConnection:
             raise NodeConnectionLost(f"the connection to {self.member} broke: {error}") from None
 
     async def send(self, *events: h11.Event) -> None:
+        """Send parts of a request."""
         with self._translating():
             for event in events:
                 self.writer.writelines(self.http.send_with_data_passthrough(event) or ())
             await self.writer.drain()
 
     async def next(self) -> object:
+        """Return the next part of the response."""
         with self._translating():
             while (event := self.http.next_event()) is h11.NEED_DATA:
-                data = await self.reader.read(_PIECE)
+                data = await self.reader.read(_READ_BYTES)
                 if not data and self.http.their_state is h11.SEND_RESPONSE:
                     raise ConnectionResetError("there was no answer")
                 self.http.receive_data(data)
@@ -69,31 +75,39 @@ class NodeConnection:
         return event
 
     async def exchange(self, request: h11.Request, body: bytes) -> tuple[h11.Response, bytes]:
+        """Send a whole request, and return the response's head and body."""
         await self.send(request, h11.Data(body), h11.EndOfMessage())
-        head, content = await self.next(), b""
+        head = await self.next()
+        content = b""
         assert isinstance(head, h11.Response)
         while isinstance(event := await self.next(), h11.Data):
             content += event.data
         return head, content
 
     def recycle(self) -> bool:
-        if is_done := self.http.our_state is self.http.their_state is h11.DONE:
+        """Prepare for another request, and return whether the last one was complete."""
+        is_done = self.http.our_state is self.http.their_state is h11.DONE
+        if is_done:
             self.http.start_next_cycle()
         return is_done
 
     @property
     def is_open(self) -> bool:
+        """Whether neither end has closed it."""
         return not (self.reader.at_eof() or self.reader.exception() or self.writer.is_closing())
 
 
 class NodeClient:
+    """A pool of connections to the cluster's nodes."""
+
     def __init__(self, proofs: ClusterAuth) -> None:
         self.trust = proofs
         self._idle = collections.defaultdict[str, list[NodeConnection]](list)
         self._busy: set[NodeConnection] = set()
 
     async def _dial(self, member: NodeRecord) -> NodeConnection:
-        url, nonce = urlsplit(member.url), secrets.token_hex(16)
+        url = urlsplit(member.url)
+        nonce = secrets.token_hex(16)
         context = _context(member.authority) if url.scheme == "https" else None
         with contextlib.ExitStack() as undo:
             try:
@@ -101,9 +115,8 @@ class NodeClient:
                     port = url.port or (443 if context else 80)
                     streams = await asyncio.open_connection(url.hostname, port, ssl=context)
                 undo.callback(streams[1].transport.abort)
-                (own := streams[1].get_extra_info("socket")).setsockopt(
-                    socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1
-                )
+                own = streams[1].get_extra_info("socket")
+                own.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
                 for option, value in _PROBES.items():
                     own.setsockopt(socket.IPPROTO_TCP, option, value)
                 connection = NodeConnection(member, *streams)
@@ -124,15 +137,17 @@ class NodeClient:
 
     @contextlib.asynccontextmanager
     async def connected(self, member: NodeRecord) -> AsyncIterator[NodeConnection]:
+        """Lend out a connection to a node, or raise NodeUnreachable."""
         idle = self._idle[member.id]
         while idle and not (idle[-1].is_open and idle[-1].member.url == member.url):
             idle.pop().writer.transport.abort()
-        self._busy.add(connection := idle.pop() if idle else await self._dial(member))
+        connection = idle.pop() if idle else await self._dial(member)
+        self._busy.add(connection)
         try:
             yield connection
         finally:
             self._busy.discard(connection)
-            if connection.recycle() and len(idle) < _MOST_IDLE:
+            if connection.recycle() and len(idle) < _MAX_IDLE:
                 idle.append(connection)
             else:
                 connection.writer.transport.abort()
@@ -140,13 +155,14 @@ class NodeClient:
     def request(
         self, member: NodeRecord, method: str, target: bytes, headers: Headers
     ) -> h11.Request:
+        """Return the head of a request, signed for that node."""
         proof = auth.PASS.encode(), self.trust.pass_for(member.id, method).encode()
         return h11.Request(method=method, target=target, headers=[*headers, proof])
 
     async def call(
         self, member: NodeRecord, method: str, path: str, key: str, body: object = None
     ) -> Any:
-        """A request of the control plane, with a client's key."""
+        """Make a JSON request of a node's control plane with `key`, and return the answer."""
         content = b"" if body is None else json.dumps(body).encode()
         fields = {"host": urlsplit(member.url).netloc, "content-length": str(len(content))}
         headers = [(n.encode(), v.encode()) for n, v in (fields | {"x-api-key": key}).items()]
@@ -160,14 +176,16 @@ class NodeClient:
 
     @property
     def node_ids(self) -> set[str]:
-        """Those with a request under way."""
+        """The nodes that have a request under way."""
         return {each.member.id for each in self._busy}
 
     def cut(self, node_id: str) -> None:
+        """Abort all connections to a node."""
         for connection in (*self._busy, *self._idle.get(node_id, ())):
             if connection.member.id == node_id:
                 connection.writer.transport.abort()
 
     def close(self) -> None:
+        """Abort all connections."""
         for node_id in {*self._idle, *self.node_ids}:
             self.cut(node_id)

@@ -1,13 +1,13 @@
-"""Tells the cluster what has changed in a node's catalog.
+"""Copies the changes in a node's catalog to the cluster's database.
 
 Triggers note each change in the transaction that makes it, so no code can forget to. They and their
-table are temporary: after a restart, everything is told again.
+table are temporary: after a restart, everything is copied again.
 """
 
 import asyncio
 import contextlib
 from collections import Counter
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator
 from contextvars import Context
 from dataclasses import dataclass, field
 
@@ -27,6 +27,7 @@ from agentenv.storage.catalog.shared import SharedDatabase
 from agentenv.storage.snapshots import names, tree
 from agentenv.storage.snapshots.records import manifest_of
 from agentenv.storage.sync import shared_names
+from agentenv.tasks import shield
 from agentenv.templates.records import SUMMARY, summarize
 
 _BATCH = 500
@@ -52,7 +53,8 @@ _EVERYTHING = (
 _OWN_TAGS = (
     "SELECT 'change', template_id, tag FROM tags WHERE borrowed_at IS NULL ORDER BY created_at"
 )
-_ADD = "INSERT INTO news (kind, subject, tag)"
+_ADD = "INSERT INTO outbox (kind, subject, tag)"
+_ADD_SANDBOX = text(f"{_ADD} VALUES ('sandbox', :id, '')")
 
 
 @dataclass
@@ -68,7 +70,7 @@ class _Batch:
 
 def _watch(db: Connection) -> None:
     db.execute(
-        text("CREATE TEMP TABLE news (id INTEGER PRIMARY KEY AUTOINCREMENT, kind, subject, tag)")
+        text("CREATE TEMP TABLE outbox (id INTEGER PRIMARY KEY AUTOINCREMENT, kind, subject, tag)")
     )
     for table, event, values in _TRIGGERS:
         trigger = f"CREATE TEMP TRIGGER {table}_{event} AFTER {event} ON {table}"
@@ -78,12 +80,8 @@ def _watch(db: Connection) -> None:
         db.execute(text(f"{trigger} BEGIN {_ADD} {_ON_A_NEW_NAME}; END"))
 
 
-def _note(db: Connection, sandbox_ids: Collection[str]) -> None:
-    if sandbox_ids:
-        db.execute(text(f"{_ADD} VALUES ('sandbox', :id, '')"), [{"id": i} for i in sandbox_ids])
-
-
 def status_of(db: Connection, sandbox: Sandbox, is_moving: bool = False) -> SandboxStatus:
+    """Return what the cluster records of a sandbox in this node's catalog."""
     head = sandbox.binding.head
     platform = manifest_of(db, head).platform
     is_published = sandbox.state is State.PAUSED and repository_ownership.is_open(db, sandbox.id)
@@ -100,11 +98,11 @@ def _write(db: Connection, node_id: str, batch: _Batch) -> None:
             catalog.put(db, node_id, entry, is_change=is_change)
         elif is_change:
             catalog.remove(db, template_id, tag)
-    for sandbox_id, news in sorted(batch.sandboxes.items()):
-        if isinstance(news, SandboxStatus):
-            ownership.put(db, node_id, news)
-        elif news:
-            ownership.end(db, node_id, sandbox_id, news)
+    for sandbox_id, status in sorted(batch.sandboxes.items()):
+        if isinstance(status, SandboxStatus):
+            ownership.put(db, node_id, status)
+        elif status:
+            ownership.end(db, node_id, sandbox_id, status)
         else:
             ownership.release(db, node_id, sandbox_id)
     for volume_id, owner in batch.volumes.items():
@@ -116,36 +114,41 @@ def _write(db: Connection, node_id: str, batch: _Batch) -> None:
 
 
 class Outbox:
+    """The changes in the catalog that the cluster's database does not have yet."""
+
     def __init__(self, local: Database, shared: SharedDatabase, node_id: str) -> None:
-        self._local, self._shared, self._node_id = local, shared, node_id
-        self._told = 0
+        self._local = local
+        self._shared = shared
+        self._node_id = node_id
+        self._flushed_id = 0
         # Sandboxes that are on their way to another node.
         self.moving: set[str] = set()
         self._claimed: Counter[str] = Counter()
-        self._telling = asyncio.Lock()
+        self._flushing = asyncio.Lock()
 
     async def open(self) -> None:
+        """Start noting changes."""
         await self._local.run(_watch)
 
     async def note(self, *sandbox_ids: str) -> None:
-        await self._local.run(_note, sandbox_ids)
+        """Queue sandboxes to be copied, though the catalog may not have changed."""
+        if rows := [{"id": sandbox_id} for sandbox_id in sandbox_ids]:
+            await self._local.run(lambda db: db.execute(_ADD_SANDBOX, rows))
 
     async def note_everything(self, *, is_first_time: bool) -> None:
-        """Later, a tag that the cluster lacks may be one that another node has deleted."""
+        """Queue all of the catalog. Only the first time adds tags: others may have deleted them."""
 
-        def work(db: Connection) -> None:
-            for query in (*[_OWN_TAGS] * is_first_time, *_EVERYTHING):
-                db.execute(text(f"{_ADD} {query}"))
-
-        await self._local.run(work)
+        for query in (_OWN_TAGS, *_EVERYTHING) if is_first_time else _EVERYTHING:
+            await self._local.run(Connection.execute, text(f"{_ADD} {query}"))
         await self.note(*await self._shared.run(ownership.ids, self._node_id))
 
     @contextlib.asynccontextmanager
     async def withheld(self, sandbox_id: str) -> AsyncIterator[None]:
-        """While the cluster is ahead of the catalog, and must not be told what that still says."""
+        """Keep a sandbox out of flushes while the body runs: the cluster is ahead of the catalog."""
         self._claimed[sandbox_id] += 1
         try:
-            async with self._telling:
+            # A batch that is being written may have been read before now.
+            async with self._flushing:
                 pass
             yield
         finally:
@@ -156,32 +159,34 @@ class Outbox:
         try:
             return status_of(db, records.get(db, sandbox_id), sandbox_id in self.moving)
         except NotRunning:
-            return ended.ending if (ended := endings.find(db, sandbox_id)) else None
+            ended = endings.find(db, sandbox_id)
+            return ended.ending if ended else None
 
     def _entry(self, db: Connection, template_id: str, tag: str) -> Entry | None:
         found = [each for each in names.tags_of(db, template_id) if each.tag == tag]
         if not found or found[0].name == names.BASE:
             return None
-        tagged, summary = found[0], None
+        named = found[0]
+        summary = None
         with contextlib.suppress(NotFound):
-            if tagged.recipe:
+            if named.recipe:
                 # Its variables may be secrets, and no list shows them.
                 hidden = {"manifest": {"defaults": {"environment": {"__all__"}}}}
                 summary = SUMMARY.dump_python(
                     summarize(db, template_id), mode="json", exclude=hidden
                 )
-        platform = manifest_of(db, tagged.snapshot_id).platform
+        platform = manifest_of(db, named.snapshot_id).platform
         return Entry(
-            tagged,
+            named,
             is_published=not shared_names.is_changed_here(db, template_id, tag),
             platform=platform.model_dump() if platform else None,
-            parent_id=tree.named_ancestor(db, tagged.snapshot_id),
-            origin_id=tree.template_under(db, tagged.snapshot_id),
+            parent_id=tree.named_ancestor(db, named.snapshot_id),
+            origin_id=tree.template_under(db, named.snapshot_id),
             summary=summary,
         )
 
     def _read(self, db: Connection) -> _Batch:
-        rows = db.execute(text(f"SELECT * FROM news ORDER BY id LIMIT {_BATCH}")).all()
+        rows = db.execute(text(f"SELECT * FROM outbox ORDER BY id LIMIT {_BATCH}")).all()
         batch = _Batch(rows[-1].id if rows else 0)
         for kind, subject, tag in dict.fromkeys(row[1:] for row in rows):
             if kind == "volume":
@@ -193,20 +198,20 @@ class Outbox:
         return batch
 
     async def flush(self) -> None:
-        """Returns once the cluster knows all that was committed before the call."""
-        if not (
-            last := await self._local.run(lambda db: db.scalar(text("SELECT max(id) FROM news")))
-        ):
-            return
-        # As the node, and not as whoever's request this is.
-        task = asyncio.create_task(self._tell_up_to(last), context=Context())
-        task.add_done_callback(lambda done: done.cancelled() or done.exception())
-        await asyncio.shield(task)
+        """Wait until the cluster has all that was committed before this call."""
+        last = await self._local.run(lambda db: db.scalar(text("SELECT max(id) FROM outbox")))
+        if last:
+            # The empty context makes it act as the node, and not as the owner of this request.
+            flushing = self._flush_up_to(last)
+            await shield(asyncio.create_task(flushing, name="a flush", context=Context()))
 
-    async def _tell_up_to(self, last: int) -> None:
-        async with self._telling:
-            while self._told < last and (batch := await self._local.run(self._read)).last:
+    async def _flush_up_to(self, last: int) -> None:
+        async with self._flushing:
+            while self._flushed_id < last:
+                batch = await self._local.run(self._read)
+                if not batch.last:
+                    return
                 await self._shared.run(_write, self._node_id, batch)
-                done = text(f"DELETE FROM news WHERE id <= {batch.last}")
+                done = text(f"DELETE FROM outbox WHERE id <= {batch.last}")
                 await self._local.run(Connection.execute, done)
-                self._told = batch.last
+                self._flushed_id = batch.last

@@ -13,13 +13,8 @@ from typing import Self, TypeVar
 
 from agentenv.config import Settings
 from agentenv.errors import ChecksumMismatch, NotFound, RepositoryUnreachable
-from agentenv.storage.repository.documents import (
-    CHECKSUM_SIZE,
-    COLLECTIONS,
-    IDENTITY,
-    Document,
-    Notice,
-)
+from agentenv.storage.repository import documents
+from agentenv.storage.repository.documents import CHECKSUM_SIZE, Document, Notice, OwnershipRecord
 from agentenv.storage.repository.objects import ObjectStore
 from agentenv.storage.repository.posix import Directory
 
@@ -54,17 +49,22 @@ class Repository:
         """Return the repository's IDs. It has several if nodes created it at the same time."""
         if isinstance(self.objects, Directory) and not await self.objects.open(create=create):
             return []
-        keys = await self.keys(IDENTITY)
+        keys = await self.keys(documents.IDENTITY)
         if create and not keys:
-            await self.save(IDENTITY + secrets.token_hex(16), Document())
-            keys = await self.keys(IDENTITY)
+            await self.save(documents.IDENTITY + secrets.token_hex(16), Document())
+            keys = await self.keys(documents.IDENTITY)
         for key in keys:
             await self.load(key, Document)
-        return [key.removeprefix(IDENTITY) for key in keys]
+        return [key.removeprefix(documents.IDENTITY) for key in keys]
 
     async def keys(self, prefix: str) -> list[str]:
         """Return all keys under a prefix, in order."""
         return [entry.key async for entry in self.objects.list(prefix)]
+
+    async def ownership_records(self, sandbox_id: str) -> list[OwnershipRecord]:
+        """Return a sandbox's history, with the latest record last."""
+        keys = await self.keys(f"{documents.SANDBOXES}{sandbox_id}/")
+        return list(filter(None, map(OwnershipRecord.of, keys)))
 
     async def load(self, key: str, kind: type[D]) -> D | None:
         """Return the document under `key`, or None if there is none."""
@@ -111,7 +111,7 @@ class Repository:
         Objects that exist afterwards stay for as long as the caller's reference to them does.
         """
         deadline = time.monotonic() + _WAIT_SECONDS
-        for entry in [each async for each in self.objects.list(COLLECTIONS)]:
+        for entry in [each async for each in self.objects.list(documents.COLLECTIONS)]:
             if entry.modified < time.time() - HEEDED_SECONDS:
                 continue
             notice = await self.load(entry.key, Notice)

@@ -7,6 +7,7 @@ shows only those that were taken from sandboxes, and ends at templates.
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from sqlalchemy import Connection, Select, bindparam, exists, select
 
@@ -87,16 +88,22 @@ def _with_descendants(seeds: Select[tuple[str]] | Collection[str]) -> Select[tup
     return select(found.union(children.where(~is_template)).c.id)
 
 
-def _build_tree(db: Connection, seeds: Select[tuple[str]] | Collection[str]) -> list[Branch]:
-    ids = _with_descendants(seeds)
-    branches = dict[str, Branch]()
-    own = templates.c.owner == owners.current.get(), templates.c.recipe.is_(None)
-    query = names.TAGGED.where(tags.c.snapshot_id.in_(ids), *own).order_by(tags.c.created_at)
+def branches_of(db: Connection, query: Select[Any]) -> dict[str, Branch]:
+    """Group the tags that a query gives into a branch for each snapshot, not yet linked."""
     rows = db.execute(query.limit(MAX_LISTED + 1)).all()
     if len(rows) > MAX_LISTED:
         raise TooLarge(f"the tree has over {MAX_LISTED} snapshots; ask for one sandbox's")
+    branches: dict[str, Branch] = {}
     for row in rows:
         branches.setdefault(row.snapshot_id, Branch([])).tags.append(names.tagged_from(row))
+    return branches
+
+
+def _build_tree(db: Connection, seeds: Select[tuple[str]] | Collection[str]) -> list[Branch]:
+    ids = _with_descendants(seeds)
+    own = templates.c.owner == owners.current.get(), templates.c.recipe.is_(None)
+    query = names.TAGGED.where(tags.c.snapshot_id.in_(ids), *own).order_by(tags.c.created_at)
+    branches = branches_of(db, query)
 
     children = defaultdict[str, list[str]](list)
     sandboxes_at = defaultdict[str, list[str]](list)
