@@ -44,11 +44,17 @@ def test_a_file_reads_the_same_however_it_was_saved(load, text, newline, mark):
 
 
 @pytest.mark.parametrize(
-    "key", ["orchestrator.workers", "virtualization_mode", "envd.version", "tools.drive_path"]
+    "key",
+    ["workers", "orchestrator.workers", "virtualization_mode", "envd.version", "tools.drive_path"],
 )
-def test_the_originals_keys_that_do_not_apply_get_a_warning(load, caplog, key):
+def test_keys_that_do_not_apply_get_a_warning(load, caplog, key):
     assert load(f"{key} = 3") == load("")
     assert f"{key} does not apply" in caplog.text
+
+
+def test_the_variable_for_workers_gets_a_warning(load, caplog):
+    assert load("", AENV_WORKERS="4") == load("")
+    assert "AENV_WORKERS does not apply" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -8,14 +8,6 @@ from collections.abc import Iterator
 class AenvError(Exception):
     """Its text names the cause and, where there is one, the fix."""
 
-    def __reduce__(self) -> tuple[object, ...]:
-        """It goes to a worker as it is, whatever its class makes its text from."""
-        return _rebuilt, (type(self), self.args), vars(self)
-
-
-def _rebuilt(kind: type[AenvError], args: tuple[object, ...]) -> AenvError:
-    return kind.__new__(kind, *args)
-
 
 class ConfigError(AenvError):
     """A setting cannot be used."""

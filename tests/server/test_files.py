@@ -82,18 +82,17 @@ def test_a_file_that_reports_no_size_is_read_whole(sandbox):
 @pytest.mark.parametrize("octet_stream", [False, True])
 def test_a_large_file_passes_without_being_held(server, sandbox, octet_stream):
     content = random.Random(2).randbytes(1 << 20) * 100
-    pids = [server.process.pid, *server.workers()]
-    for pid in pids:
-        with open(f"/proc/{pid}/clear_refs", "w") as peak:
-            peak.write("5")
-    before = sum(memory_of(pid, "VmHWM") for pid in pids)
+    pid = server.process.pid
+    with open(f"/proc/{pid}/clear_refs", "w") as peak:
+        peak.write("5")
+    before = memory_of(pid, "VmHWM")
     arguments = {"use_octet_stream": octet_stream, "request_timeout": 300}
     sandbox.files.write("big", io.BytesIO(content), **arguments)
     digest = hashlib.sha256()
     for piece in sandbox.files.read("big", format="stream", request_timeout=300):
         digest.update(piece)
     assert digest.digest() == hashlib.sha256(content).digest()
-    assert sum(memory_of(pid, "VmHWM") for pid in pids) - before < 30 << 20
+    assert memory_of(pid, "VmHWM") - before < 30 << 20
 
 
 def test_a_download_that_is_cut_short_does_not_pass_for_the_file(server, sandbox):

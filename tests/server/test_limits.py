@@ -27,7 +27,7 @@ def test_a_line_of_forks_cannot_pile_up_metadata(server):
 
 
 def test_connections_past_the_limit_are_refused_and_leave_descriptors_for_sandboxes(own_server):
-    server = own_server(AENV_WORKERS=0)
+    server = own_server()
     sandbox, (host, port) = server.create(), server.variables["API_ADDR"].split(":")
     resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (400, 400))
     with server.connection() as early, contextlib.ExitStack() as stack:

@@ -16,9 +16,8 @@ def scrape(server):
     return {(each.name, *each.labels.values()): each.value for each in samples}
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-def test_metrics_and_log_lines_follow_what_is_done(own_server, workers):
-    server = own_server(AENV_LOG_FORMAT="json", AENV_LOG_LEVEL="info", AENV_WORKERS=workers)
+def test_metrics_and_log_lines_follow_what_is_done(own_server):
+    server = own_server(AENV_LOG_FORMAT="json", AENV_LOG_LEVEL="info")
     key = server.request("POST", "/api-keys", json={"name": "ann"}).json()["key"]
     paused, sandbox = server.create(), server.create(api_key=key)
     paused.pause()
@@ -59,9 +58,8 @@ def test_metrics_and_log_lines_follow_what_is_done(own_server, workers):
         )[0]["requestID"]
     )
     assert not [each for each in (key, server.key, headers["X-Access-Token"]) if each in text]
-    if workers:
-        server.restart(signal.SIGKILL)
-        assert server.request("GET", "/endings", {"X-API-Key": key}).json()[0]["reason"] == "killed"
+    server.restart(signal.SIGKILL)
+    assert server.request("GET", "/endings", {"X-API-Key": key}).json()[0]["reason"] == "killed"
 
 
 @pytest.mark.parametrize("form", ["text", "json"])

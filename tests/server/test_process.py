@@ -1,6 +1,7 @@
 """Commands, through the SDK."""
 
 import hashlib
+import signal
 import time
 
 import pytest
@@ -101,14 +102,13 @@ def test_one_huge_line_reaches_a_slow_reader_while_the_servers_memory_stays_flat
     blocks = [b"%07d" % number * 15000 for number in range(1000)]
     code = "import sys\nfor n in range(1000): sys.stdout.buffer.write(b'%07d' % n * 15000)"
     handle = sandbox.commands.run(script(code), background=True, timeout=0)
-    pids = [server.process.pid, *server.workers()]
-    before, most = sum(map(memory_of, pids)), 0
+    before, most = memory_of(server.process.pid), 0
     digest = hashlib.sha256()
     for number, (text, _, _) in enumerate(handle):
         digest.update(text.encode())
         if number < 5:
             time.sleep(1)
-        most = max(most, sum(map(memory_of, pids)))
+        most = max(most, memory_of(server.process.pid))
     assert digest.digest() == hashlib.sha256(b"".join(blocks)).digest()
     assert most - before < 20 << 20
 
@@ -181,3 +181,15 @@ def test_a_long_think_between_two_calls_is_no_error(server, sandbox, seconds):
         assert connection.getresponse().status == 204
     sandbox.commands.send_stdin(waiting.pid, "awake\n")
     assert waiting.wait().stdout == "awake\n"
+
+
+def test_a_command_outlives_a_killed_server_whose_clients_are_told(own_server):
+    server = own_server()
+    sandbox = server.create()
+    handle = sandbox.commands.run("read x; echo $x", background=True, stdin=True, timeout=0)
+    server.restart(signal.SIGKILL)
+    with pytest.raises(Exception, match=r"(?i)connection|read|body"):
+        handle.wait()
+    again = sandbox.commands.connect(handle.pid)
+    sandbox.commands.send_stdin(handle.pid, "alive\n")
+    assert again.wait().stdout == "alive\n"

@@ -358,7 +358,6 @@ class Settings(_Section):
         Annotated[str, AfterValidator(_check_database)] | None, Field(repr=False)
     ] = None
     cluster: ClusterSettings = ClusterSettings()
-    workers: Annotated[int, Field(ge=0, le=256)] = min(16, CPUS // 2)
     machine: MachineSettings = MachineSettings()
     vmm: VmmSettings = VmmSettings()
     firecracker: FirecrackerSettings = FirecrackerSettings()

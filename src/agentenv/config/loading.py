@@ -16,9 +16,11 @@ from agentenv.errors import ConfigError
 
 log = logging.getLogger(__name__)
 
-# Keys of the original AgentENV, alone or as whole sections, that change nothing here.
+# Keys that change nothing here, alone or as whole sections. All but `workers`, which earlier
+# releases had, are the original AgentENV's.
 _IGNORED = re.compile(
-    r"(virtualization_mode|tools|envd\.version|orchestrator|memory_snapshot|network\.internal"
+    r"(workers|virtualization_mode|tools|envd\.version|orchestrator|memory_snapshot"
+    r"|network\.internal"
     r"|image\.(cache|resolver\.(default_image|convert_standard_oci|try_referrers_\w+))"
     r"|firecracker\.(boot_args|work_dir|serial_dir|version|url"
     r"|log_level|socket_\w+)|machine\.disk_rate_limit\.(bandwidth_burst_bytes|iops_burst)"
@@ -61,6 +63,8 @@ def load_settings(path: Path | None = None, environ: Mapping[str, str] = os.envi
         for variable in (_OTHER_VARIABLES.get(name, ""), variable_for(name)):
             if value := environ.get(variable):
                 values[name], origins[name] = value, variable
+    if environ.get("AENV_WORKERS"):
+        log.warning("AENV_WORKERS does not apply to this server and is ignored")
     _expand_paths(values, default_home(environ))
 
     nested: dict[str, Any] = {}

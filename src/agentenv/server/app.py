@@ -128,7 +128,7 @@ class App:
             if route == process.START:
                 environment = await machine.environment() | environment
             secrets = () if route else await self._secrets_in(request, sandbox_id)
-            await machine.envd.ready()
+            await machine.envd.wait_for_handshake()
         except Exception as error:
             return traffic.refusal(error, target)
         visit = SandboxRequest(

@@ -22,8 +22,6 @@ from agentenv.server.credentials import Credentials
 from agentenv.server.http import tls
 from agentenv.server.http.server import BACKLOG, HttpServer
 from agentenv.server.node import Node
-from agentenv.server.workers import Workers
-from agentenv.tasks import gather_all
 
 
 def bind(settings: Settings) -> socket.socket:
@@ -110,14 +108,6 @@ async def serve(
             with contextlib.suppress(AenvError):
                 await agent.set_state(NodeState.DRAINING)
 
-    if node.settings.workers:
-        workers = Workers(app, front.certificate, front.key)
-        try:
-            await workers.start(node.settings.workers, front.listener)
-            await wait()
-        finally:
-            await gather_all(workers.stop(), pause_all())
-        return
     server = HttpServer.of(app, front.certificate, front.key)
     async with asyncio.TaskGroup() as tasks:
         tasks.create_task(server.serve([front.listener]))
