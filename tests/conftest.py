@@ -1,18 +1,18 @@
+import contextlib
 import os
-import subprocess
 import tempfile
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from agentenv.host import linux, probes
+pytest.register_assert_rewrite("fakes", "harness")
 
-pytest.register_assert_rewrite("harness")
-
+from fakes import FakeHost, FakeServer  # noqa: E402
 from harness.buckets import Faults, Minio  # noqa: E402
 from harness.cluster import Fronted, Postgres  # noqa: E402
 from harness.images import Layout, busybox_layer, make_odd_layers  # noqa: E402
+from harness.isolation import isolate_network  # noqa: E402
 from harness.registries import Front, Registry  # noqa: E402
 from harness.server import Server, copy_home  # noqa: E402
 from harness.world import World  # noqa: E402
@@ -26,21 +26,31 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# Those that need root, or programs that `scripts/test --quick` does not install.
+_ROOT_FIXTURES = {
+    *("prepared_home", "shared_server", "own_server", "world"),
+    *("postgres", "minio", "registry", "odd_layers"),
+}
+
 
 def pytest_addoption(parser):
     parser.addoption("--through-a-gateway", action="store_true", help="for the shared server")
 
 
-def pytest_configure():
-    # Each process that runs tests has a network of its own, with nothing but loopback.
-    linux.call("unshare", linux.CLONE_NEWNET)
-    subprocess.run([probes.find_program("ip"), "link", "set", "lo", "up"], check=True)
+def pytest_configure(config):
+    config.addinivalue_line("markers", "root: needs root or system packages; not in `--quick`")
+    config.addinivalue_line("markers", "system: the lab and the crash tests, which `.ci/run` adds")
+    isolate_network()
     for name in list(os.environ):
         if name.startswith(("E2B_", "AWS_")) or name.lower().endswith("_proxy"):
             del os.environ[name]
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    for item in items:
+        if not _ROOT_FIXTURES.isdisjoint(item.fixturenames):
+            item.add_marker(pytest.mark.root)
     # The longest test goes first, or one worker would be left alone with it at the end.
     items.sort(key=lambda item: item.path.name != "test_lab.py")
 
@@ -83,14 +93,19 @@ def shared_server(scratch, prepared_home, request):
     server.close()
 
 
+def _lend(shared):
+    seen = len(shared.log.read_text())
+    yield shared
+    news = shared.log.read_text()[seen:]
+    print(news)
+    shared.clear()
+    assert "Traceback" not in news
+
+
 @pytest.fixture
 def server(shared_server):
-    """Each test finds it empty, and is checked to leave nothing behind."""
-    seen = len(shared_server.log.read_text())
-    yield shared_server
-    print(news := shared_server.log.read_text()[seen:])
-    shared_server.clear()
-    assert "Traceback" not in news
+    """A real server. Each test finds it empty, and is checked to leave nothing behind."""
+    yield from _lend(shared_server)
 
 
 @pytest.fixture
@@ -114,6 +129,48 @@ def own_server(tmp_path, request):
     for each in servers:
         print(each.log.read_text())
         each.close()
+
+
+@pytest.fixture
+async def host(tmp_path):
+    """A fake host, for nodes in the test's own event loop."""
+    fake_host = FakeHost(tmp_path / "home")
+    yield fake_host
+    await fake_host.close()
+
+
+@pytest.fixture(scope="session")
+def shared_fake(scratch):
+    with contextlib.closing(FakeServer(scratch / "fake")) as server:
+        yield server.start()
+
+
+@pytest.fixture
+def fake(shared_fake):
+    """A server with fake VMs. Each test finds it empty, and is checked to leave nothing behind."""
+    yield from _lend(shared_fake)
+
+
+@pytest.fixture
+def fake_sandbox(fake):
+    return fake.create()
+
+
+@pytest.fixture
+def own_fake(tmp_path):
+    """Starts servers with fake VMs that a test may configure, stop and break."""
+    servers = []
+
+    def start(home=None, **variables):
+        server = FakeServer(home or tmp_path / f"fake-{len(servers)}", **variables)
+        servers.append(server)
+        return server.start()
+
+    yield start
+    with contextlib.ExitStack() as stack:
+        for server in reversed(servers):
+            print(server.log.read_text())
+            stack.callback(server.close)
 
 
 @pytest.fixture(scope="session")

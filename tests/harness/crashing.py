@@ -101,7 +101,7 @@ def _main():
     Database.run = commit
     watch(Blockd, "_call", lambda _, request, *__: request.name)
     watch(QemuVm, "execute", lambda _, command: command)
-    watch(SandboxNetwork, "connect")
+    watch(SandboxNetwork, "apply")
     for method in ("start", "kill"):
         watch(processes.Process, method)
     for method in ("create", "seal_upper", "pack", "sync", "remove"):

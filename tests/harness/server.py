@@ -85,8 +85,10 @@ def _is_removed(directory):
     return not directory.exists()
 
 
-class Server:
-    command, role = AENV, "serve"
+class BaseServer:
+    """What tests do with a server, whether its VMs are real or fake."""
+
+    command = AENV
 
     def __init__(self, home, **variables):
         self.home = Path(home)
@@ -98,26 +100,9 @@ class Server:
             "AENV_NETWORK_DNS_SERVERS": DNS_SERVER,
             **variables,
         }
-        self.process = None
 
-    def start(self):
-        with open(self.log, "a") as log:
-            self.process = subprocess.Popen(
-                [*self.command, self.role],
-                env=clean_environment(**self.variables),
-                stdout=subprocess.PIPE,
-                stderr=log,
-                text=True,
-            )
-        self.exports = {}
-        with self.process.stdout as lines:
-            for line in lines:
-                keyword, assignment = shlex.split(line)
-                assert keyword == "export"
-                self.exports.update([assignment.split("=", 1)])
-                if "E2B_API_KEY" in self.exports:
-                    break
-        assert self.exports, self.log.read_text()
+    def _connect_to(self, exports):
+        self.exports = exports
         self.url, self.key = self.exports["E2B_API_URL"], self.exports["E2B_API_KEY"]
         # So that clients' handles still work after a restart.
         host, port = self.variables["API_ADDR"].split(":")[0], self.url.rpartition(":")[2]
@@ -125,15 +110,6 @@ class Server:
         self.options = {"api_url": self.url, "sandbox_url": self.url, "api_key": self.key}
         authority = self.exports.get("SSL_CERT_FILE") or self.variables.get("SSL_CERT_FILE")
         self.trust = ssl.create_default_context(cafile=authority) if authority else False
-        if self.role != "serve":
-            return self
-        runtime = Path(self.variables.get("AENV_RUNTIME_PATH", self.home / "run"))
-        self.cgroups = set(map(Path, json.loads((runtime / "cgroups").read_text())[1].values()))
-        return self
-
-    def stop(self, number=signal.SIGTERM):
-        self.process.send_signal(number)
-        return self.process.wait(300)
 
     def restart(self, number=signal.SIGTERM):
         self.stop(number)
@@ -232,6 +208,86 @@ class Server:
         command = [*self.command, *arguments]
         return subprocess.run(command, env=environment, capture_output=True, text=True)
 
+    def query(self, sql, *values):
+        with contextlib.closing(sqlite3.connect(self.home / "catalog.db", timeout=30)) as db, db:
+            return db.execute(sql, values).fetchall()
+
+    def clear(self):
+        """Removes every sandbox, snapshot and template, and checks that nothing of them is left."""
+        assert self.is_running, "the server has ended"
+        while ids := self.sandbox_ids():
+            for sandbox_id in ids:
+                self.request("DELETE", f"/sandboxes/{sandbox_id}")
+        for (template_id,) in self.query("select id from templates where name is not 'base'"):
+            # Another node may have been first.
+            assert self.request("DELETE", f"/templates/{template_id}").status_code in (204, 404)
+        for volume_id in self.listed("/volumes", "volumeID"):
+            self.request("DELETE", f"/volumes/{volume_id}").raise_for_status()
+        eventually(self._is_bare)
+
+    def vm_id_of(self, sandbox):
+        """Return the name of a sandbox's VMM, once it has one: it may be on its way to another."""
+        query = "select vm_id from sandboxes where id = ?"
+        return eventually(lambda: self.query(query, sandbox.sandbox_id)[0][0])
+
+    def _is_bare(self):
+        self.request("DELETE", "/cache").raise_for_status()
+        assert not [
+            *self.home.glob("staging/*"),
+            *self.home.glob("uploads/*"),
+            *self.home.glob("volumes/*"),
+        ]
+        pools = self.node()["pools"]
+        assert (pools["staged"], pools["warm"]) == (0, 0)
+        assert pools["berths"] <= 2
+        self._check_host_is_bare(pools["berths"])
+        templates = "select snapshot_id from tags union select snapshot_id from variants"
+        needed = self.query(
+            f"select layer_id from snapshot_layers where snapshot_id in ({templates})"
+        )
+        assert set(os.listdir(self.home / "layers")) == {layer for (layer,) in needed}
+        return True
+
+
+class Server(BaseServer):
+    """A real `aenv serve` process."""
+
+    role = "serve"
+    process = None
+
+    @property
+    def is_running(self):
+        return self.process.poll() is None
+
+    def start(self):
+        with open(self.log, "a") as log:
+            self.process = subprocess.Popen(
+                [*self.command, self.role],
+                env=clean_environment(**self.variables),
+                stdout=subprocess.PIPE,
+                stderr=log,
+                text=True,
+            )
+        self.exports = {}
+        with self.process.stdout as lines:
+            for line in lines:
+                keyword, assignment = shlex.split(line)
+                assert keyword == "export"
+                self.exports.update([assignment.split("=", 1)])
+                if "E2B_API_KEY" in self.exports:
+                    break
+        assert self.exports, self.log.read_text()
+        self._connect_to(self.exports)
+        if self.role != "serve":
+            return self
+        runtime = Path(self.variables.get("AENV_RUNTIME_PATH", self.home / "run"))
+        self.cgroups = set(map(Path, json.loads((runtime / "cgroups").read_text())[1].values()))
+        return self
+
+    def stop(self, number=signal.SIGTERM):
+        self.process.send_signal(number)
+        return self.process.wait(300)
+
     def vanish(self):
         """As a machine that is switched off and thrown away."""
         self.stop(signal.SIGKILL)
@@ -242,10 +298,6 @@ class Server:
             for group in (*top.glob("*/"), top):
                 eventually(lambda group=group: _is_removed(group))
         shutil.rmtree(self.home)
-
-    def query(self, sql, *values):
-        with contextlib.closing(sqlite3.connect(self.home / "catalog.db", timeout=30)) as db, db:
-            return db.execute(sql, values).fetchall()
 
     def helpers(self):
         """The pid of each process that this home's servers have started, by its directory."""
@@ -277,9 +329,8 @@ class Server:
         return found
 
     def vmm_of(self, sandbox):
-        """It may be on its way to a fresh one."""
-        query = "select vm_id from sandboxes where id = ?"
-        vm_id = eventually(lambda: self.query(query, sandbox.sandbox_id)[0][0])
+        """Return the pid of a sandbox's VMM."""
+        vm_id = self.vm_id_of(sandbox)
         return self.helpers()[f"vms/{vm_id}"]
 
     def namespaces(self):
@@ -290,26 +341,7 @@ class Server:
                 links.add(os.readlink(fd))
         return {link for link in links if link.startswith("net:")}
 
-    def clear(self):
-        """Removes every sandbox, snapshot and template, and checks that nothing of them is left."""
-        assert self.process.poll() is None, f"the server ended with {self.process.returncode}"
-        while ids := self.sandbox_ids():
-            for sandbox_id in ids:
-                self.request("DELETE", f"/sandboxes/{sandbox_id}")
-        for (template_id,) in self.query("select id from templates where name is not 'base'"):
-            # Another node may have been first.
-            assert self.request("DELETE", f"/templates/{template_id}").status_code in (204, 404)
-        for volume_id in self.listed("/volumes", "volumeID"):
-            self.request("DELETE", f"/volumes/{volume_id}").raise_for_status()
-        eventually(self._is_bare)
-
-    def _is_bare(self):
-        self.request("DELETE", "/cache").raise_for_status()
-        assert not [
-            *self.home.glob("staging/*"),
-            *self.home.glob("uploads/*"),
-            *self.home.glob("volumes/*"),
-        ]
+    def _check_host_is_bare(self, networks):
         # Firecrackers that were started ahead, each in a berth, and have no guest.
         spares = {
             f"vms/{path.parent.name}"
@@ -325,15 +357,7 @@ class Server:
         assert {f"vms/{path.name}" for path in self.home.glob("run/vms/*")} == spares
         assert {f"vms/{path.name}" for top in self.cgroups for path in top.glob("*/")} <= spares
         hub = os.readlink(f"/proc/{self.helpers()['network/hub']}/ns/net")
-        pools = self.node()["pools"]
-        assert (pools["staged"], pools["warm"]) == (0, 0)
-        assert len(self.namespaces() - {hub}) == pools["berths"] <= 2
-        templates = "select snapshot_id from tags union select snapshot_id from variants"
-        needed = self.query(
-            f"select layer_id from snapshot_layers where snapshot_id in ({templates})"
-        )
-        assert set(os.listdir(self.home / "layers")) == {layer for (layer,) in needed}
-        return True
+        assert len(self.namespaces() - {hub}) == networks
 
     def close(self):
         if not self.home.exists():

@@ -4,6 +4,7 @@ import time
 def eventually(condition, seconds=60):
     """The first true result. `condition` may also say "not yet" by failing an assertion."""
     deadline = time.monotonic() + seconds
+    delay = 0.002
     while True:
         is_last = time.monotonic() > deadline
         try:
@@ -13,4 +14,6 @@ def eventually(condition, seconds=60):
         except AssertionError:
             if is_last:
                 raise
-        time.sleep(0.1)
+        time.sleep(delay)
+        # Most waits are short. A long one must leave the CPU to what it waits for.
+        delay = min(1.5 * delay, 0.05)

@@ -84,7 +84,7 @@ async def running_vm(
     manifest = await runtime.store.manifest(snapshot_id)
     machine = await MicroVm.start(runtime, manifest, origin)
     try:
-        await machine.network.connect(SandboxOptions(policy=Policy(internet=online)))
+        await machine.network.apply(SandboxOptions(policy=Policy(internet=online)))
         await machine.vm.resume()
         if manifest.platform is None:
             await while_vm_runs(machine, _come_up(machine, manifest), BOOT_SECONDS)

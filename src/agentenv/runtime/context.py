@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 
 from agentenv.config import Settings
-from agentenv.runtime.network.node_network import NodeNetwork
+from agentenv.host.load import HostLoad
+from agentenv.runtime.network.sandbox_network import Networks
 from agentenv.runtime.pace import CopyCostEstimator
 from agentenv.runtime.vmm.drivers import Drivers
 from agentenv.runtime.vmm.interface import BootFiles, Driver
@@ -20,8 +21,9 @@ class RuntimeContext:
     drivers: Drivers
     boot_files: BootFiles
     settings: Settings
-    hub: NodeNetwork
+    networks: Networks
     volumes: Volumes
+    load: HostLoad
     pace: CopyCostEstimator = field(default_factory=CopyCostEstimator)
 
     def driver_for(self, saved: Platform | None) -> Driver:

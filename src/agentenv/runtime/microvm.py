@@ -16,7 +16,6 @@ from agentenv.runtime.context import RuntimeContext
 from agentenv.runtime.endings import STORAGE_FAILED, Ending
 from agentenv.runtime.guest.client import EnvdClient
 from agentenv.runtime.network.sandbox_network import SandboxNetwork
-from agentenv.runtime.network.slot import NetworkSlot
 from agentenv.runtime.records import VmBinding
 from agentenv.runtime.vmm.interface import Driver, Hardware, Vm
 from agentenv.runtime.vmm.pagemap import Region
@@ -126,7 +125,7 @@ class MicroVm:
         cls, runtime: RuntimeContext, head: Manifest, earlier: str | None = None
     ) -> Self:
         """Restores a snapshot, or boots one that is only a disk, with nothing from a pool."""
-        self = cls(runtime, await SandboxNetwork.create(runtime), head)
+        self = cls(runtime, await runtime.networks.create(), head)
         async with undone_on_failure(self.abandon):
             await self.restore(head, earlier)
         return self
@@ -136,9 +135,7 @@ class MicroVm:
         """Takes over from an earlier server."""
         manifest = await runtime.store.manifest(binding.head)
         assert manifest.platform
-        self = cls(
-            runtime, SandboxNetwork(runtime, NetworkSlot.of_process(vm.jail.process.pid)), manifest
-        )
+        self = cls(runtime, runtime.networks.adopt(vm), manifest)
         self._vm, self._platform = vm, manifest.platform
         with contextlib.suppress(IncompatibleSnapshot):
             self._driver = runtime.drivers.for_snapshot(manifest.platform)

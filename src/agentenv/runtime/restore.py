@@ -16,7 +16,6 @@ from agentenv.runtime.endings import Ending
 from agentenv.runtime.hooks import Hooks
 from agentenv.runtime.instance import Instance, Supervisor
 from agentenv.runtime.microvm import MicroVm
-from agentenv.runtime.network.sandbox_network import SandboxNetwork
 from agentenv.runtime.ownership import Alone, Claims, Sender
 from agentenv.runtime.records import Sandbox, State, VmBinding
 from agentenv.runtime.telemetry import journal
@@ -168,7 +167,7 @@ class Launcher:
         """Takes its VMM from `vms`, unless it hibernates."""
         if (vm_id := sandbox.binding.vm_id) is None:
             head = await self._runtime.store.manifest(sandbox.binding.head)
-            machine = MicroVm(self._runtime, await SandboxNetwork.create(self._runtime), head)
+            machine = MicroVm(self._runtime, await self._runtime.networks.create(), head)
             machine.envd.resume_from(sandbox.received)
             await machine.envd.hold()
         elif vm_id in vms:
@@ -176,5 +175,5 @@ class Launcher:
         else:
             raise VmmError("its VMM ended while the server was down, or the host restarted")
         async with undone_on_failure(machine.abandon):
-            await machine.network.connect(sandbox.spec.options)
+            await machine.network.apply(sandbox.spec.options)
         return machine

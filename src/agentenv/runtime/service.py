@@ -76,7 +76,7 @@ class SandboxService:
         self._opened_at = 0
         self._hooks = Hooks(runtime.settings.custom_extension)
         self._supervisor = Supervisor(self._operations, self._running, self._expire, self._end)
-        self.admission = Admission(runtime.settings.admission, jailer)
+        self.admission = Admission(runtime.settings.admission, jailer, runtime.load)
         self.pools = Pools(runtime, self.admission)
         self.hibernation = Hibernation(
             runtime, self._operations, self._supervisor, self.admission, self._hooks, self._end
@@ -254,7 +254,7 @@ class SandboxService:
             await self._database.run(records.save, sandbox, event)
             if running:
                 running.sandbox = sandbox
-                await running.machine.network.connect(sandbox.spec.options)
+                await running.machine.network.apply(sandbox.spec.options)
 
         await self._operations.run(sandbox_id, work)
 

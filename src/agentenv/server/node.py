@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import functools
 import logging
-import resource
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,24 +13,20 @@ from agentenv.cluster.agent import ClusterAgent
 from agentenv.config import Settings
 from agentenv.errors import AenvError, HostError, StorageFull
 from agentenv.host import durable, linux
-from agentenv.host.cgroups import Cgroups
 from agentenv.host.jail import Jailer
 from agentenv.runtime.context import RuntimeContext
-from agentenv.runtime.network.node_network import NodeNetwork
 from agentenv.runtime.service import SandboxService
-from agentenv.runtime.vmm.drivers import EMULATION_WARNING, Drivers, adopt, driver_for, find_vmms
 from agentenv.runtime.vmm.interface import Vm
 from agentenv.runtime.volumes.store import Volumes
+from agentenv.server.host import Host, LinuxHost
 from agentenv.storage.catalog.database import Database
 from agentenv.storage.layers.blockd import Blockd
 from agentenv.storage.layers.store import LayerStore
 from agentenv.storage.snapshots.store import SnapshotStore
 from agentenv.storage.sync.service import RepositorySync
 from agentenv.tasks import cancel_on, gather_all
-from agentenv.templates.base import ensure_base
 from agentenv.templates.builds import Builds
 from agentenv.templates.copying import Uploads
-from agentenv.templates.dependencies.cache import Dependencies
 from agentenv.templates.dependencies.tools import Progress
 from agentenv.templates.diffs import SnapshotDiffs
 from agentenv.templates.images import Images
@@ -39,7 +34,6 @@ from agentenv.templates.oci.origins import RegistrySource
 from agentenv.templates.oci.registry import Registries
 from agentenv.templates.oci.staging import Staging
 from agentenv.templates.resolver import TemplateResolver
-from agentenv.templates.self_test import choose_driver
 
 log = logging.getLogger(__name__)
 
@@ -101,13 +95,13 @@ def _assemble(
     return Node(settings, runtime, runtime.store, *parts, agent, asyncio.Event())
 
 
-async def _recover(store: SnapshotStore, jailer: Jailer, sandboxes: SandboxService) -> None:
+async def _recover(store: SnapshotStore, host: Host, sandboxes: SandboxService) -> None:
     """Adopts what an earlier server left running, and removes what no record accounts for."""
     blockd = store.layers.blockd
     vms: dict[str, Vm] = {}
-    for jail in await jailer.recover():
+    for jail in await host.jailer.recover():
         try:
-            vms[jail.directory.name] = await adopt(jail)
+            vms[jail.directory.name] = await host.adopt(jail)
         except AenvError as error:
             log.warning("a VMM was not adopted: %s", error)
             await jail.destroy()
@@ -168,7 +162,7 @@ async def _publish_what_is_left(node: Node) -> None:
         log.error("some of it is durable here, and not published: %s", error)
 
 
-async def _wind_down(node: Node, cgroups: Cgroups) -> None:
+async def _wind_down(node: Node, host: Host) -> None:
     """Leaves no process behind, unless one holds something that could not be stored."""
     await gather_all(node.builds.close(), node.templates.close(), node.images.close())
     await node.runtime.repository_sync.stop()
@@ -187,31 +181,27 @@ async def _wind_down(node: Node, cgroups: Cgroups) -> None:
         await _publish_what_is_left(node)
     if node.cluster:
         await node.cluster.leave(comes_back=False)
-    await gather_all(node.store.layers.blockd.stop(), node.runtime.hub.stop())
-    return cgroups.close()
+    return await host.stop()
 
 
 @contextlib.asynccontextmanager
 async def open_node(
-    settings: Settings, progress: Progress, stop: asyncio.Event, api_port: int, *, joins: bool
+    settings: Settings,
+    progress: Progress,
+    stop: asyncio.Event,
+    api_port: int,
+    *,
+    joins: bool,
+    host: Host | None = None,
 ) -> AsyncIterator[Node]:
     """The caller has `claimed` the home and fetched the dependencies. On the way out, every
     sandbox is paused durably. `stop` gives up a build of the base template. A home that never
     `joins` its repository has no node's key, and so can be copied to many machines."""
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    machines = find_vmms(settings)
-    cgroups = Cgroups.open(settings.runtime_path / "cgroups")
-    jailer = Jailer(settings.runtime_path / "vms", cgroups, settings.vmm.first_uid)
-    every = (*machines.candidates, *machines.others)
-    drivers = Drivers([driver_for(machine, jailer, settings.machine) for machine in every])
-    dependencies = Dependencies(settings)
-    boot_files = dependencies.write_boot_files()
-
+    host = host or LinuxHost(settings, api_port)
+    blockd = host.blockd
     async with contextlib.AsyncExitStack() as stack:
-        stack.callback(boot_files.initramfs.unlink)
+        stack.push_async_callback(host.close)
         database = await stack.enter_async_context(Database.open(settings.home_path / "catalog.db"))
-        blockd = Blockd(settings.runtime_path / "blockd", settings.blockd)
         was_running = await blockd.adopt()
         layers = LayerStore(settings.home_path / "layers", blockd)
         store = SnapshotStore(database, layers, settings.snapshot)
@@ -226,15 +216,15 @@ async def open_node(
         if not was_running:
             await blockd.start()
         await store.open(after_a_stop=not was_running)
-        hub = NodeNetwork(settings.runtime_path / "network", settings.network, api_port)
-        stack.push_async_callback(hub.close)
-        await hub.open()
         volumes = Volumes(
             settings.home_path / "volumes", database, settings.volume.max_size_mib << 20
         )
         await volumes.remove_strays()
-        runtime = RuntimeContext(store, sharing, drivers, boot_files, settings, hub, volumes)
-        node = _assemble(runtime, registries, jailer, api_port if joins else None)
+        networks = await host.open_networks(volumes)
+        runtime = RuntimeContext(
+            store, sharing, host.drivers, host.boot_files, settings, networks, volumes, host.load
+        )
+        node = _assemble(runtime, registries, host.jailer, api_port if joins else None)
         stack.push_async_callback(node.sandboxes.close)
         if node.cluster:
             stack.push_async_callback(node.cluster.close)
@@ -243,23 +233,17 @@ async def open_node(
                 await cancel_on(stop, node.cluster.join())
             except AenvError:
                 if not was_running:
-                    await gather_all(blockd.stop(), hub.stop())
-                    cgroups.close()
+                    await host.stop()
                 raise
 
-        await _recover(store, jailer, node.sandboxes)
-        stack.push_async_callback(_wind_down, node, cgroups)
+        await _recover(store, host, node.sandboxes)
+        stack.push_async_callback(_wind_down, node, host)
         tasks = Tasks()
         stack.push_async_callback(tasks.cancel)
         tasks.start(_keep_blockd_alive(store, node.sandboxes), "blockd's watcher")
         tasks.start(_watch_stalled_disks(blockd, node.sandboxes), "the disks' watcher")
         tasks.start(_give_memory_back(), "trimming the heap")
-        chosen = await cancel_on(
-            stop, choose_driver(runtime, machines.candidates, dependencies, progress)
-        )
-        if chosen.platform.accelerator == "tcg":
-            log.warning(EMULATION_WARNING)
-        await cancel_on(stop, ensure_base(runtime, dependencies, settings.machine, progress))
+        chosen = await cancel_on(stop, host.prepare(runtime, progress))
         await node.builds.open()
         if joins:
             sharing.start()

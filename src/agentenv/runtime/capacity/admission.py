@@ -9,8 +9,8 @@ from collections.abc import AsyncIterator
 from agentenv import metrics
 from agentenv.config import AdmissionSettings
 from agentenv.errors import ShuttingDown, TooManyRequests
-from agentenv.host import pressure
 from agentenv.host.jail import Jailer
+from agentenv.host.load import HostLoad
 from agentenv.host.pressure import MemoryBudget
 from agentenv.tasks import ConcurrencyLimiter
 
@@ -25,13 +25,14 @@ class Admission:
     """Memory has two marks. With less than twice the reserve free nothing starts, and with less
     than the reserve, sandboxes are hibernated."""
 
-    def __init__(self, settings: AdmissionSettings, jailer: Jailer) -> None:
+    def __init__(self, settings: AdmissionSettings, jailer: Jailer, load: HostLoad) -> None:
         self.waiting = 0
         self.starting = 0
         self.waiting_for_memory = 0
         self.reserve = 0
         self.is_stalled = False
         self._settings, self._jailer = settings, jailer
+        self._load = load
         self._free = 0
         self._admitted: collections.deque[float] = collections.deque()
         # A sandbox that is running has its own line, as it must not wait behind new ones.
@@ -49,12 +50,12 @@ class Admission:
         processes = self._jailer.processes() if limit else []
 
         def read() -> tuple[list[MemoryBudget], float]:
-            rooms = pressure.memory_budgets(self._jailer.memory_cgroup)
+            rooms = self._load.memory_budgets()
             if limit:
                 rooms.append(
                     MemoryBudget(limit, limit - sum(each.private_bytes() for each in processes))
                 )
-            return rooms, pressure.memory_stall_percent()
+            return rooms, self._load.memory_stall_percent()
 
         rooms, stall = await asyncio.to_thread(read)
         room = min(rooms, key=lambda each: each.free_bytes - 2 * self._reserve_of(each))
@@ -84,7 +85,7 @@ class Admission:
     async def _wait_for_room(self, is_waking: bool) -> None:
         while not self._is_closed:
             lack = self._lack_of_memory(is_waking)
-            is_busy = pressure.runnable_per_cpu() > self._settings.runnable_per_cpu
+            is_busy = self._load.runnable_per_cpu() > self._settings.runnable_per_cpu
             if not lack and (is_waking or not is_busy):
                 return
             self.waiting_for_memory += bool(lack)

@@ -100,7 +100,7 @@ class Pools:
             async with undone_on_failure(machine.abandon):
                 await machine.load(head)
         async with undone_on_failure(machine.abandon):
-            await machine.network.connect(options)
+            await machine.network.apply(options)
         machine.envd.resume_from(sandbox.received)
         return machine
 
@@ -147,24 +147,26 @@ class Pools:
         if self._runtime.driver_for(origin.platform) is self._runtime.drivers.default:
             berth = self._berths.take()
             self._note(self._berths, options.policy)
-        return await self._stage(
-            berth or await SandboxNetwork.create(self._runtime), origin, options
-        )
+        return await self._stage(berth or await self._runtime.networks.create(), origin, options)
 
     async def _stage(
         self, berth: SandboxNetwork, origin: Manifest, options: SandboxOptions
     ) -> MicroVm:
         machine = MicroVm(self._runtime, berth, origin)
         async with undone_on_failure(machine.abandon):
-            await gather_all(machine.stage(origin), berth.connect(options))
+            await gather_all(machine.stage(origin), berth.apply(options))
         return machine
 
     async def _make_berth(self, policy: Policy) -> SandboxNetwork:
-        return await SandboxNetwork.prepare(self._runtime, self._runtime.drivers.default, policy)
+        network = await self._runtime.networks.create()
+        async with undone_on_failure(network.abandon):
+            await network.apply(SandboxOptions(policy=policy))
+            network.empty = await self._runtime.drivers.default.start_empty(network.slot)
+        return network
 
     async def _make_staged(self, origin: Manifest, policy: Policy) -> MicroVm:
         return await self._stage(
-            await SandboxNetwork.create(self._runtime), origin, SandboxOptions(policy=policy)
+            await self._runtime.networks.create(), origin, SandboxOptions(policy=policy)
         )
 
     async def _make_warm(self, template: Manifest, policy: Policy) -> MicroVm:
@@ -175,7 +177,7 @@ class Pools:
             await machine.vm.resume()
             await cancel_on(self._is_emptying, _warm_up(machine))
             await machine.vm.stop()
-            await machine.network.connect(SandboxOptions(policy=policy))
+            await machine.network.apply(SandboxOptions(policy=policy))
         # A stopped single-threaded emulator goes on waking for the guest's next timer, which never
         # comes nearer.
         machine.vm.jail.process.set_suspended("pooled", True)

@@ -1,60 +1,84 @@
 """What a guest has whichever VMM runs it: a network slot and its way out."""
 
-from typing import Self
+from collections import Counter
 
 from agentenv import failpoints
-from agentenv.runtime.context import RuntimeContext
+from agentenv.config import NetworkRateLimit
 from agentenv.runtime.network.egress import Egress
-from agentenv.runtime.network.policy import Policy
+from agentenv.runtime.network.node_network import NodeNetwork
 from agentenv.runtime.network.slot import NetworkSlot
 from agentenv.runtime.records import SandboxOptions
-from agentenv.runtime.vmm.interface import Driver, Vm
+from agentenv.runtime.vmm.interface import Vm
 from agentenv.runtime.volumes.nfs import Exports
-from agentenv.tasks import undone_on_failure
+from agentenv.runtime.volumes.store import Volumes
 
 
 class SandboxNetwork:
-    def __init__(self, runtime: RuntimeContext, slot: NetworkSlot) -> None:
+    """One sandbox's network namespace, with its egress policy and its volumes' NFS exports."""
+
+    # A VMM that was started here ahead of need, and has no guest.
+    empty: Vm | None = None
+
+    def __init__(self, slot: NetworkSlot, node_network: NodeNetwork, volumes: Volumes) -> None:
         self.slot = slot
-        self.egress: Egress | None = None
-        # A VMM that was started here ahead of need, and has no guest.
-        self.empty: Vm | None = None
-        self._runtime = runtime
-        self._volumes: set[str] = set()
-
-    @classmethod
-    async def create(cls, runtime: RuntimeContext) -> Self:
-        return cls(runtime, await NetworkSlot.create(runtime.settings.machine.network_rate_limit))
-
-    @classmethod
-    async def prepare(cls, runtime: RuntimeContext, driver: Driver, policy: Policy) -> Self:
-        """With all that can be done before its guest is known."""
-        self = await cls.create(runtime)
-        async with undone_on_failure(self.abandon):
-            await self.connect(SandboxOptions(policy=policy))
-            self.empty = await driver.start_empty(self.slot)
-        return self
+        self._node_network = node_network
+        self._volumes = volumes
+        self._egress: Egress | None = None
+        self._exported: set[str] = set()
 
     @property
     def is_sound(self) -> bool:
+        """Whether its pre-started VMM, if it has one, is alive."""
         return not (self.empty and self.empty.jail.process.exited.is_set())
 
-    async def connect(self, options: SandboxOptions) -> None:
-        """Until the first call there is no way out. No guest runs under another's options."""
-        with failpoints.step("network.apply"):
-            self._volumes |= {mount.volume_id for mount in options.mounts}
-            if not self.egress:
-                exports = Exports(self._runtime.volumes, self._volumes)
-                self.egress = Egress(self._runtime.hub, self.slot, options.policy, exports.serve)
-                await self.egress.open()
-            elif self.egress.policy != options.policy:
-                await self.egress.change(options.policy)
-
     async def abandon(self) -> None:
+        """Kill the pre-started VMM, and close the network."""
         try:
-            if self.egress:
-                await self.egress.close()
             if self.empty:
                 await self.empty.kill()
         finally:
+            await self.close()
+
+    async def apply(self, options: SandboxOptions) -> None:
+        """Enforce a sandbox's policy and export its volumes. Until then there is no way out."""
+        with failpoints.step("network.apply"):
+            self._exported |= {mount.volume_id for mount in options.mounts}
+            if not self._egress:
+                exports = Exports(self._volumes, self._exported)
+                self._egress = Egress(self._node_network, self.slot, options.policy, exports.serve)
+                await self._egress.open()
+            elif self._egress.policy != options.policy:
+                await self._egress.change(options.policy)
+
+    async def refusals(self) -> dict[str, Counter[str]]:
+        """Return how often each destination has been refused, for each run of counts."""
+        return await self._egress.refusals() if self._egress else {}
+
+    async def close(self) -> None:
+        """End the guest's outgoing connections, and release the namespace."""
+        try:
+            if self._egress:
+                await self._egress.close()
+        finally:
             self.slot.close()
+
+
+class Networks:
+    """The factory of a node's sandbox networks."""
+
+    def __init__(
+        self, node_network: NodeNetwork, volumes: Volumes, rate_limit: NetworkRateLimit
+    ) -> None:
+        self._node_network = node_network
+        self._volumes = volumes
+        self._rate_limit = rate_limit
+
+    async def create(self) -> SandboxNetwork:
+        """Make a network that has no way out yet."""
+        slot = await NetworkSlot.create(self._rate_limit)
+        return SandboxNetwork(slot, self._node_network, self._volumes)
+
+    def adopt(self, vm: Vm) -> SandboxNetwork:
+        """Take over the network of a VMM that an earlier server started."""
+        slot = NetworkSlot.of_process(vm.jail.process.pid)
+        return SandboxNetwork(slot, self._node_network, self._volumes)

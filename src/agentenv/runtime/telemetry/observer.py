@@ -61,7 +61,7 @@ class Observer:
             journal.count_refusals(db, self._sandbox_id, counted)
 
         with contextlib.suppress(AenvError):
-            counted = await egress.refusals() if (egress := self._machine.network.egress) else {}
+            counted = await self._machine.network.refusals()
             if any(counted.values()) and counted != self._counted:
                 await self._database.run(record)
                 self._counted = counted
