@@ -144,7 +144,7 @@ class Outbox:
 
     @contextlib.asynccontextmanager
     async def withheld(self, sandbox_id: str) -> AsyncIterator[None]:
-        """Keep a sandbox out of flushes while the body runs: the cluster is ahead of the catalog."""
+        """Keep a sandbox out of flushes during the body, in which the cluster knows better."""
         self._claimed[sandbox_id] += 1
         try:
             # A batch that is being written may have been read before now.
