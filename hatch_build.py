@@ -14,6 +14,7 @@ FLAGS = ("-static", "-O2", "-s", "-std=gnu2x", "-D_GNU_SOURCE", "-Wall", "-Wextr
 
 
 def compile_program(root: Path, name: str, machine: str) -> None:
+    """Compile one program of native/ into src/agentenv/bin."""
     native = root / "native"
     sources = sorted([*(native / name).glob("*.c"), *(native / "wire").glob("*.c")])
     output = root / "src" / "agentenv" / "bin" / f"{name}-{machine}"
@@ -26,7 +27,10 @@ def compile_program(root: Path, name: str, machine: str) -> None:
 
 
 class NativePrograms(BuildHookInterface):  # type: ignore[type-arg]
+    """The build hook that puts envd and blockd in the wheel."""
+
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        """Compile for this machine and for AENV_BUILD_ARCHITECTURES, and tag the wheel."""
         if sys.platform != "linux":
             return  # Only the client commands run there, and they are pure Python.
         machine = platform.machine()

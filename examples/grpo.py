@@ -29,7 +29,7 @@ TRIES = 3
 
 
 async def score(sandbox: AsyncSandbox, attempt: str) -> float | None:
-    """None unless the outcome is surely the attempt's own."""
+    """Run an attempt and return its reward, or None if the platform may have spoiled it."""
     try:
         await sandbox.commands.run(f"touch top.txt; {attempt}", timeout=300)
         answer = (await sandbox.files.read("top.txt")).split()
@@ -39,6 +39,7 @@ async def score(sandbox: AsyncSandbox, attempt: str) -> float | None:
 
 
 async def rewards_of(parent: AsyncSandbox, attempts: list[str]) -> list[float]:
+    """Score each attempt in a fork, and try again those that have no reward."""
     rewards: dict[int, float] = {}
     for _ in range(TRIES):
         left = [number for number in range(len(attempts)) if number not in rewards]
@@ -48,13 +49,14 @@ async def rewards_of(parent: AsyncSandbox, attempts: list[str]) -> list[float]:
         except SandboxException as error:
             print(f"The group did not start: {error}", file=sys.stderr)
             continue
-        rewards |= {n: each for n, each in zip(left, scores, strict=True) if each is not None}
+        rewards |= {n: new for n, new in zip(left, scores, strict=True) if new is not None}
         if len(rewards) == len(attempts):
             return [rewards[number] for number in range(len(attempts))]
     raise RuntimeError("the platform keeps failing")
 
 
 async def main() -> None:
+    """Set the task up, and print each attempt's advantage."""
     async with await AsyncSandbox.create(timeout=900) as parent:
         await parent.files.write("words.txt", WORDS)
         rewards = await rewards_of(parent, ATTEMPTS)

@@ -20,6 +20,7 @@ ATTEMPTS = [
 
 
 def rollout(options: Options, sandbox_id: str, attempt: str) -> float:
+    """Run an attempt in a fork, and return its reward. This is a Ray task."""
     with Sandbox.connect(sandbox_id, **options) as sandbox:
         try:
             return float(sandbox.commands.run(attempt, timeout=300).stdout.strip() == ANSWER)
@@ -28,9 +29,11 @@ def rollout(options: Options, sandbox_id: str, attempt: str) -> float:
 
 
 def main() -> None:
+    """Start the servers, fork the task, and print each attempt's reward."""
     with start() as cluster, Sandbox.create(timeout=900, **cluster.options) as parent:
         parent.files.write("words", "\n".join(WORDS.split()))
-        forks, tasks = parent.fork(count=len(ATTEMPTS), timeout=900), []
+        forks = parent.fork(count=len(ATTEMPTS), timeout=900)
+        tasks = []
         for attempt, fork in zip(ATTEMPTS, forks, strict=True):
             if isinstance(fork, Exception):
                 raise fork

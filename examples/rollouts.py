@@ -31,7 +31,7 @@ ATTEMPTS = [
 
 
 def reward(sandbox: Sandbox) -> float:
-    """The share of the tests that pass."""
+    """Return the share of the tests that pass."""
     try:
         report = sandbox.commands.run("python -m unittest -v", cwd=REPOSITORY, timeout=300).stderr
     except CommandExitException as failure:
@@ -40,6 +40,7 @@ def reward(sandbox: Sandbox) -> float:
 
 
 def rollout(sandbox: Sandbox, attempt: str) -> float:
+    """Apply an attempt as a patch, and return its reward."""
     patch = (
         f"--- a/stats.py\n+++ b/stats.py\n@@ -2 +2 @@\n-    return {BUG}\n+    return {attempt}\n"
     )
@@ -49,6 +50,7 @@ def rollout(sandbox: Sandbox, attempt: str) -> float:
 
 
 def main() -> None:
+    """Set the task up, fork it, and print each attempt's reward."""
     with ExitStack() as sandboxes:
         parent = sandboxes.enter_context(Sandbox.create(timeout=900))
         parent.files.write(f"{REPOSITORY}/stats.py", MODULE)
@@ -58,8 +60,8 @@ def main() -> None:
 
         # Without a timeout, a fork lives for 15 seconds.
         results = parent.fork(count=len(ATTEMPTS), timeout=900)
-        forks = [sandboxes.enter_context(each) for each in results if isinstance(each, Sandbox)]
-        if failures := [each for each in results if isinstance(each, Exception)]:
+        forks = [sandboxes.enter_context(fork) for fork in results if isinstance(fork, Sandbox)]
+        if failures := [result for result in results if isinstance(result, Exception)]:
             raise failures[0]
         with ThreadPoolExecutor(len(forks)) as pool:
             for attempt, score in zip(ATTEMPTS, pool.map(rollout, forks, ATTEMPTS), strict=True):

@@ -25,12 +25,13 @@ MOVES = ["* 3", "+ 1"]
 
 
 def play(sandbox: Sandbox, move: str) -> int:
+    """Make a move, and return the lock's new state."""
     move = shlex.quote(move)
     return int(sandbox.commands.run(f"echo {move} | tee -a moves >move; cat state").stdout)
 
 
 def search(sandbox: Sandbox, root: str) -> str:
-    """The snapshot in which the lock is open."""
+    """Return the snapshot in which the lock is open."""
     frontier = [(GOAL, root)]
     while True:
         _, node = heapq.heappop(frontier)
@@ -44,6 +45,7 @@ def search(sandbox: Sandbox, root: str) -> str:
 
 
 def main() -> None:
+    """Start the lock, search, and print the moves that open it."""
     with Sandbox.create(timeout=900) as sandbox:
         sandbox.commands.run(f"mkfifo move state; python3 -c {shlex.quote(LOCK)} & true")
         root = sandbox.create_snapshot().snapshot_id

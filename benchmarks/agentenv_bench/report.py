@@ -1,31 +1,48 @@
-"""Turns samples into figures, and holds them against the targets."""
+"""Turns samples into figures, compares them with the targets, and prints and draws them."""
 
+import json
 import math
 import re
 from collections import defaultdict
-from dataclasses import dataclass
-from typing import Literal, Self
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Literal, Self
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 import numpy as np
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
 
 from agentenv_bench import samples as names
 from agentenv_bench.samples import Samples
 
+Bound = Literal["at most", "at least", "under"]
+
+# The plot's colours, and its dimensions in pixels.
+_SIDES = (("aenv", "#1f6feb"), ("floor", "#2da44e"), ("stock", "#9a9a9a"))
+_LEFT, _TOP, _DECADE, _BAR, _GAP = 270, 50, 110, 11, 10
+
 
 @dataclass(frozen=True)
 class Figures:
+    """The percentiles of one measure on one side."""
+
     p50: float
     p99: float
     samples: int
 
     @classmethod
     def of(cls, values: list[float]) -> Self:
-        p50, p99 = (round(float(each), 1) for each in np.percentile(values, [50, 99]))
+        """Summarise samples."""
+        p50, p99 = (round(float(value), 1) for value in np.percentile(values, [50, 99]))
         return cls(p50, p99, len(values))
 
 
 @dataclass(frozen=True)
 class Measure:
+    """One row of the results."""
+
     name: str
     unit: str
     aenv: Figures
@@ -35,64 +52,60 @@ class Measure:
 
 @dataclass(frozen=True)
 class Target:
+    """A value and the bound that it should meet."""
+
     name: str
     value: float
-    bound: Literal["at most", "at least", "under"]
+    bound: Bound
     limit: float
     met: bool
 
-
-def _target(
-    name: str, value: float, bound: Literal["at most", "at least", "under"], limit: float
-) -> Target:
-    met = {"at most": value <= limit, "at least": value >= limit, "under": value < limit}[bound]
-    return Target(name, round(value, 2), bound, limit, met)
+    @classmethod
+    def of(cls, name: str, value: float, bound: Bound, limit: float) -> Self:
+        """Compare a value with its limit."""
+        met = {"at most": value <= limit, "at least": value >= limit, "under": value < limit}
+        return cls(name, round(value, 2), bound, limit, met[bound])
 
 
 @dataclass(frozen=True)
 class Sides:
+    """The samples of our server, of the stock VMM and of the floor."""
+
     aenv: Samples
     stock: Samples
     floor: Samples
 
 
 def measures(sides: Sides) -> list[Measure]:
-    def figures(samples: Samples, name: str) -> Figures | None:
-        return Figures.of(samples[name]) if name in samples else None
-
-    return [
-        Measure(
-            name,
-            names.UNITS.get(name, "ms"),
-            Figures.of(values),
-            figures(sides.stock, name),
-            figures(sides.floor, name),
-        )
-        for name, values in sides.aenv.items()
-    ]
+    """Return a row for each measure that our server has."""
+    found = []
+    for name, values in sides.aenv.items():
+        baselines = (sides.stock, sides.floor)
+        stock, floor = (Figures.of(side[name]) if name in side else None for side in baselines)
+        found.append(Measure(name, names.UNITS.get(name, "ms"), Figures.of(values), stock, floor))
+    return found
 
 
 def _medians(samples: Samples) -> dict[str, float]:
-    """What has not been measured is not a number."""
-    found = {name: float(np.median(values)) for name, values in samples.items()}
-    return defaultdict(
-        lambda: math.nan, {re.sub(r"^fork \d+$", "fork", n): found[n] for n in found}
-    )
+    """Return the medians, with NaN for what was not measured, and "fork" for "fork 16"."""
+    found = {re.sub(r"^fork \d+$", "fork", name): p50 for name, p50 in samples.medians().items()}
+    return defaultdict(lambda: math.nan, found)
 
 
 def targets(sides: Sides, *, is_firecracker: bool) -> list[Target]:
-    """Each is a ratio of medians from this one run, a size, or a time that others publish."""
+    """Check each target that was measured: a ratio within this run, a size or a published time."""
     our, stock, floor = map(_medians, (sides.aenv, sides.stock, sides.floor))
 
     def over(name: str, first: str, second: str, limit: float) -> Target:
-        return _target(name, our[first] / our[second], "at most", limit)
+        return Target.of(name, our[first] / our[second], "at most", limit)
 
     def over_floor(name: str, measure: str) -> Target:
-        return _target(f"{name}, aenv / floor", our[measure] / floor[measure], "at most", 1.5)
+        return Target.of(f"{name}, aenv / floor", our[measure] / floor[measure], "at most", 1.5)
 
     def under_stock(name: str, measure: str, limit: float) -> Target:
-        return _target(f"{name}, stock / aenv", stock[measure] / our[measure], "at least", limit)
+        return Target.of(f"{name}, stock / aenv", stock[measure] / our[measure], "at least", limit)
 
+    idle_mib = 12 if is_firecracker else 40
     found = [
         over(
             "create and command / later command", names.CREATE_AND_COMMAND, names.LATER_COMMAND, 2
@@ -107,34 +120,103 @@ def targets(sides: Sides, *, is_firecracker: bool) -> list[Target]:
         under_stock("heavy pause", names.HEAVY_PAUSE, 20),
         under_stock("heavy snapshot", names.HEAVY_SNAPSHOT, 20),
         under_stock("read back", names.READ_BACK, 1.2),
-        _target("second snapshot, MiB", our[names.SECOND_SNAPSHOT], "under", 16),
+        Target.of("second snapshot, MiB", our[names.SECOND_SNAPSHOT], "under", 16),
         over("last / first steps of the loop", names.LAST_STEPS, names.FIRST_STEPS, 1.2),
         under_stock("loop", names.LOOP, 10),
         over_floor("wide fork", "fork"),
         under_stock("wide fork", "fork", 10),
-        *(
-            over(f"last / first {each}", f"last {each}", f"first {each}", 2)
-            for each in ("fork of one parent", "fork in a chain")
-        ),
+        *(over(f"last / first {n}", f"last {n}", f"first {n}", 2) for n in names.FORK_SERIES),
         over_floor("later command", names.LATER_COMMAND),
-        *(_target(f"{n}, aenv / raw file", our[n] / stock[n], "at least", 0.8) for n in names.DISK),
         *(
-            _target(f"{name}, MiB", our[measure], "at most", 12 if is_firecracker else 40)
-            for name, measure in (
-                ("idle memory", names.IDLE_MEMORY),
-                ("idle memory after a command", names.USED_MEMORY),
-            )
+            Target.of(f"{n}, aenv / raw file", our[n] / stock[n], "at least", 0.8)
+            for n in names.DISK
         ),
-        _target("idle CPU, % of a core", our[names.IDLE_CPU] / 10, "at most", 0.2),
+        Target.of("idle memory, MiB", our[names.IDLE_MEMORY], "at most", idle_mib),
+        Target.of("idle memory after a command, MiB", our[names.USED_MEMORY], "at most", idle_mib),
+        Target.of("idle CPU, % of a core", our[names.IDLE_CPU] / 10, "at most", 0.2),
         over("resumed / idle memory", names.RESUMED_MEMORY, names.USED_MEMORY, 1.5),
-        _target("overcommit", our[names.OVERCOMMIT], "at least", 15),
+        Target.of("overcommit", our[names.OVERCOMMIT], "at least", 15),
         *(
-            over(f"{each}, many / few paused", f"{each}, many paused", f"{each}, few paused", 1.5)
-            for each in names.CATALOG
+            over(f"{n}, many / few paused", f"{n}, many paused", f"{n}, few paused", 1.5)
+            for n in names.CATALOG
         ),
         *(
-            _target(f"{name}, ms", our[name], "under", limit)
+            Target.of(f"{name}, ms", our[name], "under", limit)
             for name, limit in (("create", 50), ("resume", 50), ("pause", 100), ("snapshot", 100))
         ),
     ]
     return [target for target in found if not math.isnan(target.value)]
+
+
+def show(results: Any, *, as_json: bool) -> None:
+    """Print the results of a run or of a soak."""
+    if as_json:
+        print(json.dumps(asdict(results), indent=2))
+    else:
+        results.print()
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
+    """Print a Markdown table, with every column but the first aligned to the right."""
+    numbers = (Column(heading, justify="right") for heading in headings[1:])
+    table = Table(headings[0], *numbers, box=box.MARKDOWN)
+    for row in rows:
+        table.add_row(*(str(round(cell, 2) if isinstance(cell, float) else cell) for cell in row))
+    Console(width=120, markup=False).print(table)
+
+
+def print_measures(found: Iterable[Measure]) -> None:
+    """Print each measure beside its baselines."""
+
+    def cells(figures: Figures | None) -> list[str]:
+        return [f"{figures.p50:.1f}", f"{figures.p99:.1f}"] if figures else ["", ""]
+
+    rows = (
+        [f"{m.name}, {m.unit}", m.aenv.samples, *cells(m.aenv), *cells(m.stock), cells(m.floor)[0]]
+        for m in found
+    )
+    print_table(["measure", "samples", "p50", "p99", "stock p50", "stock p99", "floor p50"], rows)
+
+
+def print_targets(found: Iterable[Target]) -> None:
+    """Print each target, and whether it is met."""
+    rows = ([t.name, t.value, f"{t.bound} {t.limit}", "yes" if t.met else "NO"] for t in found)
+    print_table(["target", "value", "goal", "met"], rows)
+
+
+def _add(svg: Element, tag: str, text: str | None = None, **attributes: object) -> None:
+    named = {name.replace("_", "-"): str(value) for name, value in attributes.items()}
+    SubElement(svg, tag, named).text = text
+
+
+def draw(measures: Sequence[Measure], title: str) -> str:
+    """Draw the times that have a baseline as SVG bars, on a logarithmic scale."""
+    shown = [m for m in measures if m.unit == "ms" and (m.stock or m.floor)]
+    rows = [
+        [(getattr(m, side), colour) for side, colour in _SIDES if getattr(m, side)] for m in shown
+    ]
+    decades = math.ceil(math.log10(max([10, *(figures.p50 for row in rows for figures, _ in row)])))
+    width = _LEFT + decades * _DECADE + 60
+    height = _TOP + sum(len(row) * _BAR + _GAP for row in rows) + 25
+    style = {"xmlns": "http://www.w3.org/2000/svg", "font-family": "sans-serif", "font-size": "11"}
+    svg = Element("svg", style, width=str(width), height=str(height))
+    _add(svg, "rect", width=width, height=height, fill="white")
+    _add(svg, "text", f"Medians, in milliseconds: {title}", x=10, y=18)
+    for number, (side, colour) in enumerate(_SIDES):
+        _add(svg, "text", f"■ {side}", x=_LEFT + 60 * number, y=38, fill=colour)
+    for decade in range(decades + 1):
+        x = _LEFT + decade * _DECADE
+        _add(svg, "line", x1=x, x2=x, y1=_TOP, y2=height - 25, stroke="#ddd")
+        _add(svg, "text", f"{10**decade:,}", x=x, y=height - 10, text_anchor="middle")
+    y = _TOP
+    for measure, row in zip(shown, rows, strict=True):
+        middle = y + len(row) * _BAR // 2 + 4
+        _add(svg, "text", measure.name, x=_LEFT - 8, y=middle, text_anchor="end")
+        for figures, colour in row:
+            length = round(_DECADE * math.log10(max(1, figures.p50)))
+            _add(svg, "rect", x=_LEFT, y=y, width=length, height=_BAR - 1, fill=colour)
+            _add(svg, "text", f"{figures.p50:,.0f}", x=_LEFT + length + 4, y=y + _BAR - 2)
+            y += _BAR
+        y += _GAP
+    indent(svg)
+    return tostring(svg, "unicode") + "\n"

@@ -1,36 +1,33 @@
 """One run of the benchmark, in a directory of its own that goes afterwards."""
 
-import contextlib
 import functools
 import os
-import tempfile
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from agentenv.config import Settings
 from agentenv.host import probes
-from agentenv.runtime.vmm.drivers import Machine, find_vmms
+from agentenv.runtime.vmm.drivers import find_vmms
 from agentenv.runtime.vmm.qemu_machine import QemuMachine
 from agentenv.storage.snapshots.manifest import MachineSize
 from agentenv.templates.dependencies.cache import Dependencies
 from agentenv.templates.dependencies.tools import Progress
 from agentenv.templates.self_test import SelfTestResults
-from agentenv_bench import catalog, clients, crowds, report, scenarios
-from agentenv_bench.floor import Floor
-from agentenv_bench.parts import Part
-from agentenv_bench.samples import Samples, scaled
-from agentenv_bench.served import Served, own_variables
-from agentenv_bench.stock import Stock, StockVmm
-from agentenv_bench.stock_firecracker import StockFirecracker
-from agentenv_bench.stock_qemu import BareQemu, StockQemu
-from agentenv_bench.subject import Subject
+from agentenv_bench import Part, report, scenarios, server_scenarios
+from agentenv_bench.samples import Samples, scaled, scratch_directory
+from agentenv_bench.scenarios import Subject
+from agentenv_bench.server import Server, own_variables
+from agentenv_bench.stock import Floor, Stock
+from agentenv_bench.stock_vmms import baselines
 
 Scenario = Callable[[Subject, Samples], Awaitable[None]]
 
 
 @dataclass(frozen=True)
 class Plan:
+    """What to measure, and how often."""
+
     rounds: int
     heavy_rounds: int
     scale: float
@@ -39,6 +36,8 @@ class Plan:
 
 @dataclass(frozen=True)
 class Results:
+    """Everything that a run reports."""
+
     host: str
     platform: str
     guest: str
@@ -46,21 +45,29 @@ class Results:
     measures: list[report.Measure]
     targets: list[report.Target]
 
+    def print(self) -> None:
+        """Print the results as tables."""
+        print(f"host:  {self.host}\nVMM:   {self.platform}\nguest: {self.guest}")
+        if self.plan.scale != 1:
+            print(f"The workloads were scaled by {self.plan.scale}; the targets are set for 1.")
+        report.print_measures(self.measures)
+        report.print_targets(self.targets)
+
 
 @dataclass(frozen=True)
 class _Run:
     plan: Plan
     sides: report.Sides
-    served: Served
+    server: Server
     stock: Stock
     floor: Floor
 
     async def _in_turns(
         self, scenario: Scenario, rounds: int, on_floor: Scenario | None = None
     ) -> None:
-        """So that a change in the host's load touches all alike."""
+        """Alternate between the sides, so that a change in the host's load touches all alike."""
         for _ in range(rounds):
-            await scenario(self.served, self.sides.aenv)
+            await scenario(self.server, self.sides.aenv)
             await scenario(self.stock, self.sides.stock)
             if on_floor:
                 await on_floor(self.floor, self.sides.floor)
@@ -69,26 +76,26 @@ class _Run:
         sized = functools.partial(scenario, scale=self.plan.scale)
         await self._in_turns(sized, rounds or self.plan.heavy_rounds)
 
-    async def _idle(self) -> None:
+    async def _lifecycle(self) -> None:
         async def on_floor(subject: Subject, samples: Samples) -> None:
             await (await scenarios.start_and_resume(subject, samples)).kill()
             del samples["pause"], samples["pause, until durable"]
 
-        await self.served.prime()
+        await self.server.prime()
         await self._in_turns(scenarios.idle_guest, self.plan.rounds, on_floor)
         for _ in range(self.plan.rounds):
-            await crowds.cold_create(self.served, self.sides.aenv)
+            await server_scenarios.cold_create(self.server, self.sides.aenv)
 
     async def part(self, part: Part) -> None:
-        served, ours, scale = self.served, self.sides.aenv, self.plan.scale
-        await served.empty_pools()
+        server, ours, scale = self.server, self.sides.aenv, self.plan.scale
+        await server.empty_pools()
         match part:
             case Part.LIFECYCLE:
-                await self._idle()
+                await self._lifecycle()
             case Part.REWIND:
-                await clients.rewinds(served, ours, self.plan.rounds)
+                await server_scenarios.rewinds(server, ours, self.plan.rounds)
             case Part.CLIENT:
-                await clients.listings(served, ours, self.plan.rounds)
+                await server_scenarios.listings(server, ours, self.plan.rounds)
             case Part.FORKS:
                 fork = functools.partial(scenarios.wide_fork, scale=scale)
                 on_floor = functools.partial(fork, inherits=False)
@@ -99,68 +106,59 @@ class _Run:
                 await self._compared(scenarios.snapshot_loop, 1)
             case Part.CHAINS:
                 for chain in [False, True] * self.plan.heavy_rounds:
-                    await scenarios.repeated_forks(served, ours, scale, chain=chain)
+                    await scenarios.repeated_forks(server, ours, scale, chain=chain)
             case Part.DISK:
                 await self._compared(scenarios.disk)
             case Part.BURST:
-                await crowds.burst(served, ours, scale)
-                await served.empty_pools()
-                await crowds.burst_on_the_floor(self.floor, self.sides.floor, scale)
+                await server_scenarios.burst(server, ours, scale)
+                await server.empty_pools()
+                await server_scenarios.burst_on_the_floor(self.floor, self.sides.floor, scale)
             case Part.IDLE:
-                await crowds.idle_crowd(served, ours, scale)
+                await server_scenarios.idle_crowd(server, ours, scale)
             case Part.OVERCOMMIT:
-                await crowds.overcommit(served, ours, scale)
+                await server_scenarios.overcommit(server, ours, scale)
             case Part.CATALOG:
-                await (await served.create()).pause()
-
-
-def _baselines(machine: Machine, size: MachineSize) -> tuple[StockVmm, StockVmm]:
-    if isinstance(machine, QemuMachine):
-        return StockQemu(machine, size), BareQemu(machine, size)
-    return StockFirecracker(machine, size), StockFirecracker(machine, size)
+                # `measure` copies this sandbox, once the server has stopped.
+                await (await server.create()).pause()
 
 
 async def measure(
     settings: Settings, config: Path | None, plan: Plan, progress: Progress
 ) -> Results:
-    """The caller has fetched the dependencies."""
+    """Run the benchmark. The caller has fetched the dependencies."""
     size = MachineSize(vcpus=settings.machine.vcpu_count, memory_mib=scenarios.GUEST_MIB)
     sides = report.Sides(Samples(), Samples(), Samples())
-    async with contextlib.AsyncExitStack() as stack:
-        # In the home, since its file system is part of what is measured.
-        settings.home_path.mkdir(0o700, parents=True, exist_ok=True)
-        root = Path(
-            stack.enter_context(tempfile.TemporaryDirectory("", "bench-", settings.home_path))
-        )
+    # It is in the home, since that file system is part of what is measured.
+    with scratch_directory(settings.home_path) as root:
         variables = own_variables(settings, config, root) | {
             "AENV_MACHINE_MEM_SIZE_MIB": str(size.memory_mib),
             # On a slow host the floor itself takes longer over a burst than the SDKs would wait.
             "AENV_ADMISSION_QUEUE_SECS": "3600",
         }
-        serving = functools.partial(Served.start, variables, root / "log")
-        async with contextlib.AsyncExitStack() as running:
-            progress("Starting a server")
-            served = await running.enter_async_context(serving())
+        serving = functools.partial(Server.start, variables, root / "log")
+        progress("Starting a server")
+        async with serving() as server:
             progress("Booting the baselines")
             dependencies = Dependencies(settings.model_copy(update={"runtime_path": root}))
             machine = SelfTestResults(root / "home").best_of(find_vmms(settings).candidates)
             assert machine
-            usual, bare = _baselines(machine, size)
-            stock = await running.enter_async_context(
-                Stock.start(usual, root / "stock", dependencies)
-            )
-            floor = await running.enter_async_context(
-                Floor.start(bare, root / "floor", dependencies)
-            )
-            for part in filter(plan.parts.__contains__, Part):
-                progress(f"Measuring: {part}")
-                await _Run(plan, sides, served, stock, floor).part(part)
+            usual, bare = baselines(machine, size)
+            async with (
+                Stock.start(usual, root / "stock", dependencies) as stock,
+                Floor.start(bare, root / "floor", dependencies) as floor,
+            ):
+                for part in Part:
+                    if part in plan.parts:
+                        progress(f"Measuring: {part}")
+                        await _Run(plan, sides, server, stock, floor).part(part)
 
-        path, sizes = root / "home" / "catalog.db", {"few": catalog.FEW, "many": catalog.MANY}
-        for label, count in sizes.items() if Part.CATALOG in plan.parts else ():
-            ids = await catalog.multiply(path, scaled(count, plan.scale))
-            async with serving() as served:
-                await catalog.ask(served, sides.aenv, path, ids, plan.rounds, label)
+        if Part.CATALOG in plan.parts:
+            catalog = root / "home" / "catalog.db"
+            for label, count in server_scenarios.PAUSED.items():
+                ids = await server_scenarios.copy_paused(catalog, scaled(count, plan.scale))
+                async with serving() as server:
+                    await server_scenarios.wait_until_published(catalog, len(ids))
+                    await server_scenarios.among_paused(server, sides.aenv, ids, plan.rounds, label)
     return Results(
         host=f"{probes.cpu_name()}, {os.cpu_count()} CPUs, Linux {os.uname().release}",
         platform=str(machine.platform),

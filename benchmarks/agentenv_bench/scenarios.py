@@ -1,14 +1,17 @@
-"""What is measured of one guest. Each scenario runs the same way on every subject."""
+"""The scenarios that run alike on every subject: our server, the stock VMM and the floor."""
 
 import contextlib
 import shlex
+from collections.abc import Sequence
+from typing import Protocol, Self
 
 from agentenv.errors import HostError
 from agentenv.tasks import gather_all
 from agentenv_bench import samples as names
 from agentenv_bench.samples import Samples, scaled
-from agentenv_bench.subject import Guest, Subject
 
+# Between two steps, so that the one does not run into the other.
+QUIET_SECONDS = 0.2
 GUEST_MIB = 1024
 CHANGED_MEMORY_MIB = 512
 CHANGED_DISK_MIB = 1024
@@ -52,7 +55,46 @@ for buffer, offsets in (large, range(0, size, 1 << 20)), (memoryview(large)[:409
 """
 
 
+class Guest(Protocol):
+    """A VM of any subject."""
+
+    async def run(self, command: str) -> str:
+        """Run a command in a login shell, as the SDKs do. Return its output, or raise."""
+
+    async def pause(self) -> None:
+        """Save the guest and stop it."""
+
+    async def resume(self) -> None:
+        """Run a paused guest again."""
+
+    async def snapshot(self) -> None:
+        """Save the guest, which runs on."""
+
+    async def make_durable(self) -> None:
+        """Wait until the latest pause or snapshot would survive a crash of the host."""
+
+    async def snapshot_bytes(self) -> int:
+        """Return what the latest snapshot added to the store."""
+
+    async def fork(self, count: int) -> Sequence[Self]:
+        """Start copies of the guest."""
+
+    async def kill(self) -> None:
+        """End the guest, and delete its snapshots."""
+
+
+class Subject(Protocol):
+    """What a scenario drives."""
+
+    async def create(self) -> Guest:
+        """Start a guest from the template."""
+
+    async def settle(self) -> None:
+        """Wait for the work that is done between requests."""
+
+
 async def start_and_resume(subject: Subject, samples: Samples) -> Guest:
+    """Time a create, commands, a pause and a resume, and return the guest."""
     await subject.settle()
     with samples.timing(names.CREATE_AND_COMMAND):
         with samples.timing("create"):
@@ -76,6 +118,7 @@ async def start_and_resume(subject: Subject, samples: Samples) -> Guest:
 
 
 async def idle_guest(subject: Subject, samples: Samples) -> None:
+    """Time the whole life of a guest that does nothing."""
     guest = await start_and_resume(subject, samples)
     await subject.settle()
     with samples.timing("snapshot, until durable"):
@@ -91,8 +134,9 @@ async def idle_guest(subject: Subject, samples: Samples) -> None:
 async def wide_fork(
     subject: Subject, samples: Samples, scale: float, *, inherits: bool = True
 ) -> None:
-    """The floor's children start from the template, and so inherit nothing."""
-    guest, count = await subject.create(), scaled(FORKS, scale)
+    """Time a fork of many. The floor's children start from the template, and inherit nothing."""
+    guest = await subject.create()
+    count = scaled(FORKS, scale)
     await guest.run("echo parent >file")
     await subject.settle()
     with samples.timing(f"fork {count} and a command in each"):
@@ -102,11 +146,12 @@ async def wide_fork(
     if inherits:
         for child in children:
             await child.run("grep parent file")
-    for each in (*children, guest):
-        await each.kill()
+    for member in (*children, guest):
+        await member.kill()
 
 
 async def heavy_changes(subject: Subject, samples: Samples, scale: float) -> None:
+    """Time a pause and a snapshot of a guest that has changed much memory and disk."""
     guest = await subject.create()
     sizes = f"{scaled(CHANGED_MEMORY_MIB, scale)} {scaled(CHANGED_DISK_MIB, scale)}"
     await guest.run(f"mkfifo ask answer; python3 -c {shlex.quote(_WORKLOAD)} {sizes} & true")
@@ -136,13 +181,15 @@ async def heavy_changes(subject: Subject, samples: Samples, scale: float) -> Non
 
 
 async def snapshot_loop(subject: Subject, samples: Samples, scale: float) -> None:
-    """Its ends are a tenth of the steps each, since one step alone is mostly noise."""
-    guest, steps = await subject.create(), Samples()
+    """Time a loop of snapshots, and its first and last tenths: one step alone is mostly noise."""
+    guest = await subject.create()
+    count = scaled(STEPS, scale)
+    steps = Samples()
     for _ in range(3):
         await guest.run(f"yes | head -c {STEP_MIB}M >/dev/shm/changed")
     await subject.settle()
     with samples.timing(names.LOOP):
-        for number in range(count := scaled(STEPS, scale)):
+        for number in range(count):
             with steps.timing("step"):
                 await guest.run(f"yes {number} | head -c {STEP_MIB}M >/dev/shm/changed")
                 with samples.timing("a snapshot in that loop"):
@@ -155,10 +202,9 @@ async def snapshot_loop(subject: Subject, samples: Samples, scale: float) -> Non
 
 
 async def disk(subject: Subject, samples: Samples, scale: float) -> None:
-    guest, sizes = (
-        await subject.create(),
-        f"{scaled(DISK_MIB, scale)} {scaled(RANDOM_BLOCKS, scale)}",
-    )
+    """Measure the guest's disk, past its cache."""
+    guest = await subject.create()
+    sizes = f"{scaled(DISK_MIB, scale)} {scaled(RANDOM_BLOCKS, scale)}"
     await subject.settle()
     rates = await guest.run(f"python3 -c {shlex.quote(_DISK_WORKLOAD)} {sizes}")
     for name, rate in zip(names.DISK, rates.split(), strict=True):
@@ -167,8 +213,9 @@ async def disk(subject: Subject, samples: Samples, scale: float) -> None:
 
 
 async def repeated_forks(subject: Subject, samples: Samples, scale: float, *, chain: bool) -> None:
-    """Of one parent, or each time of the latest child."""
-    guest, count = await subject.create(), scaled(GENERATIONS, scale)
+    """Time the first and last of many forks: of one parent, or each of the latest child."""
+    guest = await subject.create()
+    count = scaled(GENERATIONS, scale)
     series = "fork in a chain" if chain else "fork of one parent"
     # So that the pools serve the first as they do the last.
     await (await guest.fork(1))[0].kill()

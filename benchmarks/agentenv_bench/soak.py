@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import json
+import os
 import random
-import tempfile
+import re
 import time
 from collections import Counter
 from dataclasses import asdict, dataclass, field
@@ -11,11 +13,12 @@ from pathlib import Path
 
 from agentenv.config import CPUS, Settings
 from agentenv.errors import HostError
+from agentenv.host.processes import marked_under
 from agentenv.tasks import gather_all
 from agentenv.templates.dependencies.tools import Progress
-from agentenv_bench import holdings
-from agentenv_bench.holdings import Holdings
-from agentenv_bench.served import Served, ServedGuest, own_variables
+from agentenv_bench.report import print_table
+from agentenv_bench.samples import scratch_directory
+from agentenv_bench.server import Server, ServerGuest, own_variables
 
 _WEIGHTS = {
     "command": 20,
@@ -32,7 +35,7 @@ _WEIGHTS = {
     "hibernate": 2,
     "kill": 5,
 }
-_MOST_GUESTS, _MOST_SNAPSHOTS = 3, 3
+_MAX_GUESTS, _MAX_SNAPSHOTS = 3, 3
 # Threads, caches and the allocator's arenas grow to their working size in this share.
 _WARM_UP = 0.1
 _MEMORY_SLACK, _DISK_SLACK_MIB = 1.1, 1
@@ -41,30 +44,101 @@ _PLACES = "/home/user/word", "/dev/shm/word"
 
 
 @dataclass(frozen=True)
+class Resources:
+    """What a server and its helpers together hold of the host."""
+
+    processes: int
+    descriptors: int
+    mounts: int
+    namespaces: int
+    cgroups: int
+    memory_mib: float
+    # The home and the repository, less the catalog.
+    files: int
+    disk_mib: float
+    # The catalog keeps each sandbox's log for a week.
+    catalog_mib: float
+
+
+def _family(server: int, runtime: Path) -> set[int]:
+    found = {server, *(pid for pid, _ in marked_under(runtime))}
+    for entry in filter(str.isdecimal, os.listdir("/proc")):
+        with contextlib.suppress(OSError):
+            parent = Path("/proc", entry, "stat").read_text().rpartition(") ")[2].split()[1]
+            if int(parent) == server:
+                found.add(int(entry))
+    return found
+
+
+def _links(directory: Path) -> list[str]:
+    found = []
+    for path in directory.iterdir():
+        with contextlib.suppress(OSError):
+            found.append(os.readlink(path))
+    return found
+
+
+def _resources(server: int, home: Path, runtime: Path) -> Resources:
+    """Count what a server holds. This blocks, and raises OSError if a process ends meanwhile."""
+    family = [Path(f"/proc/{pid}") for pid in _family(server, runtime)]
+    open_files = [link for proc in family for link in _links(proc / "fd")]
+    joined = [link for proc in family for link in _links(proc / "ns")]
+    mounts = {line for proc in family for line in (proc / "mountinfo").read_text().splitlines()}
+    statuses = "".join((proc / "status").read_text() for proc in family)
+    sizes = {path: path.lstat().st_blocks * 512 for path in home.rglob("*") if not path.is_dir()}
+    catalog = sum(sizes.pop(path, 0) for path in home.glob("catalog.db*"))
+    record = runtime / "cgroups"
+    tops = set(json.loads(record.read_text())[1].values()) if record.exists() else set()
+    return Resources(
+        processes=len(family),
+        descriptors=len(open_files),
+        mounts=len(mounts),
+        namespaces=len({link for link in open_files + joined if re.match("(net|mnt|pid):", link)}),
+        cgroups=sum(len(list(Path(top).glob("*/"))) for top in tops),
+        memory_mib=round(sum(map(int, re.findall(r"RssAnon:\s*(\d+)", statuses))) / 1024, 1),
+        files=len(sizes),
+        disk_mib=round(sum(sizes.values()) / 2**20, 1),
+        catalog_mib=round(catalog / 2**20, 1),
+    )
+
+
+@dataclass(frozen=True)
 class Results:
+    """Everything that a soak reports."""
+
     operations: dict[str, int]
     seconds: int
     failures: list[str]
-    before: Holdings
-    after: Holdings
+    before: Resources
+    after: Resources
     leaks: list[str]
+
+    def print(self) -> None:
+        """Print the results as text and a table."""
+        counts = ", ".join(f"{count} {kind}" for kind, count in self.operations.items())
+        print(f"In {self.seconds} s: {counts}.\n{len(self.failures)} failed.")
+        print(*map(ascii, self.failures), sep="\n")
+        before, after = asdict(self.before), asdict(self.after)
+        rows = ([n, before[n], after[n], "YES" if n in self.leaks else ""] for n in before)
+        print_table(["held", "before", "after", "leaks"], rows)
 
 
 @dataclass
 class _Rollout:
-    guest: ServedGuest
+    guest: ServerGuest
     # What its disk and its memory must have, now and in each of its snapshots.
     word: str
     saved: dict[str, str] = field(default_factory=dict)
 
 
 class _Client:
-    def __init__(self, served: Served, seed: str, done: Counter[str], failures: list[str]) -> None:
-        self._served, self._random = served, random.Random(seed)
+    def __init__(self, server: Server, seed: str, done: Counter[str], failures: list[str]) -> None:
+        self._server = server
+        self._random = random.Random(seed)
         self._done, self._failures = done, failures
         self._rollouts: list[_Rollout] = []
 
-    async def _write(self, guest: ServedGuest) -> str:
+    async def _write(self, guest: ServerGuest) -> str:
         word = self._random.randbytes(16).hex()
         for place in _PLACES:
             await guest.write(place, word)
@@ -73,17 +147,19 @@ class _Client:
     async def _create(self, origin: _Rollout | None) -> None:
         if origin and origin.saved:
             name, word = self._random.choice(list(origin.saved.items()))
-            self._rollouts.append(_Rollout(await self._served.create(name), word))
+            self._rollouts.append(_Rollout(await self._server.create(name), word))
         else:
-            self._rollouts.append(new := _Rollout(await self._served.create(), ""))
+            new = _Rollout(await self._server.create(), "")
+            self._rollouts.append(new)
             new.word = await self._write(new.guest)
 
     async def _snapshot(self, rollout: _Rollout) -> None:
         await rollout.guest.snapshot()
         rollout.saved[rollout.guest.snapshots[-1]] = rollout.word
-        if len(rollout.saved) > _MOST_SNAPSHOTS:
-            del rollout.saved[oldest := rollout.guest.snapshots.pop(0)]
-            await self._served.call("DELETE", f"/templates/{oldest}")
+        if len(rollout.saved) > _MAX_SNAPSHOTS:
+            oldest = rollout.guest.snapshots.pop(0)
+            del rollout.saved[oldest]
+            await self._server.call("DELETE", f"/templates/{oldest}")
 
     async def _perform(self, kind: str, rollout: _Rollout) -> None:
         guest, seen = rollout.guest, None
@@ -95,11 +171,11 @@ class _Client:
             case "write":
                 rollout.word = await self._write(guest)
             case "info":
-                await self._served.call("GET", guest.path)
+                await self._server.call("GET", guest.path)
             case "list":
-                await self._served.call("GET", "/v2/sandboxes")
+                await self._server.call("GET", "/v2/sandboxes")
             case "timeout":
-                await self._served.call("POST", f"{guest.path}/timeout", {"timeout": 86400})
+                await self._server.call("POST", f"{guest.path}/timeout", {"timeout": 86400})
             case "pause":
                 await guest.pause()
                 await guest.resume()
@@ -109,7 +185,7 @@ class _Client:
                 await guest.rewind()
                 rollout.word = rollout.saved[guest.snapshots[-1]]
             case "fork":
-                self._rollouts += [_Rollout(each, rollout.word) for each in await guest.fork(1)]
+                self._rollouts += [_Rollout(child, rollout.word) for child in await guest.fork(1)]
             case "hibernate":
                 await guest.hibernate()
             case "create":
@@ -125,7 +201,7 @@ class _Client:
         rollout = self._random.choice(self._rollouts) if self._rollouts else None
         if not rollout:
             kind = "create"
-        elif kind in ("create", "fork") and len(self._rollouts) >= _MOST_GUESTS:
+        elif kind in ("create", "fork") and len(self._rollouts) >= _MAX_GUESTS:
             kind = "kill"
         elif kind == "rewind" and not rollout.saved:
             kind = "snapshot"
@@ -139,16 +215,16 @@ class _Client:
                 with contextlib.suppress(HostError):
                     await rollout.guest.kill()
 
-    async def work(self, total: int, progress: Progress) -> None:
+    async def run(self, total: int, progress: Progress) -> None:
         while self._done.total() < total:
             if self._done.total() % 1000 == 999:
                 progress(f"{self._done.total() + 1} operations")
             await self._step()
-        for each in self._rollouts:
-            await each.guest.kill()
+        for rollout in self._rollouts:
+            await rollout.guest.kill()
 
 
-def _leaks(before: Holdings, after: Holdings) -> list[str]:
+def _leaks(before: Resources, after: Resources) -> list[str]:
     allowed = asdict(before) | {
         "memory_mib": before.memory_mib * _MEMORY_SLACK,
         "disk_mib": before.disk_mib + _DISK_SLACK_MIB,
@@ -157,14 +233,15 @@ def _leaks(before: Holdings, after: Holdings) -> list[str]:
     return [name for name, value in asdict(after).items() if value > allowed[name]]
 
 
-async def _at_rest(served: Served, root: Path, like: Holdings | None = None) -> Holdings:
-    """Once nothing has changed for the time of two collections, or it holds no more than `like`."""
-    deadline, last = time.monotonic() + _SETTLING_SECONDS, None
+async def _at_rest(server: Server, root: Path, like: Resources | None = None) -> Resources:
+    """Measure once nothing has changed for two collections, or no more is held than `like`."""
+    deadline = time.monotonic() + _SETTLING_SECONDS
+    last = None
     while True:
-        await served.empty_pools()
+        await server.empty_pools()
         await asyncio.sleep(2 * _GC_SECONDS)
         with contextlib.suppress(OSError):
-            now = await asyncio.to_thread(holdings.measure, served.pid, root / "home", root / "run")
+            now = await asyncio.to_thread(_resources, server.pid, root / "home", root / "run")
             is_steady = last and not _leaks(last, now) and not _leaks(now, last)
             if (not _leaks(like, now) if like else is_steady) or time.monotonic() > deadline:
                 return now
@@ -172,28 +249,28 @@ async def _at_rest(served: Served, root: Path, like: Holdings | None = None) -> 
 
 
 async def soak(settings: Settings, config: Path | None, total: int, progress: Progress) -> Results:
-    """The caller has fetched the dependencies."""
+    """Run `total` random operations, and look for leaks. The dependencies must be fetched."""
     failures: list[str] = []
 
     async def mix(seed: str, count: int) -> Counter[str]:
         done = Counter[str]()
-        clients = [_Client(served, f"{seed} {n}", done, failures) for n in range(max(2, CPUS))]
-        await gather_all(*(each.work(count, progress) for each in clients))
+        clients = [_Client(server, f"{seed} {n}", done, failures) for n in range(max(2, CPUS))]
+        await gather_all(*(client.run(count, progress) for client in clients))
         return done
 
-    settings.home_path.mkdir(0o700, parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory("", "soak-", settings.home_path) as name:
-        variables = own_variables(settings, config, root := Path(name))
+    with scratch_directory(settings.home_path) as root:
+        variables = own_variables(settings, config, root)
         variables["AENV_SNAPSHOT_GC_INTERVAL_SECS"] = str(_GC_SECONDS)
         progress("Starting a server")
-        async with Served.start(variables, root / "log") as served:
+        async with Server.start(variables, root / "log") as server:
             progress("Warming up")
             await mix("warm-up", round(total * _WARM_UP))
-            before, began = await _at_rest(served, root), time.monotonic()
+            before = await _at_rest(server, root)
+            began = time.monotonic()
             progress("Soaking")
             done = await mix("soak", total)
-            seconds, after = round(time.monotonic() - began), await _at_rest(served, root, before)
-            failures += await served.platform_failures()
-    return Results(
-        dict(done.most_common()), seconds, failures, before, after, _leaks(before, after)
-    )
+            seconds = round(time.monotonic() - began)
+            after = await _at_rest(server, root, before)
+            failures += await server.platform_failures()
+    leaks = _leaks(before, after)
+    return Results(dict(done.most_common()), seconds, failures, before, after, leaks)

@@ -14,12 +14,14 @@ _NO_SYNC = (seccomp.Rule("fsync", 0), seccomp.Rule("fdatasync", 0))
 
 
 class Unconfined(Jail):
-    """The program runs in `directory`, where the caller has put its files."""
+    """A jail that confines nothing. The program runs in `directory`, among the caller's files."""
 
     def __init__(self, directory: Path) -> None:
         super().__init__(directory, Cgroups(0, {}, directory), 0)
 
     async def start(self, program: Program, network: NetworkNamespace) -> None:
+        """Start the program in the network's namespace."""
+
         def prepare() -> None:
             network.enter()
             linux.call("unshare", linux.CLONE_FS)
@@ -30,4 +32,5 @@ class Unconfined(Jail):
         await self.spawn(program, prepare)
 
     def path(self, name: str) -> Path:
+        """Return where this process finds a file of the program's."""
         return Path(f"/proc/{self.process.pid}/cwd/{name}")

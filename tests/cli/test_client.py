@@ -18,24 +18,28 @@ from harness.fetch import ROOT
 from harness.registries import free_port
 
 from agentenv.cli import main
-from agentenv.cli.pulling import read_list
+from agentenv.cli.transfer.images import read_list
 from agentenv.errors import InvalidRequest
 
 IDS = [f"ab{number:018x}" for number in range(3)]
 # Runs the command as macOS would, with only the libraries that are installed there.
 ON_MACOS = """
-import ctypes, sys, tomllib, urllib.request
+import ctypes, re, sys, tomllib, urllib.request
 from importlib.abc import MetaPathFinder
 
 class Absent(MetaPathFinder):
     def find_spec(self, name, *_):
         top, *rest = name.split(".")
-        if top == "agentenv" and rest[:1] != ["cli"] and ".".join(rest) not in OURS:
-            raise SystemExit(f"imported {name}")
-        if top not in ("agentenv", *sys.stdlib_module_names, *LIBRARIES):
+        if top.startswith("agentenv"):
+            if not re.fullmatch(OURS, name):
+                raise SystemExit(f"imported {name}")
+        elif top not in (*sys.stdlib_module_names, *LIBRARIES):
             raise ModuleNotFoundError(name)
 
-OURS = "", "errors", "bench", "bench.parts", "images", "images.references"
+OURS = (
+    "agentenv_bench|agentenv(.errors|.cli.*|.sdk(.client|.guest)?"
+    "|.templates(.dockerfile.*|.oci(.references)?)?)?"
+)
 LIBRARIES = sys.argv.pop(1).split()
 sys.meta_path.insert(0, Absent())
 sys.platform = "darwin"
@@ -149,8 +153,9 @@ def test_clients_load_nothing_of_the_server_and_need_no_linux(mocked):
     everything = """
 import pkgutil, agentenv.cli
 for each in pkgutil.walk_packages(agentenv.cli.__path__, "agentenv.cli."):
-    if each.name[13:] not in ("doctor", "serving", "benchmark", "repository"):
-        print(__import__(each.name) and each.name)
+    if each.name[13:] not in ("doctor", "serving", "repository"):
+        __import__(each.name)
+print(*sys.modules)
 """
     loaded = run("click e2b_dockerfile_utils", everything)
     assert (loaded.stderr, "agentenv.templates.dockerfile.plans" in loaded.stdout) == ("", True)

@@ -1,1 +1,1 @@
-"""The aenv command."""
+"""The `aenv` command. Only `doctor`, `serving` and `repository` load the server or need Linux."""

@@ -2,24 +2,20 @@
 
 import shlex
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
-from agentenv.cli.bars import bar
-from agentenv.cli.client import Server, route
-from agentenv.cli.terminal import escaped, say
+from agentenv.cli.terminal import bar, escaped, say
 from agentenv.errors import AenvError, BuildError, NotFound
+from agentenv.sdk.client import Client, Json, route
 
 _POLL_SECONDS = 0.3
 
 
-def probe_command(port: int | None) -> str | None:
-    """E2B's wording, which the server checks with no program in the image."""
-    return f'[ -n "$(ss -Htuln sport = :{port})" ]' if port else None
-
-
 class Build(NamedTuple):
-    server: Server
+    """A template's build on the server."""
+
+    client: Client
     name: str
     template_id: str
     id: str
@@ -27,45 +23,57 @@ class Build(NamedTuple):
     @classmethod
     def request(
         cls,
-        server: Server,
+        client: Client,
         name: str,
         cpu: int | None,
         memory: int | None,
         tags: Sequence[str] = (),
     ) -> Self:
+        """Create a build, which then waits for `start`."""
         body = {"name": name, "tags": tags, "cpuCount": cpu, "memoryMB": memory}
-        made = server.call("POST", "/v3/templates", body)
-        return cls(server, name, made["templateID"], made["buildID"])
+        created = client.call("POST", "/v3/templates", body)
+        return cls(client, name, created["templateID"], created["buildID"])
 
     @classmethod
-    def newest(cls, server: Server, name: str) -> Self:
+    def newest(cls, client: Client, name: str) -> Self:
+        """Find a template's newest build, or that of one of its tags."""
         tag = name.partition(":")[2]
-        builds = server.get(route("/templates/{}/builds", name))
+        builds = client.get(route("/templates/{}/builds", name))
         if not builds:
             raise NotFound(f"template {name!r} has no builds; `aenv template ls` lists the ready")
         # A build gets its tags only when it is ready.
-        likely = (each for each in builds if tag in each["tags"] or each["status"] != "ready")
+        likely = (build for build in builds if tag in build["tags"] or build["status"] != "ready")
         build_id = next(likely, builds[0])["buildID"] if tag else builds[0]["buildID"]
-        status = server.get(route("/templates/{}/builds/{}/status", name, build_id))
-        return cls(server, name, status["templateID"], build_id)
+        status = client.get(route("/templates/{}/builds/{}/status", name, build_id))
+        return cls(client, name, status["templateID"], build_id)
 
     @property
     def path(self) -> str:
+        """The build's route."""
         return route("/templates/{}/builds/{}", self.template_id, self.id)
 
     @property
     def watch_command(self) -> str:
+        """The command with which a user can follow the build."""
         return f"aenv template watch {shlex.quote(self.name)}"
 
-    def start(self, recipe: Mapping[str, object]) -> None:
-        self.server.call("POST", f"/v2{self.path}", recipe)
+    def start(
+        self, recipe: Json, start_cmd: str | None, ready_cmd: str | None, probe: int | None = None
+    ) -> None:
+        """Give the build its base, its steps and its commands, and start it."""
+        if probe:
+            # This is E2B's wording, which the server checks without running it.
+            ready_cmd = f'[ -n "$(ss -Htuln sport = :{probe})" ]'
+        commands = {"startCmd": start_cmd, "readyCmd": ready_cmd}
+        self.client.call("POST", f"/v2{self.path}", {**recipe, **commands})
 
     def follow(self, seconds: float | None = None) -> None:
-        """Its log goes to stderr."""
-        began, seen = time.monotonic(), 0
+        """Copy the build's log to stderr until it ends, and raise if it fails or takes too long."""
+        began = time.monotonic()
+        seen = 0
         with bar(f"Building {self.name}"):
             while True:
-                status = self.server.get(f"{self.path}/status?logsOffset={seen}")
+                status = self.client.get(f"{self.path}/status?logsOffset={seen}")
                 for entry in status["logEntries"]:
                     if entry["level"] != "error":
                         say(escaped(entry["message"]))
@@ -80,6 +88,6 @@ class Build(NamedTuple):
                 else:
                     time.sleep(_POLL_SECONDS)
         if status["status"] == "error":
-            # The rest is the end of the log again.
+            # The message's other lines repeat the end of the log.
             cause = status["reason"]["message"].partition("\n")[0].removesuffix(":")
             raise BuildError(f"the build failed: {escaped(cause)}")

@@ -1,30 +1,26 @@
-"""Which server to talk to, and with what key. The file is AgentENV's."""
+"""Finds the server's URL and the API key: in E2B's variables, or in AgentENV's file."""
 
 import json
 import os
 import sys
 from pathlib import Path
-from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from agentenv.errors import ConfigError
-
-
-class Credentials(NamedTuple):
-    url: str
-    key: str
-    # Where they came from, for messages.
-    source: str
+from agentenv.sdk.client import Client, Credentials
 
 
 def credentials_path() -> Path:
+    """Return the file in which `aenv auth` saves credentials."""
     if sys.platform == "darwin":
         return Path.home() / "Library/Application Support/aenv/credentials"
     return Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "aenv/credentials")
 
 
 def checked(url: str, key: str, source: str) -> Credentials:
-    url, key = url.strip().rstrip("/"), key.strip()
+    """Return credentials with a valid URL and key, or raise an error that names their source."""
+    url = url.strip().rstrip("/")
+    key = key.strip()
     try:
         parts = urlsplit(url)
         is_url = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
@@ -54,11 +50,12 @@ def _saved() -> Credentials | None:
 
 
 def load() -> Credentials:
-    """A key never goes to another source's URL: either could be for E2B's own service."""
+    """Find the credentials. A key never goes to another source's URL: either could be E2B's own."""
     url, key = os.environ.get("E2B_API_URL", "").strip(), os.environ.get("E2B_API_KEY")
     if url and key:
         return checked(url, key, "E2B_API_URL and E2B_API_KEY")
-    if (saved := _saved()) and url.rstrip("/") in ("", saved.url):
+    saved = _saved()
+    if saved and url.rstrip("/") in ("", saved.url):
         return saved
     if saved:
         raise ConfigError(
@@ -67,13 +64,20 @@ def load() -> Credentials:
     raise ConfigError("run `aenv auth`, or set E2B_API_URL and E2B_API_KEY as `aenv serve` prints")
 
 
+def open_client() -> Client:
+    """Return a client of the server that the user has chosen."""
+    return Client(load())
+
+
 def save(credentials: Credentials) -> None:
+    """Replace the saved credentials, in a file that only this user can read."""
     import tempfile
 
     path = credentials_path().resolve()
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as directory:
-        (partial := Path(directory, path.name)).touch(0o600)
+        partial = Path(directory, path.name)
+        partial.touch(0o600)
         url, key = json.dumps(credentials.url), json.dumps(credentials.key)
         partial.write_text(f"url = {url}\napi_key = {key}\n")
         partial.replace(path)

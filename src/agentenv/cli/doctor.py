@@ -1,4 +1,4 @@
-"""Checks the host."""
+"""Checks whether this host can run sandboxes, for `aenv doctor` and before a server starts."""
 
 import asyncio
 import logging
@@ -27,9 +27,10 @@ from agentenv.templates.dependencies.cache import Dependencies
 from agentenv.templates.ext4 import library as ext4_library
 from agentenv.templates.self_test import SelfTestResults
 
-_OLDEST_KERNEL = (6, 8)
-_LEAST_FREE_GIB = 5
-_LEAST_OPEN_FILES, _FILES_PER_SANDBOX = 8192, 8
+_MIN_KERNEL = (6, 8)
+_MIN_FREE_GIB = 5
+_MIN_OPEN_FILES = 8192
+_FILES_PER_SANDBOX = 8
 _ONE_UID = (
     "VMMs and the image converter run with your uid and groups, not their own: only namespaces,"
     " mounts and seccomp keep them from your files and from each other"
@@ -39,22 +40,24 @@ _UNSHIELDED = "blockd, which every sandbox needs, cannot be shielded from the OO
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check. Unless all is well, `text` says what to do."""
+
     level: Literal["ok", "warning", "missing"]
     subject: str
     text: str
 
 
 def settings_with_privileges(config: Path | None) -> Settings:
-    """An ordinary user's command starts again from the top, in a user namespace."""
+    """Load the settings. Without root, first restart this command in a user namespace."""
     if user_namespace.can_enter():
-        # The settings' warnings will come then.
+        # The command that starts again will give the settings' warnings.
         logging.disable()
         user_namespace.reexec_inside(load_settings(config).runtime_path)
     return load_settings(config)
 
 
 def _kernel() -> Finding:
-    if probes.kernel_version() >= _OLDEST_KERNEL:
+    if probes.kernel_version() >= _MIN_KERNEL:
         return Finding("ok", "host kernel", platform.release())
     text = f"{platform.release()} is older than 6.8; it works if nothing here is missing"
     return Finding("warning", "host kernel", text)
@@ -83,8 +86,9 @@ def _without_root(settings: Settings) -> Iterator[Finding]:
 
 
 def _open_files() -> Iterator[Finding]:
-    if (most := resource.getrlimit(resource.RLIMIT_NOFILE)[1]) < _LEAST_OPEN_FILES:
-        text = f"the hard limit, {most}, is enough for about {most // _FILES_PER_SANDBOX} running"
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    if limit < _MIN_OPEN_FILES:
+        text = f"the hard limit, {limit}, is enough for about {limit // _FILES_PER_SANDBOX} running"
         yield Finding("warning", "open files", f"{text} sandboxes; pause some, or run more servers")
 
 
@@ -108,18 +112,19 @@ def _pagemap() -> Finding:
 
 
 def _vmm(settings: Settings) -> Iterator[Finding]:
-    machines, verdicts = find_vmms(settings), SelfTestResults(settings.home_path)
-    best = verdicts.best_of(machines.candidates)
+    machines = find_vmms(settings)
+    self_tests = SelfTestResults(settings.home_path)
+    best = self_tests.best_of(machines.candidates)
     for problem in machines.problems:
         yield Finding("warning", "VMM", problem)
     for machine in machines.candidates:
-        if failure := verdicts.failure_of(machine):
+        if failure := self_tests.failure_of(machine):
             text = f"{machine} failed its self-test (`aenv setup` runs it again): {failure}"
             yield Finding("warning", "VMM", text)
     if best is None:
         yield Finding("missing", "VMM", "the settings allow none that works here")
         return
-    tested = "it passed its self-test" if verdicts.has_passed(best) else "not tested yet"
+    tested = "it passed its self-test" if self_tests.has_passed(best) else "not tested yet"
     yield Finding("ok", "VMM", f"{best}, at {best.binary}; {tested}")
     if best.platform.accelerator == "tcg":
         yield Finding("warning", "accelerator", EMULATION_WARNING)
@@ -201,7 +206,7 @@ def _home(settings: Settings) -> Finding:
         text = f"{home} is on {kind}: it is slow, and may not keep files sparse"
         return Finding("warning", "home", f"{text}; set AENV_HOME_PATH to a local disk")
     free = shutil.disk_usage(existing).free / 2**30
-    if free < _LEAST_FREE_GIB:
+    if free < _MIN_FREE_GIB:
         text = f"{home} has only {free:.1f} GiB free; make room, or set AENV_HOME_PATH"
         return Finding("warning", "home", text)
     return Finding("ok", "home", f"{home}, {free:.0f} GiB free")
@@ -235,6 +240,7 @@ def _host(settings: Settings) -> list[Finding]:
 
 
 def report(config: Path | None) -> bool:
+    """Print every finding, and return whether nothing is missing."""
     settings = settings_with_privileges(config)
     findings = [*_host(settings), *_vmm(settings), _repository(settings)]
     for finding in findings:
@@ -247,14 +253,16 @@ def _require(findings: list[Finding]) -> None:
         # The node announces emulation itself, once it knows what it runs on.
         if finding.level == "warning" and finding.subject != "accelerator":
             say(f"warning: {finding.subject}: {finding.text}")
-    if missing := [f"{each.subject}: {each.text}" for each in findings if each.level == "missing"]:
-        raise HostError("this host cannot run sandboxes yet:\n  " + "\n  ".join(missing))
+    if missing := [finding for finding in findings if finding.level == "missing"]:
+        lines = "".join(f"\n  {finding.subject}: {finding.text}" for finding in missing)
+        raise HostError(f"this host cannot run sandboxes yet:{lines}")
 
 
 def require_usable_host(settings: Settings) -> None:
+    """Print the host's warnings, and raise if it lacks something."""
     _require(_host(settings))
 
 
 def require_vmm(settings: Settings) -> None:
-    """After fetching, which may have brought one."""
+    """Do the same for the VMM. Call it after fetching dependencies, which may bring one."""
     _require(list(_vmm(settings)))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from importlib.resources import files
 
 from agentenv.cli.builds import Build
-from agentenv.cli.client import Server
+from agentenv.cli.credentials import open_client
 
 NAME = "code-interpreter-v1"
 PACKAGES = ("matplotlib", "numpy", "pandas", "pillow", "scipy")
@@ -15,6 +15,7 @@ _READY = 'curl -s -o /dev/null -w "%{http_code}" http://localhost:49999/contexts
 
 
 def build(packages: Sequence[str], index_url: str | None, memory_mib: int) -> None:
+    """Build the code interpreter's template on `base`, and print its name."""
     source = files("agentenv.templates.interpreter").joinpath("server.py").read_text()
     index = ["--index-url", index_url] if index_url else []
     install = ["pip", "install", "--no-cache-dir", "--root-user-action=ignore", *index]
@@ -23,8 +24,7 @@ def build(packages: Sequence[str], index_url: str | None, memory_mib: int) -> No
         f"printf %s {shlex.quote(source)} >{_SERVER}",
     )
     steps = [{"type": "RUN", "args": [script, "root"]} for script in scripts]
-    commands = {"startCmd": f"exec python3 {_SERVER}", "readyCmd": _READY}
-    made = Build.request(Server(), NAME, None, memory_mib)
-    made.start({"fromTemplate": "base", "steps": steps, **commands})
-    made.follow()
+    build = Build.request(open_client(), NAME, None, memory_mib)
+    build.start({"fromTemplate": "base", "steps": steps}, f"exec python3 {_SERVER}", _READY)
+    build.follow()
     print(NAME)

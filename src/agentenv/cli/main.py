@@ -9,29 +9,27 @@ import sys
 
 import click
 
-from agentenv.cli.groups import Commands
+from agentenv.cli.groups import LazyGroup
 from agentenv.cli.options import COMPLETION_VARIABLE
-from agentenv.cli.signals import Stopped
-from agentenv.cli.terminal import escaped, say
+from agentenv.cli.terminal import Signalled, escaped, say
 from agentenv.errors import AenvError
+from agentenv.sdk.client import ApiError, Unreachable
 
-# By the module in `commands` that has them. Only the one that is asked for is imported.
+# The commands of each module in `commands`. Only the module that is asked for is imported.
 _MODULES = {
     "sandboxes": ("start", "list", "pause", "resume", "timeout", "delete", "fork", "rewind"),
     "shells": ("exec", "run", "connect"),
-    "files": ("upload", "download"),
-    "ports": ("port-forward",),
+    "transfers": ("upload", "download", "port-forward"),
     "reports": ("inspect", "logs", "top"),
     "snapshots": ("snapshot", "tree", "diff"),
     "templates": ("template", "build", "build-interpreter"),
     "images": ("pull", "import", "export"),
-    "access": ("auth", "key", "completion"),
-    "cluster": ("node",),
-    "node": ("serve", "gateway", "setup", "doctor", "gc", "verify", "bench", "server"),
+    "admin": ("auth", "key", "completion", "node"),
+    "host": ("serve", "gateway", "setup", "doctor", "gc", "verify", "bench", "server"),
 }
 
 
-@click.group(cls=Commands, modules=_MODULES, context_settings={"max_content_width": 100})
+@click.group(cls=LazyGroup, modules=_MODULES, context_settings={"max_content_width": 100})
 @click.version_option(None, "--version", "-V", package_name="agentenv", message="aenv %(version)s")
 def aenv() -> None:
     """MicroVM sandboxes for agentic reinforcement learning, behind E2B's API.
@@ -48,8 +46,8 @@ def _invoke(command: click.Command, name: str) -> int:
     try:
         with command.make_context(name, sys.argv[1:], help_option_names=["-h", "--help"]) as call:
             status = command.invoke(call)
-    except click.exceptions.Exit as ending:
-        status = ending.exit_code
+    except click.exceptions.Exit as request:
+        status = request.exit_code
     if sys.stdout:
         sys.stdout.flush()
     return int(status or 0)
@@ -64,6 +62,9 @@ def _outcome(command: click.Command, name: str) -> tuple[int, str]:
     except click.UsageError as error:
         path = error.ctx.command_path if error.ctx else name
         return error.exit_code, f"{' '.join(error.format_message().split())} See `{path} --help`."
+    except (ApiError, Unreachable) as error:
+        # The server's text may have line breaks, which only our own messages keep.
+        return 1, escaped(error)
     except AenvError as error:
         return getattr(error, "exit_status", 1), str(error)
     except BrokenPipeError:
@@ -75,8 +76,8 @@ def _outcome(command: click.Command, name: str) -> tuple[int, str]:
         return 1, f"{error.object[:100]!a} is not valid {error.encoding}"
     except (KeyboardInterrupt, click.Abort):
         return 128 + signal.SIGINT, ""
-    except Stopped as stop:
-        return 128 + stop.number, ""
+    except Signalled as stop:
+        return 128 + stop.args[0], ""
 
 
 def _run(command: click.Command, name: str) -> None:
@@ -85,7 +86,7 @@ def _run(command: click.Command, name: str) -> None:
     # Registered first, it runs last, in place of the interpreter's teardown. A thread of the S3 or
     # the peers' library may still be handing over a result, and would abort the process there.
     @atexit.register
-    def leave() -> None:
+    def exit_at_once() -> None:
         for stream in filter(None, (sys.stdout, sys.stderr)):
             with contextlib.suppress(OSError):
                 stream.flush()
@@ -93,18 +94,20 @@ def _run(command: click.Command, name: str) -> None:
 
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    status, complaint = _outcome(command, name)
-    if complaint:
+    status, message = _outcome(command, name)
+    if message:
         with contextlib.suppress(OSError):
-            say("\n".join(map(escaped, f"{name}: {complaint}".split("\n"))))
+            say("\n".join(map(escaped, f"{name}: {message}".split("\n"))))
     sys.exit(status)
 
 
 def main() -> None:
+    """Run `aenv`."""
     _run(aenv, "aenv")
 
 
 def snapshot_image() -> None:
+    """Run `aenv-snapshot-image`."""
     from agentenv.cli.commands import images
 
     _run(images.snapshot_image, "aenv-snapshot-image")

@@ -28,6 +28,7 @@ async def _open(settings: Settings) -> Repository:
 
 
 def collect(config: Path | None, gone: Sequence[str], *, dry_run: bool) -> None:
+    """Delete the repository's garbage and list it. `gone` names nodes that will never return."""
     settings = load_settings(config)
 
     async def run() -> Report:
@@ -43,24 +44,21 @@ def collect(config: Path | None, gone: Sequence[str], *, dry_run: bool) -> None:
     for key in sorted(report.deleted):
         print(printable(key))
     size = sum(report.deleted.values()) / 2**20
-    say(
-        f"{'Would delete' if dry_run else 'Deleted'} {len(report.deleted)} objects, {size:.1f} MiB."
-    )
+    verb = "Would delete" if dry_run else "Deleted"
+    say(f"{verb} {len(report.deleted)} objects, {size:.1f} MiB.")
     if not report.is_finished:
         raise AenvError("the collection ran out of time; run it again")
 
 
 def _describe(commit: Commit) -> str:
     manifest_in(commit)
-    is_sandbox = "placement" in commit.subject
-    return (
-        f"sandbox {commit.subject['id']}"
-        if is_sandbox
-        else NamedSnapshot(**commit.subject).reference
-    )
+    if "placement" in commit.subject:
+        return f"sandbox {commit.subject['id']}"
+    return NamedSnapshot(**commit.subject).reference
 
 
 def check(config: Path | None) -> bool:
+    """Verify the repository, print its problems, and return whether there were none."""
     settings = load_settings(config)
 
     async def run() -> VerificationReport:

@@ -1,26 +1,34 @@
-"""`aenv setup` and `aenv serve`."""
+"""Runs the server's side: `aenv setup`, `serve`, `gateway` and `bench`."""
 
 import asyncio
 import resource
 import shlex
 import signal
+from collections.abc import Callable, Coroutine
 from pathlib import Path
+from typing import Any, TypeVar
 
 import uvloop
 
 from agentenv.cli.doctor import require_usable_host, require_vmm, settings_with_privileges
 from agentenv.cli.terminal import progress, say
 from agentenv.config import Settings
-from agentenv.config.loading import load_settings
+from agentenv.config.loading import config_path, load_settings
 from agentenv.server import serving
 from agentenv.server.gateway import server as gateway_server
 from agentenv.server.node import claimed, open_node
+from agentenv.tasks import cancel_on
 from agentenv.templates.dependencies.cache import Dependencies
 from agentenv.templates.self_test import SelfTestResults
 
+T = TypeVar("T")
+
 
 def stop_on_signals() -> asyncio.Event:
-    """A second signal changes nothing: leaving early would leave sandboxes running."""
+    """Return an event that SIGINT, SIGTERM and SIGHUP set.
+
+    A second signal changes nothing, because leaving early would leave sandboxes running.
+    """
     stop = asyncio.Event()
     numbers = [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) is not signal.SIG_IGN:  # As under nohup.
@@ -36,11 +44,11 @@ def _announce(environment: dict[str, str]) -> None:
     print("\n".join(lines), flush=True)
 
 
-async def _run(settings: Settings, front: serving.Endpoint | None) -> None:
+async def _run(settings: Settings, endpoint: serving.Endpoint | None) -> None:
     stop = stop_on_signals()
-    _, port = front.listener.getsockname()[:2] if front else settings.listen_address
-    async with open_node(settings, progress, stop, port, joins=front is not None) as node:
-        if front and not stop.is_set():
+    _, port = endpoint.listener.getsockname()[:2] if endpoint else settings.listen_address
+    async with open_node(settings, progress, stop, port, joins=endpoint is not None) as node:
+        if endpoint and not stop.is_set():
 
             def restart() -> None:
                 if not stop.is_set():
@@ -48,10 +56,11 @@ async def _run(settings: Settings, front: serving.Endpoint | None) -> None:
                 stop.set()
 
             asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, restart)
-            await serving.serve(node, front, stop, _announce)
+            await serving.serve(node, endpoint, stop, _announce)
 
 
 def setup(config: Path | None) -> None:
+    """Fetch the dependencies again, and build the base template."""
     settings = settings_with_privileges(config)
     require_usable_host(settings)
     with claimed(settings):
@@ -63,23 +72,42 @@ def setup(config: Path | None) -> None:
 
 
 def serve(config: Path | None) -> None:
+    """Run a node until it is told to stop."""
     settings = settings_with_privileges(config)
     if settings.database_url:
         settings = settings.listening_by_default_on("0.0.0.0:8000")
     require_usable_host(settings)
     with claimed(settings), serving.bind(settings) as listener:
-        front = serving.Endpoint.of(settings, listener)
+        endpoint = serving.Endpoint.of(settings, listener)
         Dependencies(settings).fetch(progress)
         require_vmm(settings)
-        uvloop.run(_run(settings, front))
+        uvloop.run(_run(settings, endpoint))
 
 
 def gateway(config: Path | None) -> None:
-    async def run(front: serving.Endpoint) -> None:
-        await gateway_server.serve(settings, front, stop_on_signals(), _announce)
+    """Run a cluster's gateway until it is told to stop."""
+
+    async def run(endpoint: serving.Endpoint) -> None:
+        await gateway_server.serve(settings, endpoint, stop_on_signals(), _announce)
 
     settings = load_settings(config).listening_by_default_on("0.0.0.0:8080")
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
     with serving.bind(settings) as listener:
         uvloop.run(run(serving.Endpoint.of(settings, listener)))
+
+
+def run_benchmark(
+    config: Path | None, benchmark: Callable[..., Coroutine[Any, Any, T]], plan: object
+) -> T:
+    """Check the host, fetch what guests need, and run a benchmark until it ends or is stopped."""
+
+    async def run() -> T:
+        measuring = benchmark(settings, config_path(config), plan, progress)
+        return await cancel_on(stop_on_signals(), measuring)
+
+    settings = settings_with_privileges(config)
+    require_usable_host(settings)
+    Dependencies(settings).fetch(progress)
+    require_vmm(settings)
+    return uvloop.run(run())

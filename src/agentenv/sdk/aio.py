@@ -1,86 +1,79 @@
-"""The functions of `agentenv.sdk`, for `AsyncSandbox`. Their documentation is there."""
+"""The functions of `agentenv.sdk` as coroutines, for `AsyncSandbox`."""
 
 import asyncio
+import concurrent.futures
 import contextlib
-from collections.abc import AsyncIterator, Iterable
-from typing import TypeVar, cast
+import contextvars
+import functools
+import threading
+from collections.abc import AsyncIterator, Callable, Coroutine
+from typing import Any, ParamSpec, TypeVar, cast
 
-import httpx
 from e2b import AsyncSandbox
 
-from agentenv.sdk import calls
-from agentenv.sdk.calls import AnySnapshot, Steps
-from agentenv.sdk.results import Change, Ending, Fault, Snapshot
+from agentenv.sdk import blocking
 
+P = ParamSpec("P")
 T = TypeVar("T")
 S = TypeVar("S", bound=AsyncSandbox)
 
 
-async def _run(sandbox: AsyncSandbox, steps: Steps[T]) -> T:
-    async with httpx.AsyncClient(**calls.client_options(sandbox)) as client:
+def _start_thread(function: Callable[[], T]) -> asyncio.Future[T]:
+    """Run a function in a thread of its own.
+
+    In the loop's small executor, slow requests would delay the others, and the program's exit.
+    """
+    outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
         try:
-            request = next(steps)
-            while True:
-                try:
-                    response = await client.send(request)
-                except httpx.TransportError as error:
-                    request = steps.throw(error)
-                else:
-                    request = steps.send(response)
-        except StopIteration as done:
-            result: T = done.value
-            return result
+            outcome.set_result(function())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=contextvars.copy_context().run, args=[run], daemon=True).start()
+    return asyncio.wrap_future(outcome)
 
 
-async def _run_to_its_end(sandbox: AsyncSandbox, steps: Steps[T]) -> T:
-    """Cancelling takes effect only afterwards."""
-    task, cancelled = asyncio.create_task(_run(sandbox, steps)), None
-    while not task.done():
+def _as_coroutine(function: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
+    @functools.wraps(function, assigned=("__name__", "__qualname__", "__doc__"))
+    async def call(*arguments: P.args, **keywords: P.kwargs) -> T:
+        return await _start_thread(functools.partial(function, *arguments, **keywords))
+
+    return call
+
+
+async def _uncancellable(function: Callable[[], T]) -> T:
+    """Run a function in a thread, and let a cancellation take effect only once it has ended."""
+    outcome = _start_thread(function)
+    cancelled = None
+    while not outcome.done():
         try:
-            await asyncio.wait([task])
+            await asyncio.wait([outcome])
         except asyncio.CancelledError as error:
             cancelled = error
     if cancelled:
-        raise cancelled from (None if task.cancelled() else task.exception())
-    return task.result()
+        raise cancelled from outcome.exception()
+    return outcome.result()
 
 
-async def rewind(
-    sandbox: AsyncSandbox, snapshot: AnySnapshot, *, timeout: int | None = None
-) -> None:
-    await _run(sandbox, calls.rewind(sandbox, snapshot, timeout))
-
-
-async def tree(sandbox: AsyncSandbox) -> list[Snapshot]:
-    return await _run(sandbox, calls.tree(sandbox))
-
-
-async def prune(
-    sandbox: AsyncSandbox, top: AnySnapshot, *, keep: Iterable[AnySnapshot] = ()
-) -> list[str]:
-    return await _run(sandbox, calls.prune(sandbox, top, keep))
-
-
-async def diff(
-    sandbox: AsyncSandbox, old: AnySnapshot, new: AnySnapshot, path: str = "/"
-) -> list[Change]:
-    return await _run(sandbox, calls.diff(sandbox, old, new, path))
-
-
-async def ending(sandbox: AsyncSandbox) -> Ending | None:
-    return await _run(sandbox, calls.ending(sandbox))
-
-
-async def fault(sandbox: AsyncSandbox, error: BaseException) -> Fault | None:
-    return await _run(sandbox, calls.fault(sandbox, error))
+rewind = _as_coroutine(blocking.rewind)
+tree = _as_coroutine(blocking.tree)
+prune = _as_coroutine(blocking.prune)
+diff = _as_coroutine(blocking.diff)
+ending = _as_coroutine(blocking.ending)
+fault = _as_coroutine(blocking.fault)
 
 
 @contextlib.asynccontextmanager
 async def rollouts(parent: S, count: int, *, timeout: int = 300) -> AsyncIterator[list[S]]:
-    group, options = calls.new_group(), parent.connection_config.get_api_params()
+    """Yield all of `count` forks, or raise. At the block's end, kill them and their own forks."""
+    group = blocking.ForkGroup(parent)
+    options = parent.connection_config.get_api_params()
     try:
-        ids = await _run_to_its_end(parent, calls.fork(parent, count, timeout, group))
-        connecting = (type(parent).connect(each, timeout=timeout, **options) for each in ids)
+        ids = await _uncancellable(functools.partial(group.fork, count, timeout))
+        connecting = (type(parent).connect(fork_id, timeout=timeout, **options) for fork_id in ids)
         yield cast(list[S], await asyncio.gather(*connecting))
     finally:
-        await _run_to_its_end(parent, calls.kill_group(parent, group))
+        await _uncancellable(group.kill)

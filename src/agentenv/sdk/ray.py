@@ -18,7 +18,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from agentenv.errors import ConfigError, HostError
 
 _LOG_TAIL = 2000
-# Any of them can name a repository.
+# Each of these variables can name a repository.
 _REPOSITORY = (
     "AENV_BACKEND_OSS_BUCKET",
     "AENV_SNAPSHOT_STORE",
@@ -28,13 +28,15 @@ _REPOSITORY = (
 
 
 class Options(TypedDict):
+    """The keywords that point `Sandbox.create` and `Sandbox.connect` at a cluster."""
+
     api_url: str
     sandbox_url: str
     api_key: str
 
 
 class _Server:
-    """The actor that keeps one `aenv serve` or `aenv gateway`."""
+    """The Ray actor that runs one `aenv serve` or `aenv gateway`."""
 
     def __init__(self, verb: str, address: str, settings: Mapping[str, str]) -> None:
         self._name = f"`aenv {verb}` on {address}"
@@ -44,11 +46,11 @@ class _Server:
             host = f"[{address}]" if ":" in address else address
             place = f"{host}:{free.getsockname()[1]}"
         own = {"API_ADDR": place, "AENV_CLUSTER_ADVERTISE_URL": f"http://{place}"}
-        tether = sys.executable, "-P", Path(__file__).with_name("tether.py")
+        watchdog = sys.executable, "-P", Path(__file__).with_name("parent_watchdog.py")
         with tempfile.NamedTemporaryFile(prefix="aenv-", suffix=".log", delete=False) as log:
             self._log = Path(log.name)
             self._process = subprocess.Popen(
-                [*tether, sys.executable, "-P", "-m", "agentenv", verb],
+                [*watchdog, sys.executable, "-P", "-m", "agentenv", verb],
                 env={**os.environ, **settings, **own},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -56,7 +58,7 @@ class _Server:
                 text=True,
             )
 
-    def _last_words(self) -> str:
+    def _log_tail(self) -> str:
         return f"{self._log.read_text(errors='replace')[-_LOG_TAIL:].strip()}\n(from {self._log})"
 
     def wait_until_ready(self) -> dict[str, str]:
@@ -67,13 +69,13 @@ class _Server:
                 exports[name] = value
                 if name == "E2B_API_KEY":
                     return exports
-        raise HostError(f"{self._name} did not start: {self._last_words()}")
+        raise HostError(f"{self._name} did not start: {self._log_tail()}")
 
     def stop(self) -> None:
         assert self._process.stdin
         self._process.stdin.close()
         if "exit 0\n" not in list(self._process.stdout or ()):
-            raise HostError(f"{self._name} did not stop cleanly: {self._last_words()}")
+            raise HostError(f"{self._name} did not stop cleanly: {self._log_tail()}")
         self._log.unlink()
 
 
@@ -97,7 +99,7 @@ def _results(calls: Sequence[Any], seconds: float | None) -> list[Any]:
 
 
 class Cluster:
-    """It also stops when the Ray job ends, or when nothing refers to it any more."""
+    """The servers that `start` began. They also stop with the Ray job, or when this is dropped."""
 
     def __init__(self, actors: Sequence[Any], environment: Mapping[str, str]) -> None:
         self._actors = list(actors)
@@ -117,7 +119,7 @@ class Cluster:
         self.stop()
 
     def stop(self) -> None:
-        """Returns once every sandbox is paused durably, and no process is left."""
+        """Stop the servers, and wait until every sandbox is durably paused and no process runs."""
         actors, self._actors = self._actors, []
         calls = [actor.stop.remote() for actor in actors]
         try:
@@ -131,15 +133,15 @@ class Cluster:
 
 
 def _workers(resource: str) -> list[Any]:
-    found = [each for each in ray.nodes() if each["Alive"] and each["Resources"].get(resource)]
+    found = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get(resource)]
     if not found:
         raise ConfigError(f"no Ray worker has the resource {resource!r}")
-    return sorted(found, key=lambda each: (each["NodeManagerHostname"], each["NodeID"]))
+    return sorted(found, key=lambda node: (node["NodeManagerHostname"], node["NodeID"]))
 
 
 def _settings(given: Mapping[str, object], workers: int) -> dict[str, str]:
-    if strangers := [name for name in given if not name.startswith(("AENV_", "AWS_"))]:
-        raise ConfigError(f"{strangers[0]!r} is not one of the AENV_* or AWS_* variables")
+    if unknown := [name for name in given if not name.startswith(("AENV_", "AWS_"))]:
+        raise ConfigError(f"{unknown[0]!r} is not one of the AENV_* or AWS_* variables")
     inherited = {name: value for name, value in os.environ.items() if name.startswith("AENV_")}
     settings = {name: str(value) for name, value in {**inherited, **given}.items()}
     if settings.get("AENV_DATABASE_URL"):
@@ -156,16 +158,18 @@ def _settings(given: Mapping[str, object], workers: int) -> dict[str, str]:
 def start(
     settings: Mapping[str, object] = {}, *, resource: str = "CPU", timeout: float = 1800
 ) -> Cluster:
-    """Starts a node on each worker that has `resource`, and with a database, a gateway too.
+    """Start a node on each worker that has `resource`, and a gateway if there is a database.
 
-    `settings` are variables, over this process's own AENV_*. In their values, `{worker}` stands for
-    the worker's number."""
+    `settings` are environment variables, which override this process's own AENV_*. In their values,
+    `{worker}` stands for the worker's number.
+    """
     if not ray.is_initialized():
         ray.init()
     workers = _workers(resource)
     shared = _settings(settings, len(workers))
     plan = [("serve", number) for number in range(len(workers))]
-    plan += [("gateway", 0)] * bool(shared.get("AENV_DATABASE_URL"))
+    if shared.get("AENV_DATABASE_URL"):
+        plan.append(("gateway", 0))
     with contextlib.ExitStack() as undo:
         actors = []
         for verb, number in plan:

@@ -1,1 +1,1 @@
-"""The commands and their flags. Only those in `node` load anything of the server."""
+"""The commands and their flags, in one module for each subject."""

@@ -5,11 +5,12 @@ from typing import IO
 
 import click
 
-from agentenv.cli import images, lookup, options, pulling
-from agentenv.cli.builds import Build, probe_command
-from agentenv.cli.client import Server
+from agentenv.cli import lookup, options
+from agentenv.cli.builds import Build
 from agentenv.cli.commands import templates
-from agentenv.cli.terminal import tell
+from agentenv.cli.credentials import open_client
+from agentenv.cli.terminal import print_result
+from agentenv.cli.transfer import images
 from agentenv.errors import InvalidRequest
 from agentenv.templates.oci import references
 
@@ -22,9 +23,9 @@ _PATH = click.Path(path_type=Path, readable=False)
 @click.option("--jobs", "-j", type=click.IntRange(1, 64), default=4, help="At once. Default: 4.")
 @click.option("--name", help="The template's. Default: the last part of the image's.")
 @options.size
-@templates.starting
+@templates.start_options
 @click.option("--detach", "-d", is_flag=True, help="Do not wait for it.")
-@templates.patience
+@templates.wait_timeout
 def pull(
     wanted: tuple[str, ...],
     file: IO[bytes] | None,
@@ -48,19 +49,20 @@ def pull(
     if file or len(wanted) > 1:
         if name or start_cmd or ready_cmd or probe or detach or timeout is not None:
             raise click.UsageError("With several images, only --jobs, --cpu and --memory apply.")
-        if not (listed := [*wanted, *(pulling.read_list(file.read(), file.name) if file else ())]):
+        listed = [*wanted, *images.read_list(file.read(), file.name)] if file else wanted
+        if not listed:
             raise InvalidRequest("the list names no image; write one a line")
-        return pulling.pull_all(Server(), listed, cpu, memory, jobs)
+        images.pull_all(open_client(), listed, cpu, memory, jobs)
+        return
     if not wanted:
         raise click.UsageError("Give an IMAGE, or --file.")
     image = references.parse(wanted[0])
     # Once a template has its name, python:3.12 can mean only that template's tag.
     tags = [] if name or image.is_digest else ["default", image.version]
     name = name or image.repository.rpartition("/")[2]
-    build = Build.request(Server(), name, cpu, memory, tags)
-    commands = {"startCmd": start_cmd, "readyCmd": ready_cmd or probe_command(probe)}
-    build.start({"fromImage": wanted[0], "dockerfile": {}, **commands})
-    return templates.attend(build, wait=not detach, seconds=timeout)
+    build = Build.request(open_client(), name, cpu, memory, tags)
+    build.start({"fromImage": wanted[0], "dockerfile": {}}, start_cmd, ready_cmd, probe)
+    templates.report_build(build, wait=not detach, seconds=timeout)
 
 
 @click.command("import")
@@ -69,7 +71,7 @@ def pull(
 @click.option("--ref", help="Which image, if it holds several.")
 def import_image(source: Path, name: str, ref: str | None) -> None:
     """Upload an OCI layout or a `docker save` archive, and make it a template."""
-    tell(images.upload(Server(), source, name, ref))
+    print_result(images.upload(open_client(), source, name, ref))
 
 
 @click.command()
@@ -80,11 +82,12 @@ def export(snapshot: str, to: str | None, output: Path | None) -> None:
     """Turn a snapshot's or a template's disk into an ordinary OCI image."""
     if bool(to) == bool(output):
         raise click.UsageError("Give either --to IMAGE or --output FILE.")
-    snapshot = lookup.reference(server := Server(), snapshot)
+    client = open_client()
+    snapshot = lookup.reference(client, snapshot)
     if output:
-        images.save(server, snapshot, output)
+        images.save(client, snapshot, output)
     elif to:
-        tell("{image}@{digest}".format_map(images.push(server, snapshot, to)))
+        print_result("{image}@{digest}".format_map(images.push(client, snapshot, to)))
 
 
 @click.command()
@@ -98,5 +101,6 @@ def snapshot_image(snapshot: str, target_repository: str, tag: str, config: str 
         raise InvalidRequest(
             "--config cannot be used: this asks a running server; leave it out, and run `aenv auth`"
         )
-    snapshot = lookup.reference(server := Server(), snapshot)
-    tell(images.push(server, snapshot, f"{target_repository}:{tag}")["image"])
+    client = open_client()
+    snapshot = lookup.reference(client, snapshot)
+    print_result(images.push(client, snapshot, f"{target_repository}:{tag}")["image"])

@@ -1,25 +1,26 @@
-"""What a sandbox is doing, or did."""
+"""Commands that show what a sandbox is doing, or did."""
 
 import collections
 import json
 import shlex
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 
 import click
 
-from agentenv.cli import lookup, options, tables
-from agentenv.cli.client import Json, Refusal, Server, route
-from agentenv.cli.terminal import escaped, say, tell
+from agentenv.cli import lookup, options
+from agentenv.cli.credentials import open_client
+from agentenv.cli.terminal import escaped, print_result, say, tables
+from agentenv.sdk.client import ApiError, Client, Json, route
 
 _POLL_SECONDS = 1
-_MOST_LINES = 10_000
+_MAX_LINES = 10_000
 _METRICS_AT_ONCE = 100
 
 
-def _took(command: Json) -> str | None:
+def _duration(command: Json) -> str | None:
     if not command["endedAt"] and command["status"] != "running":
         return None
     end = datetime.fromisoformat(command["endedAt"]) if command["endedAt"] else datetime.now(UTC)
@@ -31,22 +32,22 @@ _PROCESSES: tables.Columns = {
     "PPID": "ppid",
     "STATE": "state",
     "CPU (s)": "cpuSeconds",
-    "RSS (MiB)": lambda each: tables.mebibytes(each["rssBytes"]),
+    "RSS (MiB)": lambda item: tables.mebibytes(item["rssBytes"]),
     "PROCESS": "command",
 }
 _COMMANDS: tables.Columns = {
     "PID": "pid",
     "STARTED": tables.when("startedAt"),
-    "TOOK (s)": _took,
-    "STALLED (s)": lambda each: each["stalledSeconds"] or None,
+    "TOOK (s)": _duration,
+    "STALLED (s)": lambda item: item["stalledSeconds"] or None,
     "STATUS": "status",
     "CODE": "exitCode",
     "USER": "user",
-    "COMMAND": lambda each: shlex.join(each["command"]),
+    "COMMAND": lambda item: shlex.join(item["command"]),
 }
 _FACTS: tables.Columns = {
     "Sandbox": "sandboxID",
-    "Template": lambda each: each.get("alias") or each.get("templateID"),
+    "Template": lambda item: item.get("alias") or item.get("templateID"),
     "State": "state",
     "CPU": "cpuCount",
     "Memory (MiB)": "memoryMB",
@@ -54,7 +55,7 @@ _FACTS: tables.Columns = {
     "Started": tables.when("startedAt"),
     "Deadline": tables.when("endAt"),
     "Hibernated": tables.when("hibernatedAt"),
-    "Metadata": lambda each: tables.pairs(each.get("metadata", {})),
+    "Metadata": lambda item: tables.pairs(item.get("metadata", {})),
     "Ended": tables.when("endedAt"),
     "Reason": "reason",
     "Fault": "fault",
@@ -64,25 +65,26 @@ _USAGE: tables.Columns = {
     "SANDBOX ID": "sandboxID",
     "TEMPLATE": _FACTS["Template"],
     "CPU %": "cpuUsedPct",
-    "MEM (MiB)": lambda each: tables.mebibytes(each.get("memUsed")),
+    "MEM (MiB)": lambda item: tables.mebibytes(item.get("memUsed")),
     "OF": "memoryMB",
-    "DISK (MiB)": lambda each: tables.mebibytes(each.get("diskUsed")),
-    "METADATA": lambda each: tables.pairs(each["metadata"]),
+    "DISK (MiB)": lambda item: tables.mebibytes(item.get("diskUsed")),
+    "METADATA": lambda item: tables.pairs(item["metadata"]),
 }
 
 
-def _examine(server: Server, sandbox_id: str) -> Json:
+def _examine(client: Client, sandbox_id: str) -> Json:
     path = route("/sandboxes/{}", sandbox_id)
-    if not (found := server.find(path)):
-        found = {**server.get(f"{path}/ending"), "state": "ended"}
-    # This is what gets pasted into reports of bugs.
+    found = client.find(path)
+    if not found:
+        found = {**client.get(f"{path}/ending"), "state": "ended"}
+    # The tokens are left out because this output gets pasted into bug reports.
     found = {name: value for name, value in found.items() if not name.endswith("AccessToken")}
-    found |= {"commands": server.get(f"{path}/commands"), "processes": None}
+    found |= {"commands": client.get(f"{path}/commands"), "processes": None}
     if found["state"] == "running":
         try:
-            found["processes"] = server.get(f"{path}/processes")
-        except Refusal as refusal:
-            found["processesError"] = str(refusal)
+            found["processes"] = client.get(f"{path}/processes")
+        except ApiError as error:
+            found["processesError"] = str(error)
     return found
 
 
@@ -91,36 +93,37 @@ def _examine(server: Server, sandbox_id: str) -> Json:
 @options.output
 def inspect(sandbox: str, output: str | None) -> None:
     """Show a sandbox's processes and recent commands, or why it ended."""
-    server = Server()
-    found = _examine(server, lookup.sandbox_id(server, sandbox, or_ended=True))
+    client = open_client()
+    found = _examine(client, lookup.sandbox_id(client, sandbox, or_ended=True))
     if tables.wants_json(output):
-        return tables.print_json(found)
-    facts = {
-        name: each(found) if callable(each) else found.get(each) for name, each in _FACTS.items()
-    }
-    for name, value in facts.items():
-        if value:
+        tables.print_json(found)
+        return
+    for name, column in _FACTS.items():
+        if value := tables.value_of(found, column):
             print(f"{name:13} {escaped(value)}")
     if found["processes"]:
         print(f"\n{tables.table(found['processes'], _PROCESSES)}")
     elif "processesError" in found:
-        print(f"\nIts processes cannot be listed: {found['processesError']}")
-    return print(f"\n{tables.table(found['commands'], _COMMANDS)}")
+        print(f"\nIts processes cannot be listed: {escaped(found['processesError'])}")
+    print(f"\n{tables.table(found['commands'], _COMMANDS)}")
 
 
-def _entries(server: Server, sandbox_id: str, *, follow: bool) -> Iterator[list[Json]]:
-    """A cursor is a millisecond, so the last lines of one answer come again in the next."""
+def _entries(client: Client, sandbox_id: str, *, follow: bool) -> Iterator[list[Json]]:
+    """Yield batches of new log entries. A cursor is only a millisecond, so answers overlap."""
     cursor: int | None = None
     seen: collections.Counter[str] = collections.Counter()
     while True:
-        is_last = not (follow and server.find(route("/sandboxes/{}", sandbox_id)))
-        path = route("/v2/sandboxes/{}/logs", sandbox_id, cursor=cursor, limit=_MOST_LINES)
-        entries, new = server.get(path)["logs"], []
+        is_last = not (follow and client.find(route("/sandboxes/{}", sandbox_id)))
+        path = route("/v2/sandboxes/{}/logs", sandbox_id, cursor=cursor, limit=_MAX_LINES)
+        entries = client.get(path)["logs"]
+        new = []
         for entry in entries:
-            seen[key := json.dumps(entry)] -= 1
-            new += [entry] * (seen[key] < 0)
+            key = json.dumps(entry)
+            seen[key] -= 1
+            if seen[key] < 0:
+                new.append(entry)
         yield new
-        if is_last and not (new and len(entries) == _MOST_LINES):
+        if is_last and not (new and len(entries) == _MAX_LINES):
             return
         if entries:
             cursor = int(datetime.fromisoformat(entries[-1]["timestamp"]).timestamp() * 1000) - 1
@@ -137,28 +140,30 @@ def _entries(server: Server, sandbox_id: str, *, follow: bool) -> Iterator[list[
 )
 def logs(sandbox: str, follow: bool, tail: int | None, output: str | None) -> None:
     """Print a sandbox's events and its console, also after its end."""
-    server, stamp = Server(), tables.when("timestamp")
-    for batch in _entries(server, lookup.sandbox_id(server, sandbox, or_ended=True), follow=follow):
+    client = open_client()
+    stamp = tables.when("timestamp")
+    for batch in _entries(client, lookup.sandbox_id(client, sandbox, or_ended=True), follow=follow):
         for entry in batch if tail is None else batch[max(0, len(batch) - tail) :]:
             line = f"{stamp(entry)} {entry['fields']['source']:9} {entry['message']}"
-            tell(json.dumps(entry) if output == "json" else line)
+            print_result(json.dumps(entry) if output == "json" else line)
         tail = None
 
 
-def _usage(server: Server, metadata: dict[str, str]) -> list[Json]:
-    running, metrics = lookup.sandboxes(server, metadata, "running"), {}
+def _usage(client: Client, metadata: dict[str, str]) -> list[Json]:
+    running = client.sandboxes(metadata, "running")
+    metrics = {}
     for first in range(0, len(running), _METRICS_AT_ONCE):
-        ids = ",".join(each["sandboxID"] for each in running[first : first + _METRICS_AT_ONCE])
-        metrics.update(server.get(route("/sandboxes/metrics", sandbox_ids=ids))["sandboxes"])
-    found = [each | metrics.get(each["sandboxID"], {}) for each in running]
-    return sorted(found, key=lambda each: -each.get("cpuUsedPct", 0))
+        ids = ",".join(item["sandboxID"] for item in running[first : first + _METRICS_AT_ONCE])
+        metrics.update(client.get(route("/sandboxes/metrics", sandbox_ids=ids))["sandboxes"])
+    found = [item | metrics.get(item["sandboxID"], {}) for item in running]
+    return sorted(found, key=lambda item: -item.get("cpuUsedPct", 0))
 
 
-def _node_summary(server: Server) -> str:
-    """Empty for a key that may not see the node."""
+def _node_summary(client: Client) -> str:
+    """Describe each node's load, or return "" if the key may not see the nodes."""
     lines = []
-    for node in server.find("/nodes", 403) or ():
-        used, total = (node["metrics"][f"memory{each}Bytes"] >> 20 for each in ("Used", "Total"))
+    for node in client.find("/nodes", (403, 404)) or ():
+        used, total = (node["metrics"][f"memory{part}Bytes"] >> 20 for part in ("Used", "Total"))
         counts = f"{node['sandboxCount']} running, {node['sandboxPausedCount']} paused"
         load = f"CPU {node['metrics']['cpuPercent']}%, memory {used} of {total} MiB"
         lines.append(
@@ -179,24 +184,29 @@ def top(
     """Watch what running sandboxes use, busiest first, or the processes of one."""
     if sandbox is not None and metadata:
         raise click.UsageError("Give either an ID or --metadata.")
-    server = Server()
-    sandbox_id = None if sandbox is None else lookup.sandbox_id(server, sandbox)
+    client = open_client()
+    sandbox_id = None if sandbox is None else lookup.sandbox_id(client, sandbox)
 
     def measure() -> list[Json]:
         if not sandbox_id:
-            return _usage(server, metadata)
-        processes = server.get(route("/sandboxes/{}/processes", sandbox_id))
-        return sorted(processes, key=lambda each: -each["cpuSeconds"])
+            return _usage(client, metadata)
+        processes = client.get(route("/sandboxes/{}/processes", sandbox_id))
+        return sorted(processes, key=lambda item: -item["cpuSeconds"])
 
     def draw() -> str:
         if sandbox_id:
             return tables.table(measure(), _PROCESSES)
-        return _node_summary(server) + tables.table(measure(), _USAGE)
+        return _node_summary(client) + tables.table(measure(), _USAGE)
 
     if tables.wants_json(output):
-        return tables.print_json(measure())
-    if once or not sys.stdout.isatty():
-        return print(draw())
+        tables.print_json(measure())
+    elif once or not sys.stdout.isatty():
+        print(draw())
+    else:
+        _redraw_every(interval, draw)
+
+
+def _redraw_every(interval: float, draw: Callable[[], str]) -> None:
     from rich.live import Live
     from rich.text import Text
 

@@ -4,21 +4,21 @@ from typing import Any
 
 import click
 
-from agentenv.cli import lookup, options, tables
-from agentenv.cli.bars import bar
-from agentenv.cli.client import Refusal, Server, route
-from agentenv.cli.terminal import say, tell, warn
+from agentenv.cli import lookup, options
+from agentenv.cli.credentials import open_client
+from agentenv.cli.terminal import bar, print_result, run_batch, say, tables, warn
+from agentenv.sdk.client import ApiError, route
 
 _DELETIONS_AT_ONCE = 8
 _COLUMNS: tables.Columns = {
     "SANDBOX ID": "sandboxID",
-    "TEMPLATE": lambda each: each.get("alias") or each["templateID"],
+    "TEMPLATE": lambda item: item.get("alias") or item["templateID"],
     "STATE": "state",
     "CPU": "cpuCount",
     "MEM (MiB)": "memoryMB",
     "DISK (MiB)": "diskSizeMB",
     "STARTED": tables.when("startedAt"),
-    "METADATA": lambda each: tables.pairs(each["metadata"]),
+    "METADATA": lambda item: tables.pairs(item["metadata"]),
 }
 _ENDED_COLUMNS: tables.Columns = {
     "SANDBOX ID": "sandboxID",
@@ -33,8 +33,9 @@ _selection = options.metadata("Only those that have this label.")
 
 
 def _post(typed: str, action: str, body: dict[str, object]) -> str:
-    sandbox_id = lookup.sandbox_id(server := Server(), typed)
-    server.call("POST", route("/sandboxes/{}/{}", sandbox_id, action), body)
+    client = open_client()
+    sandbox_id = lookup.sandbox_id(client, typed)
+    client.call("POST", route("/sandboxes/{}/{}", sandbox_id, action), body)
     return sandbox_id
 
 
@@ -50,20 +51,20 @@ def start(target: str, cold: bool, secure: bool, timeout: int, detach: bool, **m
 
     When its time is up, it is paused.
     """
-    server = Server()
-    source = {"image": target} if cold else {"templateID": lookup.reference(server, target)}
+    client = open_client()
+    source = {"image": target} if cold else {"templateID": lookup.reference(client, target)}
     body = options.creation_body(**more, is_cold=cold) | source
     body |= {"timeout": timeout, "secure": secure, "autoPause": True}
     with bar(f"Starting {target}"):
-        sandbox = server.call("POST", "/sandboxes-cold" if cold else "/sandboxes", body)
+        sandbox = client.call("POST", "/sandboxes-cold" if cold else "/sandboxes", body)
     if detach:
-        tell(sandbox["sandboxID"])
+        print_result(sandbox["sandboxID"])
         return 0
-    from agentenv.cli import console
-    from agentenv.cli.guest import Guest
+    from agentenv.cli.terminal import console
+    from agentenv.sdk.guest import Guest
 
-    tell(f"Started sandbox {sandbox['sandboxID']}")
-    return console.shell(Guest.of(server, sandbox))
+    print_result(f"Started sandbox {sandbox['sandboxID']}")
+    return console.shell(Guest.of(client, sandbox))
 
 
 @click.command("list")
@@ -79,20 +80,20 @@ def list_sandboxes(
     options.exclusive(ended=ended, metadata=metadata)
     options.exclusive(ended=ended, state=state)
     options.exclusive(quiet=quiet, output=output)
-    server = Server()
-    found = list(server.listed("/endings")) if ended else lookup.sandboxes(server, metadata, state)
-    if not quiet:
-        return tables.show(found, _ENDED_COLUMNS if ended else _COLUMNS, output)
-    for each in found:
-        tell(each["sandboxID"])
-    return None
+    client = open_client()
+    found = list(client.paginate("/endings")) if ended else client.sandboxes(metadata, state)
+    if quiet:
+        for item in found:
+            print_result(item["sandboxID"])
+    else:
+        tables.show(found, _ENDED_COLUMNS if ended else _COLUMNS, output)
 
 
 @click.command()
 @options.sandbox("running")
 def pause(sandbox: str) -> None:
     """Pause a sandbox, with its memory."""
-    tell(f"Paused {_post(sandbox, 'pause', {})}")
+    print_result(f"Paused {_post(sandbox, 'pause', {})}")
 
 
 @click.command()
@@ -100,7 +101,7 @@ def pause(sandbox: str) -> None:
 @options.lifetime
 def resume(sandbox: str, timeout: int) -> None:
     """Resume a paused sandbox."""
-    tell(f"Resumed {_post(sandbox, 'connect', {'timeout': timeout})}")
+    print_result(f"Resumed {_post(sandbox, 'connect', {'timeout': timeout})}")
 
 
 @click.command("timeout")
@@ -108,7 +109,7 @@ def resume(sandbox: str, timeout: int) -> None:
 @click.argument("seconds", type=click.IntRange(0))
 def set_timeout(sandbox: str, seconds: int) -> None:
     """Set how long a sandbox may run from now."""
-    tell(f"Timeout for {_post(sandbox, 'timeout', {'timeout': seconds})} set to {seconds}s")
+    print_result(f"Timeout for {_post(sandbox, 'timeout', {'timeout': seconds})} set to {seconds}s")
 
 
 @click.command()
@@ -125,30 +126,28 @@ def delete(
     dry_run: bool,
 ) -> int:
     """Kill sandboxes, by their IDs or their metadata."""
-    from agentenv.cli.batches import for_each
-
-    if bool(sandbox) + bool(metadata or state) + everything != 1:
+    if [bool(sandbox), bool(metadata or state), everything].count(True) != 1:
         raise click.UsageError("Give either IDs, or --metadata and --state, or --all.")
-    server = Server()
+    client = open_client()
     # A mistake in any of them is found before anything goes.
-    ids = [lookup.sandbox_id(server, each) for each in sandbox] or [
-        each["sandboxID"] for each in lookup.sandboxes(server, metadata, state)
+    ids = [lookup.sandbox_id(client, typed) for typed in sandbox] or [
+        item["sandboxID"] for item in client.sandboxes(metadata, state)
     ]
 
     def kill(sandbox_id: str) -> str:
         if dry_run:
             return f"Would delete sandbox {sandbox_id}"
         try:
-            server.call("DELETE", route("/sandboxes/{}", sandbox_id))
-        except Refusal as refusal:
-            if sandbox or refusal.code != 404:
+            client.kill(sandbox_id)
+        except ApiError as error:
+            if sandbox or error.code != 404:
                 raise
             return f"Sandbox {sandbox_id} has ended meanwhile"
         return f"Deleted sandbox {sandbox_id}"
 
     if not ids:
         say("No sandbox matches.")
-    return min(1, for_each("Deleting", list(dict.fromkeys(ids)), kill, _DELETIONS_AT_ONCE))
+    return min(1, run_batch("Deleting", list(dict.fromkeys(ids)), kill, _DELETIONS_AT_ONCE))
 
 
 @click.command()
@@ -157,15 +156,15 @@ def delete(
 @options.lifetime
 def fork(sandbox: str, count: int, timeout: int) -> int:
     """Copy a running sandbox, with its processes, and print the copies' IDs."""
-    server = Server()
-    path = route("/sandboxes/{}/fork", lookup.sandbox_id(server, sandbox))
+    client = open_client()
+    sandbox_id = lookup.sandbox_id(client, sandbox)
     with bar("Forking"):
-        results = server.call("POST", path, {"count": count, "timeout": timeout})
+        results = client.fork(sandbox_id, count, timeout)
     for result in results:
         if "error" in result:
             warn(f"a fork failed: {result['error']['message']}")
         else:
-            tell(result["sandbox"]["sandboxID"])
+            print_result(result["sandbox"]["sandboxID"])
     return any("error" in result for result in results)
 
 
@@ -175,6 +174,8 @@ def fork(sandbox: str, count: int, timeout: int) -> int:
 @click.option("--timeout", type=click.IntRange(0), metavar="SECS", help="How long it may then run.")
 def rewind(sandbox: str, snapshot: str, timeout: int | None) -> None:
     """Take a sandbox back to a snapshot. It keeps its ID."""
-    snapshot = lookup.reference(Server(), snapshot)
-    sandbox_id = _post(sandbox, "rewind", {"snapshotID": snapshot, "timeout": timeout})
-    tell(f"Rewound {sandbox_id} to {snapshot}")
+    client = open_client()
+    snapshot = lookup.reference(client, snapshot)
+    sandbox_id = lookup.sandbox_id(client, sandbox)
+    client.rewind(sandbox_id, snapshot, timeout)
+    print_result(f"Rewound {sandbox_id} to {snapshot}")

@@ -7,20 +7,19 @@ from typing import Any
 
 import click
 
-from agentenv.cli import console, lookup, options, piping
-from agentenv.cli.bars import bar
-from agentenv.cli.client import Refusal, Server, route
-from agentenv.cli.groups import Passing
-from agentenv.cli.guest import Guest, Launch
-from agentenv.cli.signals import unwind_on_signals
-from agentenv.cli.terminal import say
+from agentenv.cli import lookup, options
+from agentenv.cli.credentials import open_client
+from agentenv.cli.groups import PassthroughCommand
+from agentenv.cli.terminal import bar, console, escaped, pipes, say, unwind_on_signals
 from agentenv.errors import AenvError, InvalidRequest
+from agentenv.sdk.client import ApiError, Unreachable, route
+from agentenv.sdk.guest import CommandSpec, Guest
 
-# As timeout(1) and `docker run` have them.
+# The exit statuses that timeout(1) and `docker run` use.
 _TIMED_OUT, _NOT_THE_COMMAND = 124, 125
 
 _user = click.option("--user", "-u", help="Who runs it. Default: the template's user.")
-_launch = options.together(
+_command_options = options.together(
     click.argument("command", nargs=-1, required=True),
     _user,
     click.option("--cwd", "--workdir", "-w", "cwd", help="The directory to run it in."),
@@ -35,21 +34,21 @@ _launch = options.together(
 )
 
 
-class _Failure(AenvError):
+class _CommandNotRun(AenvError):
     def __init__(self, cause: AenvError) -> None:
-        super().__init__(str(cause))
-        is_late = isinstance(cause, Refusal) and cause.code == "deadline_exceeded"
-        self.exit_status = _TIMED_OUT if is_late else _NOT_THE_COMMAND
+        super().__init__(escaped(cause))
+        is_timeout = isinstance(cause, ApiError) and cause.code == "deadline_exceeded"
+        self.exit_status = _TIMED_OUT if is_timeout else _NOT_THE_COMMAND
 
 
 @contextlib.contextmanager
-def _apart_from_the_command() -> Iterator[None]:
-    """So that a script does not take the platform's failure for the command's."""
+def _own_exit_statuses() -> Iterator[None]:
+    """Give our own failures statuses that a script will not take for the command's."""
     unwind_on_signals()
     try:
         yield
     except AenvError as error:
-        raise _Failure(error) from None
+        raise _CommandNotRun(error) from None
 
 
 def _require_terminal(flag: str) -> None:
@@ -57,75 +56,60 @@ def _require_terminal(flag: str) -> None:
         raise InvalidRequest(f"{flag} needs stdin to be a terminal; leave it out")
 
 
-def _execute(guest: Guest, launch: Launch, *, tty: bool, keep: bool = True) -> int:
-    return console.run(guest, launch, outlives=keep) if tty else piping.run(guest, launch)
+def _spec(flags: dict[str, Any], environment: dict[str, str]) -> CommandSpec:
+    """Take the command and its flags out of `flags`."""
+    stdin = flags.pop("stdin")
+    with_input = not console.has_terminal() if stdin is None else stdin
+    command, cwd, timeout = flags.pop("command"), flags.pop("cwd"), flags.pop("timeout")
+    return CommandSpec(command, cwd, environment, timeout, with_input)
 
 
-def _wants_input(stdin: bool | None, *, tty: bool) -> bool:
-    if tty:
-        _require_terminal("--tty")
-    return not console.has_terminal() if stdin is None else stdin
-
-
-@click.command("exec", cls=Passing)
+@click.command("exec", cls=PassthroughCommand)
 @options.sandbox("running")
-@_launch
+@_command_options
 @options.variables("--env", "-e", help="A variable for it.")
-def execute(
-    sandbox: str,
-    command: tuple[str, ...],
-    user: str | None,
-    cwd: str | None,
-    timeout: int | None,
-    tty: bool,
-    stdin: bool | None,
-    env: dict[str, str],
-) -> int:
+def execute(sandbox: str, user: str | None, tty: bool, env: dict[str, str], **flags: Any) -> int:
     """Run a command in a sandbox, and exit with its status.
 
     The status is 124 if it timed out, and 125 if it could not be run or followed to its end.
     """
-    with _apart_from_the_command():
-        launch = Launch(command, cwd, env, timeout, _wants_input(stdin, tty=tty))
-        return _execute(Guest.find(sandbox, user), launch, tty=tty)
+    with _own_exit_statuses():
+        if tty:
+            _require_terminal("--tty")
+        run_command = console.run if tty else pipes.run
+        return run_command(lookup.guest(sandbox, user), _spec(flags, env))
 
 
-@click.command(cls=Passing)
+@click.command(cls=PassthroughCommand)
 @options.reference("image")
-@_launch
+@_command_options
 @options.creation
 @click.option("--keep", is_flag=True, help="Leave the sandbox, which is paused when it expires.")
-def run(
-    image: str,
-    command: tuple[str, ...],
-    user: str | None,
-    cwd: str | None,
-    timeout: int | None,
-    tty: bool,
-    stdin: bool | None,
-    keep: bool,
-    **more: Any,
-) -> int:
+def run(image: str, user: str | None, tty: bool, keep: bool, **flags: Any) -> int:
     """Run a command in a new sandbox, and then delete that.
 
     IMAGE may also be a template or a snapshot. The status is as for `aenv exec`.
     """
-    with _apart_from_the_command():
-        launch, server = Launch(command, cwd, {}, timeout, _wants_input(stdin, tty=tty)), Server()
-        body = options.creation_body(**more) | {"templateID": lookup.reference(server, image)}
+    with _own_exit_statuses():
+        if tty:
+            _require_terminal("--tty")
+        spec = _spec(flags, {})
+        client = open_client()
+        body = options.creation_body(**flags) | {"templateID": lookup.reference(client, image)}
         body |= {"timeout": options.LIFETIME_SECONDS, "autoPause": keep}
         with bar(f"Starting {image}"):
-            guest = Guest.of(server, server.call("POST", "/v2/sandboxes", body))
+            guest = Guest.of(client, client.call("POST", "/v2/sandboxes", body))
         try:
-            with piping.kept_alive(guest):
-                return _execute(replace(guest, user=user), launch, tty=tty, keep=keep)
+            with pipes.kept_alive(guest):
+                guest = replace(guest, user=user)
+                return console.run(guest, spec, outlives=keep) if tty else pipes.run(guest, spec)
         finally:
             if keep:
                 say(f"Kept sandbox {guest.sandbox_id}")
             else:
-                # It has ended already, or will when its time is up.
-                with contextlib.suppress(AenvError):
-                    server.call("DELETE", route("/sandboxes/{}", guest.sandbox_id))
+                # If this fails, the sandbox has ended already, or will when its time is up.
+                with contextlib.suppress(ApiError, Unreachable):
+                    client.kill(guest.sandbox_id)
 
 
 @click.command()
@@ -141,7 +125,7 @@ def connect(sandbox: str, user: str | None, attach: bool, pid: int | None) -> in
     if attach or pid:
         options.exclusive(attach=True, user=user)
         _require_terminal("--attach")
-    server = Server()
-    path = route("/sandboxes/{}/connect", lookup.sandbox_id(server, sandbox))
-    guest = Guest.of(server, server.call("POST", path, {"timeout": options.LIFETIME_SECONDS}), user)
+    client = open_client()
+    path = route("/sandboxes/{}/connect", lookup.sandbox_id(client, sandbox))
+    guest = Guest.of(client, client.call("POST", path, {"timeout": options.LIFETIME_SECONDS}), user)
     return console.attach(guest, pid) if attach or pid else console.shell(guest)

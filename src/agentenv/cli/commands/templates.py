@@ -4,14 +4,15 @@ from pathlib import Path
 
 import click
 
-from agentenv.cli import lookup, options, tables
-from agentenv.cli.builds import Build, probe_command
-from agentenv.cli.client import Server, route
-from agentenv.cli.groups import Commands
-from agentenv.cli.terminal import tell
+from agentenv.cli import lookup, options
+from agentenv.cli.builds import Build
+from agentenv.cli.credentials import open_client
+from agentenv.cli.groups import LazyGroup
+from agentenv.cli.terminal import print_result, tables
+from agentenv.sdk.client import route
 
 _COLUMNS: tables.Columns = {
-    "NAME": lambda each: ",".join(each["names"]),
+    "NAME": lambda item: ",".join(item["names"]),
     "TEMPLATE ID": "templateID",
     "STATUS": "buildStatus",
     "CPU": "cpuCount",
@@ -20,31 +21,32 @@ _COLUMNS: tables.Columns = {
     "UPDATED": tables.when("updatedAt"),
 }
 
-starting = options.together(
+start_options = options.together(
     click.option("--start-cmd", help="What to have running in the template."),
     click.option("--ready-cmd", help="What succeeds once that is ready. Default: wait 20 s."),
     click.option("--probe", type=options.PORT, metavar="PORT", help="Ready once this listens."),
 )
-patience = click.option(
+wait_timeout = click.option(
     "--timeout", type=click.IntRange(0), metavar="SECS", help="Stop waiting after this."
 )
 
 
 def _wait_for(build: Build, seconds: int | None) -> None:
     build.follow(seconds)
-    tell(f"Build succeeded: template {build.template_id} is ready.")
+    print_result(f"Build succeeded: template {build.template_id} is ready.")
 
 
-def attend(build: Build, *, wait: bool, seconds: int | None) -> None:
-    tell(f"Created template {build.template_id} (build {build.id})")
+def report_build(build: Build, *, wait: bool, seconds: int | None) -> None:
+    """Announce a build that has started, and follow it if `wait` is set."""
+    print_result(f"Created template {build.template_id} (build {build.id})")
     if wait:
         _wait_for(build, seconds)
     else:
-        tell("Build started.")
-        tell(f"Watch with: {build.watch_command}")
+        print_result("Build started.")
+        print_result(f"Watch with: {build.watch_command}")
 
 
-@click.group(cls=Commands)
+@click.group(cls=LazyGroup)
 def template() -> None:
     """List, watch and delete templates."""
 
@@ -53,26 +55,26 @@ def template() -> None:
 @options.output
 def list_templates(output: str | None) -> None:
     """List the templates that are ready."""
-    tables.show(list(Server().listed("/v2/templates")), _COLUMNS, output)
+    tables.show(list(open_client().paginate("/v2/templates")), _COLUMNS, output)
 
 
 @template.command()
 @options.reference("name")
-@patience
+@wait_timeout
 def watch(name: str, timeout: int | None) -> None:
     """Follow a template's newest build, and fail if it does."""
-    server = Server()
-    _wait_for(Build.newest(server, lookup.reference(server, name)), timeout)
+    client = open_client()
+    _wait_for(Build.newest(client, lookup.reference(client, name)), timeout)
 
 
 @template.command()
 @options.reference("names", nargs=-1, required=True)
 def delete(names: tuple[str, ...]) -> None:
     """Delete templates, or with NAME:TAG only that tag. Their sandboxes stay."""
-    server = Server()
-    for each in [lookup.reference(server, typed) for typed in names]:
-        server.call("DELETE", route("/templates/{}", each))
-        tell(f"Deleted template {each}")
+    client = open_client()
+    for name in [lookup.reference(client, typed) for typed in names]:
+        client.call("DELETE", route("/templates/{}", name))
+        print_result(f"Deleted template {name}")
 
 
 @click.command()
@@ -88,9 +90,9 @@ def delete(names: tuple[str, ...]) -> None:
 @click.option("--image", "--user-image", "image", help="Build on this, in place of FROM's.")
 @click.option("--no-cache", is_flag=True, help="Run every step again.")
 @options.size
-@starting
+@start_options
 @click.option("--wait", "-w", is_flag=True, help="Follow the build, and fail if it does.")
-@patience
+@wait_timeout
 def build(
     dockerfile: Path,
     name: str,
@@ -111,18 +113,18 @@ def build(
 
     ENTRYPOINT and CMD are its start command, unless --start-cmd gives another or ''.
     """
-    from agentenv.cli import submitting
+    from agentenv.cli.transfer import build_context
 
     options.exclusive(ready_cmd=ready_cmd, probe=probe)
     dockerfile = dockerfile / "Dockerfile" if dockerfile.is_dir() else dockerfile
-    server, plan = Server(), submitting.read(dockerfile, build_arg, target, image)
-    with submitting.packed(plan, dockerfile, context or dockerfile.parent) as archives:
-        made = Build.request(server, name, cpu, memory)
-        recipe = submitting.upload(made, plan, archives)
+    client = open_client()
+    plan = build_context.read(dockerfile, build_arg, target, image)
+    with build_context.packed(plan, dockerfile, context or dockerfile.parent) as archives:
+        created = Build.request(client, name, cpu, memory)
+        recipe = build_context.upload(created, plan, archives)
     start_cmd = plan.start_command if start_cmd is None else start_cmd
-    commands = {"startCmd": start_cmd or None, "readyCmd": ready_cmd or probe_command(probe)}
-    made.start({**recipe, **commands, "force": no_cache})
-    attend(made, wait=wait or timeout is not None, seconds=timeout)
+    created.start({**recipe, "force": no_cache}, start_cmd or None, ready_cmd, probe)
+    report_build(created, wait=wait or timeout is not None, seconds=timeout)
 
 
 @click.command("build-interpreter")

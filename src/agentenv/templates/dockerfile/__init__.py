@@ -1,1 +1,1 @@
-"""`aenv build`: from a Dockerfile and its context to a request for a build."""
+"""Turns a Dockerfile and its context into a build's request. It runs in the client, on any OS."""

@@ -34,6 +34,7 @@ Progress = Callable[[str, int | None], contextlib.AbstractContextManager[Callabl
 
 
 def read_text(path: Path) -> str:
+    """Read a UTF-8 file, with or without a byte order mark."""
     try:
         return path.read_text("utf-8-sig")
     except UnicodeDecodeError:
@@ -41,6 +42,8 @@ def read_text(path: Path) -> str:
 
 
 class Context:
+    """The directory that COPY and ADD read, less what .dockerignore excludes."""
+
     def __init__(self, root: Path, dockerfile: Path) -> None:
         self._root = root.resolve()
         lists = dockerfile.with_name(f"{dockerfile.name}.dockerignore"), root / ".dockerignore"
@@ -51,29 +54,30 @@ class Context:
             raise BuildError(f"{found}: {error}") from None
 
     def tree(self, path: Path) -> list[Path]:
-        """Itself and all below it, less what is ignored. Parents come first."""
+        """List a path and all below it that is not ignored, parents first."""
         name = path.relative_to(self._root).as_posix()
         is_ignored = name != "." and self._ignored.matches(name)
         is_directory = path.is_dir() and not path.is_symlink()
         if path.is_socket() or (is_ignored and not self._ignored.may_match_under(name)):
             return []
         children = sorted(path.iterdir()) if is_directory else []
-        below = [each for child in children for each in self.tree(child)]
+        below = [found for child in children for found in self.tree(child)]
         return [path, *below] if below or not is_ignored else []
 
-    def _followed(self, path: Path) -> Path:
-        if not (real := Path(os.path.realpath(path))).is_relative_to(self._root):
+    def _resolve(self, path: Path) -> Path:
+        real = Path(os.path.realpath(path))
+        if not real.is_relative_to(self._root):
             raise BuildError(f"{path} is a link out of the context; copy it in, or use --context")
         return real
 
     def matches(self, source: str) -> Iterator[tuple[str, list[Path]]]:
-        """Each one's name and tree. As in Docker, nothing is above the root."""
+        """Yield the name and tree of each match. As in Docker, nothing is above the root."""
         found = [self._root]
         for part in filter(None, posixpath.normpath(f"/{source}").split("/")):
-            pattern, parents = part.replace("[^", "[!"), map(self._followed, found)
+            pattern = part.replace("[^", "[!")
             found = [
                 parent / name
-                for parent in filter(Path.is_dir, parents)
+                for parent in filter(Path.is_dir, map(self._resolve, found))
                 for name in (sorted(os.listdir(parent)) if _WILDCARD.search(part) else [part])
                 if fnmatch.fnmatchcase(name, pattern) and os.path.lexists(parent / name)
             ]
@@ -81,7 +85,8 @@ class Context:
         for path in found:
             if path.is_symlink() and not self.tree(path):
                 continue
-            if (real := self._followed(path)).exists() and (tree := self.tree(real)):
+            real = self._resolve(path)
+            if tree := real.exists() and self.tree(real):
                 is_found = True
                 yield path.name, tree
         if not is_found and not _WILDCARD.search(source):
@@ -94,20 +99,24 @@ def _file_name(url: str) -> str:
     return "__unnamed__" if name in ("", ".", "..") else name
 
 
-class _Hashing:
+class _HashingReader:
     def __init__(self, file: IO[bytes], digest: "hashlib._Hash") -> None:
-        self._file, self._digest = file, digest
+        self._file = file
+        self._digest = digest
 
     def read(self, size: int) -> bytes:
-        self._digest.update(data := self._file.read(size))
+        data = self._file.read(size)
+        self._digest.update(data)
         return data
 
 
 class _Packer:
-    """As in Docker, times are copied but do not count as a change."""
+    """An archive and its hash. As in Docker, times are copied but do not count as a change."""
 
     def __init__(self, archive: tarfile.TarFile) -> None:
-        self._archive, self.digest, self.count = archive, hashlib.sha256(), 0
+        self._archive = archive
+        self.digest = hashlib.sha256()
+        self.count = 0
 
     def _put(self, member: tarfile.TarInfo, content: IO[bytes] | None = None) -> None:
         if member.isdev():
@@ -117,7 +126,7 @@ class _Packer:
         member.uname = member.gname = ""
         facts = member.name, member.type.decode(), member.mode, member.uid, member.gid
         self.digest.update(json.dumps([*facts, member.linkname, member.size]).encode())
-        hashing: Any = content and _Hashing(content, self.digest)
+        hashing: Any = content and _HashingReader(content, self.digest)
         self._archive.addfile(member, hashing)
 
     def _next_place(self, name: str) -> str:
@@ -136,13 +145,14 @@ class _Packer:
                 self._put(member, file)
 
     def add_archive(self, path: Path) -> bool:
-        """False if it is none."""
+        """Add the members of a tar file, or return False if the file is not one."""
         with path.open("rb") as file:
             if file.read(len(_ZSTANDARD)) == _ZSTANDARD and ".t" in path.name:
                 raise BuildError(f"ADD cannot unpack zstd; compress {path.name} with gzip or xz")
         with contextlib.ExitStack() as stack:
             try:
-                if not (inner := stack.enter_context(tarfile.open(path))).next():
+                inner = stack.enter_context(tarfile.open(path))
+                if not inner.next():
                     return False
             except _DAMAGE:
                 return False
@@ -160,18 +170,14 @@ class _Packer:
         def inside(name: str) -> str:
             return top + posixpath.normpath(f"/{name.lstrip('/')}")
 
-        if (copy := tarfile.TarInfo(inside(member.name))).name == f"{top}/":
+        copy = tarfile.TarInfo(inside(member.name))
+        if copy.name == f"{top}/":
             return
-        copy.type, copy.size = (
-            (tarfile.REGTYPE, member.size) if member.isreg() else (member.type, 0)
-        )
+        copy.type = tarfile.REGTYPE if member.isreg() else member.type
+        copy.size = member.size if member.isreg() else 0
         copy.linkname = inside(member.linkname) if member.islnk() else member.linkname
-        copy.mode, copy.mtime, copy.uid, copy.gid = (
-            member.mode,
-            member.mtime,
-            member.uid,
-            member.gid,
-        )
+        copy.mode, copy.mtime = member.mode, member.mtime
+        copy.uid, copy.gid = member.uid, member.gid
         self._put(copy, inner.extractfile(member) if member.isreg() else None)
 
     def add_url(self, url: str, checksum: str | None, progress: Progress) -> None:
@@ -199,7 +205,7 @@ class _Packer:
 
 
 def pack(context: Context, files: Files, target: Path, progress: Progress) -> str | None:
-    """Returns the archive's key, or None if there were only wildcards and none matched."""
+    """Write a step's archive and return its key, or None if it has only unmatched wildcards."""
     with tarfile.open(target, "w") as archive:
         packer = _Packer(archive)
         for source in files.sources:

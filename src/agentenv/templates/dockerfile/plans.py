@@ -1,4 +1,4 @@
-"""From a Dockerfile's text to the stages that the server builds. It reads and writes nothing."""
+"""Turns a Dockerfile's text into the stages that the server builds. It touches no file."""
 
 import contextlib
 import copy
@@ -13,20 +13,23 @@ from agentenv.errors import BuildError
 from agentenv.templates.dockerfile.stages import Stage, Step, Translator, declarations, flags_of
 from agentenv.templates.dockerfile.variables import PLATFORM_ARGUMENTS, Unknown, Variables
 
-_MOST_STAGES = 50
+_MAX_STAGES = 50
 # Docker passes these to every stage, with no ARG.
 _PROXIES = re.compile("(https?|ftp|no|all)_proxy", re.IGNORECASE)
 
 
 @dataclass
 class Plan:
+    """What the server must build for one target of a Dockerfile."""
+
     escape: str
-    # Those that are copied from, and last the template's. Each has its ancestors' steps too.
+    # The stages that are copied from, then the template's. Each includes its ancestors' steps.
     stages: list[Stage] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
     @property
     def start_command(self) -> str | None:
+        """The target's ENTRYPOINT and CMD, as a shell command."""
         return self.stages[-1].start_command
 
 
@@ -38,7 +41,7 @@ class _Block:
 
 
 @contextlib.contextmanager
-def _at(instruction: DockerfileInstruction) -> Iterator[None]:
+def _errors_at(instruction: DockerfileInstruction) -> Iterator[None]:
     try:
         yield
     except ValueError as error:
@@ -47,7 +50,8 @@ def _at(instruction: DockerfileInstruction) -> Iterator[None]:
 
 class _Planner:
     def __init__(self, escape: str, given: Mapping[str, str]) -> None:
-        self.plan, self.blocks = Plan(escape), list[_Block]()
+        self.plan = Plan(escape)
+        self.blocks: list[_Block] = []
         self._given = given
         platform = {name: given.get(name) or Unknown(name) for name in PLATFORM_ARGUMENTS}
         self._outer = Variables(escape, has_image=False, arguments=dict(platform))
@@ -62,8 +66,8 @@ class _Planner:
             name = words[2].lower() if words[2:] else None
             if name and (not re.fullmatch(r"[a-z][\w.-]*", name) or self.find(name) is not None):
                 raise ValueError(f"{name!r} cannot name a stage, or names one already")
-            if len(self.blocks) == _MOST_STAGES:
-                raise ValueError(f"there are more than {_MOST_STAGES} stages")
+            if len(self.blocks) == _MAX_STAGES:
+                raise ValueError(f"there are more than {_MAX_STAGES} stages")
             self.blocks.append(_Block(instruction, name))
         elif self.blocks:
             self.blocks[-1].body.append(instruction)
@@ -77,7 +81,8 @@ class _Planner:
             raise ValueError(f"{instruction.name} comes before any FROM")
 
     def find(self, name: str) -> int | None:
-        return next((at for at, each in enumerate(self.blocks) if each.name == name.lower()), None)
+        names = [block.name for block in self.blocks]
+        return names.index(name.lower()) if name.lower() in names else None
 
     def _warn(self, instruction: DockerfileInstruction, text: str) -> None:
         self.plan.warnings.append(f"line {instruction.start_line}: {text}")
@@ -98,23 +103,24 @@ class _Planner:
         if flags_of(opening):
             self._warn(opening, "FROM --platform is ignored; the server's own is used")
         base = self._outer.value(opening.args[0])
-        if (parent := self.find(base)) is None or parent >= number:
+        parent = self.find(base)
+        if parent is None or parent >= number:
             return self._on_image(image or base)
         stage = copy.deepcopy(self.stage(parent, image))
         stage.has_own_command = False
         return stage
 
     def stage(self, number: int, image: str | None = None) -> Stage:
-        """Only what the target needs is ever looked at. `image` replaces its line's base."""
+        """Translate a stage, and only those that it needs. `image` replaces its first base."""
         if number not in self._stages:
-            with _at(self.blocks[number].opening):
+            with _errors_at(self.blocks[number].opening):
                 stage = self._base(number, image)
             source = functools.partial(self._source, number)
-            for each in self.blocks[number].body:
-                with _at(each):
-                    warn = functools.partial(self._warn, each)
+            for instruction in self.blocks[number].body:
+                with _errors_at(instruction):
+                    warn = functools.partial(self._warn, instruction)
                     Translator(
-                        stage, self._given, self._outer.arguments, source, warn, each
+                        stage, self._given, self._outer.arguments, source, warn, instruction
                     ).translate()
             self._stages[number] = stage
         return self._stages[number]
@@ -124,7 +130,8 @@ class _Planner:
         number = int(name) if name.isdecimal() else self.find(name)
         if number is not None and number >= reader:
             raise ValueError(f"--from={name} must be a stage above this one")
-        if (key := name if number is None else number) not in self._numbers:
+        key = name if number is None else number
+        if key not in self._numbers:
             stage = self._on_image(name) if number is None else self.stage(number)
             self._numbers[key] = len(self.plan.stages)
             self.plan.stages.append(stage)
@@ -134,7 +141,7 @@ class _Planner:
 def plan(
     text: str, arguments: Mapping[str, str], target: str | None = None, image: str | None = None
 ) -> Plan:
-    """Every mistake is a BuildError, with its line."""
+    """Plan a build. Every mistake is a `BuildError` that names its line."""
     try:
         tree = parse_dockerfile_ast(text.replace("\r\n", "\n"))
     except DockerfileSyntaxError as error:
@@ -142,20 +149,25 @@ def plan(
     except RecursionError:
         raise BuildError("a list is nested too deeply") from None
     instructions = tree.instructions
-    if image and not any(each.name == "FROM" for each in instructions):
+    if image and not any(instruction.name == "FROM" for instruction in instructions):
         instructions = [*parse_dockerfile_ast("FROM given").instructions, *instructions]
     planner = _Planner(tree.escape_token, arguments)
     for instruction in instructions:
-        with _at(instruction):
+        with _errors_at(instruction):
             planner.add(instruction)
     if not planner.blocks:
         raise BuildError("it has no FROM; add one, or give --image")
     number = len(planner.blocks) - 1 if target is None else planner.find(target)
     if number is None:
-        names = ", ".join(each.name for each in planner.blocks if each.name) or "none"
+        names = ", ".join(block.name for block in planner.blocks if block.name) or "none"
         raise BuildError(f"--target: no stage is named {target!r}; the names are: {names}")
     planner.plan.stages.append(planner.stage(number, image))
-    words = (word for each in instructions if each.name == "ARG" for word in each.args)
+    words = (
+        word
+        for instruction in instructions
+        if instruction.name == "ARG"
+        for word in instruction.args
+    )
     declared = {word.partition("=")[0] for word in words} | PLATFORM_ARGUMENTS
     unused = (name for name in arguments if name not in declared and not _PROXIES.fullmatch(name))
     planner.plan.warnings += [f"no ARG takes --build-arg {name}" for name in unused]

@@ -1,4 +1,4 @@
-"""What each instruction adds to a stage. A mistake is a ValueError."""
+"""Translates each instruction into a stage's steps. A mistake is a ValueError."""
 
 import re
 import shlex
@@ -25,12 +25,12 @@ _DESCRIPTIVE = {"EXPOSE", "LABEL", "MAINTAINER", "STOPSIGNAL", "VOLUME"}
 _GIT = re.compile(r"git@|git://|ssh://|https?://[^#]*\.git(#|$)")
 # $0 is the script, and the arguments are its interpreter. /dev/shm is no part of the disk.
 _INTERPRET = 'printf %s "$0" >/dev/shm/heredoc.$$ && exec "$@" /dev/shm/heredoc.$$'
-_LONGEST_LABEL = 200
+_MAX_LABEL_CHARS = 200
 
 
 @dataclass(frozen=True)
 class Files:
-    """What a COPY or an ADD takes from this side."""
+    """The sources that a COPY or an ADD takes from the client."""
 
     line: int
     sources: tuple[str, ...]
@@ -40,7 +40,7 @@ class Files:
 
 @dataclass(frozen=True)
 class Step:
-    """docs/images.md has the kinds and their arguments."""
+    """One step for the server to run. docs/images.md lists the kinds and their arguments."""
 
     kind: str
     arguments: tuple[str, ...]
@@ -50,22 +50,26 @@ class Step:
 
 @dataclass
 class Stage:
+    """An image, the steps to run on it, and the settings that its instructions have left."""
+
     image: str
     variables: Variables
     steps: list[Step] = field(default_factory=list)
     shell: list[str] = field(default_factory=lambda: ["/bin/sh", "-c"])
     entrypoint: list[str] = field(default_factory=list)
     command: list[str] = field(default_factory=list)
-    # If not, it is an earlier stage's, which an ENTRYPOINT cancels.
+    # False if `command` comes from an earlier stage, in which case an ENTRYPOINT cancels it.
     has_own_command: bool = False
 
     @property
     def start_command(self) -> str | None:
+        """The ENTRYPOINT and CMD as a shell command, if there is either."""
         words = [*self.entrypoint, *self.command]
         return f"exec {shlex.join(words)}" if words else None
 
 
 def flags_of(instruction: DockerfileInstruction) -> list[tuple[str, str]]:
+    """Return an instruction's flags as (name, value), and refuse those that are not supported."""
     found = [flag.removeprefix("--").partition("=")[::2] for flag in instruction.flags]
     for name, _ in found:
         if name not in _FLAGS.get(instruction.name, ()):
@@ -74,7 +78,7 @@ def flags_of(instruction: DockerfileInstruction) -> list[tuple[str, str]]:
 
 
 def declarations(instruction: DockerfileInstruction) -> list[tuple[str, str | None]]:
-    """An ARG's names, each with its default."""
+    """Return an ARG's names, each with its default."""
     parts = [word.partition("=") for word in instruction.args]
     if not parts or not all(name for name, _, _ in parts):
         raise ValueError("ARG needs a name")
@@ -87,16 +91,19 @@ def _text_of(heredoc: DockerfileHeredoc) -> str:
 
 @dataclass
 class Translator:
+    """The translation of one instruction."""
+
     stage: Stage
-    # From --build-arg, and from before the first FROM.
+    # The values of --build-arg, and those of the ARGs before the first FROM.
     given: Mapping[str, str]
     outer: Mapping[str, str | Unknown | None]
-    # From what --from says to the number of a stage that the server builds.
+    # Turns the value of --from into the number of a stage that the server builds.
     source_stage: Callable[[str], int]
     warn: Callable[[str], None]
     instruction: DockerfileInstruction
 
     def translate(self) -> None:
+        """Add the instruction's steps and settings to the stage."""
         name, flags = self.instruction.name, flags_of(self.instruction)
         if name == "ONBUILD":
             raise ValueError("ONBUILD is not supported; put its instruction where it should run")
@@ -119,7 +126,7 @@ class Translator:
 
     def _add(self, kind: str, *arguments: str, files: Files | None = None, shown: str = "") -> None:
         shown = shown or " ".join(self.instruction.original.split())
-        label = f"line {self.instruction.start_line}: {shown}"[:_LONGEST_LABEL]
+        label = f"line {self.instruction.start_line}: {shown}"[:_MAX_LABEL_CHARS]
         self.stage.steps.append(Step(kind, arguments, label, files))
 
     def _words(self) -> list[str]:
@@ -162,7 +169,7 @@ class Translator:
             raise ValueError("ENV needs a name before each value")
         variables.environment |= {name: variables.evaluate(word) for name, word in pairs.items()}
         # Values can be secrets.
-        words = (each for pair in pairs.items() for each in pair)
+        words = (word for pair in pairs.items() for word in pair)
         self._add("ENV", *words, shown=" ".join(["ENV", *pairs]))
 
     def _run(self, flags: list[tuple[str, str]]) -> None:
@@ -177,10 +184,11 @@ class Translator:
         if len(heredocs) == 1 and parse_heredoc(words[-1]):
             words[-1] = script = _text_of(heredocs[0])
             first_line = script.partition("\n")[0]
-            if first_line.startswith("#!") and (program := first_line[2:].strip().split(None, 1)):
+            program = first_line[2:].strip().split(None, 1)
+            if first_line.startswith("#!") and program:
                 words = ["/bin/sh", "-c", _INTERPRET, script, *program]
         elif heredocs:
-            words[-1] += "".join(f"\n{each.content}{each.name}" for each in heredocs)
+            words[-1] += "".join(f"\n{heredoc.content}{heredoc.name}" for heredoc in heredocs)
         self._add("EXEC", *words)
 
     def _copy(self, flags: dict[str, str]) -> None:
@@ -202,14 +210,14 @@ class Translator:
             self._add("COPY_FROM", stage, *how, *map(variables.passed_on, sources))
         elif sources:
             self._add("COPY", "", *how, files=self._files(sources, flags.get("checksum")))
-        for each in self.instruction.heredocs:
-            self._add("WRITE", each.name, *how, _text_of(each), "expand" if each.expand else "")
+        for heredoc in self.instruction.heredocs:
+            self._add(
+                "WRITE", heredoc.name, *how, _text_of(heredoc), "expand" if heredoc.expand else ""
+            )
 
     def _files(self, words: list[str], checksum: str | None) -> Files:
-        sources, is_add = (
-            tuple(map(self.stage.variables.value, words)),
-            self.instruction.name == "ADD",
-        )
+        sources = tuple(map(self.stage.variables.value, words))
+        is_add = self.instruction.name == "ADD"
         for source in sources:
             if not source or "\0" in source:
                 raise ValueError(f"a source of {self.instruction.name} is empty, or holds a NUL")
@@ -226,4 +234,5 @@ class Translator:
 
 
 def is_url(source: str) -> bool:
+    """Return whether an ADD must download this source."""
     return source.startswith(("http://", "https://"))

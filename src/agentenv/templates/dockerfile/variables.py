@@ -1,17 +1,19 @@
-"""What a stage's ARG and ENV hold, as far as that can be known without its base image."""
+"""Tracks a stage's ARG and ENV values, as far as they can be known without its base image."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 from e2b_dockerfile_utils import ShellLex
 
-# The server knows their values.
+# Only the server knows the values of these.
 PLATFORM_ARGUMENTS = frozenset(
     side + part for side in ("TARGET", "BUILD") for part in ("PLATFORM", "OS", "ARCH", "VARIANT")
 )
 
 
 class Unknown(ValueError):
+    """A value that depends on the base image. It is raised if the client needs it."""
+
     def __init__(self, name: str) -> None:
         super().__init__(
             f"${name} is needed before the base image is read; give it a value with ARG or ENV"
@@ -25,26 +27,29 @@ class _Lookup(dict[str, str | Unknown | None]):
     def get(self, name: str, _default: Any = None) -> Any:
         if name not in self and self.is_strict:
             raise _Escape(Unknown(name))
-        if isinstance(value := super().get(name), Unknown):
+        value = super().get(name)
+        if isinstance(value, Unknown):
             raise _Escape(value)
         return value
 
 
 class _Escape(Exception):
-    """Past the lexer, which would reword a ValueError."""
+    """A wrapper that carries `Unknown` past the lexer, which would reword a ValueError."""
 
 
 @dataclass
 class Variables:
+    """The variables that a stage's words can expand."""
+
     escape: str
     # Before the first FROM there is no image, so a name that is missing is simply unset.
     has_image: bool = True
-    # None is declared, and unset.
+    # A value of None is declared but unset.
     arguments: dict[str, str | Unknown | None] = field(default_factory=dict)
     environment: dict[str, str | Unknown] = field(default_factory=dict)
 
     def evaluate(self, word: str) -> str | Unknown:
-        """Raises ValueError if it is malformed."""
+        """Expand a word if its variables are known. Raise ValueError if it is malformed."""
         ShellLex(self.escape).process_word(word)
         known: Any = _Lookup(self.arguments | self.environment)
         known.is_strict = self.has_image
@@ -55,15 +60,17 @@ class Variables:
             return unknown
 
     def value(self, word: str) -> str:
-        if isinstance(found := self.evaluate(word), Unknown):
+        """Expand a word that the client must know."""
+        found = self.evaluate(word)
+        if isinstance(found, Unknown):
             raise found
         return found
 
     def passed_on(self, word: str) -> str:
-        """For the server to expand."""
+        """Check a word's syntax, and return it for the server to expand."""
         self.evaluate(word)
         return word
 
     def quoted(self, text: str) -> str:
-        """A word that expands to exactly this."""
-        return "".join(each if each.isalnum() else self.escape + each for each in text)
+        """Return a word that expands to exactly this text."""
+        return "".join(char if char.isalnum() else self.escape + char for char in text)

@@ -1,0 +1,225 @@
+"""A server of the benchmark's own, driven over HTTP."""
+
+import asyncio
+import base64
+import contextlib
+import json
+import os
+import re
+import shlex
+import socket
+import sys
+from collections.abc import AsyncIterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import aiohttp
+
+from agentenv.config import Settings
+from agentenv.errors import HostError
+from agentenv.runtime.capacity.pools import WARM_AFTER_CREATES
+from agentenv.server.envd.call import envelope
+from agentenv_bench.scenarios import QUIET_SECONDS
+
+_LIFETIME = {"timeout": 24 * 3600}
+_ANSWER_SECONDS = 3600
+
+
+def own_variables(settings: Settings, config: Path | None, root: Path) -> dict[str, str]:
+    """Return the environment of a server that keeps all that it has under `root`."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    return {
+        "AENV_CONFIG_PATH": str(config or ""),
+        "AENV_HOME_PATH": str(root / "home"),
+        "AENV_RUNTIME_PATH": str(root / "run"),
+        "AENV_DEPS_PATH": str(settings.deps_path),
+        "API_ADDR": address,
+    }
+
+
+class Server:
+    """A running `aenv serve`, as a `Subject`."""
+
+    def __init__(
+        self, session: aiohttp.ClientSession, exports: Mapping[str, str], pid: int
+    ) -> None:
+        self.session = session
+        self.pid = pid
+        # The variables that point a client at it.
+        self.exports = exports
+
+    @classmethod
+    @contextlib.asynccontextmanager
+    async def start(cls, variables: Mapping[str, str], log: Path) -> AsyncIterator[Self]:
+        """Run a server for the length of the block."""
+        with await asyncio.to_thread(log.open, "wb") as errors:
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-m", "agentenv", "serve"),
+                env={**os.environ, **variables},
+                stdout=asyncio.subprocess.PIPE,
+                stderr=errors,
+            )
+        try:
+            assert process.stdout
+            exports: dict[str, str] = {}
+            while "E2B_API_KEY" not in exports:
+                line = await process.stdout.readline()
+                if not line:
+                    said = await asyncio.to_thread(log.read_text)
+                    raise HostError(f"the server did not start: {said}")
+                name, _, value = shlex.split(line.decode())[1].partition("=")
+                exports[name] = value
+            async with aiohttp.ClientSession(
+                f"http://{variables['API_ADDR']}",
+                headers={"X-API-Key": exports["E2B_API_KEY"]},
+                timeout=aiohttp.ClientTimeout(_ANSWER_SECONDS),
+                connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_ANSWER_SECONDS),
+            ) as session:
+                yield cls(session, exports, process.pid)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                process.terminate()
+            await process.wait()
+
+    async def call(self, method: str, path: str, body: object = None) -> Any:
+        """Make a request, and return its JSON."""
+        async with self.session.request(method, path, json=body) as response:
+            text = await response.text()
+        if not response.ok:
+            raise HostError(f"{method} {path} failed: {text}")
+        return json.loads(text or "null")
+
+    async def platform_failures(self) -> list[str]:
+        """Return the metrics that count failed requests, or endings that were its fault."""
+        async with self.session.get("/metrics") as response:
+            lines = (await response.text()).splitlines()
+        failed = r'aenv_\w+_(count|total)\{.*(outcome="failed"|fault="platform").*\} [^0]'
+        return [line for line in lines if re.match(failed, line)]
+
+    async def create(self, template: str = "base") -> "ServerGuest":
+        """Start a sandbox."""
+        body = {"templateID": template, **_LIFETIME}
+        return ServerGuest(self, await self.call("POST", "/v2/sandboxes", body))
+
+    async def settle(self) -> None:
+        """Wait until the pools are full."""
+        while (await self.call("GET", "/nodes"))[0]["pools"]["missing"]:
+            await asyncio.sleep(QUIET_SECONDS)
+        await asyncio.sleep(QUIET_SECONDS)
+
+    async def empty_pools(self) -> None:
+        """Drop the pools and caches."""
+        await self.call("DELETE", "/cache")
+        await self.settle()
+
+    async def prime(self) -> None:
+        """Create `base` often enough that the pools keep it warm."""
+        for _ in range(WARM_AFTER_CREATES):
+            await (await self.create()).kill()
+
+
+class ServerGuest:
+    """A sandbox, as a `Guest`."""
+
+    def __init__(self, server: Server, access: Mapping[str, str]) -> None:
+        self._server = server
+        self.path = f"/sandboxes/{access['sandboxID']}"
+        self._headers = {
+            "E2b-Sandbox-Id": access["sandboxID"],
+            "X-Access-Token": access["envdAccessToken"],
+            "Content-Type": "application/connect+json",
+        }
+        self.snapshots: list[str] = []
+        self._latest = self.path
+
+    async def run(self, command: str) -> str:
+        """Run a command through envd's API."""
+        start = {"process": {"cmd": "/bin/bash", "args": ["-l", "-c", command]}, "stdin": False}
+        output = b""
+        async with self._server.session.post(
+            "/process.Process/Start", data=envelope(start), headers=self._headers
+        ) as response:
+            if not response.ok:
+                raise HostError(f"a command did not start: {await response.text()}")
+            body = await response.read()
+        while body:
+            end = 5 + int.from_bytes(body[1:5])
+            message = json.loads(body[5:end])
+            body = body[end:]
+            event = message.get("event", {})
+            output += b"".join(map(base64.b64decode, event.get("data", {}).values()))
+            if error := message.get("error") or event.get("end", {}).get("error"):
+                raise HostError(f"a command failed: {error}: {output!r}")
+        return output.decode()
+
+    async def _file(self, method: str, path: str, content: bytes | None = None) -> str:
+        headers = self._headers | {"Content-Type": "application/octet-stream"}
+        async with self._server.session.request(
+            method, "/files", params={"path": path}, data=content, headers=headers
+        ) as response:
+            text = await response.text()
+        if not response.ok:
+            raise HostError(f"{method} of {path} failed: {text}")
+        return text
+
+    async def read(self, path: str) -> str:
+        """Download a text file."""
+        return await self._file("GET", path)
+
+    async def write(self, path: str, text: str) -> None:
+        """Upload a text file."""
+        await self._file("POST", path, text.encode())
+
+    async def pause(self) -> None:
+        """Pause the sandbox."""
+        await self._server.call("POST", f"{self.path}/pause")
+        self._latest = self.path
+
+    async def resume(self) -> None:
+        """Resume the sandbox."""
+        await self._server.call("POST", f"/v2{self.path}/connect", _LIFETIME)
+
+    async def snapshot(self) -> None:
+        """Take a snapshot."""
+        taken = await self._server.call("POST", f"{self.path}/snapshots")
+        self.snapshots.append(taken["snapshotID"])
+        self._latest = f"/snapshots/{taken['snapshotID']}"
+
+    async def rewind(self) -> None:
+        """Rewind to the latest snapshot."""
+        await self._server.call("POST", f"{self.path}/rewind", {"snapshotID": self.snapshots[-1]})
+
+    async def hibernate(self) -> None:
+        """Have the sandbox hibernate once, as soon as it is idle."""
+        path = f"{self.path}/hibernation"
+        await self._server.call("PUT", path, {"hibernateAfterSeconds": QUIET_SECONDS})
+        while not (await self._server.call("GET", self.path))["hibernatedAt"]:
+            await asyncio.sleep(QUIET_SECONDS)
+        await self._server.call("PUT", path, {"hibernateAfterSeconds": None})
+
+    async def make_durable(self) -> None:
+        """Wait for the latest pause or snapshot to be written back."""
+        await self._server.call("GET", f"{self._latest}?wait=durable")
+
+    async def snapshot_bytes(self) -> int:
+        """Return how much more the latest snapshot stores than the one before."""
+        sizes = [0]
+        for snapshot in self.snapshots[-2:]:
+            status = await self._server.call("GET", f"/snapshots/{snapshot}?wait=durable")
+            sizes.append(status["storedBytes"])
+        return sizes[-1] - sizes[-2]
+
+    async def fork(self, count: int) -> list[Self]:
+        """Fork the sandbox, and raise if any child fails."""
+        body = {"count": count, **_LIFETIME}
+        results = await self._server.call("POST", f"{self.path}/fork", body)
+        if errors := [result["error"] for result in results if "error" in result]:
+            raise HostError(f"a fork failed: {errors[0]}")
+        return [type(self)(self._server, result["sandbox"]) for result in results]
+
+    async def kill(self) -> None:
+        """Kill the sandbox, and delete its snapshots."""
+        await self._server.call("DELETE", self.path)
+        for snapshot in self.snapshots:
+            await self._server.call("DELETE", f"/templates/{snapshot}")

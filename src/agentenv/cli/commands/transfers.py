@@ -1,0 +1,79 @@
+"""`aenv upload`, `aenv download` and `aenv port-forward`."""
+
+import re
+
+import click
+
+from agentenv.cli import lookup, options
+from agentenv.cli.terminal import print_result, unwind_on_signals
+from agentenv.cli.transfer import downloads, uploads
+from agentenv.errors import InvalidRequest
+
+
+def _require_paths(*paths: str) -> None:
+    if not all(paths):
+        raise InvalidRequest("a path is empty; write . for the current or the home directory")
+
+
+@click.command()
+@options.sandbox("running")
+@click.argument("local", type=click.Path(readable=False))
+@click.argument("remote")
+@click.option("--user", "-u", help="Who will own it, and whose home a relative path is in.")
+def upload(sandbox: str, local: str, remote: str, user: str | None) -> None:
+    """Copy a file or a directory into a sandbox, with modes, times and links.
+
+    As with cp, it goes into a directory that exists or ends in /, and DIR/. means the content.
+    """
+    _require_paths(local, remote)
+    guest = lookup.guest(sandbox, user)
+    place, is_directory = uploads.upload(guest, local, remote)
+    kind = "directory " if is_directory else ""
+    print_result(f"Uploaded {kind}{local} to {guest.sandbox_id}:{place}")
+
+
+@click.command()
+@options.sandbox("running")
+@click.argument("remote")
+@click.argument("local", type=click.Path(readable=False), default=".")
+@click.option("--user", "-u", help="Whose home a relative path is in.")
+@click.option("--force", "-f", is_flag=True, help="Replace files that are in the way.")
+def download(sandbox: str, remote: str, local: str, user: str | None, force: bool) -> None:
+    """Copy a file or a directory out of a sandbox, with modes, times and links.
+
+    As with cp, it goes into a directory that exists or ends in /, and DIR/. means the content.
+    """
+    _require_paths(local, remote)
+    unwind_on_signals()
+    guest = lookup.guest(sandbox, user)
+    place, is_directory = downloads.download(guest, remote, local, force=force)
+    kind = "directory " if is_directory else ""
+    print_result(f"Downloaded {kind}{guest.sandbox_id}:{remote} to {place}")
+
+
+def _parse_ports(
+    _context: object, _argument: object, given: tuple[str, ...]
+) -> list[tuple[int, int]]:
+    found = []
+    for text in given:
+        ports = re.fullmatch(r"(?:([0-9]{0,5}):)?([0-9]{1,5})", text)
+        if not ports or not 0 < int(ports[2]) < 65536 or int(ports[1] or 0) > 65535:
+            raise click.BadParameter(f"write REMOTE or LOCAL:REMOTE, as in 8080:80, not {text!r}.")
+        found.append((int(ports[2] if ports[1] is None else ports[1] or 0), int(ports[2])))
+    return found
+
+
+@click.command("port-forward")
+@options.sandbox("running")
+@click.argument(
+    "ports", nargs=-1, required=True, metavar="[LOCAL:]REMOTE...", callback=_parse_ports
+)
+@click.option("--address", default="127.0.0.1", help="Where to listen. Default: 127.0.0.1.")
+def port_forward(sandbox: str, ports: list[tuple[int, int]], address: str) -> None:
+    """Carry TCP from ports here to a sandbox's, until interrupted.
+
+    With :REMOTE, a free port is chosen.
+    """
+    from agentenv.cli.transfer.ports import forward
+
+    forward(lookup.guest(sandbox), address, ports)

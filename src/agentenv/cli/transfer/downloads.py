@@ -1,0 +1,159 @@
+"""Reads a guest's files: with its own tar, which is quickest, or else one by one through envd."""
+
+import contextlib
+import functools
+import io
+import posixpath
+import stat
+import tarfile
+from collections.abc import Generator, Iterator
+from dataclasses import replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from agentenv.cli.terminal import Advance, bar, counted, escaped, warn
+from agentenv.cli.transfer import copy_name, extraction
+from agentenv.cli.transfer.extraction import Member
+from agentenv.errors import AenvError, InvalidRequest, NotFound
+from agentenv.sdk.client import CHUNK_BYTES, ApiError, Json, Unreachable, route
+from agentenv.sdk.guest import CommandSpec, Guest
+
+_DIRECTORY, _FILE = "FILE_TYPE_DIRECTORY", "FILE_TYPE_FILE"
+_MAX_STDERR_CHARS = 500
+# GNU tar's words. The archive is whole, and a running sandbox's files do change.
+_CHANGED = "changed as we read it", "removed before we read it"
+
+
+class _Output(io.RawIOBase):
+    """A command's stdout as a file, with the end of its stderr."""
+
+    def __init__(self, chunks: Iterator[tuple[str, bytes]], advance: Advance) -> None:
+        self._chunks = chunks
+        self._advance = advance
+        self._held = memoryview(b"")
+        self.stderr = ""
+
+    def readinto(self, buffer: Any) -> int:
+        while not self._held:
+            stream, data = next(self._chunks, ("", b""))
+            if not stream:
+                return 0
+            if stream == "stdout":
+                self._held = memoryview(data)
+                self._advance(len(data))
+            else:
+                self.stderr += data.decode(errors="replace")
+                self.stderr = self.stderr[-_MAX_STDERR_CHARS:]
+        taken, self._held = self._held[: len(buffer)], self._held[len(buffer) :]
+        buffer[: len(taken)] = taken
+        return len(taken)
+
+
+def _stdout_of(guest: Guest, *arguments: str) -> bytes | None:
+    """Run a command and return its stdout, or None if it fails or the image lacks it."""
+    with guest.start(CommandSpec(arguments)) as command:
+        printed = b"".join(
+            data[:CHUNK_BYTES] for stream, data in command.output() if stream == "stdout"
+        )
+    return None if command.status else printed
+
+
+def _through_tar(guest: Guest, top: Json, advance: Advance) -> Generator[Member]:
+    with guest.start(
+        CommandSpec(("tar", "-cf", "-", "."), top["path"], {"LC_ALL": "C"})
+    ) as command:
+        output = _Output(command.output(), advance)
+        damage = None
+        try:
+            with tarfile.open(fileobj=output, mode="r|") as archive:
+                for member in archive:
+                    file = archive.extractfile(member) if member.isreg() else None
+                    yield member, _content_of(file) if file else ()
+        except (tarfile.TarError, ValueError, OverflowError, RecursionError) as error:
+            damage = str(error)
+        except BaseException:
+            # Otherwise tar would wait for ever for its output to be read.
+            with contextlib.suppress(ApiError, Unreachable):
+                command.kill()
+            raise
+        # Only padding follows the end, and a damaged header looks like the end.
+        while rest := output.read(CHUNK_BYTES):
+            damage = damage or ("a header is damaged" if rest.strip(b"\0") else None)
+    stderr = output.stderr.strip()
+    if command.status == 1 and any(words in stderr for words in _CHANGED) and not damage:
+        warn(stderr)
+    elif command.status or damage:
+        raise AenvError(f"tar failed in the sandbox: {escaped(stderr or damage or 'no cause')}")
+
+
+def _content_of(file: Any) -> Iterator[bytes]:
+    try:
+        yield from iter(functools.partial(file.read, CHUNK_BYTES), b"")
+    except tarfile.TarError as error:
+        raise AenvError(f"tar failed in the sandbox: {error}") from None
+
+
+def _read(guest: Guest, path: str, advance: Advance) -> Iterator[bytes]:
+    with guest.stream("GET", route("/files", path=path)) as response:
+        yield from counted(response.chunks(), advance)
+
+
+def _link_text(guest: Guest, entry: Json) -> str | None:
+    """Recover a link's text. envd says only where the link leads, and how long its text is."""
+    path, end = entry["path"], entry["symlinkTarget"]
+    if printed := _stdout_of(guest, "readlink", path):
+        return printed.removesuffix(b"\n").decode(errors="surrogateescape")
+    if end == path:
+        return None
+    is_absolute = len(end.encode()) == int(entry["size"])
+    return str(end if is_absolute else posixpath.relpath(end, posixpath.dirname(path)))
+
+
+def _one_by_one(guest: Guest, top: Json, advance: Advance) -> Generator[Member]:
+    pending = [(".", top)]
+    while pending:
+        name, entry = pending.pop()
+        member = tarfile.TarInfo(name)
+        member.mode = entry["mode"]
+        if entry["permissions"].endswith(("t", "T")):
+            member.mode |= stat.S_ISVTX
+        member.mtime = int(datetime.fromisoformat(entry["modifiedTime"]).timestamp())
+        if "symlinkTarget" in entry:
+            text = _link_text(guest, entry)
+            if not text:
+                warn(f"{entry['path']} is left out: it dangles, and the image has no readlink")
+                continue
+            member.type, member.linkname = tarfile.SYMTYPE, text
+        elif entry.get("type") == _DIRECTORY:
+            member.type = tarfile.DIRTYPE
+            children = guest.call("filesystem.Filesystem/ListDir", path=entry["path"])["entries"]
+            pending += [(f"{name}/{child['name']}", child) for child in children]
+        elif entry.get("type") != _FILE:
+            member.type = tarfile.FIFOTYPE
+        yield member, _read(guest, entry["path"], advance) if member.isreg() else ()
+
+
+def download(guest: Guest, remote: str, local: str, *, force: bool) -> tuple[Path, bool]:
+    """Copy a file or a tree out of a guest. Return where it went, and if it is a directory."""
+    top = guest.stat(remote)
+    if top and "symlinkTarget" in top:
+        top = guest.stat(top["symlinkTarget"]) if "type" in top else None
+    if not top:
+        raise NotFound(f"sandbox {guest.sandbox_id} has no {remote}")
+    if "type" not in top:
+        raise InvalidRequest(f"{remote} is neither a file nor a directory")
+    target = Path(local)
+    is_directory = top["type"] == _DIRECTORY
+    if local.endswith("/") or target.is_dir():
+        target = (target.resolve() if target.is_symlink() else target) / copy_name(remote)
+    # envd reads files as root, whichever user is named, so tar must too.
+    guest = replace(guest, user="root")
+    has_tar = is_directory and _stdout_of(guest, "tar", "-cf", "-", "/dev/null")
+    read_tree = _through_tar if has_tar else _one_by_one
+    with (
+        bar(f"Downloading {remote}", None if is_directory else int(top["size"]), "bytes") as tick,
+        contextlib.closing(read_tree(guest, top, tick)) as members,
+    ):
+        extraction.extract(members, target, is_directory=is_directory, force=force)
+    return target, is_directory

@@ -1,0 +1,303 @@
+"""The client of the server's control API, which the `aenv` command and `agentenv.sdk` both use.
+
+`Api` knows the routes and their errors, and leaves the connection to a subclass. `Client` connects
+with http.client, which is quick to import. `agentenv.sdk` connects as a sandbox's settings say.
+"""
+
+import abc
+import base64
+import contextlib
+import functools
+import json
+import os
+import select
+import socket
+import ssl
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection, IncompleteRead
+from typing import Any, NamedTuple
+from urllib.parse import SplitResult, quote, unquote, urlencode, urlsplit
+
+from agentenv.errors import AenvError
+
+CHUNK_BYTES = 256 * 1024
+# A create may first have to pull an image.
+_TIMEOUT_SECONDS = 3600
+_CONNECT_SECONDS = 10
+_MAX_ERROR_BYTES = 1 << 16
+
+Body = bytes | Iterable[bytes] | None
+Json = Any
+
+
+class ApiError(AenvError):
+    """An error from the server. `code` is its HTTP status, or the Connect protocol's code."""
+
+    def __init__(self, code: int | str, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class Unreachable(AenvError):
+    """The server does not answer, or is not one of ours."""
+
+
+def route(template: str, *names: object, **query: object) -> str:
+    """Build a path, with each name quoted inside its `{}`. Parameters that are None are omitted."""
+    path = template.format(*(quote(str(name), safe="") for name in names))
+    given = {name: value for name, value in query.items() if value is not None}
+    return f"{path}?{urlencode(given)}" if given else path
+
+
+def error_message(content: bytes) -> str | None:
+    """Return the message in an error's body, or None if the body is not in the API's format."""
+    try:
+        return str(json.loads(content)["message"])
+    except (ValueError, KeyError, TypeError):
+        return None
+
+
+class Api(abc.ABC):
+    """The control API's operations. Each returns the server's JSON, or raises `ApiError`."""
+
+    @abc.abstractmethod
+    def send(
+        self, method: str, path: str, content: bytes | None = None, *, is_slow: bool = False
+    ) -> tuple[Json, str | None]:
+        """Make one request, and return the response's JSON and the token of its next page."""
+
+    def call(self, method: str, path: str, body: Json = None, *, is_slow: bool = False) -> Json:
+        """Send a JSON object without its None fields. `is_slow` asks for a timeout of minutes."""
+        given = {name: value for name, value in (body or {}).items() if value is not None}
+        content = None if body is None else json.dumps(given).encode()
+        return self.send(method, path, content, is_slow=is_slow)[0]
+
+    def get(self, path: str) -> Json:
+        """Fetch a resource."""
+        return self.call("GET", path)
+
+    def find(self, path: str, absent: Sequence[int] = (404,)) -> Json:
+        """Fetch a resource, or return None if the status is one of `absent`."""
+        try:
+            return self.get(path)
+        except ApiError as error:
+            if error.code not in absent:
+                raise
+            return None
+
+    def paginate(self, path: str, **query: object) -> Iterator[Json]:
+        """Yield the items of every page of a list."""
+        token = None
+        while True:
+            page, token = self.send("GET", route(path, **query, nextToken=token))
+            if not isinstance(page, list):
+                raise Unreachable(f"the answer to {path} is not a list; check the server's URL")
+            yield from page
+            if not token:
+                return
+
+    def sandboxes(self, metadata: Mapping[str, str], state: str | None = None) -> list[Json]:
+        """List the sandboxes that have all of this metadata."""
+        # E2B's API decodes each name and value once more.
+        pairs = urlencode({quote(name): quote(value) for name, value in metadata.items()})
+        return list(self.paginate("/v2/sandboxes", metadata=pairs or None, state=state))
+
+    def kill(self, sandbox_id: str) -> None:
+        """Kill a sandbox."""
+        self.call("DELETE", route("/sandboxes/{}", sandbox_id))
+
+    def fork(self, sandbox_id: str, count: int, timeout: int, metadata: Json = None) -> Json:
+        """Fork a sandbox. Each item of the result has either a "sandbox" or an "error"."""
+        body = {"count": count, "timeout": timeout, "metadata": metadata}
+        return self.call("POST", route("/sandboxes/{}/fork", sandbox_id), body, is_slow=True)
+
+    def rewind(self, sandbox_id: str, snapshot: str, timeout: int | None) -> None:
+        """Take a sandbox back to a snapshot."""
+        body = {"snapshotID": snapshot, "timeout": timeout}
+        self.call("POST", route("/sandboxes/{}/rewind", sandbox_id), body)
+
+    def tree(self, of: str | None) -> Json:
+        """List the snapshots that are related to a sandbox or a snapshot, or else all."""
+        return self.get(route("/snapshot-tree", of=of))
+
+    def prune(self, top: str, keep: Sequence[str], *, dry_run: bool = False) -> list[str]:
+        """Delete a snapshot and its descendants, except `keep` and their ancestors."""
+        body = {"snapshotID": top, "keep": keep, "dryRun": dry_run}
+        return list(self.call("POST", "/snapshot-tree/prune", body)["deleted"])
+
+    def diff(self, old: str, new: str, path: str) -> Json:
+        """List the files under `path` that differ between two snapshots."""
+        query = {"from": old, "to": new, "path": path}
+        return self.call("GET", route("/snapshot-diff", **query), is_slow=True)
+
+
+class Credentials(NamedTuple):
+    """A server's URL and an API key. `source` says where they came from, for messages."""
+
+    url: str
+    key: str
+    source: str
+
+
+def _proxy_for(url: SplitResult) -> SplitResult | None:
+    is_local = url.hostname in ("localhost", "127.0.0.1", "::1")
+    if is_local or not any(name.lower() == f"{url.scheme}_proxy" for name in os.environ):
+        return None
+    from urllib.request import getproxies, proxy_bypass
+
+    proxy = getproxies().get(url.scheme)
+    if not proxy or proxy_bypass(url.netloc):
+        return None
+    return urlsplit(proxy if "://" in proxy else f"http://{proxy}")
+
+
+def _proxy_headers(proxy: SplitResult) -> dict[str, str]:
+    pair = unquote(f"{proxy.username}:{proxy.password or ''}").encode()
+    headers = {"Proxy-Authorization": f"Basic {base64.b64encode(pair).decode()}"}
+    return headers if proxy.username else {}
+
+
+def _abort(connection: HTTPConnection) -> None:
+    # Closing alone would wait for another thread that is reading.
+    with contextlib.suppress(OSError):
+        if connection.sock:
+            socket.socket.shutdown(connection.sock, socket.SHUT_RDWR)
+    connection.close()
+
+
+class Response:
+    """A response's body. One that breaks off is an error, and never looks whole."""
+
+    def __init__(self, client: "Client", response: HTTPResponse) -> None:
+        self.headers = response.headers
+        self._client = client
+        self._response = response
+
+    def read(self, size: int) -> bytes:
+        """Read `size` bytes, or fewer only at the end."""
+        with self._client.translating_errors():
+            data = self._response.read(size)
+            if len(data) < size and self._response.length:
+                raise IncompleteRead(data, self._response.length)
+        return data
+
+    def chunks(self) -> Iterator[bytes]:
+        """Yield the rest of the body."""
+        while chunk := self.read(CHUNK_BYTES):
+            yield chunk
+
+    def json(self) -> Json:
+        """Read the rest of the body as JSON. An empty body is None."""
+        with self._client.translating_errors():
+            content = self._response.read()
+        try:
+            return json.loads(content or "null")
+        except ValueError:
+            raise self._client.wrong_server("its answer is not JSON") from None
+
+
+class Client(Api):
+    """A pool of connections to a server, which can also stream bodies. Threads may share it."""
+
+    def __init__(self, credentials: Credentials, timeout: float = _TIMEOUT_SECONDS) -> None:
+        self._credentials = credentials
+        self._timeout = timeout
+        self.url = urlsplit(credentials.url)
+        self._proxy = _proxy_for(self.url)
+        self._idle: list[HTTPConnection] = []
+
+    @functools.cached_property
+    def tls(self) -> ssl.SSLContext | None:
+        """The TLS settings, or None for plain HTTP."""
+        return ssl.create_default_context() if self.url.scheme == "https" else None
+
+    def wrong_server(self, why: str) -> Unreachable:
+        """Return the error for an answer that no server of ours would give."""
+        url, _, source = self._credentials
+        return Unreachable(f"{url} is no sandbox server: {why}; check {source}")
+
+    def error_for(self, status: int, content: bytes) -> AenvError:
+        """Return the error that a failed response stands for."""
+        url, _, source = self._credentials
+        message = error_message(content)
+        if message is None:
+            return self.wrong_server(f"it answers with status {status}")
+        if status == 401 and "X-API-Key" in message:
+            message = f"{url} refuses the API key; correct {source}"
+        return ApiError(status, message)
+
+    @contextlib.contextmanager
+    def translating_errors(self) -> Iterator[None]:
+        """Turn a connection's failure into `Unreachable`, with advice."""
+        url, _, source = self._credentials
+        try:
+            yield
+        except ssl.SSLCertVerificationError as error:
+            problem = f"the certificate of {url} is not trusted ({error.verify_message})"
+            raise Unreachable(f"{problem}; set SSL_CERT_FILE as `aenv serve` prints it") from None
+        except (OSError, HTTPException) as error:
+            cause = str(getattr(error, "strerror", None) or error)[:200]
+            fix = f"see that `aenv serve` is running, and check {source}"
+            raise Unreachable(f"the request to {url} failed: {cause}; {fix}") from None
+
+    def _connect(self, tls: ssl.SSLContext | None, *, tunnelled: bool) -> HTTPConnection:
+        target = self.url.hostname or "", self.url.port or (443 if self.tls else 80)
+        first_hop = (self._proxy.hostname or "", self._proxy.port or 80) if self._proxy else target
+        timeout = min(self._timeout, _CONNECT_SECONDS)
+        connection = (
+            HTTPSConnection(*first_hop, timeout=timeout, context=tls)
+            if tls
+            else HTTPConnection(*first_hop, timeout=timeout)
+        )
+        if self._proxy and tunnelled:
+            connection.set_tunnel(*target, _proxy_headers(self._proxy))
+        with self.translating_errors():
+            connection.connect()
+        connection.sock.settimeout(self._timeout)
+        return connection
+
+    def open_socket(self) -> socket.socket:
+        """Open a bare TCP connection to the server. TLS is left to the caller."""
+        opened: socket.socket = self._connect(None, tunnelled=True).sock
+        return opened
+
+    def _take_connection(self) -> HTTPConnection:
+        with contextlib.suppress(IndexError):
+            while connection := self._idle.pop():
+                # An idle one is readable only if the server has closed it.
+                if connection.sock and not select.select([connection.sock], [], [], 0)[0]:
+                    return connection
+                connection.close()
+        return self._connect(self.tls, tunnelled=bool(self.tls))
+
+    @contextlib.contextmanager
+    def stream(
+        self, method: str, path: str, body: Body = None, headers: Mapping[str, str] | None = None
+    ) -> Iterator[Response]:
+        """Make a request. `headers` replace the API key, and `body` must not raise OSError."""
+        headers = dict(headers or {"X-API-Key": self._credentials.key})
+        path = self.url.path + path
+        if self._proxy and not self.tls:
+            headers |= _proxy_headers(self._proxy)
+            path = f"http://{self.url.netloc}{path}"
+        connection = self._take_connection()
+        with contextlib.ExitStack() as stack:
+            stack.callback(_abort, connection)
+            with self.translating_errors():
+                # A server that refuses an upload may answer without reading it all.
+                with contextlib.suppress(BrokenPipeError, ConnectionResetError):
+                    connection.request(method, path, body, headers)
+                response = connection.getresponse()
+                if response.status >= 300:
+                    raise self.error_for(response.status, response.read(_MAX_ERROR_BYTES))
+            yield Response(self, response)
+            if response.isclosed():
+                stack.pop_all()
+                self._idle.append(connection)
+
+    def send(
+        self, method: str, path: str, content: bytes | None = None, *, is_slow: bool = False
+    ) -> tuple[Json, str | None]:
+        """Make one request. The timeout is the same for a slow one."""
+        with self.stream(method, path, content) as response:
+            return response.json(), response.headers.get("X-Next-Token")
