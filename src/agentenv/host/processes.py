@@ -148,6 +148,12 @@ class Process:
                 raise VmmError(f"the VMM has ended: {self.exit_summary()}") from None
             yield f"/proc/{os.getpid()}/fd/{fd}"
 
+    def command_line(self) -> list[str]:
+        """Read the process's arguments. The list is empty once it has ended."""
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            return os.fsdecode(Path(f"/proc/{self.pid}/cmdline").read_bytes()).split("\0")[:-1]
+        return []
+
     def private_bytes(self) -> int:
         """The memory that only its end would free."""
         with contextlib.suppress(OSError), open(f"/proc/{self.pid}/statm", "rb", 0) as file:

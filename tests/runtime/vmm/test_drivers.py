@@ -1,5 +1,6 @@
 """The conformance suite: what every VMM must do, through a real server and the SDK."""
 
+import json
 import os
 import platform
 import signal
@@ -14,6 +15,8 @@ from harness.inside import look_from_inside
 from harness.server import Server, memory_of
 from harness.vmms import VMMS
 from harness.waiting import eventually
+
+from agentenv.host.processes import connect_to
 
 # A sandbox that has changed more than this moves to a fresh VMM when it is snapshotted.
 COPY_LIMIT_MIB = 48
@@ -114,6 +117,56 @@ def test_a_guest_that_ends_itself_is_reported(server, sandbox, key, reason):
     with pytest.raises(SandboxException, match=reason):
         sandbox.commands.run(f"echo {key} >/proc/sysrq-trigger", user="root")
     eventually(lambda: not server.sandbox_ids())
+
+
+def test_only_a_guest_that_ended_itself_is_blamed_also_after_an_adoption(server, sandbox):
+    def ending_of(ended):
+        path = f"/sandboxes/{ended.sandbox_id}/ending"
+        eventually(lambda: server.request("GET", path).status_code == 200)
+        ending = server.request("GET", path).json()
+        return ending["reason"], ending["fault"]
+
+    killed, rebooted, panicked = fork(sandbox, 3)
+    output(sandbox, "echo 'Kernel panic - not syncing' | sudo tee /dev/console")
+    os.kill(server.vmm_of(sandbox), signal.SIGKILL)
+    assert ending_of(sandbox) == ("vmm_crash", "platform")
+
+    server.restart(signal.SIGUSR1)
+    output(killed, "echo 'Kernel panic - not syncing' | sudo tee /dev/console")
+    os.kill(server.vmm_of(killed), signal.SIGKILL)
+    for each, key in ((rebooted, "b"), (panicked, "c")):
+        with pytest.raises(SandboxException):
+            each.commands.run(f"echo {key} >/proc/sysrq-trigger", user="root")
+    assert ending_of(killed) == ("vmm_crash", "platform")
+    assert ending_of(rebooted) == ("guest_shutdown", "workload")
+    assert ending_of(panicked) == ("guest_panic", "workload")
+
+
+def test_a_guest_that_rebooted_while_no_server_ran_is_blamed(server, sandbox):
+    if server.variables["AENV_VMM_DRIVER"] != "qemu":
+        pytest.skip("only QEMU outlives its guest")
+    jail = next(path for path, pid in server.helpers().items() if pid == server.vmm_of(sandbox))
+
+    def ask(*commands):
+        with connect_to(server.home / "run" / jail / "qmp") as monitor:
+            monitor.settimeout(60)
+            with monitor.makefile("rw") as lines:
+                for command in ("qmp_capabilities", *commands):
+                    print(json.dumps({"execute": command}), file=lines, flush=True)
+                    answer = next(each for each in map(json.loads, lines) if "return" in each)
+        return answer["return"]
+
+    # Its resolver is the server, which stops answering when it has gone.
+    reboot = "while echo >/dev/tcp/10.254.1.1/53; do sleep 0.2; done; echo b >/proc/sysrq-trigger"
+    sandbox.commands.run(reboot, user="root", background=True, timeout=0).disconnect()
+    server.stop(signal.SIGUSR1)
+    try:
+        eventually(lambda: ask("query-status")["status"] == "shutdown")
+    finally:
+        server.start()
+    eventually(lambda: not server.sandbox_ids())
+    with pytest.raises(SandboxException, match="guest_shutdown, fault: workload"):
+        sandbox.commands.run("true")
 
 
 def test_a_dead_vmm_takes_only_its_own_sandbox(server, sandbox):

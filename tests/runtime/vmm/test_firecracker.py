@@ -100,7 +100,7 @@ async def test_a_vms_life_keeps_to_the_apis_rules(tmp_path, monkeypatch, route, 
     monkeypatch.setattr(firecracker, "mapped_regions", lambda *_: [Region(0, 4096, 4096)])
     jail = StandIn(tmp_path)
     machine = SimpleNamespace(
-        binary="firecracker", platform=None, runtime={}, route=route, takes_overlays=False
+        binary="firecracker", platform=None, runtime={}, route=route, supports_overlays=False
     )
     machine.cpu_template = template
     settings = MachineSettings(disk_rate_limit=DiskRateLimit(enabled=True, iops=505))

@@ -1,16 +1,18 @@
 """The VMMs that this host has, from the best to the last resort."""
 
+import asyncio
 import platform
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TypeAlias
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeAlias
 
 from agentenv.config import MachineSettings, Settings
 from agentenv.errors import HostError, IncompatibleSnapshot
 from agentenv.host import probes
 from agentenv.host.jail import Jail, Jailer
 from agentenv.runtime.vmm import firecracker, hardware
-from agentenv.runtime.vmm.firecracker_machine import CpuTemplate, FirecrackerMachine
+from agentenv.runtime.vmm.firecracker_machine import FirecrackerMachine
 from agentenv.runtime.vmm.interface import Driver, Vm
 from agentenv.runtime.vmm.qemu import QemuDriver, QemuVm
 from agentenv.runtime.vmm.qemu_machine import QemuMachine
@@ -26,15 +28,33 @@ EMULATION_WARNING = (
 
 @dataclass(frozen=True)
 class Survey:
-    # Those that the settings allow for new templates.
-    candidates: list[Machine]
+    """The VMMs that this host can run, best first."""
+
+    # The settings allow these to boot guests.
+    candidates: list[Machine] = field(default_factory=list)
     # These only restore snapshots that they took.
-    others: list[Machine]
-    # Why better ones than those are missing.
-    problems: list[str]
+    others: list[Machine] = field(default_factory=list)
+    # Why better ones are missing.
+    problems: list[str] = field(default_factory=list)
+
+    @property
+    def machines(self) -> list[Machine]:
+        """The candidates, and then the others."""
+        return self.candidates + self.others
+
+    def add(self, probe: Callable[[], Machine], *, may_boot: bool) -> None:
+        """Add the machine that `probe` finds. Its absence is a problem only if it may boot."""
+        try:
+            machine = probe()
+        except HostError as error:
+            if may_boot and str(error) not in self.problems:
+                self.problems.append(str(error))
+        else:
+            (self.candidates if may_boot else self.others).append(machine)
 
 
 def why_not_kvm(settings: Settings) -> str | None:
+    """Say why guests cannot run on KVM here, or return None if they can."""
     insists = settings.vmm.driver == "firecracker" or settings.qemu.accelerator == "kvm"
     if settings.machine.architecture != platform.machine():
         return f"the guests are {settings.machine.architecture}, and the host is not"
@@ -48,97 +68,107 @@ def why_not_kvm(settings: Settings) -> str | None:
 
 
 def find_vmms(settings: Settings) -> Survey:
-    """Blocks. It runs no guest, and never opens /dev/kvm."""
-    found = Survey([], [], [])
+    """List this host's VMMs. It blocks, but runs no guest and never opens /dev/kvm."""
+    found = _probe_vmms(settings)
+    for machine in found.machines:
+        if isinstance(machine, QemuMachine):
+            found.others.extend(machine.with_old_hardware())
+    if settings.qemu.cpu_model or _has_cpu_template(settings):
+        return _with_common_cpu(found, settings)
+    return found
 
-    def consider(is_allowed: bool, probe: Callable[[], Machine]) -> None:
-        try:
-            (found.candidates if is_allowed else found.others).append(probe())
-        except HostError as error:
-            if is_allowed and str(error) not in found.problems:
-                found.problems.append(str(error))
 
+def _probe_vmms(settings: Settings) -> Survey:
+    """Try each way to run a guest, with the usual CPU and the current virtual hardware."""
+    found = Survey()
+    no_kvm = why_not_kvm(settings)
+    if no_kvm:
+        found.problems.append(no_kvm)
+    has_kvm = not no_kvm
     wants_firecracker = settings.vmm.driver != "qemu"
+    wants_pagemap = wants_firecracker and settings.firecracker.snapshot_route == "auto"
     wants_qemu = settings.vmm.driver != "firecracker"
     accelerator = settings.qemu.accelerator
-    if problem := why_not_kvm(settings):
-        found.problems.append(problem)
-    else:
-        is_fast = wants_firecracker and settings.firecracker.snapshot_route == "auto"
-        if is_fast:
-            consider(True, lambda: FirecrackerMachine.probe(settings, "pagemap"))
-        consider(wants_firecracker, lambda: FirecrackerMachine.probe(settings, "diff"))
-        consider(wants_qemu and accelerator != "tcg", lambda: QemuMachine.probe(settings, "kvm"))
-    consider(wants_qemu and accelerator != "kvm", lambda: QemuMachine.probe(settings, "tcg"))
-    for machine in (*found.candidates, *found.others):
-        found.others.extend(machine.earlier() if isinstance(machine, QemuMachine) else ())
-    return _with_common_cpu(found, settings)
+    table: list[tuple[Callable[[Settings, Any], Machine], str, bool, bool]] = [
+        # The VMM, its variant, whether to look for it, and whether it may boot guests.
+        (FirecrackerMachine.probe, "pagemap", has_kvm and wants_pagemap, True),
+        (FirecrackerMachine.probe, "diff", has_kvm, wants_firecracker),
+        (QemuMachine.probe, "kvm", has_kvm, wants_qemu and accelerator != "tcg"),
+        (QemuMachine.probe, "tcg", True, wants_qemu and accelerator != "kvm"),
+    ]
+    for probe, variant, is_possible, may_boot in table:
+        if is_possible:
+            found.add(partial(probe, settings, variant), may_boot=may_boot)
+    return found
+
+
+def _has_cpu_template(settings: Settings) -> bool:
+    return bool(settings.firecracker.cpu_template or settings.firecracker.cpu_template_path)
 
 
 def _with_common_cpu(usual: Survey, settings: Settings) -> Survey:
-    """Where one is set, no guest boots on another CPU. The usual machines only restore."""
-    model, wanted = settings.qemu.cpu_model, settings.firecracker
-    has_template = bool(wanted.cpu_template or wanted.cpu_template_path)
-    if not model and not has_template:
-        return usual
-    found = Survey([], [], list(usual.problems))
+    """Give guests the CPU that the settings name. The usual machines then only restore."""
+    model = settings.qemu.cpu_model
+    has_template = _has_cpu_template(settings)
     # A host whose CPU lacks the model must not fall back on emulating it.
-    has_kvm = any(each.platform.accelerator == "kvm" for each in usual.candidates)
-    may_emulate = settings.qemu.accelerator == "tcg" or not has_kvm
-    for machine in (*usual.candidates, *usual.others):
-        is_allowed = may_emulate or machine.platform.accelerator == "kvm"
-        boots = is_allowed and machine in usual.candidates
-        machines = found.candidates if boots else found.others
-        try:
-            if isinstance(machine, FirecrackerMachine):
-                if has_template:
-                    machines.append(machine.with_cpu_template(CpuTemplate.of(wanted)))
-            elif model and machine.is_current:
-                machines.append(machine.with_cpu_model(model))
-        except HostError as error:
-            if boots and str(error) not in found.problems:
-                found.problems.append(str(error))
+    on_kvm = [machine for machine in usual.candidates if machine.platform.accelerator == "kvm"]
+    may_emulate = settings.qemu.accelerator == "tcg" or not on_kvm
+    bootable = usual.candidates if may_emulate else on_kvm
+
+    found = Survey(problems=list(usual.problems))
+    for machine in usual.machines:
+        may_boot = machine in bootable
+        if isinstance(machine, FirecrackerMachine) and has_template:
+            found.add(partial(machine.with_cpu_template, settings.firecracker), may_boot=may_boot)
+        elif isinstance(machine, QemuMachine) and model and machine.is_current:
+            found.add(partial(machine.with_cpu_model, model), may_boot=may_boot)
     if not found.candidates and not (model and has_template):
-        asked = "qemu.cpu_model" if model else "firecracker.cpu_template"
-        found.problems.append(f"with {asked} set, no other VMM or CPU may boot guests")
-    found.others.extend((*usual.candidates, *usual.others))
+        setting = "qemu.cpu_model" if model else "firecracker.cpu_template"
+        found.problems.append(f"with {setting} set, no other VMM or CPU may boot guests")
+    found.others.extend(usual.machines)
     return found
 
 
 def driver_for(machine: Machine, jailer: Jailer, settings: MachineSettings) -> Driver:
+    """Return the driver that runs this machine."""
     if isinstance(machine, FirecrackerMachine):
         return firecracker.FirecrackerDriver(machine, jailer, settings)
     return QemuDriver(machine, jailer, settings)
 
 
 async def adopt(jail: Jail) -> Vm:
-    """Takes charge of a VMM that an earlier server started, and leaves its state as it is."""
-    if (jail.directory / firecracker.CONSOLE).exists():
+    """Take over a VMM that an earlier server started, and leave its state as it is."""
+    if firecracker.API_OPTION in await asyncio.to_thread(jail.process.command_line):
         return await firecracker.FirecrackerVm.adopt(jail)
     return await QemuVm.adopt(jail)
 
 
 class Drivers:
-    """The first boots guests. A snapshot is restored by the first that can."""
+    """This host's drivers. The first boots guests, and the first that can restores a snapshot."""
 
     def __init__(self, drivers: Sequence[Driver]) -> None:
         self._drivers = list(drivers)
 
     @property
     def default(self) -> Driver:
+        """The driver that boots guests."""
         return self._drivers[0]
 
     @property
     def platforms(self) -> list[Platform]:
+        """The platform of each driver."""
         return [driver.platform for driver in self._drivers]
 
     def drop_default(self) -> None:
+        """Remove the first driver, because it has failed its self-test."""
         del self._drivers[0]
 
     def can_restore(self, saved: Platform | None) -> bool:
+        """Tell whether a driver can restore a snapshot that was taken on this platform."""
         return bool(saved and any(driver.platform.can_restore(saved) for driver in self._drivers))
 
     def for_snapshot(self, saved: Platform) -> Driver:
+        """Return the driver that restores such a snapshot, or raise IncompatibleSnapshot."""
         for driver in self._drivers:
             if driver.platform.can_restore(saved):
                 return driver

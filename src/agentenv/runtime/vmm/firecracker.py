@@ -2,7 +2,10 @@
 
 import asyncio
 import contextlib
+import io
 import json
+import os
+from pathlib import Path
 from typing import Self
 
 import aiohttp
@@ -15,7 +18,6 @@ from agentenv.host.jail import Jail, Jailer, Program
 from agentenv.runtime.network.slot import NetworkSlot, replace_taps_of
 from agentenv.runtime.vmm import firecracker_machine as requests
 from agentenv.runtime.vmm import hardware as parts
-from agentenv.runtime.vmm.console import Console
 from agentenv.runtime.vmm.firecracker_machine import FirecrackerMachine, Request
 from agentenv.runtime.vmm.interface import (
     ANSWER_SECONDS,
@@ -29,45 +31,95 @@ from agentenv.runtime.vmm.pagemap import Region, changed_pages, mapped_regions, 
 from agentenv.storage.layers.extents import ExtentTable, make_extents
 from agentenv.tasks import gather_all, undone_on_failure
 
-CONSOLE = "console"
+# No other VMM's command line has this word.
+API_OPTION = "--api-sock"
 
+# Files that Firecracker sees.
 _SOCKET = f"{SCRATCH}/api"
 _DIFF = "diff"
-# Where its memory was mapped at first. Empty if it takes diff snapshots.
+_LOG = "vmm-log"
+# Files in the jail's directory on the host.
+_CONSOLE = "console"
 _REGIONS = "regions"
+
 _POLL_SECONDS = 0.002
-_LARGEST_ANSWER = 16 * 1024
-_LAST_WORDS = 1000
+_MAX_RESPONSE_BYTES = 16 * 1024
+_LOG_TAIL_BYTES = 4096
+_MAX_SUMMARY_CHARACTERS = 1000
+
+# What Firecracker logs when the guest asks for a reset, and when it forces one.
+_CLEAN_EXIT = "] Firecracker exiting successfully. exit_code=0\n"
+_TRIPLE_FAULT = "] Unexpected exit reason on vcpu run: Shutdown\n"
+
+
+class _ConsolePipe:
+    """The guest's console: a named pipe, which outlives the server and takes no disk space."""
+
+    def __init__(self, path: Path) -> None:
+        with contextlib.suppress(FileExistsError):
+            os.mkfifo(path)
+        # For writing too, so that the pipe never ends, and its writer never gets SIGPIPE.
+        self.fd = os.open(path, os.O_RDWR | os.O_NONBLOCK)
+        self._tail = parts.ConsoleTail()
+        asyncio.get_running_loop().add_reader(self.fd, self._read)
+
+    def _read(self) -> None:
+        # The pipe may be empty, or closed.
+        with contextlib.suppress(OSError):
+            self._tail.add(os.read(self.fd, parts.CONSOLE_SIZE))
+
+    def tail(self) -> parts.ConsoleTail:
+        """Return the end of the output, with what is still in the pipe."""
+        self._read()
+        return self._tail
+
+    def close(self) -> None:
+        """Stop reading. A second call does nothing."""
+        if self.fd >= 0:
+            asyncio.get_running_loop().remove_reader(self.fd)
+            os.close(self.fd)
+            self.fd = -1
 
 
 class FirecrackerVm:
+    """A Firecracker process, driven through its HTTP API. It implements `Vm`."""
+
     def __init__(self, jail: Jail) -> None:
         self.jail = jail
-        self._console = Console(jail.directory / CONSOLE)
+        self._console = _ConsolePipe(jail.directory / _CONSOLE)
+        self._log: io.FileIO | None = None
         self._session: aiohttp.ClientSession | None = None
+        # Where the memory file was mapped at first. Empty if the VM takes diff snapshots.
         self._regions: list[Region] = []
-        self._to_proceed = [requests.RESUME]
         self._takes_diffs = False
-        self._once_loaded: list[Request] = []
+        self._after_load: list[Request] = []
+        self._on_resume = [requests.RESUME]
 
     @classmethod
     async def launch(cls, machine: FirecrackerMachine, jail: Jail, slot: NetworkSlot) -> Self:
-        """A process that has no guest yet."""
+        """Start a process that has no guest yet."""
         self = cls(jail)
-        arguments = [str(machine.binary), "--api-sock", _SOCKET, "--level", "Warn"]
-        program = Program(arguments, machine.runtime, (parts.STATE, _DIFF), (), self._console.fd)
+        arguments = [str(machine.binary), API_OPTION, _SOCKET]
+        # By default it logs to the console, where a guest could forge its lines. A clean exit is
+        # logged only at this level. Firecracker limits the rate of lines that a guest can cause.
+        arguments += ["--log-path", _LOG, "--level", "Info", "--show-level"]
+        outputs = parts.STATE, _DIFF, _LOG
+        program = Program(arguments, machine.runtime, outputs, stdout=self._console.fd)
         async with undone_on_failure(self.kill):
             await jail.start(program, slot.namespace)
             await self._wait_for_api()
+            self._open_log()
         return self
 
     @classmethod
     async def adopt(cls, jail: Jail) -> Self:
+        """Take over a process that an earlier server started."""
         self = cls(jail)
-        # One that had no guest yet has no such file, and no record names it.
+        self._open_log()
+        # A process that had no guest yet has no such file, and no record names it.
         with contextlib.suppress(FileNotFoundError, ValueError):
             saved = await asyncio.to_thread((jail.directory / _REGIONS).read_text)
-            self._regions = [Region(*each) for each in json.loads(saved)]
+            self._regions = [Region(*region) for region in json.loads(saved)]
         return self
 
     async def _wait_for_api(self) -> None:
@@ -75,16 +127,15 @@ class FirecrackerVm:
         while not self.jail.process.exited.is_set():
             with contextlib.suppress(OSError):
                 _, writer = await asyncio.open_unix_connection(self.jail.path(_SOCKET))
-                return writer.close()
+                writer.close()
+                return
             if asyncio.get_running_loop().time() > deadline:
                 break
             await asyncio.sleep(_POLL_SECONDS)
         raise VmmError(f"Firecracker did not start: {self.exit_summary()}")
 
-    def exit_summary(self) -> str:
-        return f"{self.jail.process.exit_summary()} {self._console.tail().text()[-_LAST_WORDS:]!r}"
-
-    async def _refusal_of(self, request: Request) -> str | None:
+    async def _try_request(self, request: Request) -> str | None:
+        """Send a request, and return Firecracker's error text, or None on success."""
         self._session = self._session or aiohttp.ClientSession(
             "http://firecracker",
             connector=aiohttp.UnixConnector(str(self.jail.path(_SOCKET))),
@@ -96,29 +147,35 @@ class FirecrackerVm:
             ) as response:
                 if response.status == 204:
                     return None
-                return (await response.content.read(_LARGEST_ANSWER)).decode(errors="replace")
+                return (await response.content.read(_MAX_RESPONSE_BYTES)).decode(errors="replace")
         except (aiohttp.ClientError, OSError) as error:
             ended = await self.jail.process.ends_soon()
             cause = self.exit_summary() if ended else repr(error)
             raise VmmError(f"Firecracker failed at {request.path}: {cause}") from error
 
-    async def send(self, *each: Request) -> None:
-        for request in each:
-            if (refusal := await self._refusal_of(request)) is not None:
-                raise VmmError(f"Firecracker refused {request.path}: {refusal}")
+    async def send(self, *batch: Request) -> None:
+        """Send the requests in order, and raise VmmError at the first that fails."""
+        for request in batch:
+            fault = await self._try_request(request)
+            if fault is not None:
+                raise VmmError(f"Firecracker refused {request.path}: {fault}")
 
-    async def boot(self, configuration: list[Request], once_started: list[Request]) -> None:
+    async def boot(self, configuration: list[Request], after_start: list[Request]) -> None:
+        """Configure a guest, which boots at the first `resume`."""
         await self.send(*configuration)
-        await self._remember([])
-        self._to_proceed = [requests.START, *once_started]
+        await self._save_regions([])
+        self._on_resume = [requests.START, *after_start]
 
-    def stage(self, once_loaded: list[Request], *, takes_diffs: bool) -> None:
-        self._once_loaded, self._takes_diffs = once_loaded, takes_diffs
+    def stage(self, after_load: list[Request], *, takes_diffs: bool) -> None:
+        """Note how to load a snapshot. Firecracker can do none of that ahead."""
+        self._after_load = after_load
+        self._takes_diffs = takes_diffs
 
     async def load(self, state: bytes, overlay: Overlay | None = None) -> None:
+        """Load the device state, and then let `overlay` write over the mapped memory."""
         await self.jail.write(parts.STATE, state)
         load = requests.load_request(track_dirty_pages=self._takes_diffs)
-        await self.send(load, *self._once_loaded)
+        await self.send(load, *self._after_load)
         regions = []
         if not self._takes_diffs:
             # Before it runs: its balloon cuts holes in the mapping.
@@ -127,9 +184,10 @@ class FirecrackerVm:
                 raise VmmError("Firecracker has not mapped the memory file")
         if overlay:
             await overlay(without(regions, requests.OWN_MEMORY))
-        await self._remember(regions)
+        await self._save_regions(regions)
 
-    async def _remember(self, regions: list[Region]) -> None:
+    async def _save_regions(self, regions: list[Region]) -> None:
+        """Keep the regions, also in a file for a server that adopts this VM."""
         self._regions = regions
         try:
             await asyncio.to_thread(
@@ -139,68 +197,106 @@ class FirecrackerVm:
             raise VmmError(f"cannot note where Firecracker's memory is: {error}") from error
 
     async def stop(self) -> None:
+        """Stop the vCPUs."""
         await self.send(requests.PAUSE)
 
     async def resume(self) -> None:
-        sent, self._to_proceed = self._to_proceed, [requests.RESUME]
-        await self.send(*sent)
+        """Run the vCPUs."""
+        batch, self._on_resume = self._on_resume, [requests.RESUME]
+        await self.send(*batch)
         self.jail.withdraw_if_device(parts.DISK)
 
     async def save_state(self) -> bytes:
+        """Return the device state of the stopped VM."""
         if not self._regions:
             # Each diff goes into the same file, which thus has every change since the start.
             await self.send(requests.save_request("Diff", _DIFF))
             return await read_state(self.jail.path(parts.STATE))
         # Firecracker has no way to save without memory. But it completes the state file before it
         # opens the memory file, and here that is a directory. The self-test proves the order.
-        refusal = await self._refusal_of(requests.save_request("Full", SCRATCH))
-        if not refusal or "memory backing file" not in refusal or "os error 21" not in refusal:
-            raise VmmError(f"Firecracker did not save its state alone: {refusal}")
+        fault = await self._try_request(requests.save_request("Full", SCRATCH))
+        if not fault or "memory backing file" not in fault or "os error 21" not in fault:
+            raise VmmError(f"Firecracker did not save its state alone: {fault}")
         return await read_state(self.jail.path(parts.STATE))
 
-    def _diff(self) -> ExtentTable:
+    async def changed_memory(self) -> ExtentTable:
+        """List the changed pages, from the process's page map or the diff file."""
+        if not self._regions:
+            return await asyncio.to_thread(self._read_diff)
+        pid = self.jail.process.pid
+        return await asyncio.to_thread(changed_pages, pid, parts.MEMORY, self._regions)
+
+    def _read_diff(self) -> ExtentTable:
         try:
             with open(self.jail.path(_DIFF), "rb", buffering=0) as diff:
                 ranges = list(allocated_ranges(diff.fileno()))
         except OSError as error:
             raise VmmError(f"cannot read Firecracker's diff: {error}") from error
-        starts, lengths = [start for start, _ in ranges], [end - start for start, end in ranges]
+        starts = [start for start, _ in ranges]
+        lengths = [end - start for start, end in ranges]
         return ExtentTable((str(self.jail.path(_DIFF)),), make_extents(starts, lengths, 0, starts))
 
-    async def changed_memory(self) -> ExtentTable:
-        if not self._regions:
-            return await asyncio.to_thread(self._diff)
-        pid = self.jail.process.pid
-        return await asyncio.to_thread(changed_pages, pid, parts.MEMORY, self._regions)
-
     async def release_network(self) -> None:
-        # It cannot let go of a tap.
+        """Replace the slot's taps, because Firecracker cannot close one."""
         await replace_taps_of(self.jail.process.pid)
 
     async def wait_for_stop(self) -> StopReason:
+        """Wait for the process to end, which it also does when its guest reboots or panics."""
         await self.jail.process.exited.wait()
-        console = self._console.tail().text()
-        if "Kernel panic" in console:
-            return StopReason.GUEST_PANICKED
-        return (
-            StopReason.GUEST_SHUT_DOWN if self.jail.process.status == 0 else StopReason.VMM_EXITED
-        )
+        if not self._guest_ended_itself():
+            return StopReason.VMM_EXITED
+        return parts.how_guest_ended(await self.console())
+
+    def _guest_ended_itself(self) -> bool:
+        """Decide from what only the VMM can have written: its exit status and its log."""
+        status = self.jail.process.status
+        if status is not None and status <= 0:
+            return status == 0
+        # An adopted process is not our child, so its status is unknown.
+        log = self._log_tail()
+        return log.endswith(_CLEAN_EXIT) or _TRIPLE_FAULT in log
 
     async def console(self) -> str:
+        """Return the end of what the guest has printed."""
         return self._console.tail().text()
 
     async def read_console(self) -> str:
-        return self._console.tail().news()
+        """Return what the guest has printed since the last call."""
+        return self._console.tail().take_unread()
+
+    def exit_summary(self) -> str:
+        """Say how the process ended, with the last warnings and errors that it logged."""
+        # The first line may be cut.
+        problems = [line for line in self._log_tail().splitlines()[1:] if ":INFO] " not in line]
+        logged = "\n".join(problems)[-_MAX_SUMMARY_CHARACTERS:]
+        summary = self.jail.process.exit_summary()
+        return f"{summary} {logged!r}" if logged else summary
+
+    def _open_log(self) -> None:
+        """Open the log now: the jail's files vanish with the process, unless they are open."""
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            self._log = io.FileIO(self.jail.path(_LOG))
+
+    def _log_tail(self) -> str:
+        if not self._log or self._log.closed:
+            return ""
+        self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
+        return self._log.read(_LOG_TAIL_BYTES).decode(errors="replace")
 
     async def kill(self) -> None:
+        """End the process and remove its jail."""
         self._console.close()
+        if self._log:
+            self._log.close()
         await self.jail.destroy()
         if self._session:
             await self._session.close()
 
 
 class FirecrackerDriver:
-    max_vcpus = requests.MOST_VCPUS
+    """The `Driver` that starts Firecracker VMs."""
+
+    max_vcpus = requests.MAX_VCPUS
     passes_on_io_errors = True
 
     def __init__(
@@ -213,9 +309,28 @@ class FirecrackerDriver:
         self._limit = requests.limit_request(settings.disk_rate_limit)
 
     async def start_empty(self, slot: NetworkSlot) -> FirecrackerVm:
+        """Start a process in a new jail, ahead of its guest."""
         return await FirecrackerVm.launch(self.machine, await self._jailer.create(), slot)
 
-    async def _fitted(self, hardware: Hardware, files: dict[str, BindMount]) -> FirecrackerVm:
+    async def boot(self, hardware: Hardware, files: BootFiles) -> FirecrackerVm:
+        """Prepare a VM that boots the kernel when it is resumed."""
+        vm = await self._launch(hardware, parts.boot_files(files))
+        async with undone_on_failure(vm.kill):
+            # Its memory is anonymous, so only a diff can find what it holds.
+            setup = requests.boot_requests(hardware.size, files.arguments, track_dirty_pages=True)
+            if template := self.machine.cpu_template:
+                setup.append(template.request)
+            await vm.boot(setup, [self._limit])
+        return vm
+
+    async def stage(self, hardware: Hardware) -> FirecrackerVm:
+        """Prepare a VM that waits for a snapshot's device state."""
+        vm = await self._launch(hardware, {})
+        vm.stage([self._limit], takes_diffs=self.machine.route == "diff")
+        return vm
+
+    async def _launch(self, hardware: Hardware, files: dict[str, BindMount]) -> FirecrackerVm:
+        """Give a VM its files and limits, and start it first unless it was started ahead."""
         vm = hardware.empty or await self.start_empty(hardware.slot)
         assert isinstance(vm, FirecrackerVm)
         async with undone_on_failure(vm.kill):
@@ -223,19 +338,4 @@ class FirecrackerDriver:
                 vm.jail.limit(parts.limits(hardware.size)),
                 vm.jail.share(parts.storage(hardware) | files),
             )
-        return vm
-
-    async def boot(self, hardware: Hardware, files: BootFiles) -> FirecrackerVm:
-        vm = await self._fitted(hardware, parts.boot_files(files))
-        async with undone_on_failure(vm.kill):
-            # Its memory is anonymous, so only a diff can find what it holds.
-            asked = requests.boot_requests(hardware.size, files.arguments, track_dirty_pages=True)
-            if template := self.machine.cpu_template:
-                asked.append(template.request)
-            await vm.boot(asked, [self._limit])
-        return vm
-
-    async def stage(self, hardware: Hardware) -> FirecrackerVm:
-        vm = await self._fitted(hardware, {})
-        vm.stage([self._limit], takes_diffs=self.machine.route == "diff")
         return vm

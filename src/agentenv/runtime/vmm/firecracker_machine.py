@@ -17,10 +17,10 @@ from agentenv.runtime.vmm import hardware
 from agentenv.storage.snapshots.manifest import MachineSize, Platform
 
 RELEASE = "v1.16.1"
-MOST_VCPUS = 32
+MAX_VCPUS = 32
 
-_HARDWARE = 1
-_OLDEST = (1, 16)
+_HARDWARE_VERSION = 1
+_MIN_VERSION = (1, 16)
 _REFILLS_PER_SECOND = 10
 # Where a load writes the guest's new generation ID and clock, on x86-64. Guests only read it.
 OWN_MEMORY = range(0xA0000, 0xE0000)
@@ -30,6 +30,8 @@ Route = Literal["pagemap", "diff"]
 
 
 class Request(NamedTuple):
+    """A request to Firecracker's API."""
+
     method: str
     path: str
     body: dict[str, Any]
@@ -41,16 +43,20 @@ RESUME = Request("PATCH", "/vm", {"state": "Resumed"})
 
 
 def downloaded_binary(settings: Settings) -> Path:
+    """Return where `aenv setup` puts Firecracker."""
     return settings.deps_path / f"firecracker-{RELEASE}-{settings.machine.architecture}"
 
 
 class CpuTemplate(NamedTuple):
+    """A CPU that Firecracker shows to guests in place of the host's."""
+
     name: str
-    # For before a boot. A snapshot's state has the result in it.
+    # Sent before a boot. A snapshot's state already has the result.
     request: Request
 
     @classmethod
     def of(cls, settings: FirecrackerSettings) -> Self:
+        """Return the template that the settings name. A custom one is named by its content."""
         if name := settings.cpu_template:
             return cls(name, Request("PATCH", "/machine-config", {"cpu_template": name}))
         path = settings.cpu_template_path
@@ -67,6 +73,8 @@ class CpuTemplate(NamedTuple):
 
 @dataclass(frozen=True)
 class FirecrackerMachine:
+    """A Firecracker binary, and the way that it is run."""
+
     binary: Path
     platform: Platform
     runtime: dict[str, BindMount]
@@ -75,19 +83,20 @@ class FirecrackerMachine:
 
     @classmethod
     def probe(cls, settings: Settings, route: Route) -> Self:
+        """Find the binary and check its version, or raise HostError. It blocks."""
         binary = settings.firecracker.binary_path or downloaded_binary(settings)
         if not binary.exists():
             raise HostError(
                 f"{binary} is missing; run `aenv setup`, or set firecracker.binary_path"
             )
         found = re.search(r"Firecracker v((\d+)\.(\d+)\S*)", probes.output_of(binary, "--version"))
-        if not found or (int(found[2]), int(found[3])) < _OLDEST:
+        if not found or (int(found[2]), int(found[3])) < _MIN_VERSION:
             has = f"is Firecracker {found[1]}" if found else "is not Firecracker"
             raise HostError(f"{binary} {has}; set firecracker.binary_path to 1.16 or later")
         platform = Platform(
             vmm="firecracker",
             version=found[1],
-            hardware=_HARDWARE,
+            hardware=_HARDWARE_VERSION,
             architecture=settings.machine.architecture,
             accelerator="kvm",
             cpu=hardware.host_cpu(),
@@ -99,9 +108,13 @@ class FirecrackerMachine:
             runtime["/sys/devices/system/cpu"] = BindMount(Path("/sys/devices/system/cpu"))
         return cls(binary, platform, runtime, route)
 
-    def with_cpu_template(self, template: CpuTemplate) -> Self:
-        """Firecracker refuses to boot with one of its own that is not for this host, which so
-        fails the self-test."""
+    def with_cpu_template(self, settings: FirecrackerSettings) -> Self:
+        """Return this machine with the CPU template that the settings name.
+
+        Firecracker refuses to boot with a built-in template that does not suit the host, so such a
+        machine fails its self-test.
+        """
+        template = CpuTemplate.of(settings)
         platform = self.platform.model_copy(update={"cpu": hardware.common_cpu(template.name)})
         return replace(self, platform=platform, cpu_template=template)
 
@@ -112,18 +125,25 @@ class FirecrackerMachine:
 
     @property
     def supports_overlays(self) -> bool:
-        """Its memory is mapped only by the load, which must therefore read none of it. That is
-        known of this series. On arm64, KVM reads the interrupt controller's tables."""
+        """Whether a snapshot's pages may be written over the memory after the load.
+
+        The memory is mapped only by the load, which must therefore read none of it. That is known
+        of 1.16. On arm64, KVM reads the interrupt controller's tables.
+        """
         is_known = self.platform.version.startswith("1.16.")
         return is_known and self.route == "pagemap" and self.platform.architecture == "x86_64"
 
     @property
     def has_own_filter(self) -> bool:
-        """Only builds for musl have one, and only they need no library."""
-        return not any(shared.path.name == "ld.so.cache" for shared in self.runtime.values())
+        """Whether the binary has a seccomp filter of its own.
+
+        Only builds for musl have one, and only they need no shared library.
+        """
+        return not any(mount.path.name == "ld.so.cache" for mount in self.runtime.values())
 
 
 def boot_requests(size: MachineSize, extra: str = "", *, track_dirty_pages: bool) -> list[Request]:
+    """Return the requests that configure a guest. `extra` goes on the kernel's command line."""
     machine = {"vcpu_count": size.vcpus, "mem_size_mib": size.memory_mib}
     source = {
         "kernel_image_path": hardware.KERNEL,
@@ -148,18 +168,23 @@ def boot_requests(size: MachineSize, extra: str = "", *, track_dirty_pages: bool
 
 
 def load_request(*, track_dirty_pages: bool) -> Request:
+    """Return the request that loads a snapshot and leaves it stopped."""
     memory = {"backend_type": "File", "backend_path": hardware.MEMORY}
     body = {"snapshot_path": hardware.STATE, "mem_backend": memory, "resume_vm": False}
     return Request("PUT", "/snapshot/load", body | {"track_dirty_pages": track_dirty_pages})
 
 
 def save_request(kind: Literal["Full", "Diff"], memory: str) -> Request:
+    """Return the request that saves a snapshot, with its memory in the file `memory`."""
     body = {"snapshot_type": kind, "snapshot_path": hardware.STATE, "mem_file_path": memory}
     return Request("PUT", "/snapshot/create", body)
 
 
 def limit_request(limit: DiskRateLimit) -> Request:
-    """A bucket of size 0 is no limit, and takes away the one that a snapshot was saved with."""
+    """Return the request that sets the disk's rate limit.
+
+    A bucket of size 0 is no limit, and removes the one that a snapshot was saved with.
+    """
 
     def bucket(rate: int) -> dict[str, int]:
         size = -(-rate // _REFILLS_PER_SECOND)

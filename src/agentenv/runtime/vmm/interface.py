@@ -14,7 +14,7 @@ from agentenv.runtime.vmm.pagemap import Region
 from agentenv.storage.layers.extents import ExtentTable
 from agentenv.storage.snapshots.manifest import MachineSize, Platform
 
-_LARGEST_STATE = 64 << 20
+_MAX_STATE_BYTES = 64 << 20
 
 ANSWER_SECONDS = 120
 
@@ -24,6 +24,8 @@ Overlay = Callable[[Sequence[Region]], Awaitable[None]]
 
 @dataclass(frozen=True)
 class Hardware:
+    """What a VM is made of."""
+
     size: MachineSize
     slot: NetworkSlot
     # Mapped privately: the VMM's own pages then hold every change.
@@ -36,6 +38,8 @@ class Hardware:
 
 @dataclass(frozen=True)
 class BootFiles:
+    """What a VM boots."""
+
     kernel: Path
     initramfs: Path
     # For the kernel, after the driver's own.
@@ -43,13 +47,13 @@ class BootFiles:
 
 
 class StopReason(Enum):
-    """Why a VM stopped by itself."""
+    """The reason why a VM stopped by itself."""
 
     VMM_EXITED = auto()
     GUEST_SHUT_DOWN = auto()
     GUEST_PANICKED = auto()
     STORAGE_FAILED = auto()
-    # The write is tried again on `proceed`, and the guest never sees an error.
+    # The write is tried again on `resume`, and the guest never sees an error.
     STORAGE_FULL = auto()
 
 
@@ -59,41 +63,44 @@ class Vm(Protocol):
     jail: Jail
 
     async def load(self, state: bytes, overlay: Overlay | None = None) -> None:
-        """Makes a staged VM a snapshot's guest, stopped."""
+        """Load a snapshot's device state into a staged VM, which stays stopped."""
 
     async def stop(self) -> None:
-        """Stops the vCPUs."""
+        """Stop the vCPUs."""
 
     async def resume(self) -> None:
-        """Runs the vCPUs. Harmless if they are running."""
+        """Run the vCPUs. This is harmless if they are running."""
 
     async def save_state(self) -> bytes:
-        """Everything but memory and disks, of a stopped VM. Afterwards no I/O is under way."""
+        """Return a stopped VM's state, without memory and disks. No I/O is left under way."""
 
     async def changed_memory(self) -> ExtentTable:
-        """After `save_state`: every page that may differ from the memory file. The table holds
-        until the VM runs or is killed."""
+        """List every page that may differ from the memory file.
+
+        Call it after `save_state`. The table is valid until the VM runs or is killed.
+        """
 
     async def release_network(self) -> None:
-        """Lets another VMM take over the slot. This VM never runs again."""
+        """Let another VMM take over the network slot. This VM never runs again."""
 
-    async def wait_for_stop(self) -> StopReason: ...
+    async def wait_for_stop(self) -> StopReason:
+        """Wait until the VM stops by itself, and say why."""
 
     async def console(self) -> str:
-        """The end of what the guest printed, for explaining a failure."""
+        """Return the end of what the guest has printed, to explain a failure."""
 
     async def read_console(self) -> str:
-        """What it has printed since the last call, or the end of that."""
+        """Return what the guest has printed since the last call, or the end of that."""
 
     def exit_summary(self) -> str:
-        """How the process ended."""
+        """Say how the process ended."""
 
     async def kill(self) -> None:
-        """Ends the process and removes its directory."""
+        """End the process and remove its directory."""
 
 
 class Driver(Protocol):
-    """A VM that it returns does not run until `proceed`."""
+    """A way to start VMs of one platform. A VM does not run until it is resumed."""
 
     platform: Platform
     max_vcpus: int
@@ -102,25 +109,26 @@ class Driver(Protocol):
     supports_overlays: bool
 
     async def start_empty(self, slot: NetworkSlot) -> Vm | None:
-        """None unless the VMM can start before it knows anything of its guest."""
+        """Start a VMM that knows nothing of its guest yet, or return None if it cannot."""
 
-    async def boot(self, hardware: Hardware, files: BootFiles) -> Vm: ...
+    async def boot(self, hardware: Hardware, files: BootFiles) -> Vm:
+        """Prepare a VM that boots the kernel when it is resumed."""
 
     async def stage(self, hardware: Hardware) -> Vm:
-        """Does all of a restore that needs no device state. The disk's content may yet change."""
+        """Do all of a restore that needs no device state. The disk's content may still change."""
 
 
 async def read_state(path: Path) -> bytes:
-    """Of a file that a VMM wrote."""
+    """Read the device state that a VMM has saved, and refuse an impossible size."""
 
     def read() -> bytes:
         with open(path, "rb") as file:
-            return file.read(_LARGEST_STATE + 1)
+            return file.read(_MAX_STATE_BYTES + 1)
 
     try:
         state = await asyncio.to_thread(read)
     except OSError as error:
         raise VmmError(f"cannot read the VMM's state: {error}") from error
-    if not 0 < len(state) <= _LARGEST_STATE:
+    if not 0 < len(state) <= _MAX_STATE_BYTES:
         raise VmmError("the VMM's state is empty, or impossibly large")
     return state

@@ -24,13 +24,15 @@ _PRESENT, _SWAPPED, _FILE_PAGE = 0x80, 0x40, 0x20
 
 
 class Region(NamedTuple):
+    """A range of a file, and the address at which a process has mapped it."""
+
     offset: int
     address: int
     length: int
 
 
 @contextlib.contextmanager
-def _translating() -> Iterator[None]:
+def _as_vmm_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -38,9 +40,9 @@ def _translating() -> Iterator[None]:
 
 
 def mapped_regions(pid: int, name: str) -> list[Region]:
-    """Blocks. Where the file of that name is mapped now."""
+    """Find where a process has mapped the file of this name. It blocks."""
     regions = []
-    with _translating():
+    with _as_vmm_errors():
         lines = Path(f"/proc/{pid}/maps").read_text(errors="replace").splitlines()
     for line in lines:
         if line.removesuffix(" (deleted)").endswith(f"/{name}"):
@@ -51,6 +53,7 @@ def mapped_regions(pid: int, name: str) -> list[Region]:
 
 
 def without(regions: Sequence[Region], offsets: range) -> list[Region]:
+    """Return the regions with a range of file offsets cut out."""
     pieces = []
     for offset, address, length in regions:
         after = max(offset, offsets.stop)
@@ -73,20 +76,22 @@ def _private_runs(pagemap: int, region: Region) -> Extents:
 
 
 def _unmapped(mapped: Sequence[Region], size: int) -> Extents:
-    starts = np.array([0, *(each.offset + each.length for each in mapped)])
-    lengths = np.array([*(each.offset for each in mapped), size]) - starts
+    starts = np.array([0, *(region.offset + region.length for region in mapped)])
+    lengths = np.array([*(region.offset for region in mapped), size]) - starts
     return make_extents(starts[lengths > 0], lengths[lengths > 0], ZERO, 0)
 
 
 def changed_pages(pid: int, name: str, regions: Sequence[Region] | None = None) -> ExtentTable:
-    """Blocks. The table reads from the process itself, so it holds only while that is stopped.
+    """List the pages that a stopped process has changed in its mapping of a file. It blocks.
 
-    `regions` is where the file was mapped at first, for a VMM that puts anonymous memory in the
-    place of what its guest frees."""
+    The table reads from the process itself, so it is valid only while that is stopped. `regions` is
+    where the file was mapped at first, for a VMM that replaces what its guest frees with anonymous
+    memory.
+    """
     mapped = mapped_regions(pid, name)
     if not (regions := regions or mapped):
         raise VmmError("the VMM has no memory file mapped")
-    with _translating(), open(f"/proc/{pid}/pagemap", "rb", buffering=0) as pagemap:
-        runs = [no_extents(), *(_private_runs(pagemap.fileno(), each) for each in regions)]
+    with _as_vmm_errors(), open(f"/proc/{pid}/pagemap", "rb", buffering=0) as pagemap:
+        runs = [no_extents(), *(_private_runs(pagemap.fileno(), region) for region in regions)]
     freed = ExtentTable((), _unmapped(mapped, regions[-1].offset + regions[-1].length))
     return stack([freed, ExtentTable((f"/proc/{pid}/mem",), np.concatenate(runs))])

@@ -20,7 +20,6 @@ from agentenv.host.jail import Jail, Jailer, Program
 from agentenv.host.processes import connect_to, listen_at
 from agentenv.runtime.network.slot import CARDS, NetworkSlot
 from agentenv.runtime.vmm import hardware as parts
-from agentenv.runtime.vmm.console import Tail
 from agentenv.runtime.vmm.interface import (
     ANSWER_SECONDS,
     BootFiles,
@@ -35,35 +34,41 @@ from agentenv.storage.layers.extents import ExtentTable
 from agentenv.tasks import cancel, gather_all, undone_on_failure
 
 _SOCKET = "qmp"
-_CONSOLE_PIECE = 16384
-_TROUBLES = ("SHUTDOWN", "BLOCK_IO_ERROR")
+_CONSOLE_CHUNK_BYTES = 16384
+_STOP_EVENTS = ("SHUTDOWN", "BLOCK_IO_ERROR")
 
 
 class _Monitor(QMPClient):
+    """A QMP client that listens only for the events that the driver needs."""
+
     def __init__(self) -> None:
         super().__init__()
-        self.troubles = EventListener(_TROUBLES)
+        self.stops = EventListener(_STOP_EVENTS)
         self.migration = EventListener("MIGRATION")
-        self.register_listener(self.troubles)
+        self.register_listener(self.stops)
         self.register_listener(self.migration)
         # The default listener would keep every event for as long as the VM lives.
         self.events.event_filter = lambda _: False
 
 
 class QemuVm:
+    """A QEMU process, driven through QMP. It implements `Vm`."""
+
     def __init__(self, jail: Jail) -> None:
         self.jail = jail
         self._monitor = _Monitor()
-        self._console = Tail()
+        self._console = parts.ConsoleTail()
         self._socket: socket.socket
         # While it is staged: the file that it will load, and where its memory is.
         self._state: io.FileIO | None = None
         self._regions: list[Region] = []
+        self._guest_ended_before_adoption = False
 
     @classmethod
     async def launch(
         cls, arguments: Sequence[str], files: Mapping[str, BindMount], jail: Jail, slot: NetworkSlot
     ) -> Self:
+        """Start a process whose vCPUs are stopped, and connect to its monitor."""
         self = cls(jail)
         async with undone_on_failure(self.kill):
             with contextlib.ExitStack() as stack:
@@ -85,25 +90,17 @@ class QemuVm:
 
     @classmethod
     async def adopt(cls, jail: Jail) -> Self:
+        """Take over a process that an earlier server started."""
         self = cls(jail)
         await self._connect()
+        # An event that no server was connected to hear is lost, but the state remains.
+        state = await self.execute("query-status")
+        self._guest_ended_before_adoption = state["status"] == "shutdown"
         return self
 
-    @contextlib.asynccontextmanager
-    async def _talking(self, about: str) -> AsyncIterator[None]:
-        try:
-            async with asyncio.timeout(ANSWER_SECONDS):
-                yield
-        except (QMPError, OSError) as error:
-            cause = self.exit_summary() if await self.jail.process.ends_soon() else repr(error)
-            raise VmmError(f"QEMU failed at {about}: {cause}") from error
-
-    def exit_summary(self) -> str:
-        return self.jail.process.exit_summary()
-
     async def _connect(self) -> None:
-        async with self._talking("start-up"):
-            # Now and then it muddles a connection that comes while it sets its monitor up.
+        async with self._as_vmm_errors("start-up"):
+            # QEMU sometimes garbles a connection that comes while it sets up its monitor.
             try:
                 await self._dial()
             except ConnectError:
@@ -115,13 +112,24 @@ class QemuVm:
         self._socket = connect_to(self.jail.directory / _SOCKET)
         await self._monitor.connect(self._socket)
 
+    @contextlib.asynccontextmanager
+    async def _as_vmm_errors(self, action: str) -> AsyncIterator[None]:
+        """Limit the body's time, and turn the monitor's errors into VmmError."""
+        try:
+            async with asyncio.timeout(ANSWER_SECONDS):
+                yield
+        except (QMPError, OSError) as error:
+            cause = self.exit_summary() if await self.jail.process.ends_soon() else repr(error)
+            raise VmmError(f"QEMU failed at {action}: {cause}") from error
+
     async def execute(self, command: str, **arguments: object) -> Any:
+        """Run a QMP command and return its result."""
         with failpoints.step(f"qemu.{command}"):
-            async with self._talking(command):
+            async with self._as_vmm_errors(command):
                 return await self._monitor.execute(command, arguments)
 
-    async def _event(self, listener: EventListener) -> Any:
-        """The next event, or None if the process ends first."""
+    async def _next_event(self, listener: EventListener) -> Any:
+        """Return the next event, or None if the process ends first."""
         event = asyncio.create_task(listener.get())
         exited = asyncio.create_task(self.jail.process.exited.wait())
         try:
@@ -131,19 +139,32 @@ class QemuVm:
             await cancel(event, exited)
 
     async def give(self, fd: int) -> None:
-        """An open file for the next migration."""
+        """Pass QEMU the open file that the next migration reads or writes."""
         events = [{"capability": "events", "state": True}]
         await self.execute("migrate-set-capabilities", capabilities=events)
-        async with self._talking("getfd"):
+        async with self._as_vmm_errors("getfd"):
             socket.send_fds(self._socket, [b" "], [fd])
         await self.execute("getfd", fdname=parts.STATE)
 
+    async def migrate(self, command: str) -> None:
+        """Run `migrate` or `migrate-incoming` to its end."""
+        await self.execute(command, uri=f"fd:{parts.STATE}")
+        async with self._as_vmm_errors(command):
+            while event := await self._next_event(self._monitor.migration):
+                if event["data"]["status"] == "completed":
+                    return
+                if event["data"]["status"] == "failed":
+                    break
+            raise QMPError("the migration failed")
+
     async def stage(self) -> None:
+        """Pass QEMU an empty file for the device state, and find where its memory is."""
         self._state = io.FileIO(os.memfd_create("state"), "r+")
         await self.give(self._state.fileno())
         self._regions = await asyncio.to_thread(mapped_regions, self.jail.process.pid, parts.MEMORY)
 
     async def load(self, state: bytes, overlay: Overlay | None = None) -> None:
+        """Let `overlay` write over the mapped memory, and then load the device state."""
         assert self._state
         with self._state:
             os.pwrite(self._state.fileno(), state, 0)
@@ -154,69 +175,72 @@ class QemuVm:
             await overlay(self._regions)
         await self.migrate("migrate-incoming")
 
-    async def migrate(self, command: str) -> None:
-        """Runs `migrate` or `migrate-incoming` to its end."""
-        await self.execute(command, uri=f"fd:{parts.STATE}")
-        async with self._talking(command):
-            while event := await self._event(self._monitor.migration):
-                if event["data"]["status"] == "completed":
-                    return
-                if event["data"]["status"] == "failed":
-                    break
-            raise QMPError("the migration failed")
-
     async def stop(self) -> None:
+        """Stop the vCPUs."""
         await self.execute("stop")
 
     async def resume(self) -> None:
-        await self.execute("cont")
+        """Run the vCPUs."""
+        # QEMU would refuse, which would look like its own failure. `wait_for_stop` tells the truth.
+        if not self._guest_ended_before_adoption:
+            await self.execute("cont")
 
     async def save_state(self) -> bytes:
+        """Return the device state of the stopped VM."""
         # Despite its name, this needs no Xen. It is the one command that saves without RAM.
         await self.execute("xen-save-devices-state", filename=parts.STATE, live=False)
         return await read_state(self.jail.path(parts.STATE))
 
     async def changed_memory(self) -> ExtentTable:
+        """List the changed pages, from the process's page map."""
         return await asyncio.to_thread(changed_pages, self.jail.process.pid, parts.MEMORY)
 
     async def release_network(self) -> None:
-        # Later versions go on holding them, until `open_taps` replaces them.
+        """Detach the guest's cards from the slot's taps."""
+        # Later versions of QEMU keep the taps open, until `open_taps` replaces them.
         await gather_all(*(self.execute("netdev_del", id=card.tap) for card in CARDS))
 
     async def wait_for_stop(self) -> StopReason:
-        event = await self._event(self._monitor.troubles)
+        """Wait for the guest to end, for its disk to fail, or for the process to end."""
+        if self._guest_ended_before_adoption:
+            return parts.how_guest_ended(await self.console())
+        event = await self._next_event(self._monitor.stops)
         if event is None:
             return StopReason.VMM_EXITED
         if event["event"] == "BLOCK_IO_ERROR":
-            return (
-                StopReason.STORAGE_FULL
-                if event["data"].get("nospace")
-                else StopReason.STORAGE_FAILED
-            )
+            is_full = event["data"].get("nospace")
+            return StopReason.STORAGE_FULL if is_full else StopReason.STORAGE_FAILED
         if not event["data"].get("guest"):
             return StopReason.VMM_EXITED
-        panicked = "Kernel panic" in await self.console()
-        return StopReason.GUEST_PANICKED if panicked else StopReason.GUEST_SHUT_DOWN
-
-    async def _tail(self) -> Tail:
-        # In pieces: the monitor's client refuses long lines. Each can be read only once.
-        with contextlib.suppress(VmmError):
-            for _ in range(parts.CONSOLE_SIZE // _CONSOLE_PIECE):
-                piece = await self.execute(
-                    "ringbuf-read", device="console", size=_CONSOLE_PIECE, format="base64"
-                )
-                if not piece:
-                    break
-                self._console.add(base64.b64decode(piece))
-        return self._console
+        return parts.how_guest_ended(await self.console())
 
     async def console(self) -> str:
-        return (await self._tail()).text()
+        """Return the end of what the guest has printed."""
+        return (await self._console_tail()).text()
 
     async def read_console(self) -> str:
-        return (await self._tail()).news()
+        """Return what the guest has printed since the last call."""
+        return (await self._console_tail()).take_unread()
+
+    def exit_summary(self) -> str:
+        """Say how the process ended, with the end of its log."""
+        return self.jail.process.exit_summary()
+
+    async def _console_tail(self) -> parts.ConsoleTail:
+        # In chunks, because the monitor's client refuses long lines. Each can be read only once,
+        # and a QEMU that has ended has no more.
+        with contextlib.suppress(VmmError):
+            for _ in range(parts.CONSOLE_SIZE // _CONSOLE_CHUNK_BYTES):
+                chunk = await self.execute(
+                    "ringbuf-read", device="console", size=_CONSOLE_CHUNK_BYTES, format="base64"
+                )
+                if not chunk:
+                    break
+                self._console.add(base64.b64decode(chunk))
+        return self._console
 
     async def kill(self) -> None:
+        """End the process and remove its jail."""
         if self._state:
             self._state.close()
         await self.jail.destroy()
@@ -226,6 +250,8 @@ class QemuVm:
 
 
 class QemuDriver:
+    """The `Driver` that starts QEMU VMs."""
+
     max_vcpus = MOST_VCPUS
     passes_on_io_errors = False
     supports_overlays = True
@@ -234,29 +260,32 @@ class QemuDriver:
         self.machine = machine
         self.platform = machine.platform
         self._jailer = jailer
-        self._settings = settings
-
-    async def _launch(
-        self, hardware: Hardware, arguments: list[str], files: dict[str, BindMount]
-    ) -> QemuVm:
-        machine, settings = self.machine, self._settings
-        is_direct = await asyncio.to_thread(hardware.disk.is_block_device)
-        arguments[:0] = machine.arguments(hardware.size, settings.disk_rate_limit, direct=is_direct)
-        files |= machine.runtime | parts.storage(hardware)
-        vm = await QemuVm.launch(arguments, files, await self._jailer.create(), hardware.slot)
-        async with undone_on_failure(vm.kill):
-            await vm.jail.limit(parts.limits(hardware.size))
-        return vm
+        self._limit = settings.disk_rate_limit
 
     async def start_empty(self, slot: NetworkSlot) -> None:
-        """QEMU needs its guest's size and files from the start."""
+        """Return None, because QEMU needs its guest's size and files from the start."""
 
     async def boot(self, hardware: Hardware, files: BootFiles) -> QemuVm:
+        """Prepare a VM that boots the kernel when it is resumed."""
         arguments = self.machine.boot_arguments(files.arguments)
         return await self._launch(hardware, arguments, parts.boot_files(files))
 
     async def stage(self, hardware: Hardware) -> QemuVm:
+        """Prepare a VM that waits for a snapshot's device state."""
         vm = await self._launch(hardware, ["-incoming", "defer"], {})
         async with undone_on_failure(vm.kill):
             await vm.stage()
+        return vm
+
+    async def _launch(
+        self, hardware: Hardware, arguments: list[str], files: dict[str, BindMount]
+    ) -> QemuVm:
+        """Start a VM in a new jail, with its files and limits."""
+        is_direct = await asyncio.to_thread(hardware.disk.is_block_device)
+        common = self.machine.arguments(hardware.size, self._limit, direct=is_direct)
+        files = files | self.machine.runtime | parts.storage(hardware)
+        jail = await self._jailer.create()
+        vm = await QemuVm.launch(common + arguments, files, jail, hardware.slot)
+        async with undone_on_failure(vm.kill):
+            await vm.jail.limit(parts.limits(hardware.size))
         return vm

@@ -19,28 +19,28 @@ from agentenv.runtime.network.slot import CARDS
 from agentenv.runtime.vmm import hardware
 from agentenv.storage.snapshots.manifest import MachineSize, Platform
 
-# The first had no balloon.
-_HARDWARE = 2
-_OLDEST = (7, 2)
-# Before it, an emulated CPU can go on running code that another has just changed. Linux patches
+# Version 1 had no balloon. Stored snapshots may still have it.
+_HARDWARE_VERSION = 2
+_MIN_VERSION = (7, 2)
+# Before this, an emulated CPU can go on running code that another has just changed. Linux patches
 # itself, and now and then panics.
 _EMULATES_IN_PARALLEL = (8, 1)
-# Before it, an emulated `cmpxchg16b` between two interrupts can fill the flags with a stale
+# Before this, an emulated `cmpxchg16b` between two interrupts can fill the flags with a stale
 # operand. Linux allocates memory with it, and on a busy host a restored guest now and then panics.
 _EMULATES_WIDE_EXCHANGE = (8, 0)
-# Before it, an emulated AVX2 gather whose index is in register 4 reads the wrong memory. NumPy
+# Before this, an emulated AVX2 gather whose index is in register 4 reads the wrong memory. NumPy
 # sorts with such gathers.
 _EMULATES_GATHERS = (9, 1)
 _SANDBOX = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"
 _QUIT = '{"execute": "qmp_capabilities"} {"execute": "quit"}'
 
 # QEMU frees what its balloon reports only if it has opened the memory file for writing, and has
-# punched a hole in it. Siblings share that file, so QEMU is only let believe so. It gets the file
+# punched a hole in it. Siblings share that file, so seccomp fakes both calls. QEMU gets the file
 # read-only as descriptor 0, which is what its one plain `open` for writing then returns.
-_PLAINLY_WRITING = MASKED_EQUALS, os.O_ACCMODE | os.O_CLOEXEC | os.O_CREAT, os.O_RDWR
+_OPENS_FOR_WRITING = MASKED_EQUALS, os.O_ACCMODE | os.O_CLOEXEC | os.O_CREAT, os.O_RDWR
 MEMORY_RULES = (
-    Rule("open", 0, (1, *_PLAINLY_WRITING)),
-    Rule("openat", 0, (2, *_PLAINLY_WRITING)),
+    Rule("open", 0, (1, *_OPENS_FOR_WRITING)),
+    Rule("openat", 0, (2, *_OPENS_FOR_WRITING)),
     Rule("fallocate", 0, (0, MASKED_EQUALS, 0xFFFFFFFF, 0)),
     # It asks for huge pages for translated code, and would leave much of them unused.
     Rule("madvise", 0, (2, MASKED_EQUALS, 0xFFFFFFFF, mmap.MADV_HUGEPAGE)),
@@ -49,6 +49,8 @@ MEMORY_RULES = (
 
 @dataclass(frozen=True)
 class _Board:
+    """What differs between the architectures."""
+
     machine: str
     emulated_cpu: str
     kernel_arguments: str
@@ -67,6 +69,8 @@ _BOARDS = {
 
 @dataclass(frozen=True)
 class QemuMachine:
+    """A QEMU binary, and the way that it is run."""
+
     binary: Path
     platform: Platform
     runtime: dict[str, BindMount]
@@ -79,6 +83,7 @@ class QemuMachine:
 
     @classmethod
     def probe(cls, settings: Settings, accelerator: Literal["kvm", "tcg"]) -> Self:
+        """Find the binary and check its version, or raise HostError. It blocks."""
         architecture = settings.machine.architecture
         binary = settings.qemu.binary_path or probes.find_program(f"qemu-system-{architecture}")
         if binary is None:
@@ -87,7 +92,8 @@ class QemuMachine:
         binary = binary.resolve()
         usage = probes.output_of(binary, "-help")
         found = re.search(r"QEMU.* version ((\d+)\.(\d+).*)", usage)
-        if not found or (series := (int(found[2]), int(found[3]))) < _OLDEST:
+        series = (int(found[2]), int(found[3])) if found else (0, 0)
+        if not found or series < _MIN_VERSION:
             has = f"is QEMU {found[1]}" if found else "is not QEMU"
             raise HostError(f"{binary} {has}; install QEMU 7.2 or later, or set qemu.binary_path")
         emulated = accelerator == "tcg"
@@ -99,7 +105,7 @@ class QemuMachine:
             Platform(
                 vmm="qemu",
                 version=found[1],
-                hardware=_HARDWARE,
+                hardware=_HARDWARE_VERSION,
                 architecture=architecture,
                 accelerator=accelerator,
                 cpu=_BOARDS[architecture].emulated_cpu if emulated else hardware.host_cpu(),
@@ -107,7 +113,7 @@ class QemuMachine:
             ),
             runtime_of(binary)
             | {str(path): BindMount(path) for path in directories}
-            | hardware.devices(*["/dev/kvm"] * (not emulated)),
+            | (hardware.devices() if emulated else hardware.devices("/dev/kvm")),
             has_own_filter="\n-sandbox" in usage,
             emulator_threads="multi" if series >= _EMULATES_IN_PARALLEL else "single",
             has_faulty_wide_exchange=emulates_x86 and series < _EMULATES_WIDE_EXCHANGE,
@@ -115,17 +121,23 @@ class QemuMachine:
         )
 
     def with_cpu_model(self, model: str) -> Self:
-        """Blocks. What KVM lacks shows only once a VMM starts, and so fails the self-test."""
+        """Return this machine with another CPU model. It blocks.
+
+        The emulator is asked at once. A feature that KVM lacks shows only when a VMM starts, so
+        such a machine fails its self-test.
+        """
         if not self._emulated and self.platform.architecture != "x86_64":
             raise HostError("KVM on arm64 has no CPU but the host's; unset qemu.cpu_model")
         cpu = model if self._emulated else hardware.common_cpu(model)
         platform = self.platform.model_copy(update={"cpu": cpu})
         machine = replace(self, platform=platform, cpu_model=model)
-        if self._emulated and (refusal := machine._refusal_to_emulate()):
-            raise HostError(f"{self} cannot be qemu.cpu_model {model}: {refusal}")
+        problem = machine._why_not_emulated() if self._emulated else None
+        if problem:
+            raise HostError(f"{self} cannot be qemu.cpu_model {model}: {problem}")
         return machine
 
-    def _refusal_to_emulate(self) -> str | None:
+    def _why_not_emulated(self) -> str | None:
+        """Start QEMU without a guest, and return its complaint about the CPU model."""
         board = _BOARDS[self.platform.architecture]
         command = [str(self.binary), "-nodefaults", "-no-user-config", "-display", "none", "-S"]
         command += ["-machine", board.machine, "-accel", "tcg", "-cpu", self._cpu, "-qmp", "stdio"]
@@ -136,16 +148,19 @@ class QemuMachine:
             )
         except (OSError, subprocess.TimeoutExpired) as error:
             return str(error)
-        said = "; ".join(line.partition(": ")[2] for line in done.stderr.splitlines())
-        return (said or f"exit status {done.returncode}") if done.returncode else None
+        message = "; ".join(line.partition(": ")[2] for line in done.stderr.splitlines())
+        return (message or f"exit status {done.returncode}") if done.returncode else None
 
     @property
     def is_current(self) -> bool:
-        return self.platform.hardware == _HARDWARE
+        """Whether this is the virtual hardware that new guests get."""
+        return self.platform.hardware == _HARDWARE_VERSION
 
-    def earlier(self) -> list[Self]:
-        """With the hardware that earlier releases took snapshots of."""
-        platforms = (self.platform.model_copy(update={"hardware": n}) for n in range(1, _HARDWARE))
+    def with_old_hardware(self) -> list[Self]:
+        """Return this machine with each older virtual hardware, for stored snapshots."""
+        platforms = (
+            self.platform.model_copy(update={"hardware": n}) for n in range(1, _HARDWARE_VERSION)
+        )
         return [replace(self, platform=platform) for platform in platforms]
 
     def __str__(self) -> str:
@@ -160,14 +175,18 @@ class QemuMachine:
     def _cpu(self) -> str:
         if not self.cpu_model:
             return _BOARDS[self.platform.architecture].emulated_cpu if self._emulated else "host"
-        model = self.cpu_model + ",-avx2" * self.has_faulty_gathers
-        # Or QEMU would only warn, and leave out what the host lacks.
-        return model + ",enforce" * (self.platform.architecture == "x86_64")
+        model = self.cpu_model
+        if self.has_faulty_gathers:
+            model += ",-avx2"
+        if self.platform.architecture == "x86_64":
+            # Otherwise QEMU would only warn, and leave out what the host lacks.
+            model += ",enforce"
+        return model
 
     def arguments(
         self, size: MachineSize, limit: DiskRateLimit, *, direct: bool, maps_memory: bool = True
     ) -> list[str]:
-        """A `direct` disk bypasses the host's page cache."""
+        """Return the command line. A `direct` disk bypasses the host's page cache."""
         board = _BOARDS[self.platform.architecture]
         memory = "memory-backend-ram"
         if maps_memory:
@@ -194,7 +213,7 @@ class QemuMachine:
         # The host's I/O errors stop the VM: the guest must not take them for its own.
         drive = "format=raw,if=none,file.locking=off,rerror=stop"
         disk = f"file={hardware.DISK},{drive},id=disk,werror=stop,discard=unmap,cache.no-flush=on"
-        # Or it would open the disk again to write, when its name may be gone.
+        # Otherwise QEMU would open the disk again to write, when its name may be gone.
         disk += ",auto-read-only=off"
         disk += f",cache.direct={'on' if direct else 'off'}"
         disk += f",throttling.bps-total={limit.bytes_per_second}"
@@ -211,6 +230,7 @@ class QemuMachine:
         return arguments
 
     def boot_arguments(self, extra: str = "") -> list[str]:
+        """Return the further arguments that boot a kernel, with `extra` on its command line."""
         line = f"{_BOARDS[self.platform.architecture].kernel_arguments} {hardware.KERNEL_ARGUMENTS}"
         # Free memory is given back in pieces of 128 KiB, where the default is 2 MiB.
         line += " page_reporting.page_reporting_order=5"
@@ -218,8 +238,8 @@ class QemuMachine:
             # The emulator has no timer to calibrate against.
             line += f" tsc_early_khz={self.platform.clock_khz} tsc=reliable no_timer_check"
         if self._emulated:
-            # It has none of a CPU's flaws. It translates a program at a fresh address afresh,
-            # which triples a command's time.
+            # The emulator has none of a CPU's flaws. It translates a program again at each new
+            # address, which triples a command's time.
             line += " mitigations=off norandmaps"
         if self.has_faulty_wide_exchange:
             line += " clearcpuid=cx16"
