@@ -28,7 +28,7 @@ from agentenv.storage.catalog.cluster_schema import metadata
 from agentenv.storage.catalog.shared import SharedDatabase
 
 
-@pytest.fixture(params=["postgresql", "sqlite"])
+@pytest.fixture(params=[pytest.param("postgresql", marks=pytest.mark.root), "sqlite"])
 async def database(request, tmp_path):
     url = f"sqlite:///{tmp_path}/cluster.db"
     if request.param == "postgresql":

@@ -20,6 +20,8 @@ from agentenv.runtime.vmm.pagemap import Region, changed_pages, without
 from agentenv.storage.layers.extents import ZERO, ExtentTable, data_size, make_extents, stack
 from agentenv.storage.layers.store import new_layer_id
 
+pytestmark = pytest.mark.root
+
 PAGE, PAGES = 4096, 2048
 SIZE = PAGE * PAGES
 NOISE = random.Random(0).randbytes(2 * SIZE)

@@ -20,6 +20,8 @@ from agentenv.errors import StorageError
 from agentenv.host.durable import punch
 from agentenv.storage.layers.extents import ExtentTable
 
+pytestmark = pytest.mark.root
+
 WRITERS = 4
 
 

@@ -2,7 +2,7 @@ import pytest
 from harness.buckets import repository_of
 
 
-@pytest.fixture(params=["posix_fs", "oss"])
+@pytest.fixture(params=["posix_fs", pytest.param("oss", marks=pytest.mark.root)])
 def variables(request, tmp_path):
     if request.param == "oss":
         return request.getfixturevalue("faults").variables

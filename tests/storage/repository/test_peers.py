@@ -37,6 +37,9 @@ async def test_only_sound_chunks_pass_and_only_between_members(
     packed, asked = await uploaded(repository, path), []
     chunks = {number: content[number * CHUNK :][:CHUNK] for number in (1, 2, 5)}
 
+    # Only a peer that never answers may run into it.
+    timeout = {"slow": 2, "dead": 0.2}.get(conduct, 60)
+
     async def serve(digest, numbers, may_fetch):
         asked.append(digest)
         await asyncio.sleep(60 * (conduct == "slow"))
@@ -44,7 +47,8 @@ async def test_only_sound_chunks_pass_and_only_between_members(
 
     async with contextlib.AsyncExitStack() as stack:
         ours, theirs = (
-            Peers(PeerSettings(listen_addr="127.0.0.1:0"), repository, serve) for _ in "ab"
+            Peers(PeerSettings(listen_addr="127.0.0.1:0", timeout_secs=timeout), repository, serve)
+            for _ in "ab"
         )
         for peers in (ours, theirs):
             member = NodeDocument(host="", addresses=await peers.open(os.urandom(32)))
