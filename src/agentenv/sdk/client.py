@@ -66,6 +66,10 @@ class Api(abc.ABC):
     ) -> tuple[Json, str | None]:
         """Make one request, and return the response's JSON and the token of its next page."""
 
+    def wrong_server(self, why: str) -> Unreachable:
+        """Return the error for an answer that no server of ours would give."""
+        return Unreachable(f"this is no sandbox server: {why}")
+
     def call(self, method: str, path: str, body: Json = None, *, is_slow: bool = False) -> Json:
         """Send a JSON object without its None fields. `is_slow` asks for a timeout of minutes."""
         given = {name: value for name, value in (body or {}).items() if value is not None}
@@ -91,7 +95,7 @@ class Api(abc.ABC):
         while True:
             page, token = self.send("GET", route(path, **query, nextToken=token))
             if not isinstance(page, list):
-                raise Unreachable(f"the answer to {path} is not a list; check the server's URL")
+                raise self.wrong_server("its answer is not a list")
             yield from page
             if not token:
                 return
@@ -212,7 +216,7 @@ class Client(Api):
         return ssl.create_default_context() if self.url.scheme == "https" else None
 
     def wrong_server(self, why: str) -> Unreachable:
-        """Return the error for an answer that no server of ours would give."""
+        """Return the same error, with the URL and where it was set."""
         url, _, source = self._credentials
         return Unreachable(f"{url} is no sandbox server: {why}; check {source}")
 
