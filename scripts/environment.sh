@@ -118,6 +118,10 @@ prepare() {
         "/usr/$libraries/libseccomp.so.2=libseccomp2" \
         /usr/share/keyrings/debian-archive-keyring.gpg=debian-archive-keyring \
         /etc/ssl/certs/ca-certificates.crt=ca-certificates "$@"
+    prepare_python
+}
+
+prepare_python() {
     (
         flock 9
         # A virtual environment does not survive a move of its folder.
@@ -143,7 +147,7 @@ prepare() {
 }
 
 prepare_for_tests() {
-    [ -z "$prefix" ] || fail "this needs root or sudo; scripts/run does not"
+    [ -z "$prefix" ] || fail "this needs root or sudo; scripts/run and scripts/test --quick do not"
     prepare ip=iproute2 unshare=util-linux umoci=umoci skopeo=skopeo \
         htpasswd=apache2-utils openssl=openssl "$@"
     compgen -G '/usr/lib/postgresql/*/bin/postgres' >/dev/null || install_packages postgresql

@@ -1,21 +1,29 @@
-import contextlib
-import os
-import tempfile
-from pathlib import Path
+"""The fixtures that all tests share. docs/testing.md describes them."""
 
+# ruff: noqa: E402
 import pytest
-from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("fakes", "harness")
 
-from fakes import FakeHost, FakeServer  # noqa: E402
-from harness.buckets import Faults, Minio  # noqa: E402
-from harness.cluster import Fronted, Postgres  # noqa: E402
-from harness.images import Layout, busybox_layer, make_odd_layers  # noqa: E402
-from harness.isolation import isolate_network  # noqa: E402
-from harness.registries import Front, Registry  # noqa: E402
-from harness.server import Server, copy_home  # noqa: E402
-from harness.world import World  # noqa: E402
+from harness.isolation import isolate_network
+
+isolate_network()
+
+import collections
+import contextlib
+import fcntl
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+from harness.buckets import Faults, Minio
+from harness.cluster import Fronted, Postgres
+from harness.images import Layout, busybox_layer, make_odd_layers
+from harness.registries import Front, Registry
+from harness.server import Server, copy_home
+from harness.world import World
+from hypothesis import HealthCheck, settings
 
 settings.register_profile(
     "seeded",
@@ -31,6 +39,8 @@ _ROOT_FIXTURES = {
     *("prepared_home", "shared_server", "own_server", "world"),
     *("postgres", "minio", "registry", "odd_layers"),
 }
+# For what all workers of a run share.
+_RUN_DIRECTORY = pytest.StashKey()
 
 
 def pytest_addoption(parser):
@@ -40,19 +50,42 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "root: needs root or system packages; not in `--quick`")
     config.addinivalue_line("markers", "system: the lab and the crash tests, which `.ci/run` adds")
-    isolate_network()
+    if hasattr(config, "workerinput"):
+        config.stash[_RUN_DIRECTORY] = Path(config.workerinput["run_directory"])
+    else:
+        config.stash[_RUN_DIRECTORY] = Path(tempfile.mkdtemp(prefix="aenv-run-"))
+        config.add_cleanup(lambda: shutil.rmtree(config.stash[_RUN_DIRECTORY]))
     for name in list(os.environ):
         if name.startswith(("E2B_", "AWS_")) or name.lower().endswith("_proxy"):
             del os.environ[name]
 
 
-@pytest.hookimpl(tryfirst=True)
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node):
+    node.workerinput["run_directory"] = str(node.config.stash[_RUN_DIRECTORY])
+
+
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(items):
     for item in items:
         if not _ROOT_FIXTURES.isdisjoint(item.fixturenames):
             item.add_marker(pytest.mark.root)
-    # The longest test goes first, or one worker would be left alone with it at the end.
-    items.sort(key=lambda item: item.path.name != "test_lab.py")
+    yield
+    # Workers take a file at a time. With the shortest files last, they end together.
+    costs = collections.Counter()
+    for item in items:
+        costs[item.path] += _estimate_seconds(item)
+    items.sort(key=lambda item: (-costs[item.path], item.path))
+
+
+def _estimate_seconds(item):
+    if item.path.name == "test_lab.py":
+        return 1000
+    if item.get_closest_marker("skipif") and item.get_closest_marker("skipif").args[0] is True:
+        return 0
+    if item.get_closest_marker("root"):
+        return 15 if {"own_server", "postgres"} & set(item.fixturenames) else 5
+    return 1 if "own_fake" in item.fixturenames else 0.3
 
 
 @pytest.fixture(scope="session")
@@ -69,11 +102,16 @@ def tmp_path(scratch):
 
 
 @pytest.fixture(scope="session")
-def prepared_home(scratch):
-    """A stopped home that has the base template."""
-    server = Server(scratch / "prepared").start()
-    server.close()
-    return server.home
+def prepared_home(pytestconfig):
+    """A stopped home that has `base`. The first worker to need it builds it for the whole run."""
+    directory = pytestconfig.stash[_RUN_DIRECTORY]
+    home, ready = directory / "prepared", directory / "ready"
+    with open(directory / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not ready.exists():
+            Server(home).start().close()
+            ready.touch()
+    return home
 
 
 @pytest.fixture(scope="session")
@@ -93,19 +131,18 @@ def shared_server(scratch, prepared_home, request):
     server.close()
 
 
-def _lend(shared):
-    seen = len(shared.log.read_text())
-    yield shared
-    news = shared.log.read_text()[seen:]
-    print(news)
-    shared.clear()
-    assert "Traceback" not in news
+def _close_all(servers):
+    with contextlib.ExitStack() as stack:
+        for server in reversed(servers):
+            print(server.log.read_text())
+            stack.callback(server.close)
 
 
 @pytest.fixture
 def server(shared_server):
     """A real server. Each test finds it empty, and is checked to leave nothing behind."""
-    yield from _lend(shared_server)
+    with shared_server.lent():
+        yield shared_server
 
 
 @pytest.fixture
@@ -126,14 +163,15 @@ def own_server(tmp_path, request):
         return servers[-1].start()
 
     yield start
-    for each in servers:
-        print(each.log.read_text())
-        each.close()
+    _close_all(servers)
 
 
+# The fakes import the whole server, which takes long in the lab, so each fixture imports them late.
 @pytest.fixture
 async def host(tmp_path):
     """A fake host, for nodes in the test's own event loop."""
+    from fakes import FakeHost
+
     fake_host = FakeHost(tmp_path / "home")
     yield fake_host
     await fake_host.close()
@@ -141,6 +179,8 @@ async def host(tmp_path):
 
 @pytest.fixture(scope="session")
 def shared_fake(scratch):
+    from fakes import FakeServer
+
     with contextlib.closing(FakeServer(scratch / "fake")) as server:
         yield server.start()
 
@@ -148,7 +188,8 @@ def shared_fake(scratch):
 @pytest.fixture
 def fake(shared_fake):
     """A server with fake VMs. Each test finds it empty, and is checked to leave nothing behind."""
-    yield from _lend(shared_fake)
+    with shared_fake.lent():
+        yield shared_fake
 
 
 @pytest.fixture
@@ -159,6 +200,8 @@ def fake_sandbox(fake):
 @pytest.fixture
 def own_fake(tmp_path):
     """Starts servers with fake VMs that a test may configure, stop and break."""
+    from fakes import FakeServer
+
     servers = []
 
     def start(home=None, **variables):
@@ -167,10 +210,7 @@ def own_fake(tmp_path):
         return server.start()
 
     yield start
-    with contextlib.ExitStack() as stack:
-        for server in reversed(servers):
-            print(server.log.read_text())
-            stack.callback(server.close)
+    _close_all(servers)
 
 
 @pytest.fixture(scope="session")

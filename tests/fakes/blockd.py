@@ -145,7 +145,7 @@ class FakeBlockd(FakeProcess):
         self._server = None
 
     async def listen(self):
-        self.directory.mkdir(parents=True, exist_ok=True)
+        (self.directory / "devices").mkdir(parents=True, exist_ok=True)
         self._server = await asyncio.start_unix_server(
             lambda *streams: self._host.spawn(self._serve(*streams)),
             sock=listen_at(self.directory / "control"),
@@ -206,6 +206,7 @@ class FakeBlockd(FakeProcess):
         name, size, _ = fields.text(), fields.number(), fields.number()
         table = _Table(fields)
         self.devices.setdefault(name, View(size, table)).table = table
+        (self.directory / "devices" / name).touch()
 
     def _put_disk(self, fields):
         name, base, path = fields.text(), self.device(fields.text()), fields.text()
@@ -231,6 +232,7 @@ class FakeBlockd(FakeProcess):
 
     def _remove_device(self, name):
         self.stalls.pop(name, None)
+        (self.directory / "devices" / name).unlink(missing_ok=True)
         device = self.devices.pop(name, None)
         if isinstance(device, Disk):
             device.upper.file.close()
@@ -325,5 +327,5 @@ class BlockdClient(Blockd):
         shutil.rmtree(self._place, ignore_errors=True)
 
     def path(self, name):
-        # Nothing is there. A fake VM finds the device by its name.
+        # A view has an empty file there. A fake VM finds the device by its name.
         return self._place / "devices" / name

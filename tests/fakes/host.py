@@ -164,7 +164,7 @@ class FakeHost:
     def settings(self, **values):
         """Return the settings. A key is a variable's name, or that in lower case with no AENV_."""
         known = set(map(variable_for, setting_names()))
-        variables = {"AENV_HOME_PATH": str(self.home), "AENV_WORKERS": "0"}
+        variables = {"AENV_HOME_PATH": str(self.home)}
         for key, value in values.items():
             name = key if key.isupper() else variable_for(key.replace("__", "_"))
             assert key.isupper() or name in known, f"there is no setting {key}"

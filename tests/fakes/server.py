@@ -96,6 +96,10 @@ class FakeServer(BaseServer):
     def vmms(self):
         return {vm.jail.process.pid for vm in self.host.vms.values()}
 
+    def kill_vmm(self, pid):
+        (vm,) = (vm for vm in self.host.vms.values() if vm.jail.process.pid == pid)
+        vm.crash()
+
     def _check_host_is_bare(self, networks):
         spares = {key for key, vm in self.host.vms.items() if not vm.memory}
         assert self.host.vms.keys() == spares

@@ -51,7 +51,7 @@ def test_a_link_whose_attributes_cannot_be_listed_has_no_metadata(sandbox):
     assert not sandbox.files.get_info("link").metadata
 
 
-def test_an_empty_idempotency_key_is_none(server):
-    headers = {"X-API-Key": server.key, "Idempotency-Key": ""}
-    made = [server.request("POST", "/v2/sandboxes", headers, json={}) for _ in range(2)]
+def test_an_empty_idempotency_key_is_none(fake):
+    headers = {"X-API-Key": fake.key, "Idempotency-Key": ""}
+    made = [fake.request("POST", "/v2/sandboxes", headers, json={}) for _ in range(2)]
     assert len({each.json()["sandboxID"] for each in made}) == 2

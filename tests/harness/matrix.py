@@ -38,9 +38,8 @@ NODE = CACHE / "node"
 BARE, BARE_HOME = CACHE / "bare", "/home/researcher"
 # All that `aenv setup` fetches, as a flat repository.
 MIRROR = CACHE / "mirror"
-# The first release, and those of its libraries that today's code does without.
-RELEASE = "5127180"
-RELEASE_LIBRARIES = CACHE / f"release-{RELEASE}"
+# Earlier releases' commits, each with those of its libraries that today's code does without.
+RELEASES = {commit: CACHE / f"release-{commit}" for commit in ("5127180", "8794137")}
 FUZZERS = CACHE / "fuzzers"
 HARBOR = CACHE / "harbor" / "bin" / "harbor"
 _BINFMT = "/proc/sys/fs/binfmt_misc"
@@ -93,12 +92,12 @@ def install_into(directory, *packages):
     pip("install", "--target", directory, *packages)
 
 
-def fetch_release_libraries(directory):
-    then = subprocess.check_output(["git", "-C", ROOT, "show", f"{RELEASE}:requirements.lock"])
-    pins = set(then.decode().splitlines()) - set(
-        (ROOT / "requirements.lock").read_text().splitlines()
-    )
-    install_into(directory, "--no-deps", *(each for each in pins if "==" in each))
+def fetch_release_libraries(directory, commit):
+    then = subprocess.check_output(["git", "-C", ROOT, "show", f"{commit}:requirements.lock"])
+    now = (ROOT / "requirements.lock").read_text().splitlines()
+    directory.mkdir()
+    if pins := [line for line in then.decode().splitlines() if "==" in line and line not in now]:
+        install_into(directory, "--no-deps", *pins)
 
 
 def fetch_node(directory):
@@ -173,7 +172,8 @@ if __name__ == "__main__":
         for version, directory in OLD_SDKS.items():
             once(directory, install_into, f"e2b=={version}")
         once(FUZZERS, install_into, "atheris==3.0.0", "schemathesis==4.32.5")
-        once(RELEASE_LIBRARIES, fetch_release_libraries)
+        for commit, directory in RELEASES.items():
+            once(directory, fetch_release_libraries, commit)
         once(NODE, fetch_node)
         once(BARE, fetch_bare)
         once(MIRROR, fetch_mirror)

@@ -17,7 +17,7 @@ READ = "echo 0 >/tmp/ask; cat /tmp/answer; dd if=f iflag=direct bs=1M status=non
 
 
 def start():
-    frugal = {"WORKERS": 0, "POOL_HIGH_WATERMARK": 0, "POOL_LOW_WATERMARK": 0}
+    frugal = {"POOL_HIGH_WATERMARK": 0, "POOL_LOW_WATERMARK": 0}
     frugal |= {"MACHINE_VCPU_COUNT": 1, "MACHINE_MEM_SIZE_MIB": 256, "ENVD_INIT_TIMEOUT_SECS": 600}
     server = Server(
         "/lab/home", **{f"AENV_{name}": value for name, value in frugal.items()}

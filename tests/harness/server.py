@@ -212,6 +212,16 @@ class BaseServer:
         with contextlib.closing(sqlite3.connect(self.home / "catalog.db", timeout=30)) as db, db:
             return db.execute(sql, values).fetchall()
 
+    @contextlib.contextmanager
+    def lent(self):
+        """Lend it to one test. Afterwards, show its log, empty it and check it for leaks."""
+        seen = len(self.log.read_text())
+        yield
+        news = self.log.read_text()[seen:]
+        print(news)
+        self.clear()
+        assert "Traceback" not in news
+
     def clear(self):
         """Removes every sandbox, snapshot and template, and checks that nothing of them is left."""
         assert self.is_running, "the server has ended"
@@ -319,19 +329,13 @@ class Server(BaseServer):
     def vmms(self):
         return {pid for name, pid in self.helpers().items() if name.startswith("vms/")}
 
-    def workers(self):
-        found = []
-        for entry in filter(str.isdecimal, os.listdir("/proc")):
-            with contextlib.suppress(OSError):
-                if b"agentenv.server.worker" in Path("/proc", entry, "cmdline").read_bytes():
-                    parent = Path("/proc", entry, "stat").read_text().split()[3]
-                    found += [int(entry)] * (int(parent) == self.process.pid)
-        return found
-
     def vmm_of(self, sandbox):
         """Return the pid of a sandbox's VMM."""
         vm_id = self.vm_id_of(sandbox)
         return self.helpers()[f"vms/{vm_id}"]
+
+    def kill_vmm(self, pid):
+        os.kill(pid, signal.SIGKILL)
 
     def namespaces(self):
         """The network namespaces that the server holds open."""

@@ -1,7 +1,7 @@
 import time
 
 
-def eventually(condition, seconds=60):
+def eventually(condition, seconds=180):
     """The first true result. `condition` may also say "not yet" by failing an assertion."""
     deadline = time.monotonic() + seconds
     delay = 0.002

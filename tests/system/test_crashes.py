@@ -2,21 +2,25 @@
 
 import contextlib
 import os
-import random
 import secrets
+import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 from e2b import BuildException, SandboxException, SandboxState, Template
 from harness import crashing
-from harness.guest import Keeper, output
+from harness.guest import Keeper, fork, output
 from harness.server import Server, copy_home
 from harness.waiting import eventually
 
 from agentenv import sdk
 
-pytestmark = pytest.mark.timeout(3600)
+pytestmark = [pytest.mark.system, pytest.mark.timeout(3600)]
+
+# How often an operation is repeated to reach one step, each time with more patience.
+ATTEMPTS = 6
 LIFETIME = {"timeout": 3000}
 
 
@@ -38,10 +42,13 @@ class Trial:
         said = output(sandbox, f"echo {word} >f; echo 4099 >/tmp/ask; cat /tmp/answer")
         return sandbox, f"/sandboxes/{sandbox.sandbox_id}", [said, word]
 
-    def _asking(self, method, path, **arguments):
+    def _asking(self, method, path, publishing=None, **arguments):
         def ask():
             answer = self.server.request(method, path, **arguments)
             assert "internal error" not in answer.text
+            if publishing and answer.is_success:
+                with contextlib.suppress(httpx.TransportError):
+                    self.server.request("GET", f"{publishing}?wait=published")
             return answer if answer.is_success else None
 
         return ask
@@ -82,7 +89,7 @@ class Trial:
 
     def pause(self):
         sandbox, path, expected = self._changed_sandbox()
-        if (yield self._asking("POST", f"{path}/pause")) and not self.may_be_lost:
+        if (yield self._asking("POST", f"{path}/pause", path)) and not self.may_be_lost:
             assert sandbox.get_info().state == SandboxState.PAUSED
         self._assert_whole(sandbox.sandbox_id, expected)
 
@@ -96,7 +103,9 @@ class Trial:
 
     def snapshot(self):
         sandbox, path, expected = self._changed_sandbox()
-        answer = yield self._asking("POST", f"{path}/snapshots", json={"name": "taken"})
+        answer = yield self._asking(
+            "POST", f"{path}/snapshots", "/snapshots/taken", json={"name": "taken"}
+        )
         self._assert_whole(sandbox.sandbox_id, expected)
         if answer or len(self.server.snapshot_ids()) > 1:
             self._assert_snapshot_whole("taken", expected)
@@ -149,6 +158,8 @@ class Trial:
 
 
 class Bench:
+    """A server on which operations are interrupted, beside a sandbox that must not notice."""
+
     def __init__(self, server, helpers):
         self.server, self.helpers, self.trap = server, helpers, crashing.Trap(server.home)
         self.neighbour = server.create(**LIFETIME)
@@ -168,21 +179,43 @@ class Bench:
         return set() if self.helpers == "keeper" else {self.server.vmm_of(self.neighbour)}
 
     def _settled_files(self):
+        needed = """
+            select layer_id from snapshot_layers where snapshot_id in (
+                select snapshot_id from tags union select head from sandboxes
+            ) union select upper from sandboxes where upper is not null
+        """
+
         def look():
-            return {*os.listdir(self.server.home / "layers"), *self.server.home.glob("staging/*")}
+            files = set(os.listdir(self.server.home / "layers"))
+            assert files == {layer for (layer,) in self.server.query(needed)}
+            return files
 
-        eventually(lambda: (look(), time.sleep(1)) == (look(), None))
-        return look()
+        return eventually(look)
 
-    def _wait_for_quiet(self):
-        """What the operation began in the background has ended, or the trap has sprung."""
-        seen, since = None, 0
-        while not self.trap.has_sprung and (seen is None or time.monotonic() < since + 1.5):
-            if (size := os.path.getsize(f"{self.server.home}.trail")) != seen:
-                seen, since = size, time.monotonic()
+    def _wait_for_quiet(self, seconds):
+        """Wait until the trap has sprung, or the server has taken no step for so long."""
+        seen, since = None, time.monotonic()
+        while not self.trap.has_sprung and time.monotonic() < since + seconds:
+            steps = self.trap.steps
+            if steps != seen:
+                seen, since = steps, time.monotonic()
             time.sleep(0.02)
 
-    def run(self, operation, step=None):
+    def steps_of(self, operation):
+        """Return the steps that two undisturbed runs both take. Others are the background's."""
+        (first, _), (second, _) = self.run(operation), self.run(operation)
+        return [step for step in first if step in second]
+
+    def strike(self, operation, step):
+        """Interrupt an operation after a step, which must be reached."""
+        for attempt in range(1, ATTEMPTS + 1):
+            steps, has_sprung = self.run(operation, step, quiet_seconds=attempt)
+            if has_sprung:
+                return
+        pytest.fail(f"{operation} no longer reaches {step}; its last steps were {steps}")
+
+    def run(self, operation, step=None, quiet_seconds=1):
+        """Run one trial. Return the steps that it took, and whether it was interrupted."""
         print("---", operation, step, flush=True)
         server = self.server
         may_be_lost = bool(step) and self.helpers in ("keeper", "vms")
@@ -193,10 +226,13 @@ class Bench:
             acting = thread.submit(act)
             while not acting.done() and not self.trap.has_sprung:
                 time.sleep(0.02)
-            self._wait_for_quiet()
-            has_sprung, steps = self.trap.has_sprung, self.trap.remove()
+            self._wait_for_quiet(quiet_seconds)
+            has_sprung = not self.trap.take()
+            if has_sprung and self.helpers:
+                eventually(lambda: step in self.trap.steps)
+            steps = self.trap.steps
             if has_sprung and not self.helpers:
-                server.process.wait(10)
+                assert server.process.wait() == -signal.SIGKILL
                 server.start()
         is_cut = has_sprung and not self.helpers and acting.exception()
         assert self.helpers != "blockd" or acting.result()
@@ -235,23 +271,34 @@ class Bench:
         assert verified.returncode == 0, verified.stdout
 
 
+def is_unlike_earlier_steps(step):
+    """Tell whether a step is worth a crash. Each commit is, and the first two of other kinds."""
+    name, number = step.split()
+    return name == "catalog.commit" or int(number) <= 2
+
+
+def spread(steps, count):
+    """Return the first commit, and so many steps in all at even distances."""
+    others = [steps[len(steps) * place // count] for place in range(1, count)]
+    return list(dict.fromkeys(["catalog.commit 1", *others]))
+
+
 @pytest.fixture
 def crash(prepared_home, tmp_path):
-    def crash(operation, helpers=None, most=None, **variables):
+    def crash(operation, helpers=None, count=None, **variables):
         home = copy_home(prepared_home, tmp_path / "home")
-        settings = {"AENV_WORKERS": 0, "AENV_POOL_HIGH_WATERMARK": 0, **variables}
-        server = Server(home, **settings)
+        # Pools and samples would take steps of their own, at times of their own.
+        quiet = {"AENV_POOL_HIGH_WATERMARK": 0, "AENV_SANDBOX_METRICS_INTERVAL_SECS": 3600}
+        server = Server(home, **quiet, **variables)
         server.command = crashing.COMMAND
         try:
             bench = Bench(server.start(), helpers)
-            steps, _ = bench.run(operation)
-            # The third of a kind is like the second.
-            steps = [each for each in steps if operation == "build" or each[-2:] in (" 1", " 2")]
-            chosen = random.Random(0).sample(steps, most) if most else steps
-            struck = [step for step in chosen if bench.run(operation, step)[1]]
-            print(f"struck after {len(struck)} steps; missed {set(chosen) - set(struck)}")
-            # Which steps the background takes can vary.
-            assert len(struck) >= 0.6 * len(chosen) > 0
+            steps = bench.steps_of(operation)
+            assert "catalog.commit 1" in steps
+            if operation != "build":
+                steps = list(filter(is_unlike_earlier_steps, steps))
+            for step in spread(steps, count) if count else steps:
+                bench.strike(operation, step)
             bench.finish()
         finally:
             print(server.log.read_text())
@@ -260,8 +307,40 @@ def crash(prepared_home, tmp_path):
     return crash
 
 
-def test_a_fork_outlasts_the_servers_death_at_a_few_of_its_steps(crash):
-    crash("fork", most=3)
+@pytest.mark.parametrize("operation", ["create", "pause", "resume", "fork", "rewind"])
+def test_the_server_dies_after_some_steps(crash, operation):
+    crash(operation, count=4)
+
+
+def test_the_server_dies_after_some_steps_of_a_snapshot_that_hands_over(crash):
+    crash("snapshot", count=4, AENV_SNAPSHOT_COPY_LIMIT_MIB=0)
+
+
+def test_the_next_server_adopts_sandboxes_in_every_state_after_sigkill(own_server):
+    server = own_server()
+    running = server.create(**LIFETIME)
+    Keeper.start(running, 4)
+    output(running, "echo disk >f")
+    expected = content(running)
+    hibernating, paused = fork(running, 2)
+    server.hibernate(hibernating)
+    paused.pause()
+    command = running.commands.run(
+        "read -r word; echo $word", background=True, stdin=True, timeout=0
+    )
+    command.disconnect()
+    sandboxes = running, hibernating, paused
+    vmm, before = server.vmm_of(running), [sandbox.get_info() for sandbox in sandboxes]
+
+    server.restart(signal.SIGKILL)
+    assert server.vmm_of(running) == vmm
+    assert [sandbox.get_info() for sandbox in sandboxes] == before
+    assert server.info(hibernating)["hibernatedAt"]
+    attached = running.commands.connect(command.pid, timeout=0)
+    running.commands.send_stdin(command.pid, "still here\n")
+    assert attached.wait().stdout == "still here\n"
+    for sandbox in (running, hibernating, paused.connect()):
+        assert content(sandbox) == expected
 
 
 @pytest.mark.slow

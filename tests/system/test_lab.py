@@ -8,7 +8,7 @@ from harness.fetch import ROOT
 from harness.server import clean_environment
 from harness.vmms import needs_firecracker
 
-pytestmark = pytest.mark.timeout(3 * 3600)
+pytestmark = [pytest.mark.root, pytest.mark.system, pytest.mark.timeout(3 * 3600)]
 slow = pytest.mark.slow
 
 ON_UBLK = {"AENV_BLOCKD_TRANSPORT": "ublk"}

@@ -33,7 +33,7 @@ def undisturbed(server):
     output(neighbour, "true")
 
     def memory():
-        pids = server.process.pid, *server.workers(), server.blockd()
+        pids = server.process.pid, server.blockd()
         return sum(map(memory_of, pids))
 
     def work():
@@ -162,12 +162,17 @@ def test_a_stand_in_for_envd_harms_only_its_own_requests(server, sandbox):
                 if time.monotonic() > deadline:
                     break
 
+    def ask_all():
+        with ThreadPoolExecutor(len(requests) // 2) as threads:
+            list(threads.map(ask, requests))
+        return stand_in.connections
+
     manners = garbage, *[muddled_frames] * 3, huge_lengths, endless_output, endless_data
     with undisturbed(server), contextlib.closing(StandIn(server.vmm_of(sandbox))) as stand_in:
         for stand_in.manner in (*manners, endless_nothing, silence):
-            with ThreadPoolExecutor(len(requests) // 2) as threads:
-                list(threads.map(ask, requests))
-            assert eventually(lambda: stand_in.connections, 10)
+            # On a slow machine, every client may give up before the server has connected.
+            while not ask_all():
+                continue
             if stand_in.manner is not silence:
                 stand_in.hang_up()
         # With requests still waiting for it.

@@ -7,7 +7,7 @@ import pytest
 from harness.fetch import ROOT
 from harness.server import clean_environment
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(2 * 3600)]
+pytestmark = [pytest.mark.root, pytest.mark.slow, pytest.mark.timeout(2 * 3600)]
 
 
 def lab(disk, *arguments):

@@ -12,7 +12,7 @@ import pytest
 from e2b import SandboxException
 from harness.guest import output
 
-AT_ONCE, MOST_SANDBOXES, MOST_SNAPSHOTS = 4, 3, 3
+AT_ONCE, MAX_SANDBOXES, MAX_SNAPSHOTS = 4, 3, 3
 # It remembers the words that it reads, in nothing but its own memory.
 KEEPER = (
     'while read w; do if [ "$w" = ask ]; then echo $all >/tmp/answer; else all="$all $w"; fi; done'
@@ -98,16 +98,29 @@ def applied(world, operation, status, made, others):
 
 
 class Race:
+    """Rounds of concurrent operations on real guests, which keep words on disk and in a process."""
+
     def __init__(self, server, seed):
         self.server, self.random, self.numbers = server, random.Random(seed), itertools.count()
         first = server.create(timeout=36000)
-        output(first, "mkdir d; mkfifo /tmp/answer")
-        self.keeper = first.commands.run(KEEPER, background=True, stdin=True, timeout=0)
-        self.keeper.disconnect()
+        first.files.make_dir("d")
+        self._prepare(first)
         first.create_snapshot(name="s")
         self.handles = {first.sandbox_id: first}
         # Every state that is still possible. Snapshots' names begin with "s".
         self.worlds = [{first.sandbox_id: Guest(), "s": Guest()}]
+
+    def _prepare(self, sandbox):
+        output(sandbox, "mkfifo /tmp/answer")
+        self.keeper = sandbox.commands.run(KEEPER, background=True, stdin=True, timeout=0)
+        self.keeper.disconnect()
+
+    def _remember(self, sandbox, word):
+        sandbox.commands.send_stdin(self.keeper.pid, f"{word}\n", request_timeout=300)
+
+    def _words_in(self, sandbox):
+        self._remember(sandbox, "ask")
+        return output(sandbox, "echo $(</tmp/answer) d/*").replace("d/", "").split()
 
     def _names(self):
         sandboxes = [each for each in self.worlds[0] if each[0] != "s"]
@@ -118,9 +131,9 @@ class Race:
         if not sandboxes:
             return [Operation("create", "", "s", "")]
         weights = dict(WEIGHTS)
-        if len(sandboxes) >= MOST_SANDBOXES:
+        if len(sandboxes) >= MAX_SANDBOXES:
             weights |= {"fork": 0, "create": 0, "kill": 4}
-        weights["delete"] += 4 * (len(snapshots) > MOST_SNAPSHOTS)
+        weights["delete"] += 4 * (len(snapshots) > MAX_SNAPSHOTS)
         favourite, chosen = self.random.choice(sandboxes), []
         for kind in self.random.choices(list(weights), list(weights.values()), k=AT_ONCE):
             sandbox = self.random.choice([favourite] * 3 + sandboxes)
@@ -137,8 +150,7 @@ class Race:
                 if kind == "write":
                     self.handles[key].files.make_dir(f"d/{word}", request_timeout=300)
                 else:
-                    stdin = self.handles[key].commands.send_stdin
-                    stdin(self.keeper.pid, f"{word}\n", request_timeout=300)
+                    self._remember(self.handles[key], word)
             except (SandboxException, httpx.TransportError):
                 return 502, None
             return 200, None
@@ -189,8 +201,7 @@ class Race:
             self._look_inside(key)
 
     def _look_inside(self, key):
-        self.handles[key].commands.send_stdin(self.keeper.pid, "ask\n", request_timeout=300)
-        seen = output(self.handles[key], "echo $(</tmp/answer) d/*").replace("d/", "").split()
+        seen = self._words_in(self.handles[key])
         words = frozenset(seen) - {"*"}
         assert len(seen) == len(set(seen))
         self._keep(
@@ -212,7 +223,28 @@ class Race:
             self.play([Operation("create", "", name, "")])
 
 
-def test_concurrent_operations_agree_with_the_model(server):
+class FakeRace(Race):
+    """The same on fake guests, whose memory is /dev/shm."""
+
+    def _prepare(self, sandbox):
+        pass
+
+    def _remember(self, sandbox, word):
+        sandbox.files.make_dir(f"/dev/shm/{word}", request_timeout=300)
+
+    def _words_in(self, sandbox):
+        output(sandbox, "sync")
+        return [entry.name for path in ("d", "/dev/shm") for entry in sandbox.files.list(path)]
+
+
+@pytest.mark.parametrize("copy_limit_mib", [0, 64])
+def test_concurrent_operations_agree_with_the_model(own_fake, copy_limit_mib):
+    server = own_fake(AENV_SNAPSHOT_COPY_LIMIT_MIB=copy_limit_mib, AENV_SNAPSHOT_MAX_DEPTH=4)
+    FakeRace(server, copy_limit_mib).run(15)
+
+
+@pytest.mark.system
+def test_concurrent_operations_on_real_vms_agree_with_the_model(server):
     Race(server, 0).run(15)
 
 

@@ -22,17 +22,19 @@ from harness.world import ECHO, HOST, OTHER, PRIVATE, SHARED
 from agentenv import sdk
 from agentenv.host.cgroups import Cgroups
 
+pytestmark = pytest.mark.root
+
 SPARE = "198.18.0.0"
 JAILED = """
 import asyncio, shutil, sys
 from pathlib import Path
 from agentenv.host.cgroups import Cgroups, Limits
-from agentenv.host.confinement import Shared
+from agentenv.host.confinement import BindMount
 from agentenv.host.jail import Jailer, Program, runtime_of
 from agentenv.host.namespaces import NetworkNamespace
 
 async def main(home, script):
-    files = {"/dev/null": Shared(Path("/dev/null"))}
+    files = {"/dev/null": BindMount(Path("/dev/null"))}
     for name in ("/bin/bash", "/bin/chmod", "/bin/rm", "/usr/bin/unshare"):
         files |= runtime_of(Path(name))
     jailer = Jailer(home / "jails", cgroups := Cgroups.open(home / "cgroups"), 1)
@@ -40,11 +42,11 @@ async def main(home, script):
     script = "until [ -e /given ]; do :; done; until [ -e /run/go ]; do :; done\\n" + script
     program = Program(["/bin/bash", "-c", script], files, ["out"])
     await jail.start(program, NetworkNamespace.create())
-    await jail.share({"given": Shared(home / "given")})
+    await jail.share({"given": BindMount(home / "given")})
     await jail.limit(Limits(cpus=1, memory_bytes=16 << 20, tasks=10))
     await jail.write("run/go", b"")
     await jail.process.exited.wait()
-    print(jail.process.last_words())
+    print(jail.process.exit_summary())
     print(jail.was_killed_for_memory(), jailer.memory_cgroup, file=sys.stderr)
     await jail.destroy()
     cgroups.close()
@@ -177,7 +179,7 @@ def test_a_jobs_cgroup_is_watched_and_if_it_is_delegated_limits_each_vmm(home, i
 
 @pytest.mark.usefixtures("world")
 def test_everything_works_and_the_next_server_adopts_it(home, busybox):
-    variables = {"AENV_SNAPSHOT_COPY_LIMIT_MIB": 0, "AENV_WORKERS": 1}
+    variables = {"AENV_SNAPSHOT_COPY_LIMIT_MIB": 0}
     with serving(home, **variables) as server:
         volume = Volume.create("v", api_url=server.url, api_key=server.key)
         parent = server.create(volume_mounts={"/data": volume})

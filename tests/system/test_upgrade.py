@@ -1,4 +1,4 @@
-"""What an earlier release stored, and left running, under today's code."""
+"""What an earlier release stored, under today's code."""
 
 import io
 import signal
@@ -7,10 +7,10 @@ import sys
 import tarfile
 
 import pytest
-from e2b import Template
+from e2b import Template, Volume
 from harness.fetch import ROOT
 from harness.guest import REREAD, Keeper, fork, output
-from harness.matrix import RELEASE, RELEASE_LIBRARIES
+from harness.matrix import RELEASES
 
 from agentenv import sdk
 
@@ -23,13 +23,92 @@ for name in hatch_build.PROGRAMS:
 """
 
 
+def python_path_of(commit, directory):
+    """Check an earlier release out and compile it. Return the PYTHONPATH that runs it."""
+    archive = subprocess.check_output(["git", "-C", ROOT, "archive", commit])
+    with tarfile.open(fileobj=io.BytesIO(archive)) as tree:
+        tree.extractall(directory, filter="data")
+    subprocess.run([sys.executable, "-c", BUILD], cwd=directory, check=True)
+    return f"{directory}/src:{RELEASES[commit]}"
+
+
+@pytest.fixture(scope="module")
+def release_8794137(scratch):
+    return python_path_of("8794137", scratch / "release-8794137")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1], ids=["stopped", "running"])
+def test_a_home_and_a_repository_of_8794137_open_whole(
+    own_server, release_8794137, tmp_path, number
+):
+    shared = {"AENV_SNAPSHOT_STORE": tmp_path / "store", "AENV_API_KEY": f"e2b_{'0' * 40}"}
+    server = own_server(tmp_path / "home", PYTHONPATH=release_8794137, **shared)
+
+    running = server.create(metadata={"made": "earlier"}, envs={"WORD": "kept"})
+    Keeper.start(running, 8)
+    expected = Keeper.checksum(running)
+    output(running, "echo disk >f")
+    running.create_snapshot(name="saved")
+    paused, hibernating, published, killed = fork(running, 4)
+    paused.pause()
+    server.hibernate(hibernating)
+    published.pause()
+    killed.kill()
+    server.build(Template().from_template("base").run_cmd("echo built >f"), "template")
+    for path in (f"/sandboxes/{published.sandbox_id}", "/snapshots/saved", "/snapshots/template"):
+        server.published(path)
+    volume = Volume.create("kept", api_url=server.url, api_key=server.key)
+    mounting = server.create(volume_mounts={"/data": volume})
+    output(mounting, "echo stored >/data/f; sync")
+    made = server.request("POST", "/api-keys", json={"name": "ann", "quotas": {}})
+    key = made.json()["key"]
+    owned = server.create(api_key=key)
+    owned.pause()
+    ids, vmm = set(server.sandbox_ids()), server.vmm_of(running)
+
+    def check(sandbox):
+        assert Keeper.checksum(sandbox) == expected
+        assert output(sandbox, f"{REREAD}; cat f") == "disk"
+
+    assert server.stop(number) == 0
+    del server.variables["PYTHONPATH"]
+    server.start()
+    assert server.query("pragma foreign_key_check") == []
+    assert set(server.sandbox_ids()) == ids
+    if number == signal.SIGUSR1:
+        assert server.vmm_of(running) == vmm
+        assert server.info(hibernating)["hibernatedAt"]
+    else:
+        assert {server.info(sandbox)["state"] for sandbox in (running, hibernating)} == {"paused"}
+    assert running.get_info().metadata == {"made": "earlier"}
+    assert output(running.connect(), "echo $WORD") == "kept"
+    for sandbox in (running, paused.connect(), hibernating.connect(), server.create("saved")):
+        check(sandbox)
+        (child,) = fork(sandbox)
+        check(child)
+        child.kill()
+        sandbox.pause()
+    sdk.rewind(running, "saved")
+    check(running)
+    assert (sdk.ending(killed).reason, sdk.ending(killed).fault) == ("killed", "workload")
+    assert server.create("template").files.read("f") == "built\n"
+    assert output(mounting.connect(), f"{REREAD}; cat /data/f") == "stored"
+    listed = server.request("GET", "/v2/sandboxes", {"X-API-Key": key}).json()
+    assert [item["sandboxID"] for item in listed] == [owned.sandbox_id]
+    assert output(owned.connect(), "echo ok") == "ok"
+
+    # A node that has nothing but the repository.
+    other = own_server(**shared)
+    check(other.connect(published.sandbox_id))
+    check(other.create("saved"))
+    assert other.create("template").files.read("f") == "built\n"
+    verified = other.aenv("verify")
+    assert verified.returncode == 0, verified.stdout
+
+
 def test_a_home_of_the_first_release_opens_whole(own_server, tmp_path):
-    with tarfile.open(
-        fileobj=io.BytesIO(subprocess.check_output(["git", "-C", ROOT, "archive", RELEASE]))
-    ) as tree:
-        tree.extractall(earlier := tmp_path / "earlier", filter="data")
-    subprocess.run([sys.executable, "-c", BUILD], cwd=earlier, check=True)
-    server = own_server(tmp_path / "home", PYTHONPATH=f"{earlier}/src:{RELEASE_LIBRARIES}")
+    earlier = python_path_of("5127180", tmp_path / "earlier")
+    server = own_server(tmp_path / "home", PYTHONPATH=earlier)
     assert server.query("select * from alembic_version") == [("1",)]
     running = server.create()
     Keeper.start(running, 8)
@@ -48,9 +127,8 @@ def test_a_home_of_the_first_release_opens_whole(own_server, tmp_path):
     def check(sandbox):
         assert (Keeper.checksum(sandbox), output(sandbox, f"{REREAD}; cat f")) == (expected, "disk")
 
-    # The first time, its blockd and a VMM are still running.
     del server.variables["PYTHONPATH"]
-    for number in (signal.SIGKILL, signal.SIGTERM):
+    for number in (signal.SIGTERM, signal.SIGKILL):
         server.restart(number)
         assert server.query("select * from alembic_version") == [("4",)]
         assert server.query("pragma foreign_key_check") == []

@@ -1,10 +1,13 @@
-"""The conformance suite: what every VMM must do, through a real server and the SDK."""
+"""The conformance suite: what every VMM must do, the fake one too, through a server and the SDK."""
 
+import contextlib
 import json
 import os
 import platform
 import signal
+import tempfile
 import time
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,24 +15,86 @@ import pytest
 from e2b import SandboxException
 from harness.guest import REREAD, Keeper, fork, output, script
 from harness.inside import look_from_inside
-from harness.server import Server, memory_of
-from harness.vmms import VMMS
+from harness.server import Server, copy_home, memory_of
+from harness.vmms import HAS_KVM, VMMS
 from harness.waiting import eventually
 
 from agentenv.host.processes import connect_to
 
-# A sandbox that has changed more than this moves to a fresh VMM when it is snapshotted.
-COPY_LIMIT_MIB = 48
+FAKE = pytest.param(None, id="fake")
+# For what only a real process, kernel or jail can show.
+real_only = pytest.mark.parametrize("vmm_server", VMMS, indirect=True, scope="module")
 
 
-@pytest.fixture(scope="module", params=VMMS)
-def shared_server(request, scratch):
-    home = scratch / f"vmm-{request.param_index}"
-    server = Server(home, AENV_SNAPSHOT_COPY_LIMIT_MIB=COPY_LIMIT_MIB, **request.param).start()
-    yield server
-    server.close()
+class RealWorkload:
+    """What the tests have a real guest do."""
+
+    # A sandbox that has changed more than this moves to a fresh VMM when it is snapshotted.
+    copy_limit_mib = 48
+    counter = 'n=0; until [ -e stop ]; do echo $((n += 1)); sleep 0.05; done; echo "$n"'
+    keep_memory, checksum = Keeper.start, staticmethod(Keeper.checksum)
+
+    def fill_memory(self, sandbox):
+        output(sandbox, f"yes | head -c {self.copy_limit_mib}M >/dev/shm/big")
+
+    def is_still_filled(self, sandbox):
+        return output(sandbox, f"yes | head -c {self.copy_limit_mib}M | cmp - /dev/shm/big") == ""
 
 
+class FakeWorkload:
+    """The same, with the few commands that a fake guest has."""
+
+    copy_limit_mib = 1
+    counter = "".join(f"echo {n}; sleep 0.01; " for n in range(1, 51)) + "echo 50"
+
+    def keep_memory(self, sandbox, mib):
+        sandbox.files.write("/dev/shm/kept", os.urandom(mib << 12))
+
+    def checksum(self, sandbox, *, after_changing_every=0):
+        memory = sandbox.files.read("/dev/shm/kept", "bytes")
+        if after_changing_every:
+            for offset in range(0, len(memory), after_changing_every):
+                memory[offset] ^= 1 + after_changing_every % 255
+            sandbox.files.write("/dev/shm/kept", bytes(memory))
+        return zlib.crc32(memory)
+
+    def fill_memory(self, sandbox):
+        sandbox.files.write("/dev/shm/big", "y" * (2 << 20))
+
+    def is_still_filled(self, sandbox):
+        return sandbox.files.read("/dev/shm/big") == "y" * (2 << 20)
+
+
+@pytest.fixture(scope="module", params=[*VMMS, FAKE])
+def vmm_server(request, scratch):
+    home = Path(tempfile.mkdtemp(prefix="vmm-", dir=scratch))
+    if request.param:
+        # Without KVM, the run's own `base` is the emulator's.
+        if not HAS_KVM:
+            copy_home(request.getfixturevalue("prepared_home"), home)
+        limit = RealWorkload.copy_limit_mib
+        server = Server(home, AENV_SNAPSHOT_COPY_LIMIT_MIB=limit, **request.param)
+    else:
+        from fakes import FakeServer
+
+        server = FakeServer(home, AENV_SNAPSHOT_COPY_LIMIT_MIB=FakeWorkload.copy_limit_mib)
+        server.host.driver.starts_empty = True
+    with contextlib.closing(server):
+        yield server.start()
+
+
+@pytest.fixture
+def server(vmm_server):
+    with vmm_server.lent():
+        yield vmm_server
+
+
+@pytest.fixture
+def workload(server):
+    return RealWorkload() if isinstance(server, Server) else FakeWorkload()
+
+
+@real_only
 def test_guests_run_on_the_vmm_that_was_asked_for(server, sandbox):
     wanted = server.variables
     is_emulated = wanted.get("AENV_QEMU_ACCELERATOR") == "tcg"
@@ -40,6 +105,7 @@ def test_guests_run_on_the_vmm_that_was_asked_for(server, sandbox):
     assert "failed its self-test" not in log
 
 
+@real_only
 def test_the_kernel_does_without_an_instruction_that_the_emulator_gets_wrong(server, sandbox):
     if server.variables.get("AENV_QEMU_ACCELERATOR") != "tcg" or platform.machine() != "x86_64":
         pytest.skip("it is of emulated x86-64")
@@ -56,38 +122,42 @@ def test_the_kernel_does_without_an_instruction_that_the_emulator_gets_wrong(ser
     assert leaks_into_flags != ("cx16" in output(sandbox, "cat /proc/cpuinfo").split())
 
 
-def test_memory_and_disk_hold_across_pauses_and_forks(sandbox):
-    Keeper.start(sandbox, 16)
+def test_memory_and_disk_hold_across_pauses_and_forks(sandbox, workload):
+    workload.keep_memory(sandbox, 16)
+    files = {}
     for generation in range(2):
-        expected = Keeper.checksum(sandbox, after_changing_every=4099 * (generation + 1))
-        output(sandbox, f"head -c 1M /dev/urandom >f{generation}; md5sum f{generation} >>sums")
+        expected = workload.checksum(sandbox, after_changing_every=4099 * (generation + 1))
+        files[f"f{generation}"] = os.urandom(1 << 20)
+        sandbox.files.write(f"f{generation}", files[f"f{generation}"])
         sandbox.pause()
-        parent, (sandbox,) = sandbox, fork(sandbox.connect())
-        assert Keeper.checksum(parent, after_changing_every=8191) != expected
-        output(parent, "rm f*; sync")
+        parent = sandbox.connect()
+        (sandbox,) = fork(parent)
+        assert workload.checksum(parent, after_changing_every=8191) != expected
+        output(parent, f"rm {' '.join(files)}; sync")
         parent.kill()
-        assert Keeper.checksum(sandbox) == expected
-        assert output(sandbox, f"{REREAD}; md5sum -c sums").count("OK") == generation + 1
+        assert workload.checksum(sandbox) == expected
+        output(sandbox, REREAD)
+        assert {name: sandbox.files.read(name, "bytes") for name in files} == files
 
 
-def test_a_stream_goes_on_through_a_copy_and_a_hand_over(server, sandbox):
-    counter = 'n=0; until [ -e stop ]; do echo $((n += 1)); sleep 0.05; done; echo "$n"'
-    handle = sandbox.commands.run(counter, background=True, timeout=0)
+def test_a_stream_goes_on_through_a_copy_and_a_hand_over(server, sandbox, workload):
+    handle = sandbox.commands.run(workload.counter, background=True, timeout=0)
     with ThreadPoolExecutor(1) as pool:
         result, first = pool.submit(handle.wait), server.vmm_of(sandbox)
         try:
             server.durable(sandbox.create_snapshot().snapshot_id)
             assert server.vmm_of(sandbox) == first
-            output(sandbox, f"yes | head -c {COPY_LIMIT_MIB}M >/dev/shm/big")
+            workload.fill_memory(sandbox)
             sandbox.create_snapshot()
             assert server.vmm_of(sandbox) != first
         finally:
             sandbox.files.write("stop", "")
         *lines, last = map(int, result.result().stdout.split())
     assert lines == list(range(1, last + 1))
-    assert output(sandbox, f"yes | head -c {COPY_LIMIT_MIB}M | cmp - /dev/shm/big") == ""
+    assert workload.is_still_filled(sandbox)
 
 
+@real_only
 def test_forks_have_the_time_and_their_own_randomness(sandbox):
     sandbox.pause()
     time.sleep(3)
@@ -128,12 +198,12 @@ def test_only_a_guest_that_ended_itself_is_blamed_also_after_an_adoption(server,
 
     killed, rebooted, panicked = fork(sandbox, 3)
     output(sandbox, "echo 'Kernel panic - not syncing' | sudo tee /dev/console")
-    os.kill(server.vmm_of(sandbox), signal.SIGKILL)
+    server.kill_vmm(server.vmm_of(sandbox))
     assert ending_of(sandbox) == ("vmm_crash", "platform")
 
     server.restart(signal.SIGUSR1)
     output(killed, "echo 'Kernel panic - not syncing' | sudo tee /dev/console")
-    os.kill(server.vmm_of(killed), signal.SIGKILL)
+    server.kill_vmm(server.vmm_of(killed))
     for each, key in ((rebooted, "b"), (panicked, "c")):
         with pytest.raises(SandboxException):
             each.commands.run(f"echo {key} >/proc/sysrq-trigger", user="root")
@@ -142,6 +212,7 @@ def test_only_a_guest_that_ended_itself_is_blamed_also_after_an_adoption(server,
     assert ending_of(panicked) == ("guest_panic", "workload")
 
 
+@real_only
 def test_a_guest_that_rebooted_while_no_server_ran_is_blamed(server, sandbox):
     if server.variables["AENV_VMM_DRIVER"] != "qemu":
         pytest.skip("only QEMU outlives its guest")
@@ -171,7 +242,7 @@ def test_a_guest_that_rebooted_while_no_server_ran_is_blamed(server, sandbox):
 
 def test_a_dead_vmm_takes_only_its_own_sandbox(server, sandbox):
     (child,) = fork(sandbox)
-    os.kill(server.vmm_of(sandbox), signal.SIGKILL)
+    server.kill_vmm(server.vmm_of(sandbox))
     eventually(lambda: server.sandbox_ids() == [child.sandbox_id])
     with pytest.raises(SandboxException, match="lost: its VMM ended"):
         sandbox.commands.run("true")
@@ -179,8 +250,8 @@ def test_a_dead_vmm_takes_only_its_own_sandbox(server, sandbox):
 
 
 def test_a_create_takes_a_vmm_that_was_started_ahead_unless_it_has_died(server):
-    if server.variables["AENV_VMM_DRIVER"] != "firecracker":
-        pytest.skip("only Firecracker starts before it knows its guest")
+    if server.variables.get("AENV_VMM_DRIVER") == "qemu":
+        pytest.skip("QEMU cannot start before it knows its guest")
 
     def spares_beside(*sandboxes):
         spares = server.vmms() - set(map(server.vmm_of, sandboxes))
@@ -189,14 +260,16 @@ def test_a_create_takes_a_vmm_that_was_started_ahead_unless_it_has_died(server):
     waiting = eventually(spares_beside)
     first = server.create()
     assert server.vmm_of(first) in waiting
-    for pid in (dead := eventually(lambda: spares_beside(first))):
-        os.kill(pid, signal.SIGKILL)
-    eventually(lambda: dead.isdisjoint(server.helpers().values()))
+    dead = eventually(lambda: spares_beside(first))
+    for pid in dead:
+        server.kill_vmm(pid)
+    eventually(lambda: dead.isdisjoint(server.vmms()))
     second = server.create()
     assert output(second, "echo ok") == "ok"
     eventually(lambda: spares_beside(first, second))
 
 
+@real_only
 def test_doctor_warns_of_a_vmm_that_has_no_seccomp_filter_of_its_own(server, sandbox):
     process = Path(f"/proc/{server.vmm_of(sandbox)}")
     if server.variables["AENV_VMM_DRIVER"] == "firecracker":
@@ -209,6 +282,7 @@ def test_doctor_warns_of_a_vmm_that_has_no_seccomp_filter_of_its_own(server, san
     assert ("has no seccomp filter of its own" in report.stdout) == has_none
 
 
+@real_only
 def test_a_vmm_is_confined(server, sandbox):
     sibling = server.create()
     mine, theirs = (look_from_inside(server.vmm_of(each)) for each in (sandbox, sibling))
@@ -231,12 +305,14 @@ def test_a_vmm_is_confined(server, sandbox):
     assert not mine.can_signal_others
 
 
+@real_only
 def test_no_vmm_can_write_the_memory_that_siblings_share(server, sandbox):
     process = Path(f"/proc/{server.vmm_of(sandbox)}")
     with pytest.raises(OSError, match="Read-only file system"):
         os.open(process / "root" / "memory", os.O_RDWR)
 
 
+@real_only
 def test_sandboxes_have_equal_shares_of_the_cpus_and_go_before_the_server_does(server, sandbox):
     vmms, shares = [server.vmm_of(each) for each in (sandbox, *fork(sandbox))], []
     for group in (group for top in server.cgroups for group in top.glob("*/")):
@@ -250,18 +326,22 @@ def test_sandboxes_have_equal_shares_of_the_cpus_and_go_before_the_server_does(s
     assert scores[0] < min(scores[1:])
 
 
-def test_a_resume_takes_a_staged_vmm_and_keeps_the_templates_memory_shared(server, sandbox):
+def test_a_resume_takes_a_staged_vmm_and_keeps_the_templates_memory_shared(
+    server, sandbox, workload
+):
     if server.variables.get("AENV_FIRECRACKER_SNAPSHOT_ROUTE") == "diff":
         pytest.skip("a diff has no mapping to write over")
 
     def mapped():
+        if not isinstance(server, Server):
+            return server.vm_of(sandbox).memory.name
         return os.stat(f"/proc/{server.vmm_of(sandbox)}/root/memory").st_ino
 
-    Keeper.start(sandbox, 2)
+    workload.keep_memory(sandbox, 2)
     templates = mapped()
     # From a stopped VMM, then from a file, then from a hibernation.
     for number in range(3):
-        expected = Keeper.checksum(sandbox, after_changing_every=4099 + number)
+        expected = workload.checksum(sandbox, after_changing_every=4099 + number)
         output(sandbox, f"echo {number} >>f")
         if number == 2:
             server.hibernate(sandbox)
@@ -273,11 +353,12 @@ def test_a_resume_takes_a_staged_vmm_and_keeps_the_templates_memory_shared(serve
             waiting = server.vmms()
             sandbox.connect()
             assert not number or server.vmm_of(sandbox) in waiting
-        assert Keeper.checksum(sandbox) == expected
+        assert workload.checksum(sandbox) == expected
         assert mapped() == templates
     assert output(sandbox, f"{REREAD}; cat f").split() == ["0", "1", "2"]
 
 
+@real_only
 def test_reading_keeps_memory_shared(server, sandbox):
     """KVM can make a page private on a mere read, if it has to wait for it."""
     output(sandbox, "yes | head -c 128M >/dev/shm/big")
@@ -293,6 +374,7 @@ def test_reading_keeps_memory_shared(server, sandbox):
     assert grown < 16 << 20
 
 
+@real_only
 def test_freed_memory_goes_back_to_the_host_and_harms_nobody(server, sandbox):
     Keeper.start(sandbox, 16)
     expected = Keeper.checksum(sandbox)

@@ -21,7 +21,7 @@ INSTALL = "/checkout/deploy/install.sh"
 KEY = "e2b_" + "5a" * 20
 # Its guests are emulated twice over.
 FRUGAL = (
-    f"AENV_API_KEY={KEY} AENV_WORKERS=0 AENV_MACHINE_VCPU_COUNT=1 AENV_MACHINE_MEM_SIZE_MIB=256"
+    f"AENV_API_KEY={KEY} AENV_MACHINE_VCPU_COUNT=1 AENV_MACHINE_MEM_SIZE_MIB=256"
     " AENV_POOL_LOW_WATERMARK=0 AENV_POOL_HIGH_WATERMARK=0 AENV_ENVD_INIT_TIMEOUT_SECS=600"
 )
 CLIENT = """
@@ -82,9 +82,9 @@ def test_a_checkout_is_installed_and_outlives_a_broken_upgrade_and_its_data_an_u
     assert (host / "etc/systemd/system/multi-user.target.wants/aenv.service").is_symlink()
     assert not (host / "checkout/src/agentenv/bin").exists()
 
-    settings.write_text("AENV_WORKERS=1\nAENV_VMM_DRIVER=qemu")
-    install(host, AENV_WORKERS="2")
-    assert settings.read_text() == 'AENV_VMM_DRIVER=qemu\nAENV_WORKERS="2"\n'
+    settings.write_text("AENV_POOL_LOW_WATERMARK=1\nAENV_VMM_DRIVER=qemu")
+    install(host, AENV_POOL_LOW_WATERMARK="2")
+    assert settings.read_text() == 'AENV_VMM_DRIVER=qemu\nAENV_POOL_LOW_WATERMARK="2"\n'
     assert len(list(host.glob("opt/aenv/releases/*"))) == 1
 
     (host / "agentenv-9-py3-none-any.whl").write_text("cut short")
