@@ -6,6 +6,8 @@ import pytest
 from harness.fetch import DEPS
 from harness.server import AENV, Server, clean_environment
 
+pytestmark = pytest.mark.root
+
 
 @pytest.mark.parametrize(
     ("parts", "targets"),

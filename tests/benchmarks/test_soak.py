@@ -5,6 +5,8 @@ import pytest
 from harness.fetch import DEPS
 from harness.server import AENV, clean_environment
 
+pytestmark = pytest.mark.root
+
 
 def soak(home, operations):
     done = subprocess.run(

@@ -102,7 +102,8 @@ def test_a_dockerfile_builds_as_under_docker_and_then_from_the_cache(
     assert "$(a)" not in log
 
 
-def test_a_mistake_in_the_context_names_its_line_and_leaves_nothing(aenv, server, site, tmp_path):
+def test_a_mistake_in_the_context_names_its_line_and_leaves_nothing(offline, fake, site, tmp_path):
+    aenv = offline.using(**fake.exports)
     root = write(tmp_path / "context", {".dockerignore": "secret", "secret": ""})
     (root / "out").symlink_to(tmp_path / "site")
     checksum = f"sha256:{hashlib.sha256(b'other').hexdigest()}"
@@ -117,7 +118,7 @@ def test_a_mistake_in_the_context_names_its_line_and_leaves_nothing(aenv, server
         write(root, {"Dockerfile": f"FROM image\n{line}"})
         complaint = aenv.complaint("build", root, "--name=no")
         assert re.search(f"Dockerfile: line 2: .*{cause}", complaint)
-    assert server.query("select * from builds") == []
+    assert fake.request("GET", "/templates/no/builds").status_code == 404
 
 
 def test_a_list_is_pulled_but_for_its_failures_and_only_once(

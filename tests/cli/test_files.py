@@ -68,8 +68,9 @@ def test_a_tree_comes_back_as_it_went_with_or_without_programs(aenv, sandbox, pr
     assert without_directories_times(described(tmp_path / "c")) == expected
 
 
-def test_a_transfer_draws_its_progress_only_on_a_terminal(aenv, sandbox, tmp_path):
-    aenv = aenv.using(COLUMNS=80)
+def test_a_transfer_draws_its_progress_only_on_a_terminal(offline, fake, tmp_path):
+    aenv = offline.using(**fake.exports, COLUMNS=80)
+    sandbox = fake.create()
     here, sent = sandbox.sandbox_id, tmp_path / ("long" * 20)
     sent.write_bytes(os.urandom(2 << 20))
     assert "2.0/2.0 MiB" in aenv.screen("upload", here, sent, "there")

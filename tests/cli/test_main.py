@@ -4,8 +4,11 @@ import socket
 import stat
 import subprocess
 
+import pytest
 from harness.fetch import DEPS, ROOT
 from harness.server import AENV, Server, clean_environment
+
+pytestmark = pytest.mark.root
 
 
 def aenv(home, *arguments, command=AENV, **variables):

@@ -6,7 +6,8 @@ from harness.guest import output
 HOSTILE = "\x1b]0;owned\x07\x1b[2J\x9b1m\u202e\r\nx"
 
 
-def test_agentenvs_commands_flags_and_words_work(aenv, server):
+def test_agentenvs_commands_flags_and_words_work(offline, fake):
+    aenv = offline.using(**fake.exports)
     sandbox_id = aenv("start", "base", "-d", "--secure", "--timeout", 900)
     assert aenv("exec", sandbox_id, "sh", "-c", "echo kept >f") == ""
     assert aenv("pause", sandbox_id) == f"Paused {sandbox_id}"
@@ -27,15 +28,16 @@ def test_agentenvs_commands_flags_and_words_work(aenv, server):
     assert re.search(r"^base +[0-9a-f]{20} +ready", aenv("templates", "ls", "-otable"), re.M)
     assert aenv("template", "rm", "mine") == "Deleted template mine"
     assert aenv("rm", sandbox_id) == f"Deleted sandbox {sandbox_id}"
-    assert (server.sandbox_ids(), server.snapshot_ids()) == ([], [])
+    assert (fake.sandbox_ids(), fake.snapshot_ids()) == ([], [])
 
 
-def test_metadata_and_prefixes_select_and_nothing_else_does(aenv, server):
+def test_metadata_and_prefixes_select_and_nothing_else_does(offline, fake):
+    aenv = offline.using(**fake.exports)
     label = "run=a b&c=%41+é"
     parent = aenv("start", "base", "-d", "-m", label, "-m", "role=parent", "-e", "A=1")
     (fork,) = aenv("fork", parent[:8], "-n", 1).split()
-    assert aenv("exec", fork[:8], "printenv", "A") == "1"
-    other = server.create(metadata={"run": "a b&c=A+é"}).sandbox_id
+    assert aenv("exec", fork[:8], "sh", "-c", "echo $A") == "1"
+    other = fake.create(metadata={"run": "a b&c=A+é"}).sandbox_id
     assert sorted(aenv("ls", "-q", "-m", label).split()) == sorted([parent, fork])
     assert aenv("ls", "-q", "-m", label, "--state", "paused") == ""
 
@@ -44,9 +46,9 @@ def test_metadata_and_prefixes_select_and_nothing_else_does(aenv, server):
     assert "--all" in aenv.complaint("rm", status=2)
     assert "NAME=VALUE" in aenv.complaint("rm", "-m", "run", status=2)
     assert aenv("rm", "--all", "--dry-run").count("Would delete") == 3
-    assert len(server.sandbox_ids()) == 3
+    assert len(fake.sandbox_ids()) == 3
     assert aenv("rm", "-m", label).count("Deleted") == 2
-    assert server.sandbox_ids() == [other]
+    assert fake.sandbox_ids() == [other]
     ended = {each["sandboxID"]: each["reason"] for each in aenv.json("ls", "--ended")}
     assert (ended[parent], ended[fork]) == ("killed", "killed")
 
@@ -114,7 +116,8 @@ def test_a_search_is_rewound_drawn_compared_and_pruned(aenv, server, sandbox):
     assert server.snapshot_ids() == [root]
 
 
-def test_a_key_is_made_limited_and_revoked(aenv):
+def test_a_key_is_made_limited_and_revoked(offline, fake):
+    aenv = offline.using(**fake.exports)
     theirs = aenv.using(E2B_API_KEY=aenv("key", "create", "team", "--sandboxes=1", "--vcpus=64"))
     sandbox_id = theirs("start", "base", "-d")
     assert "quota" in theirs.complaint("start", "base", "-d")
