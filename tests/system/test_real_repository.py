@@ -1,6 +1,7 @@
 """The main job on real input: score patches to a real project, each in a fork of one sandbox.
 
-Everything goes through the unmodified E2B SDK. AENV_TEST_GROUP_SIZE sets the number of forks.
+Everything goes through the unmodified E2B SDK. For a slow host, AENV_TEST_GROUP_SIZE sets the
+number of forks, and AENV_TEST_SHORT=1 runs only the project's tests of the buggy function.
 """
 
 import difflib
@@ -19,7 +20,8 @@ from harness.real_repository import DOWNLOADS, SDIST, VERSION
 SECONDS = 7200
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(2 * SECONDS)]
 
-PYTEST = "python3 -m pytest -q --tb=no --assert=plain -p no:cacheprovider"
+SELECTION, TESTS = ("ordinal", 122) if os.environ.get("AENV_TEST_SHORT") else ("test", 455)
+PYTEST = f"python3 -m pytest -q --tb=no --assert=plain -p no:cacheprovider -k {SELECTION}"
 DOCKERFILE = f"""\
 FROM e2bdev/base
 COPY wheels /opt/wheels
@@ -30,7 +32,6 @@ RUN {PYTEST}
 USER user
 """
 MODULE = "inflection/__init__.py"
-TESTS = 455
 
 ORIGINAL = "    if number % 100 in (11, 12, 13):\n"
 # It gives "111st" and "112nd".

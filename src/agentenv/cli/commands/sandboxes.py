@@ -46,14 +46,16 @@ def _post(typed: str, action: str, body: dict[str, object]) -> str:
 @options.lifetime
 @options.creation
 @click.option("--detach", "-d", is_flag=True, help="Print its ID, and open no shell.")
-def start(target: str, cold: bool, secure: bool, timeout: int, detach: bool, **more: Any) -> int:
+def start(
+    target: str, cold: bool, secure: bool, timeout: int, detach: bool, **creation: Any
+) -> int:
     """Start a sandbox from a template, a snapshot or an image, and open a shell in it.
 
     When its time is up, it is paused.
     """
     client = open_client()
     source = {"image": target} if cold else {"templateID": lookup.reference(client, target)}
-    body = options.creation_body(**more, is_cold=cold) | source
+    body = options.creation_body(**creation, is_cold=cold) | source
     body |= {"timeout": timeout, "secure": secure, "autoPause": True}
     with bar(f"Starting {target}"):
         sandbox = client.call("POST", "/sandboxes-cold" if cold else "/sandboxes", body)

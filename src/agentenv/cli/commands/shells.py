@@ -34,7 +34,7 @@ _command_options = options.together(
 )
 
 
-class _CommandNotRun(AenvError):
+class _OwnFailure(AenvError):
     def __init__(self, cause: AenvError) -> None:
         super().__init__(escaped(cause))
         is_timeout = isinstance(cause, ApiError) and cause.code == "deadline_exceeded"
@@ -48,7 +48,7 @@ def _own_exit_statuses() -> Iterator[None]:
     try:
         yield
     except AenvError as error:
-        raise _CommandNotRun(error) from None
+        raise _OwnFailure(error) from None
 
 
 def _require_terminal(flag: str) -> None:
@@ -56,28 +56,34 @@ def _require_terminal(flag: str) -> None:
         raise InvalidRequest(f"{flag} needs stdin to be a terminal; leave it out")
 
 
-def _spec(flags: dict[str, Any], environment: dict[str, str]) -> CommandSpec:
-    """Take the command and its flags out of `flags`."""
-    stdin = flags.pop("stdin")
-    with_input = not console.has_terminal() if stdin is None else stdin
-    command, cwd, timeout = flags.pop("command"), flags.pop("cwd"), flags.pop("timeout")
-    return CommandSpec(command, cwd, environment, timeout, with_input)
+def _wants_input(stdin: bool | None, *, tty: bool) -> bool:
+    if tty:
+        _require_terminal("--tty")
+    return not console.has_terminal() if stdin is None else stdin
 
 
 @click.command("exec", cls=PassthroughCommand)
 @options.sandbox("running")
 @_command_options
 @options.variables("--env", "-e", help="A variable for it.")
-def execute(sandbox: str, user: str | None, tty: bool, env: dict[str, str], **flags: Any) -> int:
+def execute(
+    sandbox: str,
+    command: tuple[str, ...],
+    user: str | None,
+    cwd: str | None,
+    timeout: int | None,
+    tty: bool,
+    stdin: bool | None,
+    env: dict[str, str],
+) -> int:
     """Run a command in a sandbox, and exit with its status.
 
     The status is 124 if it timed out, and 125 if it could not be run or followed to its end.
     """
     with _own_exit_statuses():
-        if tty:
-            _require_terminal("--tty")
-        run_command = console.run if tty else pipes.run
-        return run_command(lookup.guest(sandbox, user), _spec(flags, env))
+        spec = CommandSpec(command, cwd, env, timeout, _wants_input(stdin, tty=tty))
+        guest = lookup.guest(sandbox, user)
+        return console.run(guest, spec) if tty else pipes.run(guest, spec)
 
 
 @click.command(cls=PassthroughCommand)
@@ -85,17 +91,25 @@ def execute(sandbox: str, user: str | None, tty: bool, env: dict[str, str], **fl
 @_command_options
 @options.creation
 @click.option("--keep", is_flag=True, help="Leave the sandbox, which is paused when it expires.")
-def run(image: str, user: str | None, tty: bool, keep: bool, **flags: Any) -> int:
+def run(
+    image: str,
+    command: tuple[str, ...],
+    user: str | None,
+    cwd: str | None,
+    timeout: int | None,
+    tty: bool,
+    stdin: bool | None,
+    keep: bool,
+    **creation: Any,
+) -> int:
     """Run a command in a new sandbox, and then delete that.
 
     IMAGE may also be a template or a snapshot. The status is as for `aenv exec`.
     """
     with _own_exit_statuses():
-        if tty:
-            _require_terminal("--tty")
-        spec = _spec(flags, {})
+        spec = CommandSpec(command, cwd, {}, timeout, _wants_input(stdin, tty=tty))
         client = open_client()
-        body = options.creation_body(**flags) | {"templateID": lookup.reference(client, image)}
+        body = options.creation_body(**creation) | {"templateID": lookup.reference(client, image)}
         body |= {"timeout": options.LIFETIME_SECONDS, "autoPause": keep}
         with bar(f"Starting {image}"):
             guest = Guest.of(client, client.call("POST", "/v2/sandboxes", body))
