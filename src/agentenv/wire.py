@@ -18,11 +18,11 @@ Field: TypeAlias = "int | str | bytes | Sequence[Field]"
 
 
 class Malformed(ValueError):
-    """A frame is too long, or lacks a field."""
+    """A frame that is too long, or lacks a field."""
 
 
 def pack(*fields: Field) -> bytes:
-    """A list is sent with its length, a tuple as just its members."""
+    """Encode fields. A list is sent with its length, and a tuple as just its members."""
     parts = []
     for field in fields:
         if isinstance(field, int):
@@ -36,10 +36,12 @@ def pack(*fields: Field) -> bytes:
 
 
 def frame(kind: int, payload: bytes = b"") -> bytes:
+    """Put a header before a payload."""
     return _HEADER.pack(len(payload), kind) + payload
 
 
 async def read_frame(reader: asyncio.StreamReader, limit: int) -> tuple[int, bytes]:
+    """Read a frame of at most `limit` bytes, and return its kind and its payload."""
     size, kind = _HEADER.unpack(await reader.readexactly(_HEADER.size))
     if size > limit:
         raise Malformed(f"a frame of {size} bytes is over the limit of {limit}")
@@ -47,28 +49,31 @@ async def read_frame(reader: asyncio.StreamReader, limit: int) -> tuple[int, byt
 
 
 class Fields:
-    """Takes a payload apart, in order. True while something is left."""
+    """A reader of a payload's fields, in order. It is true while something is left."""
 
     def __init__(self, payload: bytes) -> None:
         self._payload = payload
-        self._taken = 0
+        self._position = 0
 
     def __bool__(self) -> bool:
-        return self._taken < len(self._payload)
+        return self._position < len(self._payload)
 
     def _take(self, size: int) -> bytes:
-        if not 0 <= size <= len(self._payload) - self._taken:
+        if not 0 <= size <= len(self._payload) - self._position:
             raise Malformed("a field runs past the end of its frame")
-        self._taken += size
-        return self._payload[self._taken - size : self._taken]
+        self._position += size
+        return self._payload[self._position - size : self._position]
 
     def number(self) -> int:
+        """Read a signed 64-bit number."""
         return int.from_bytes(self._take(_NUMBER.size), "little", signed=True)
 
     def data(self) -> bytes:
+        """Read a byte string."""
         data = self._take(self.number())
         self._take(1)
         return data
 
     def text(self) -> str:
+        """Read a string, with invalid UTF-8 replaced."""
         return self.data().decode(errors="replace")

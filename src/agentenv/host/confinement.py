@@ -1,8 +1,8 @@
-"""The steps that confine a program, taken by a thread that then starts it and ends.
+"""The steps that confine a program, detached by a thread that then starts it and ends.
 
 Namespaces, credentials and seccomp filters all belong to a thread, and a child inherits them. So
-no helper process is needed, and the server is never forked. Every function here spoils the thread
-that calls it.
+no helper process is needed, and the server is never forked. The functions here change the
+thread that calls them for good.
 
 Without root there is only one uid, so what owners and modes would forbid is forbidden by mounts.
 """
@@ -31,10 +31,12 @@ _AT_FDCWD, _AT_EMPTY_PATH, _CLONE_TREE, _FROM_FD = -100, 0x1000, 1, 4
 _AT_RECURSIVE = 0x8000
 _READ_ONLY, _NO_SETUID, _NO_DEVICES = 1, 2, 4
 _PR_CAPBSET_DROP, _CAPABILITIES_VERSION = 24, 0x20080522
-_UIDS, _NOGROUP = 1 << 24, 65534
+_UID_COUNT, _NOGROUP = 1 << 24, 65534
 
 
 class Access(Enum):
+    """What a jailed program may do with a file."""
+
     READ = auto()
     WRITE = auto()
 
@@ -48,14 +50,16 @@ class BindMount:
 
 
 @dataclass(frozen=True)
-class _Taken:
+class _Detached:
+    """A file that is ready to be put in a jail."""
+
     status: os.stat_result
     # None for a device that gets a node of its own.
     mount: int | None
 
 
 def tap_group() -> int:
-    """The program is in this group, which may open the taps of its network namespace."""
+    """Return the group of jailed programs, which may open the taps of their network."""
     return os.getegid() if probes.is_rootless() else _NOGROUP
 
 
@@ -64,9 +68,11 @@ def _change_mount(fd: int, path: bytes, flags: int, add: int, remove: int = 0) -
     call("syscall", _MOUNT_SETATTR, fd, path, flags, change, len(change))
 
 
-def _take(files: Mapping[str, BindMount], stack: contextlib.ExitStack) -> dict[str, _Taken]:
-    """Makes mounts that are attached nowhere yet. Each can be made only from inside the namespace
-    that has the file."""
+def _detach(files: Mapping[str, BindMount], stack: contextlib.ExitStack) -> dict[str, _Detached]:
+    """Make a mount of each file that is attached nowhere yet.
+
+    Each can be made only from inside the mount namespace that has the file.
+    """
 
     def opened(fd: int) -> int:
         stack.callback(os.close, fd)
@@ -78,41 +84,45 @@ def _take(files: Mapping[str, BindMount], stack: contextlib.ExitStack) -> dict[s
     call("unshare", linux.CLONE_NEWNS if is_rootless else linux.CLONE_FS)
     whole = _AT_EMPTY_PATH | (_AT_RECURSIVE if is_rootless else 0)
     home = opened(os.open("/proc/thread-self/ns/mnt", os.O_RDONLY))
-    taken = {}
-    for name, shared in files.items():
-        fd, mount = opened(os.open(shared.path, os.O_PATH)), None
+    detached = {}
+    for name, bind in files.items():
+        fd = opened(os.open(bind.path, os.O_PATH))
+        mount = None
         status = os.fstat(fd)
         is_device = stat.S_ISCHR(status.st_mode) or stat.S_ISBLK(status.st_mode)
         if is_rootless or not is_device:
-            if owner := re.match(r"/proc/\d+(?=/root/)", str(shared.path)):
+            if owner := re.match(r"/proc/\d+(?=/root/)", str(bind.path)):
                 call("setns", opened(os.open(f"{owner[0]}/ns/mnt", os.O_RDONLY)), linux.CLONE_NEWNS)
             mount = opened(call("syscall", _OPEN_TREE, fd, b"", whole | _CLONE_TREE | os.O_CLOEXEC))
             wanted = _NO_SETUID | (0 if is_device else _NO_DEVICES)
-            wanted |= _READ_ONLY if shared.access is Access.READ else 0
+            wanted |= _READ_ONLY if bind.access is Access.READ else 0
             _change_mount(mount, b"", whole, wanted)
             if owner:
                 call("setns", home, linux.CLONE_NEWNS)
-        taken[name] = _Taken(status, mount)
-    return taken
+        detached[name] = _Detached(status, mount)
+    return detached
 
 
-def _place(taken: Mapping[str, _Taken], uid: int) -> None:
-    """Under the working directory."""
+def _attach(detached: Mapping[str, _Detached], uid: int) -> None:
+    """Put the files under the working directory."""
     os.umask(0o022)
-    for name, each in sorted(taken.items()):
+    for name, source in sorted(detached.items()):
         path = Path(name.lstrip("/"))
         path.parent.mkdir(parents=True, exist_ok=True)
-        if each.mount is None:
-            os.mknod(path, stat.S_IFMT(each.status.st_mode) | 0o600, each.status.st_rdev)
+        if source.mount is None:
+            os.mknod(path, stat.S_IFMT(source.status.st_mode) | 0o600, source.status.st_rdev)
             os.chown(path, uid, uid)
         # A directory that is already there may have brought it along.
         elif not os.path.lexists(path):
-            path.mkdir() if stat.S_ISDIR(each.status.st_mode) else path.touch()
-            call("syscall", _MOVE_MOUNT, each.mount, b"", _AT_FDCWD, bytes(path), _FROM_FD)
+            if stat.S_ISDIR(source.status.st_mode):
+                path.mkdir()
+            else:
+                path.touch()
+            call("syscall", _MOVE_MOUNT, source.mount, b"", _AT_FDCWD, bytes(path), _FROM_FD)
 
 
 def keep_mounts_private() -> None:
-    """What the calling thread and its children mount or unmount then reaches nobody else."""
+    """Keep what this thread and its children mount or unmount from reaching anybody else."""
     call("unshare", linux.CLONE_NEWNS)
     call("mount", None, b"/", None, _MS_REC | _MS_PRIVATE, None)
     os.chdir("/")
@@ -121,21 +131,24 @@ def keep_mounts_private() -> None:
 def enter_new_root(
     mountpoint: Path, files: Mapping[str, BindMount], outputs: Iterable[str], first_uid: int
 ) -> int:
-    """Afterwards only `files` and the empty `outputs` exist. Returns the uid to run as: one that
-    nobody has, unless there is only one."""
+    """Enter a root that holds only `files` and the empty `outputs`, and return a uid to run as.
+
+    Nobody else has that uid, unless there is only one.
+    """
     with contextlib.ExitStack() as stack:
-        taken = _take(files, stack)
+        detached = _detach(files, stack)
         namespaces = linux.CLONE_NEWPID | linux.CLONE_NEWIPC | linux.CLONE_NEWUTS
         call("unshare", linux.CLONE_NEWNS | namespaces)
-        # No two living namespaces have one number, whichever server made them.
-        uid = first_uid + os.stat("/proc/thread-self/ns/mnt").st_ino % _UIDS
+        # No two living namespaces have one number, whichever server made them, so
+        # no two jails have one uid.
+        uid = first_uid + os.stat("/proc/thread-self/ns/mnt").st_ino % _UID_COUNT
         uid = os.geteuid() if probes.is_rootless() else uid
         call("mount", None, b"/", None, _MS_REC | _MS_PRIVATE, None)
         # The server reads from here, and must not be led elsewhere by a link.
         flags = _MS_NOSUID | _MS_NOEXEC | _MS_NOSYMFOLLOW
         call("mount", b"jail", bytes(mountpoint), b"tmpfs", flags, b"mode=755,nr_inodes=200")
         os.chdir(mountpoint)
-        _place(taken, uid)
+        _attach(detached, uid)
     os.mkdir(SCRATCH)
     for name in outputs:
         Path(name).touch(0o600)
@@ -152,18 +165,19 @@ def enter_new_root(
 
 
 def add_to_root(pid: int, files: Mapping[str, BindMount]) -> None:
-    """For a program that is already running, and has met nothing hostile yet."""
+    """Give more files to a jailed program, which must not have met anything hostile yet."""
     with contextlib.ExitStack() as stack:
         namespace = stack.enter_context(open(f"/proc/{pid}/ns/mnt", "rb", buffering=0))
-        taken = _take(files, stack)
+        detached = _detach(files, stack)
         call("setns", namespace.fileno(), linux.CLONE_NEWNS)
         if probes.is_rootless():
             _change_mount(_AT_FDCWD, b"/", 0, 0, _READ_ONLY)
             stack.callback(_change_mount, _AT_FDCWD, b"/", 0, _READ_ONLY)
-        _place(taken, os.stat(SCRATCH).st_uid)
+        _attach(detached, os.stat(SCRATCH).st_uid)
 
 
 def drop_privileges(uid: int, instructions: bytes) -> None:
+    """Give up all capabilities, become `uid`, and install a compiled seccomp filter."""
     with contextlib.suppress(OSError):  # Past the last capability.
         for capability in itertools.count():
             call("prctl", _PR_CAPBSET_DROP, capability)

@@ -1,4 +1,4 @@
-"""The one way to write something that must survive a crash of the host."""
+"""Files that must survive a crash of the host, and sparse files."""
 
 import contextlib
 import errno
@@ -11,12 +11,13 @@ from pathlib import Path
 from agentenv.host import probes
 from agentenv.host.linux import call
 
-_STEP = 4 << 20
+_SYNC_STEP_BYTES = 4 << 20
+_PUNCH_HOLE = 3
 _WRITE_AND_WAIT = 7
 
 
 def sync(path: Path) -> None:
-    """Makes a file's content, or a directory's entries, durable."""
+    """Make a file's content, or a directory's entries, durable."""
     fd = os.open(path, os.O_RDONLY)
     try:
         os.fsync(fd)
@@ -25,13 +26,14 @@ def sync(path: Path) -> None:
 
 
 def sync_gently(path: Path) -> None:
-    """For large files. Queued all at once, they would hold up every other use of the disk."""
+    """Make a large file durable in small steps, so as not to hold up other uses of the disk."""
     with open(path, "rb", buffering=0) as file:
         done = gathered = 0
         for start, end in allocated_ranges(file.fileno()):
-            for offset in range(start, end, _STEP):
-                stop = min(offset + _STEP, end)
-                if (gathered := gathered + stop - offset) >= _STEP:
+            for offset in range(start, end, _SYNC_STEP_BYTES):
+                stop = min(offset + _SYNC_STEP_BYTES, end)
+                gathered += stop - offset
+                if gathered >= _SYNC_STEP_BYTES:
                     call("sync_file_range", file.fileno(), done, stop - done, _WRITE_AND_WAIT)
                     done, gathered = stop, 0
         os.fsync(file.fileno())
@@ -46,8 +48,10 @@ def _discard(path: Path) -> None:
 
 @contextlib.contextmanager
 def creating(path: Path) -> Iterator[Path]:
-    """Yields a place to make a file, or a directory of files. It appears at `path` whole and
-    durable, or not at all. The caller keeps other writers of `path` away."""
+    """Yield a place to make a file or a directory, which then appears at `path`.
+
+    It appears whole and durable, or not at all. The caller keeps other writers of `path` away.
+    """
     partial = path.with_name(path.name + ".partial")
     _discard(partial)
     try:
@@ -63,22 +67,20 @@ def creating(path: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def locked(directory: Path, *, wait: bool) -> Iterator[None]:
-    """Keeps other processes out. Without `wait`, raises BlockingIOError if one is in."""
+    """Lock a directory against other processes. Without `wait`, BlockingIOError is raised."""
     operation = fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB)
     with contextlib.ExitStack() as stack:
-        stack.callback(os.close, fd := os.open(directory, os.O_RDONLY))
+        fd = os.open(directory, os.O_RDONLY)
+        stack.callback(os.close, fd)
         fcntl.flock(fd, operation)
-        # There, a directory's lock holds only on this host, and a file's on all.
+        # On a network file system, only a file's lock holds on other hosts too.
         if probes.network_file_system(directory):
             fcntl.flock(stack.enter_context(open(directory / ".lock", "ab")), operation)
         yield
 
 
-_PUNCH_HOLE = 3
-
-
 def allocated_ranges(fd: int) -> Iterator[tuple[int, int]]:
-    """The start and end of each run of data."""
+    """Yield the start and the end of each run of data in a sparse file."""
     end = 0
     while True:
         try:
@@ -92,4 +94,5 @@ def allocated_ranges(fd: int) -> Iterator[tuple[int, int]]:
 
 
 def punch(fd: int, offset: int, length: int) -> None:
+    """Free a range of a file, which then reads as zeros."""
     call("fallocate", fd, _PUNCH_HOLE, offset, length)

@@ -23,7 +23,7 @@ from agentenv.tasks import in_thread
 
 
 def runtime_of(binary: Path) -> dict[str, BindMount]:
-    """A program and the directories of its libraries, under the names that it will look for."""
+    """Return a program and its libraries' directories, under the names that it looks for."""
     variables = probes.loader_variables()
     listing = subprocess.run(["ldd", binary], capture_output=True, text=True, env=variables).stdout
     paths = {binary}
@@ -36,7 +36,7 @@ def runtime_of(binary: Path) -> dict[str, BindMount]:
 
 @dataclass(frozen=True)
 class Program:
-    """It runs in its jail's root, so its arguments name files as `files` and `outputs` do."""
+    """A command to run in a jail. Its arguments name files as `files` and `outputs` do."""
 
     arguments: Sequence[str]
     files: Mapping[str, BindMount]
@@ -44,14 +44,14 @@ class Program:
     outputs: Sequence[str] = ()
     pass_fds: Sequence[int] = ()
     stdout: int | None = None
-    # One of `files`.
+    # The name of one of `files`.
     stdin: str | None = None
-    # Beside the jail's own.
+    # Seccomp rules in addition to the jail's own.
     rules: tuple[seccomp.Rule, ...] = ()
 
 
 @contextlib.contextmanager
-def _translating(action: str) -> Iterator[None]:
+def _as_host_errors(action: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -59,7 +59,7 @@ def _translating(action: str) -> Iterator[None]:
 
 
 class Jail:
-    """`directory` is on the host, out of the program's sight."""
+    """One confined process. Its `directory` is on the host, out of the program's sight."""
 
     process: Process
 
@@ -69,6 +69,7 @@ class Jail:
         self._first_uid = first_uid
 
     async def spawn(self, program: Program, prepare: Callable[[], None]) -> None:
+        """Start the program from a thread that `prepare` has set up."""
         self.process = await Process.start(
             program.arguments,
             self.directory,
@@ -79,6 +80,8 @@ class Jail:
         )
 
     async def start(self, program: Program, network: NetworkNamespace) -> None:
+        """Start the program, confined, in a network namespace."""
+
         def confine() -> None:
             network.enter()
             uid = confinement.enter_new_root(
@@ -86,54 +89,62 @@ class Jail:
             )
             confinement.drop_privileges(uid, instructions)
 
-        # While its library can still be found.
+        # Compiled out here, because libseccomp cannot be found inside the jail.
         instructions = seccomp.compiled_filter(seccomp.JAIL + program.rules)
         try:
             await self.spawn(program, confine)
         except HostError as error:
             raise VmmError(f"{error} (in its jail, which has no shell for a script)") from error
-        with _translating("put a VMM in its cgroup"):
-            await asyncio.to_thread(self._enrol)
+        with _as_host_errors("put a VMM in its cgroup"):
+            await asyncio.to_thread(self._add_to_cgroup)
 
-    def _enrol(self) -> None:
+    def _add_to_cgroup(self) -> None:
         self._cgroups.add(self.directory.name, self.process.pid)
         # If the host does run out, one sandbox is lost rather than the server.
         with contextlib.suppress(OSError):
             Path(f"/proc/{self.process.pid}/oom_score_adj").write_text("500")
 
     async def share(self, files: Mapping[str, BindMount]) -> None:
-        with _translating("give a VMM its files"):
+        """Give the running program more files."""
+        with _as_host_errors("give a VMM its files"):
             await in_thread(
                 lambda: confinement.add_to_root(self.process.pid, files), dedicated_thread=True
             )
 
     async def limit(self, limits: Limits) -> None:
-        with _translating("limit a VMM"):
+        """Set the limits of the program's cgroup."""
+        with _as_host_errors("limit a VMM"):
             await asyncio.to_thread(self._cgroups.limit, self.directory.name, limits)
 
     def was_killed_for_memory(self) -> bool:
-        """Known only where there are cgroups, and only until `destroy`."""
+        """Tell whether the host killed it for memory. Only its cgroup knows, until `destroy`."""
         return self._cgroups.has_had_oom_kill(self.directory.name)
 
     def path(self, name: str) -> Path:
-        """Where the server reaches one of the program's files."""
+        """Return the path by which the server reaches one of the running program's files."""
         return Path(f"/proc/{self.process.pid}/root/{name}")
 
     async def write(self, name: str, content: bytes) -> None:
-        with _translating("give a VMM a file"):
+        """Write one of the running program's files."""
+        with _as_host_errors("give a VMM a file"):
             await asyncio.to_thread(self.path(name).write_bytes, content)
 
     def withdraw_if_device(self, name: str) -> None:
-        """Once the program has opened it. A device's number can later be another sandbox's."""
-        # The listing tells, and unlike a look at the file it cannot wait for blockd.
+        """Remove a device node that the program has opened. A regular file stays.
+
+        The device's number can later be another sandbox's.
+        """
+        # A listing gives the file's type, and unlike a stat it never waits for blockd.
         with (
             contextlib.suppress(FileNotFoundError, ProcessLookupError),
             os.scandir(self.path("")) as entries,
         ):
-            if any(each.name == name and not each.is_file() for each in entries):
+            if any(entry.name == name and not entry.is_file() for entry in entries):
                 self.path(name).unlink()
 
     async def destroy(self) -> None:
+        """Kill the program, and remove its cgroup and its directory."""
+
         def remove() -> None:
             self._cgroups.remove(self.directory.name)
             shutil.rmtree(self.directory, ignore_errors=True)
@@ -144,32 +155,36 @@ class Jail:
 
 
 class Jailer:
+    """The maker of a node's jails, which also finds those of an earlier server."""
+
     def __init__(self, directory: Path, cgroups: Cgroups, first_uid: int) -> None:
         self._directory = directory
         self._cgroups = cgroups
         self._first_uid = first_uid
-        # With none of their own, VMMs stay in the server's, which a batch system may have limited.
+        # Without cgroups of their own, VMMs stay in the server's, which may have a limit too.
         self.memory_cgroup = cgroups.memory_group or own_memory_group()
         self._jails: weakref.WeakSet[Jail] = weakref.WeakSet()
 
     def _jail(self, directory: Path) -> Jail:
-        self._jails.add(jail := Jail(directory, self._cgroups, self._first_uid))
+        jail = Jail(directory, self._cgroups, self._first_uid)
+        self._jails.add(jail)
         return jail
 
     def processes(self) -> list[Process]:
-        """Some may have ended."""
+        """List the jails' processes, of which some may have ended."""
         return [jail.process for jail in self._jails if hasattr(jail, "process")]
 
     async def create(self) -> Jail:
+        """Create an empty jail."""
         jail = self._jail(self._directory / secrets.token_hex(8))
-        with _translating("make a VMM's directory"):
+        with _as_host_errors("make a VMM's directory"):
             await in_thread(
                 lambda: jail.directory.mkdir(parents=True), undo=lambda _: jail.directory.rmdir()
             )
         return jail
 
     async def recover(self) -> list[Jail]:
-        """Those whose programs an earlier server left running. The others are removed."""
+        """Return the jails whose programs an earlier server left running, and remove the others."""
         jails = {}
         for process in Process.find_under(self._directory):
             jail = jails[process.directory.name] = self._jail(process.directory)

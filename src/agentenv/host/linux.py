@@ -21,7 +21,7 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 
 def call(function: str, *arguments: int | bytes | None) -> int:
-    """Calls the C library. Numbers are passed at full width."""
+    """Call a function of the C library, or raise OSError. Numbers are passed at full width."""
     passed = [ctypes.c_long(each) if isinstance(each, int) else each for each in arguments]
     result: int = getattr(_libc, function)(*passed)
     if result < 0:
@@ -30,12 +30,12 @@ def call(function: str, *arguments: int | bytes | None) -> int:
 
 
 def trim_heap() -> None:
-    """Blocks. Left to itself, glibc keeps for good the most that each thread has ever needed."""
+    """Give freed memory back, which glibc would otherwise keep for each thread. It blocks."""
     if hasattr(_libc, "malloc_trim"):
         call("malloc_trim", 0)
 
 
 def on_own_thread(work: Callable[[], T]) -> T:
-    """Blocks. For work that changes its thread in a way that cannot be undone."""
+    """Run work that changes its thread for good on a throwaway thread. It blocks."""
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(work).result()

@@ -14,60 +14,72 @@ _CURRENT = "/proc/thread-self/ns/net"
 
 
 @contextlib.contextmanager
-def _returning() -> Iterator[None]:
-    with open(_CURRENT, "rb", buffering=0) as home:
+def _restoring_namespace() -> Iterator[None]:
+    with open(_CURRENT, "rb", buffering=0) as original:
         try:
             yield
         finally:
-            call("setns", home.fileno(), CLONE_NEWNET)
+            call("setns", original.fileno(), CLONE_NEWNET)
 
 
-def _away(work: Callable[[], T]) -> T:
-    """For work that moves its thread. Without root, there is no way back to the host's network."""
+def _run_and_return(work: Callable[[], T]) -> T:
+    """Run work that changes its thread's namespace, and leave the caller where it was.
+
+    Without root there is no way back to the host's network, so that takes a throwaway thread.
+    """
     if probes.is_rootless():
         return on_own_thread(work)
-    with _returning():
+    with _restoring_namespace():
         return work()
 
 
 class NetworkNamespace:
+    """A network namespace, held by a file descriptor."""
+
     def __init__(self, fd: int) -> None:
         self.fd = fd
 
     @classmethod
     def create(cls) -> Self:
+        """Create an empty namespace."""
+
         def make() -> int:
             call("unshare", CLONE_NEWNET)
             return os.open(_CURRENT, os.O_RDONLY)
 
-        return cls(_away(make))
+        return cls(_run_and_return(make))
 
     @classmethod
     def of_process(cls, pid: int) -> Self:
+        """Open the namespace that a process is in."""
         return cls(os.open(f"/proc/{pid}/ns/net", os.O_RDONLY))
 
     def run(self, work: Callable[[], T]) -> T:
-        """Blocks until the work has been done in here."""
+        """Run `work` inside the namespace. It blocks."""
 
-        def visit() -> T:
+        def run_inside() -> T:
             self.enter()
             return work()
 
-        return _away(visit)
+        return _run_and_return(run_inside)
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
-        """Moves the calling thread. Never await inside: other tasks would run in here too.
-        Without root, only for work that is being `run` in another."""
-        with _returning():
+        """Move the calling thread into the namespace for the body.
+
+        Never await in the body: other tasks would run in here too. Without root, this works only
+        inside another namespace's `run`.
+        """
+        with _restoring_namespace():
             self.enter()
             yield
 
     def enter(self) -> None:
-        """Moves the calling thread for good."""
+        """Move the calling thread into the namespace for good."""
         call("setns", self.fd, CLONE_NEWNET)
 
     def close(self) -> None:
+        """Release the namespace. A second call does nothing."""
         if self.fd >= 0:
             os.close(self.fd)
             self.fd = -1

@@ -1,4 +1,4 @@
-"""How much room this host has left. Every function reads small files of the kernel's."""
+"""How much memory and CPU this host has left. Every function reads small files of the kernel's."""
 
 import contextlib
 import os
@@ -19,15 +19,18 @@ _FILES = (
 
 @dataclass(frozen=True)
 class MemoryBudget:
+    """A limit on memory, and how much is free under it."""
+
     total_bytes: int
     free_bytes: int
 
 
-def _limited(cgroup: Path, most: int) -> Iterator[MemoryBudget]:
+def _budget_of(cgroup: Path, host_bytes: int) -> Iterator[MemoryBudget]:
     for limit_file, usage_file, prefix in _FILES:
         # The word "max" is no limit.
         with contextlib.suppress(OSError, ValueError):
-            if (limit := int((cgroup / limit_file).read_text())) < most:
+            limit = int((cgroup / limit_file).read_text())
+            if limit < host_bytes:
                 stat = (cgroup / "memory.stat").read_text()
                 cached = re.findall(rf"^{prefix}(?:in)?active_file (\d+)", stat, re.MULTILINE)
                 used = int((cgroup / usage_file).read_text()) - sum(map(int, cached))
@@ -35,17 +38,17 @@ def _limited(cgroup: Path, most: int) -> Iterator[MemoryBudget]:
 
 
 def memory_budgets(cgroup: Path | None) -> list[MemoryBudget]:
-    """The host's, and that under each limit from this cgroup up, as in a container."""
-    rooms = [MemoryBudget(probes.memory_mib() << 20, probes.available_bytes())]
-    for each in (cgroup, *cgroup.parents) if cgroup else ():
-        if not (each / "cgroup.procs").exists():
+    """Return the host's budget, and that of each limit from this cgroup up, as in a container."""
+    budgets = [MemoryBudget(probes.memory_mib() << 20, probes.available_bytes())]
+    for group in (cgroup, *cgroup.parents) if cgroup else ():
+        if not (group / "cgroup.procs").exists():
             break
-        rooms += _limited(each, rooms[0].total_bytes)
-    return rooms
+        budgets += _budget_of(group, budgets[0].total_bytes)
+    return budgets
 
 
 def memory_stall_percent() -> float:
-    """Of the last ten seconds, how long all work waited for memory. 0 where it is not counted."""
+    """Return the share of the last ten seconds in which all work waited for memory, or 0."""
     with contextlib.suppress(OSError):
         if found := re.search(r"full avg10=([\d.]+)", Path("/proc/pressure/memory").read_text()):
             return float(found[1])
@@ -53,19 +56,28 @@ def memory_stall_percent() -> float:
 
 
 def runnable_per_cpu() -> float:
-    """Threads that run or wait for a CPU at this instant, the caller aside."""
+    """Return how many other threads run or wait to run at this instant, for each CPU."""
     with open("/proc/loadavg", "rb", 0) as file:
         return (int(file.read().split()[3].partition(b"/")[0]) - 1) / (os.cpu_count() or 1)
 
 
 # Where a thread sleeps while FUSE, or the page cache behind a mapping, has not answered.
-_IO = (b"request_wait_answer", b"fuse_", b"folio_wait", b"wait_on_page", b"io_schedule", b"blk_")
+_IO_WAIT_CHANNELS = (
+    b"request_wait_answer",
+    b"fuse_",
+    b"folio_wait",
+    b"wait_on_page",
+    b"io_schedule",
+    b"blk_",
+)
 
 
 class ThreadStats(NamedTuple):
-    # In all, ready to run but without a CPU.
+    """What the scheduler knows of one thread."""
+
+    # The total time that it was ready to run but had no CPU.
     delay_seconds: float
-    # How often it has been given one.
+    # How often it has been given a CPU.
     turns: int
     is_in_io: bool
     is_stopped: bool
@@ -77,13 +89,17 @@ def _read(path: str) -> bytes:
 
 
 def threads_of(pid: int) -> dict[int, ThreadStats]:
-    """Blocks. Leaves out those that have ended, and all if the kernel keeps no such counts."""
+    """Read the statistics of a process's threads, by thread ID. It blocks.
+
+    Threads that have ended are left out, and all are if the kernel keeps no such counts.
+    """
     found = {}
+    tasks = f"/proc/{pid}/task"
     with contextlib.suppress(OSError):
-        for tid in os.listdir(tasks := f"/proc/{pid}/task"):
+        for tid in os.listdir(tasks):
             with contextlib.suppress(OSError, ValueError):
                 _, delay, turns = map(int, _read(f"{tasks}/{tid}/schedstat").split())
                 place = _read(f"{tasks}/{tid}/wchan")
-                is_in_io = any(each in place for each in _IO)
+                is_in_io = any(name in place for name in _IO_WAIT_CHANNELS)
                 found[int(tid)] = ThreadStats(delay / 1e9, turns, is_in_io, b"signal_stop" in place)
     return found

@@ -18,28 +18,34 @@ _NETWORK_FILE_SYSTEMS = re.compile(r"nfs4?|lustre|gpfs|beegfs|ceph|cifs|smb3|pan
 
 
 def search_path() -> str:
-    """An ordinary user's PATH lacks the sbin directories."""
+    """Return PATH with the sbin directories, which an ordinary user's lacks."""
     return f"{os.environ.get('PATH', _SYSTEM_PATH)}:{_SYSTEM_PATH}"
 
 
 def find_program(name: str) -> Path | None:
+    """Return the path of a program, or None if it is missing."""
     found = shutil.which(name, path=search_path())
     return Path(found) if found else None
 
 
 def loader_variables() -> dict[str, str]:
-    """What a program that a user has unpacked needs to find its libraries. Root's get nothing."""
+    """Return the variables by which a program that a user has unpacked finds its libraries.
+
+    A server that runs as root passes on none.
+    """
     places = list(filter(os.path.isabs, os.environ.get("LD_LIBRARY_PATH", "").split(":")))
     return {"LD_LIBRARY_PATH": ":".join(places)} if places and is_rootless() else {}
 
 
 def install_hint(package: str) -> str:
+    """Say how this user can get a Debian package."""
     if is_rootless():
         return f"unpack the package {package}, as docs/without-root.md shows"
     return f"run: apt-get install {package}"
 
 
 def output_of(program: Path, *arguments: str) -> str:
+    """Run a program and return its standard output, whatever its status. It blocks."""
     try:
         done = subprocess.run(
             [program, *arguments], capture_output=True, timeout=60, env=loader_variables()
@@ -47,8 +53,8 @@ def output_of(program: Path, *arguments: str) -> str:
     except (OSError, subprocess.TimeoutExpired) as error:
         raise HostError(f"cannot run {program}: {error}") from error
     if b"error while loading shared libraries" in done.stderr:
-        said = done.stderr.decode(errors="replace").strip()
-        raise HostError(f"{said}; install that library, or add its place to LD_LIBRARY_PATH")
+        message = done.stderr.decode(errors="replace").strip()
+        raise HostError(f"{message}; install that library, or add its place to LD_LIBRARY_PATH")
     return done.stdout.decode(errors="replace")
 
 
@@ -59,48 +65,58 @@ def _field(path: str, name: str) -> str:
 
 @cache
 def cpu_field(name: str) -> str:
+    """Return a field of /proc/cpuinfo, or "" if there is none."""
     return _field("/proc/cpuinfo", name)
 
 
 def cpu_name() -> str:
+    """Return the name of the CPU's model."""
     arm = f"{cpu_field('CPU implementer')} {cpu_field('CPU part')}"
     return cpu_field("model name") or arm
 
 
 def cpu_features() -> list[str]:
+    """Return the CPU's feature flags."""
     return (cpu_field("flags") or cpu_field("features")).split()
 
 
 def cpu_can_virtualize() -> bool:
-    """Some cloud hosts have a /dev/kvm that boots no ordinary kernel; their CPUs lack these."""
+    """Tell whether the CPU has the extensions that KVM needs.
+
+    Some cloud hosts lack them, and yet have a /dev/kvm that boots no ordinary kernel.
+    """
     return platform.machine() != "x86_64" or not {"vmx", "svm"}.isdisjoint(cpu_features())
 
 
 def clock_khz() -> int:
-    """The time stamp counter's rate. Unlike "cpu MHz", BogoMIPS does not follow the load."""
+    """Return the time stamp counter's rate from BogoMIPS, which does not follow the load."""
     return round(float(cpu_field("bogomips") or 0) * 500)
 
 
 def memory_mib() -> int:
+    """Return the size of the host's memory."""
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20
 
 
 def available_bytes() -> int:
+    """Return how much memory the host can give without swapping."""
     return int(_field("/proc/meminfo", "MemAvailable").split()[0]) << 10
 
 
 def kernel_version() -> tuple[int, ...]:
+    """Return the kernel's major and minor version."""
     return tuple(int(part) for part in re.findall(r"\d+", platform.release())[:2])
 
 
 def is_privileged() -> bool:
+    """Tell whether this process has the capabilities that a node needs, in its user namespace."""
     held = int(_field("/proc/self/status", "CapEff"), 16)
     return all(held >> bit & 1 for bit in (_CAP_NET_ADMIN, _CAP_SYS_PTRACE, _CAP_SYS_ADMIN))
 
 
 @cache
 def uid_count() -> int:
-    """How many users exist in this process's user namespace."""
+    """Return how many users exist in this process's user namespace."""
     with contextlib.suppress(FileNotFoundError):
         return sum(map(int, Path("/proc/self/uid_map").read_text().split()[2::3]))
     return _EVERY_UID
@@ -108,18 +124,19 @@ def uid_count() -> int:
 
 @cache
 def is_rootless() -> bool:
-    """Whether this process has no powers over the host, whatever it has in a user namespace."""
+    """Tell whether this process has no power over the host, whatever it has in a namespace."""
     return uid_count() < _EVERY_UID or not is_privileged()
 
 
 def sysctl(name: str) -> str | None:
+    """Return a kernel setting, or None if it cannot be read."""
     with contextlib.suppress(OSError):
         return Path("/proc/sys", *name.split(".")).read_text().strip()
     return None
 
 
 def network_file_system(path: Path) -> str | None:
-    """Its kind, if `path` is on one that other hosts may have mounted too."""
+    """Return the type of the file system at `path`, if other hosts may have mounted it too."""
     device = os.stat(path).st_dev
     for line in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines():
         if line.split()[2] == f"{os.major(device)}:{os.minor(device)}":
@@ -130,4 +147,5 @@ def network_file_system(path: Path) -> str | None:
 
 @cache
 def boot_id() -> str:
+    """Return an ID that changes whenever the host boots."""
     return Path("/proc/sys/kernel/random/boot_id").read_text().strip()

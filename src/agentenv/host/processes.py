@@ -16,18 +16,18 @@ from agentenv.errors import HostError, VmmError
 from agentenv.host import probes
 from agentenv.tasks import in_thread
 
-# Each carries its own directory in its environment. Unlike a pid file, that is there from the
-# first instruction, and can never point at a stranger.
-_MARK = "AENV_PROCESS_DIRECTORY"
+# Each process carries its directory in this environment variable. Unlike a pid file, that is
+# there from the first instruction, and can never name an unrelated process.
+_DIRECTORY_VARIABLE = "AENV_PROCESS_DIRECTORY"
 _LOG = "log"
-_LOG_TAIL = 2000
+_LOG_TAIL_BYTES = 2000
 _KILL_SECONDS = 30
-_ENDING_SECONDS = 0.5
+_EXIT_GRACE_SECONDS = 0.5
 
 
 def marked_under(root: Path) -> Iterator[tuple[int, Path]]:
-    """The pid and directory of each process that was started in a directory below `root`."""
-    prefix = f"{_MARK}=".encode()
+    """Yield the pid and directory of each process that was started in a directory below `root`."""
+    prefix = f"{_DIRECTORY_VARIABLE}=".encode()
     for entry in filter(str.isdecimal, os.listdir("/proc")):
         with contextlib.suppress(ProcessLookupError, FileNotFoundError, PermissionError):
             for variable in Path("/proc", entry, "environ").read_bytes().split(b"\0"):
@@ -38,7 +38,7 @@ def marked_under(root: Path) -> Iterator[tuple[int, Path]]:
 
 
 class Process:
-    """Held by pidfd, so that a reused pid is never signalled."""
+    """A process that is held by pidfd, so that a reused pid is never signalled."""
 
     def __init__(self, pid: int, directory: Path, child: subprocess.Popen[bytes] | None) -> None:
         self.pid = pid
@@ -60,8 +60,11 @@ class Process:
         pass_fds: Sequence[int] = (),
         prepare: Callable[[], None] | None = None,
     ) -> Self:
-        """Runs a program with a log in `directory`. It inherits whatever `prepare` does to the
-        thread that starts it, its working directory included. A path as `stdin` is opened there."""
+        """Start a program whose log is in `directory`.
+
+        It inherits whatever `prepare` does to the thread that starts it, the working directory
+        included. A path as `stdin` is opened after that.
+        """
 
         def spawn() -> subprocess.Popen[bytes]:
             with contextlib.ExitStack() as files:
@@ -77,7 +80,7 @@ class Process:
                     stdout=log if stdout is None else stdout,
                     stderr=log,
                     cwd=None if prepare else directory,
-                    env={_MARK: str(directory)} | probes.loader_variables(),
+                    env={_DIRECTORY_VARIABLE: str(directory)} | probes.loader_variables(),
                     pass_fds=pass_fds,
                     start_new_session=True,
                 )
@@ -95,7 +98,7 @@ class Process:
 
     @classmethod
     def find_under(cls, root: Path) -> Iterator[Self]:
-        """Those that an earlier server started in a directory below `root`."""
+        """Yield the processes that an earlier server started in a directory below `root`."""
         for pid, directory in marked_under(root):
             with contextlib.suppress(ProcessLookupError):
                 # Their children have the same mark.
@@ -110,16 +113,21 @@ class Process:
         self.exited.set()
 
     def signal(self, number: int) -> None:
+        """Send a signal, unless the process has ended."""
         if not self.exited.is_set():
             with contextlib.suppress(ProcessLookupError):
                 signal.pidfd_send_signal(self._pidfd, number)
 
     def set_suspended(self, cause: str, is_suspended: bool) -> None:
-        """It gets no CPU while any cause holds."""
-        (self._suspensions.add if is_suspended else self._suspensions.discard)(cause)
+        """Add or remove a cause of suspension. The process is stopped while it has any."""
+        if is_suspended:
+            self._suspensions.add(cause)
+        else:
+            self._suspensions.discard(cause)
         self.signal(signal.SIGSTOP if self._suspensions else signal.SIGCONT)
 
     async def kill(self) -> None:
+        """Kill the process and wait for its end, or raise HostError if it does not die."""
         with failpoints.step("process.kill"):
             self.signal(signal.SIGKILL)
             try:
@@ -130,19 +138,21 @@ class Process:
                 ) from None
 
     async def kill_with_children(self) -> None:
+        """Kill the process and all that it has started."""
         children = []
         for pid, directory in marked_under(self.directory):
             with contextlib.suppress(ProcessLookupError):
                 children.append(Process(pid, directory, None))
-        for each in (self, *children):
-            await each.kill()
+        for process in (self, *children):
+            await process.kill()
 
     @contextlib.contextmanager
     def pinned(self) -> Iterator[str]:
-        """Its directory in /proc, by a path that never leads to a later owner of its pid."""
+        """Yield a path to its directory in /proc that never leads to a later owner of its pid."""
         with contextlib.ExitStack() as stack:
             try:
-                stack.callback(os.close, fd := os.open(f"/proc/{self.pid}", os.O_PATH))
+                fd = os.open(f"/proc/{self.pid}", os.O_PATH)
+                stack.callback(os.close, fd)
                 signal.pidfd_send_signal(-1 if self.exited.is_set() else self._pidfd, 0)
             except OSError:
                 raise VmmError(f"the VMM has ended: {self.exit_summary()}") from None
@@ -155,37 +165,38 @@ class Process:
         return []
 
     def private_bytes(self) -> int:
-        """The memory that only its end would free."""
+        """Return the size of the memory that only the process's end would free."""
         with contextlib.suppress(OSError), open(f"/proc/{self.pid}/statm", "rb", 0) as file:
             _, resident, shared, *_ = map(int, file.read().split())
             return 0 if self.exited.is_set() else (resident - shared) * mmap.PAGESIZE
         return 0
 
     async def ends_soon(self) -> bool:
-        """For telling why a connection to it broke."""
+        """Wait briefly and tell whether it has ended, to explain why a connection to it broke."""
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self.exited.wait(), _ENDING_SECONDS)
+            await asyncio.wait_for(self.exited.wait(), _EXIT_GRACE_SECONDS)
         return self.exited.is_set()
 
     @property
     def status(self) -> int | None:
-        """None while it runs, and if an earlier server started it."""
+        """The exit status, or None while it runs and if an earlier server started it."""
         return self._child.returncode if self._child else None
 
     def exit_summary(self) -> str:
-        """How it ended, and the end of its log."""
-        status, parts = self.status, []
+        """Say how the process ended, with the end of its log."""
+        status = self.status
+        parts = []
         if status is not None:
             parts.append(f"signal {-status}" if status < 0 else f"exit status {status}")
         with contextlib.suppress(OSError), open(self.directory / _LOG, "rb") as log:
-            log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_TAIL))
+            log.seek(max(0, log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES))
             parts.append(log.read().decode(errors="replace").strip())
         return ": ".join(filter(None, parts)) or "it left no message"
 
 
 @contextlib.contextmanager
 def _short_address(path: Path) -> Iterator[str]:
-    """A Unix socket's address holds 108 bytes, and a home's path may be longer."""
+    """Yield a short name for a socket: an address holds 108 bytes, and a path may be longer."""
     directory = os.open(path.parent, os.O_PATH)
     try:
         yield f"/proc/self/fd/{directory}/{path.name}"
@@ -194,7 +205,7 @@ def _short_address(path: Path) -> Iterator[str]:
 
 
 def listen_at(path: Path) -> socket.socket:
-    """A socket to hand to a process, so that it can be dialled before the process is ready."""
+    """Return a Unix socket that listens at a path of any length."""
     path.unlink(missing_ok=True)
     with contextlib.ExitStack() as undo, _short_address(path) as address:
         listener = undo.enter_context(socket.socket(socket.AF_UNIX))
@@ -205,7 +216,7 @@ def listen_at(path: Path) -> socket.socket:
 
 
 def connect_to(path: Path) -> socket.socket:
-    """Does not block: a Unix socket connects at once or not at all."""
+    """Connect to a Unix socket. It does not block: that succeeds at once or not at all."""
     with contextlib.ExitStack() as undo, _short_address(path) as address:
         connection = undo.enter_context(socket.socket(socket.AF_UNIX))
         connection.setblocking(False)

@@ -10,6 +10,8 @@ from agentenv.errors import HostError
 
 @dataclass(frozen=True)
 class Architecture:
+    """Debian's names for one architecture and for its QEMU."""
+
     debian_name: str
     qemu_package: str
 
@@ -21,6 +23,7 @@ ARCHITECTURES = {
 
 
 def native_program(name: Literal["envd", "blockd"], architecture: str = platform.machine()) -> Path:
+    """Return the path of envd or blockd, or raise HostError if it was not built."""
     path = Path(__file__).parents[1] / "bin" / f"{name}-{architecture}"
     if not path.exists():
         raise HostError(

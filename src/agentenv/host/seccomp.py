@@ -12,7 +12,7 @@ from agentenv.errors import HostError
 from agentenv.host import probes
 from agentenv.host.linux import CLONE_NEWUSER, call
 
-_REFUSED = """
+_DENIED_CALLS = """
     acct add_key bpf chroot clock_adjtime clock_settime delete_module fanotify_init finit_module
     fsconfig fsmount fsopen fspick init_module ioperm iopl kcmp kexec_file_load kexec_load keyctl
     mknod mknodat modify_ldt mount mount_setattr move_mount mq_open msgget name_to_handle_at
@@ -28,6 +28,7 @@ _INSTRUCTION_SIZE = 8
 
 @cache
 def library() -> ctypes.CDLL:
+    """Load libseccomp, or raise HostError."""
     try:
         found = ctypes.CDLL("libseccomp.so.2")
     except OSError:
@@ -37,12 +38,12 @@ def library() -> ctypes.CDLL:
 
 
 def number_of(name: str) -> int:
-    """Negative where this architecture has no such call."""
+    """Return a system call's number, which is negative if this architecture has no such call."""
     return int(library().seccomp_syscall_resolve_name(name.encode()))
 
 
 class Rule(NamedTuple):
-    """The call is not made, and fails with this errno, or for 0 returns 0."""
+    """A system call that is not made, but fails with the errno `code`, or succeeds if that is 0."""
 
     name: str
     code: int = errno.EPERM
@@ -51,7 +52,7 @@ class Rule(NamedTuple):
 
 
 JAIL = (
-    *map(Rule, _REFUSED.split()),
+    *map(Rule, _DENIED_CALLS.split()),
     Rule("socket", condition=(0, _DIFFERS, socket.AF_UNIX, 0)),
     Rule("clone", condition=(0, MASKED_EQUALS, CLONE_NEWUSER, CLONE_NEWUSER)),
     # A filter cannot see its flags. C libraries fall back to clone.
@@ -61,6 +62,7 @@ JAIL = (
 
 @cache
 def compiled_filter(rules: tuple[Rule, ...]) -> bytes:
+    """Compile rules to a BPF program that allows every other call."""
     seccomp = library()
     context = ctypes.c_void_p(seccomp.seccomp_init(_ALLOW))
     try:
@@ -79,6 +81,7 @@ def compiled_filter(rules: tuple[Rule, ...]) -> bytes:
 
 
 def restrict_this_thread(instructions: bytes) -> None:
+    """Install a compiled filter for the calling thread and its children."""
     buffer = ctypes.create_string_buffer(instructions)
     program = struct.pack("HP", len(instructions) // _INSTRUCTION_SIZE, ctypes.addressof(buffer))
     call("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)

@@ -16,7 +16,7 @@ from agentenv.host.processes import marked_under
 
 _THIS_MODULE = (sys.executable, "-P", "-m", "agentenv.host.user_namespace")
 # Each of the kernel's settings that can stand in the way, the value that does, and one that helps.
-_SWITCHES = (
+_SYSCTLS = (
     ("kernel.unprivileged_userns_clone", "0", "1"),
     ("user.max_user_namespaces", "0", "16384"),
     ("user.max_net_namespaces", "0", "16384"),
@@ -28,24 +28,27 @@ _SWITCHES = (
 
 @cache
 def why_unavailable() -> str | None:
-    """Why this user cannot have one, and what would help."""
+    """Say why this user cannot have a user namespace and what would help, or return None."""
     trial = subprocess.run(_THIS_MODULE, capture_output=True, text=True, errors="replace")
     if not trial.returncode:
         return None
-    fixes = [f"{name}={good}" for name, bad, good in _SWITCHES if probes.sysctl(name) == bad]
+    fixes = [f"{name}={good}" for name, bad, good in _SYSCTLS if probes.sysctl(name) == bad]
     fix = f"an administrator can run: sysctl {' '.join(fixes)}"
     otherwise = "run as root, or in a container that allows them"
     return f"no user namespaces ({trial.stderr.strip()}); {fix if fixes else otherwise}"
 
 
 def can_enter() -> bool:
-    """False too where there is no need, or it has been done."""
+    """Tell whether this process needs a user namespace, is not in one yet, and can have one."""
     has_entered = probes.is_rootless() and os.geteuid() == 0
     return not (probes.is_privileged() or has_entered or why_unavailable())
 
 
 def reexec_inside(runtime: Path) -> None:
-    """Does not return. If a killed server has left processes in `runtime`, it joins theirs."""
+    """Replace this process by the same command inside a user namespace.
+
+    If an earlier server has left processes in `runtime`, the namespace is theirs.
+    """
     # In there, the password file would give root's.
     os.environ.setdefault("HOME", os.path.expanduser("~"))
     os.execv(sys.executable, [*_THIS_MODULE, str(runtime), sys.executable, *sys.orig_argv[1:]])
@@ -67,7 +70,7 @@ def _create() -> None:
 
 
 def _main(arguments: list[str]) -> None:
-    """With no arguments, it only tries."""
+    """Enter a namespace and run the command. With no arguments, only try to create one."""
     if not arguments:
         _create()
         linux.call("unshare", linux.CLONE_NEWNET | linux.CLONE_NEWNS | linux.CLONE_NEWPID)

@@ -11,8 +11,8 @@ from agentenv.errors import GuestUnreachable, TooLarge
 from agentenv.runtime.guest.client import Channel, EnvdClient
 from agentenv.runtime.guest.protocol import Cause, Frame, Request
 
-_INPUT_PIECE = 1 << 20
-_LARGEST_OUTPUT = 4 << 20
+_INPUT_CHUNK_BYTES = 1 << 20
+_MAX_OUTPUT_BYTES = 4 << 20
 
 # A pid, or the tag that a command was started with.
 Selector = int | str
@@ -20,24 +20,28 @@ Selector = int | str
 
 @dataclass(frozen=True)
 class CommandSpec:
+    """What to run in a guest, and how."""
+
     arguments: Sequence[str]
     environment: Mapping[str, str]
     user: str
     directory: str = "~"
-    # If not, a missing directory means "/".
+    # If false, a missing directory means "/".
     directory_must_exist: bool = False
     with_input: bool = False
     # The command's whole session is killed after this much of the guest's running time.
     timeout_ms: int = 0
     tag: str = ""
-    # Kept unread, and given back by `list_commands`.
+    # envd does not read it. It is given back by `list_commands`.
     label: str = ""
-    # Its columns and rows.
+    # The columns and rows of its terminal, if it has one.
     terminal: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True)
 class Output:
+    """A chunk of a command's output."""
+
     # STDOUT, STDERR or TERMINAL.
     stream: Frame
     data: bytes
@@ -45,12 +49,15 @@ class Output:
 
 @dataclass(frozen=True)
 class ExitStatus:
+    """How a command ended."""
+
     wait_status: int
     causes: Cause
     task_limit: int
 
     @property
     def status(self) -> str:
+        """The exit code or the signal, in words."""
         if os.WIFEXITED(self.wait_status):
             return f"exit status {os.WEXITSTATUS(self.wait_status)}"
         number = os.WTERMSIG(self.wait_status)
@@ -68,8 +75,11 @@ class ExitStatus:
 
 
 class CommandStream:
-    """Output comes as numbered frames. envd keeps each until `acknowledge` says that a client has
-    it, and holds the command up when it keeps too many."""
+    """A command's output, as numbered frames.
+
+    envd keeps each frame until `acknowledge` says that a client has it, and holds the command up
+    when it keeps too many.
+    """
 
     def __init__(self, envd: EnvdClient, channel: Channel, pid: int, position: int) -> None:
         self.pid = pid
@@ -79,6 +89,7 @@ class CommandStream:
         self._channel = channel
 
     async def next(self) -> Output | ExitStatus:
+        """Wait for the next output, or for the command's end."""
         kind, payload = await self._channel.receive(seconds=None)
         self.position += 1
         if kind in (Frame.STDOUT, Frame.STDERR, Frame.TERMINAL):
@@ -89,10 +100,12 @@ class CommandStream:
         return ExitStatus(fields.number() & 0xFFFF, Cause(fields.number() & 7), fields.number())
 
     def acknowledge(self, position: int) -> None:
+        """Tell envd that it can drop the frames before `position`."""
         self._envd.note_received(self.pid, position)
         self._channel.post(Frame.RECEIPT, wire.pack(position))
 
     def report(self) -> None:
+        """Record how many frames have been received, for a checkpoint."""
         self._envd.note_received(self.pid, self.position)
 
 
@@ -115,18 +128,18 @@ async def _follow(
 
 
 def start(
-    envd: EnvdClient, launch: CommandSpec
+    envd: EnvdClient, spec: CommandSpec
 ) -> contextlib.AbstractAsyncContextManager[CommandStream]:
-    """Leaving the context leaves the command running."""
-    variables = [f"{name}={value}" for name, value in launch.environment.items()]
-    if "-l" in launch.arguments[1:3] and "PATH" in launch.environment:
+    """Start a command and follow its output. Leaving the context leaves the command running."""
+    variables = [f"{name}={value}" for name, value in spec.environment.items()]
+    if "-l" in spec.arguments[1:3] and "PATH" in spec.environment:
         # For the file that envd puts in /etc/profile.d.
-        variables.append(f"AENV_PATH={launch.environment['PATH']}")
+        variables.append(f"AENV_PATH={spec.environment['PATH']}")
     fields = (
-        (launch.tag, launch.label, launch.with_input, launch.timeout_ms),
-        (launch.user, launch.directory, launch.directory_must_exist),
-        (list(launch.arguments), variables),
-        (launch.terminal is not None, launch.terminal or ()),
+        (spec.tag, spec.label, spec.with_input, spec.timeout_ms),
+        (spec.user, spec.directory, spec.directory_must_exist),
+        (list(spec.arguments), variables),
+        (spec.terminal is not None, spec.terminal or ()),
     )
     return _follow(envd, Request.START, fields)
 
@@ -134,24 +147,25 @@ def start(
 def attach(
     envd: EnvdClient, selector: Selector
 ) -> contextlib.AbstractAsyncContextManager[CommandStream]:
+    """Follow the output of a command that was started earlier."""
     return _follow(envd, Request.ATTACH, _selector_fields(selector))
 
 
-async def run(envd: EnvdClient, launch: CommandSpec) -> tuple[ExitStatus, bytes]:
-    """For the product's own short commands. Returns both streams together."""
+async def run(envd: EnvdClient, spec: CommandSpec) -> tuple[ExitStatus, bytes]:
+    """Run one of the server's own short commands, and return its status and both streams."""
     output = bytearray()
-    async with start(envd, launch) as stream:
+    async with start(envd, spec) as stream:
         while isinstance(event := await stream.next(), Output):
             output += event.data
-            if len(output) > _LARGEST_OUTPUT:
-                raise TooLarge(f"a short command printed over {_LARGEST_OUTPUT >> 20} MiB")
+            if len(output) > _MAX_OUTPUT_BYTES:
+                raise TooLarge(f"a short command printed over {_MAX_OUTPUT_BYTES >> 20} MiB")
             stream.acknowledge(stream.position)
         stream.acknowledge(stream.position)
     return event, bytes(output)
 
 
 async def list_commands(envd: EnvdClient) -> list[tuple[int, str]]:
-    """The pid and label of each that is running, oldest first."""
+    """Return the pid and label of each running command, oldest first."""
     found = []
     async with envd.open(Request.LIST_COMMANDS) as channel:
         fields = await channel.answer()
@@ -161,19 +175,22 @@ async def list_commands(envd: EnvdClient) -> list[tuple[int, str]]:
 
 
 async def send_input(envd: EnvdClient, selector: Selector, data: bytes, *, terminal: bool) -> None:
-    for start in range(0, len(data) or 1, _INPUT_PIECE):
-        piece = data[start : start + _INPUT_PIECE]
-        await envd.call(Request.SEND_INPUT, _selector_fields(selector), piece, terminal)
+    """Write to a command's standard input, or to its terminal."""
+    for start in range(0, len(data) or 1, _INPUT_CHUNK_BYTES):
+        chunk = data[start : start + _INPUT_CHUNK_BYTES]
+        await envd.call(Request.SEND_INPUT, _selector_fields(selector), chunk, terminal)
 
 
 async def resize(envd: EnvdClient, selector: Selector, size: tuple[int, int]) -> None:
+    """Set the columns and rows of a command's terminal."""
     await envd.call(Request.RESIZE, _selector_fields(selector), size)
 
 
 async def close_input(envd: EnvdClient, selector: Selector) -> None:
+    """Close a command's standard input."""
     await envd.call(Request.CLOSE_INPUT, _selector_fields(selector))
 
 
 async def send_signal(envd: EnvdClient, selector: Selector, number: int) -> None:
-    """Signals the command's whole session."""
+    """Send a signal to the command's whole session."""
     await envd.call(Request.SEND_SIGNAL, _selector_fields(selector), number)

@@ -8,21 +8,23 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from agentenv import wire
-from agentenv.errors import AenvError, GuestError, GuestUnreachable, TooLarge
+from agentenv.errors import GuestError, GuestUnreachable, TooLarge
 from agentenv.runtime.guest.client import SILENCE_TIMEOUT_SECONDS, Channel, EnvdClient
 from agentenv.runtime.guest.protocol import Frame, Request
 from agentenv.tasks import cancel
 
-LARGEST_LISTING = 32 << 20
-_SMALL = 16 << 20
-_UPLOAD_PIECE = 256 * 1024
+_MAX_LISTING_BYTES = 32 << 20
+_MAX_SMALL_FILE_BYTES = 16 << 20
+_UPLOAD_CHUNK_BYTES = 256 * 1024
 
 
 @dataclass(frozen=True)
 class Entry:
+    """A file's attributes."""
+
     path: str
     mode: int
-    # The same as `mode`, but for a symbolic link. 0 if that dangles.
+    # For a symbolic link, the mode of its target, or 0 if it dangles. Otherwise `mode`.
     target_mode: int
     size: int
     modified_ns: int
@@ -33,21 +35,25 @@ class Entry:
 
 
 class Member(NamedTuple):
+    """The header of one file in an upload of many."""
+
     path: str
     mode: int
     modified: int
-    # Of a symbolic link, or with a regular file's mode, of a hard one.
+    # The target of a symbolic link, or of a hard link if the mode is a regular file's.
     target: str = ""
 
 
 def _pairs(fields: wire.Fields) -> dict[str, str]:
     pairs = {}
     while fields:
-        key, pairs[key] = fields.text(), fields.text()
+        key = fields.text()
+        pairs[key] = fields.text()
     return pairs
 
 
 def take_entry(fields: wire.Fields) -> Entry:
+    """Read an entry from a reply's fields."""
     return Entry(
         path=fields.text(),
         mode=fields.number() & 0xFFFF,
@@ -66,7 +72,7 @@ async def _call_for_entry(envd: EnvdClient, request: Request, *fields: wire.Fiel
         return take_entry(await channel.answer())
 
 
-async def _pieces(channel: Channel) -> AsyncGenerator[bytes]:
+async def _chunks(channel: Channel) -> AsyncGenerator[bytes]:
     while True:
         kind, payload = await channel.receive()
         if kind == wire.OK:
@@ -77,30 +83,36 @@ async def _pieces(channel: Channel) -> AsyncGenerator[bytes]:
 
 
 async def stat(envd: EnvdClient, user: str, path: str) -> Entry:
+    """Return a file's attributes."""
     return await _call_for_entry(envd, Request.STAT, user, path)
 
 
 async def make_directory(envd: EnvdClient, user: str, path: str) -> Entry:
+    """Create a directory and its parents."""
     return await _call_for_entry(envd, Request.MAKE_DIRECTORY, user, path)
 
 
 async def move(envd: EnvdClient, user: str, source: str, destination: str) -> Entry:
+    """Rename a file or a directory."""
     return await _call_for_entry(envd, Request.MOVE, user, source, destination)
 
 
 async def remove(envd: EnvdClient, user: str, path: str) -> None:
+    """Remove a file, or a directory with all that is in it."""
     await envd.call(Request.REMOVE, user, path)
 
 
 async def list_directory(
     envd: EnvdClient, user: str, path: str, depth: int
 ) -> AsyncGenerator[Entry]:
+    """Yield the entries under a directory, down to `depth` levels."""
     size = 0
     async with envd.open(Request.LIST_DIRECTORY, user, path, depth) as channel:
-        async for piece in _pieces(channel):
-            if (size := size + len(piece) + 1) > LARGEST_LISTING:
-                raise TooLarge(f"the listing is over {LARGEST_LISTING} bytes; lower the depth")
-            fields = wire.Fields(piece)
+        async for chunk in _chunks(channel):
+            size += len(chunk) + 1
+            if size > _MAX_LISTING_BYTES:
+                raise TooLarge(f"the listing is over {_MAX_LISTING_BYTES} bytes; lower the depth")
+            fields = wire.Fields(chunk)
             while fields:
                 yield take_entry(fields)
 
@@ -108,19 +120,23 @@ async def list_directory(
 async def read(
     envd: EnvdClient, user: str, path: str, offset: int = 0, length: int = 2**63 - 1
 ) -> AsyncGenerator[bytes]:
+    """Yield a file's content in chunks."""
     async with envd.open(Request.READ_FILE, user, path, offset, length) as channel:
-        async for piece in _pieces(channel):
-            yield piece
+        async for chunk in _chunks(channel):
+            yield chunk
 
 
 async def read_small(envd: EnvdClient, path: str) -> bytes | None:
-    """None if there is no such file."""
+    """Read a small file as root, or return None if it does not exist."""
     content = b""
     try:
-        async with contextlib.aclosing(read(envd, "root", path, 0, _SMALL + 1)) as pieces:
-            async for piece in pieces:
-                if len(content := content + piece) > _SMALL:
-                    raise TooLarge(f"{path} is over {_SMALL} bytes")
+        async with contextlib.aclosing(
+            read(envd, "root", path, 0, _MAX_SMALL_FILE_BYTES + 1)
+        ) as chunks:
+            async for chunk in chunks:
+                content += chunk
+                if len(content) > _MAX_SMALL_FILE_BYTES:
+                    raise TooLarge(f"{path} is over {_MAX_SMALL_FILE_BYTES} bytes")
     except GuestError as error:
         if error.code != errno.ENOENT:
             raise
@@ -129,7 +145,7 @@ async def read_small(envd: EnvdClient, path: str) -> bytes | None:
 
 
 async def home_of(envd: EnvdClient, user: str) -> str:
-    """It is made if it is missing."""
+    """Return a user's home directory, which is created if it is missing."""
     with contextlib.suppress(GuestError):
         return (await make_directory(envd, user, "~")).path
     return (await stat(envd, user, "~")).path
@@ -139,24 +155,25 @@ async def _upload(
     envd: EnvdClient, channel: Channel, content: AsyncIterable[bytes | Member]
 ) -> bytes:
     await channel.answer()
-    # Heard early if the guest's disk fills, so that the rest is not sent.
-    verdict = asyncio.create_task(channel.receive(seconds=None))
+    # The reply comes early if the guest's disk fills, and then the rest is not sent.
+    reply = asyncio.create_task(channel.receive(seconds=None))
     try:
         async for data in content:
             if isinstance(data, Member):
                 await channel.send(Frame.MEMBER, wire.pack(*data))
                 continue
-            for start in range(0, len(data), _UPLOAD_PIECE):
-                await channel.send(Frame.DATA, data[start : start + _UPLOAD_PIECE])
-            if verdict.done():
+            for start in range(0, len(data), _UPLOAD_CHUNK_BYTES):
+                await channel.send(Frame.DATA, data[start : start + _UPLOAD_CHUNK_BYTES])
+            if reply.done():
                 break
         await channel.send(wire.OK)
         with envd.translating():
-            return (await asyncio.wait_for(verdict, SILENCE_TIMEOUT_SECONDS))[1]
+            return (await asyncio.wait_for(reply, SILENCE_TIMEOUT_SECONDS))[1]
     finally:
-        await cancel(verdict)
-        with contextlib.suppress(asyncio.CancelledError, AenvError):
-            verdict.result()
+        await cancel(reply)
+        if not reply.cancelled():
+            # If it failed, this function is already raising that error or an earlier one.
+            reply.exception()
 
 
 async def write(
@@ -166,11 +183,12 @@ async def write(
     content: AsyncIterable[bytes],
     metadata: Iterable[tuple[str, str]] = (),
 ) -> Entry:
+    """Create or replace a file."""
     async with envd.open(Request.WRITE_FILE, user, path, list(metadata)) as channel:
         return take_entry(wire.Fields(await _upload(envd, channel, content)))
 
 
 async def unpack(envd: EnvdClient, owner: str, content: AsyncIterable[bytes | Member]) -> None:
-    """Each file's content follows it. A directory that exists is left as it is."""
+    """Write many files, each a `Member` and then its content. Existing directories are kept."""
     async with envd.open(Request.UNPACK, owner) as channel:
         await _upload(envd, channel, content)

@@ -6,7 +6,7 @@ from typing import Literal, Self
 
 @dataclass(frozen=True)
 class Stall:
-    """In seconds, by what the guest lacked."""
+    """The seconds for which the host held a guest up, by what the guest lacked."""
 
     cpu: float = 0
     storage: float = 0
@@ -20,6 +20,7 @@ class Stall:
 
     @property
     def seconds(self) -> float:
+        """The total of all causes."""
         return self.cpu + self.storage + self.memory
 
     def __str__(self) -> str:
@@ -32,6 +33,8 @@ class Stall:
 
 @dataclass(frozen=True)
 class CommandStarted:
+    """The start of a client's command."""
+
     pid: int
     time: int
     arguments: list[str]
@@ -40,6 +43,8 @@ class CommandStarted:
 
 @dataclass(frozen=True)
 class CommandFinished:
+    """The end of a client's command."""
+
     pid: int
     time: int
     status: Literal["exited", "signalled", "timed_out"]

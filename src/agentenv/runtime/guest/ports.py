@@ -10,13 +10,13 @@ from agentenv.runtime.guest.protocol import Request
 from agentenv.runtime.network.relay import Streams
 from agentenv.runtime.network.slot import WORKLOAD
 
-# Then the guest's own firewall is taken to be in the way.
+# With no answer for this long, the guest's own firewall is taken to be in the way.
 _DIRECT_SECONDS = 3
 
 
 @contextlib.asynccontextmanager
 async def connect(envd: EnvdClient, port: int, *, loopback: bool = True) -> AsyncIterator[Streams]:
-    """Straight to its card if that answers, and else through envd, which is slower."""
+    """Connect to a guest's port: directly if its card answers, or else, more slowly, by envd."""
     await envd.wait_for_handshake()
     async with contextlib.AsyncExitStack() as stack:
         try:

@@ -9,9 +9,9 @@ from agentenv.runtime.guest import files
 from agentenv.runtime.guest.client import EnvdClient
 from agentenv.tasks import map_bounded
 
-MOST_PROCESSES = 2000
+_MAX_PROCESSES = 2000
 _AT_ONCE = 4
-_LONGEST_COMMAND = 2000
+_MAX_COMMAND_BYTES = 2000
 _TICKS_PER_SECOND, _PAGE = 100, 4096
 # Its name, state, parent, ticks in user and kernel mode, and resident pages.
 _STAT = re.compile(
@@ -22,6 +22,8 @@ _STAT = re.compile(
 
 @dataclass(frozen=True)
 class GuestProcess:
+    """A process in a guest."""
+
     pid: int
     parent: int
     state: str
@@ -31,31 +33,34 @@ class GuestProcess:
 
 
 async def _read(envd: EnvdClient, path: str, length: int) -> bytes:
-    """Nothing if the process has ended."""
+    """Read the start of a file in /proc, or nothing if its process has ended."""
     content = b""
     with contextlib.suppress(GuestError):
-        async with contextlib.aclosing(files.read(envd, "root", path, 0, length)) as pieces:
-            async for piece in pieces:
-                if len(content := content + piece) > length:
+        async with contextlib.aclosing(files.read(envd, "root", path, 0, length)) as chunks:
+            async for chunk in chunks:
+                content += chunk
+                if len(content) > length:
                     break
     return content[:length]
 
 
 async def list_processes(envd: EnvdClient) -> list[GuestProcess]:
-    """Without the kernel's own threads."""
+    """List a guest's processes, without the kernel's own threads."""
 
     async def describe(pid: int) -> GuestProcess | None:
-        if not (found := _STAT.match(await _read(envd, f"/proc/{pid}/stat", _PAGE))):
+        found = _STAT.match(await _read(envd, f"/proc/{pid}/stat", _PAGE))
+        if not found:
             return None
-        words = await _read(envd, f"/proc/{pid}/cmdline", _LONGEST_COMMAND)
+        words = await _read(envd, f"/proc/{pid}/cmdline", _MAX_COMMAND_BYTES)
         command = words.rstrip(b"\0").replace(b"\0", b" ") or b"[%s]" % found[1]
         parent, user, kernel, pages = map(int, found.groups()[2:])
-        text, seconds = command.decode(errors="replace"), (user + kernel) / _TICKS_PER_SECOND
+        text = command.decode(errors="replace")
+        seconds = (user + kernel) / _TICKS_PER_SECOND
         return GuestProcess(pid, parent, found[2].decode(), text, seconds, pages * _PAGE)
 
     threads = {b"2", *(await _read(envd, "/proc/2/task/2/children", 16 * _PAGE)).split()}
     async with contextlib.aclosing(files.list_directory(envd, "root", "/proc", 1)) as entries:
         listed = {entry.path.removeprefix("/proc/").encode() async for entry in entries}
     pids = sorted(int(each) for each in listed - threads if re.fullmatch(rb"\d{1,9}", each))
-    found = await map_bounded(describe, pids[:MOST_PROCESSES], _AT_ONCE)
-    return [each for each in found if each and each.parent != 2]
+    found = await map_bounded(describe, pids[:_MAX_PROCESSES], _AT_ONCE)
+    return [process for process in found if process and process.parent != 2]

@@ -8,6 +8,8 @@ NO_SUCH_USER = 1000
 
 
 class Request(IntEnum):
+    """The kinds of request that envd answers."""
+
     GREET = 16
     SET_CLOCK = 17
     START = 18
@@ -37,6 +39,8 @@ class Request(IntEnum):
 
 
 class Frame(IntEnum):
+    """The kinds of frame that follow a request, besides `wire.OK` and `wire.ERROR`."""
+
     DATA = 64
     STDOUT = 65
     STDERR = 66
@@ -47,11 +51,13 @@ class Frame(IntEnum):
 
 
 class Flush(IntEnum):
+    """The modes of a FLUSH request."""
+
     SYNC = 0
     # Ends every process, and leaves the root file system clean and still.
     KILL_AND_FREEZE = 1
     THAW = 2
-    # And zeroes the memory that was freed last.
+    # Syncs, and zeroes the memory that was freed last.
     SYNC_AND_SCRUB = 3
 
 

@@ -15,6 +15,8 @@ _KINDS = ("UNSPECIFIED", "CREATE", "WRITE", "REMOVE", "RENAME", "CHMOD")
 
 @dataclass(frozen=True)
 class Watch:
+    """The directory to watch, and what to report."""
+
     user: str
     path: str
     is_recursive: bool
@@ -23,8 +25,10 @@ class Watch:
 
 @dataclass(frozen=True)
 class Event:
+    """One change under a watched directory."""
+
     kind: str
-    # From the watched directory.
+    # Relative to the watched directory.
     name: str
     entry: Entry | None
 
@@ -41,7 +45,7 @@ def _events(fields: wire.Fields) -> list[Event]:
 async def follow(
     envd: EnvdClient, watch: Watch
 ) -> AsyncIterator[Callable[[], Awaitable[list[Event]]]]:
-    """Once it is armed, yields a function that waits for the next events."""
+    """Start watching, and then yield a function that waits for the next events."""
     async with envd.open(Request.WATCH, astuple(watch), "") as channel:
 
         async def next_events() -> list[Event]:
@@ -52,12 +56,13 @@ async def follow(
 
 
 async def create(envd: EnvdClient, watch: Watch) -> str:
-    """One whose events wait in the guest, also across a pause."""
+    """Start a watcher whose events wait in the guest, also across a pause, and return its ID."""
     watcher_id = secrets.token_hex(8)
     await envd.call(Request.WATCH, astuple(watch), watcher_id)
     return watcher_id
 
 
 async def fetch(envd: EnvdClient, watcher_id: str, *, remove: bool = False) -> list[Event]:
+    """Take the events that a watcher has gathered, and end the watcher if `remove` is set."""
     async with envd.open(Request.FETCH_EVENTS, watcher_id, remove) as channel:
         return _events(await channel.answer())
