@@ -16,6 +16,7 @@ _MAIN_TABLE, _STATIC, _UNICAST, _UP = 254, 4, 1, 1
 
 
 def apply_settings(settings: Mapping[str, str]) -> None:
+    """Write settings under /proc/sys/net."""
     for name, value in settings.items():
         # Older kernels lack some, and a kernel may have no IPv6.
         with contextlib.suppress(FileNotFoundError):
@@ -49,40 +50,45 @@ def _change(kind: int, flags: int, body: bytes) -> None:
 
 
 def add_pair(name: str, peer: str, peer_namespace: int) -> None:
-    """Two veth devices. It raises FileExistsError if a name is taken."""
+    """Create two veth devices, or raise FileExistsError if a name is taken."""
     other = _link(peer) + _attribute(_NAMESPACE_FD, struct.pack("i", peer_namespace))
     info = _attribute(_KIND, b"veth") + _attribute(_DATA, _attribute(_PEER, other))
     _change(_NEW_LINK, _CREATE, _link(name) + _attribute(_LINK_INFO, info))
 
 
 def bring_up(name: str, address: str) -> None:
-    """As one end of a link that has two addresses."""
+    """Give a device its address on a link that has two, and bring it up."""
     header = struct.pack("BB2xI", socket.AF_INET, 31, socket.if_nametoindex(name))
     _change(_NEW_ADDRESS, _CREATE, header + _attribute(_LOCAL, socket.inet_aton(address)))
     _change(_NEW_LINK, 0, _link(name, _UP))
 
 
 def add_default_route(gateway: str) -> None:
+    """Route everything through `gateway`."""
     header = struct.pack("B3xBBxB4x", socket.AF_INET, _MAIN_TABLE, _STATIC, _UNICAST)
     _change(_NEW_ROUTE, _CREATE, header + _attribute(_GATEWAY, socket.inet_aton(gateway)))
 
 
 def delete(name: str) -> None:
+    """Delete a device."""
     _change(_DELETE_LINK, 0, _link(name))
 
 
 def exists(name: str) -> bool:
+    """Tell whether there is a device of this name."""
     with contextlib.suppress(OSError):
         return bool(socket.if_nametoindex(name))
     return False
 
 
 def addresses() -> list[str]:
+    """List the IPv4 addresses of all devices."""
     found = []
     for message in _exchange(_GET_ADDRESS, _DUMP, struct.pack("B7x", socket.AF_INET)):
         at = 8
         while at < len(message):
             size, kind = struct.unpack_from("HH", message, at)
-            found += [socket.inet_ntoa(message[at + 4 : at + 8])] if kind == _LOCAL else []
+            if kind == _LOCAL:
+                found.append(socket.inet_ntoa(message[at + 4 : at + 8]))
             at += size + -size % 4
     return found

@@ -21,6 +21,7 @@ _ANSWER_SECONDS = 120
 
 
 def library() -> ctypes.CDLL:
+    """Load libnftables, or raise HostError."""
     try:
         found = ctypes.CDLL("libnftables.so.1")
     except OSError:
@@ -32,8 +33,8 @@ def library() -> ctypes.CDLL:
 
 
 def _serve(server: socket.socket) -> None:
-    """Until the server has gone."""
-    # It rests in one of its own, or it would keep alive the one that it was started from.
+    """Run the server's commands, each in the namespace that comes with it, until it has gone."""
+    # It idles in a namespace of its own, so as not to keep alive the one that it was started in.
     call("unshare", CLONE_NEWNET)
     nft = library()
     with open("/proc/self/ns/net", "rb") as home, server.makefile("rb", buffering=1 << 16) as lines:
@@ -44,22 +45,24 @@ def _serve(server: socket.socket) -> None:
             context = ctypes.c_void_p(nft.nft_ctx_new(0))
             nft.nft_ctx_buffer_output(context)
             nft.nft_ctx_buffer_error(context)
-            nft.nft_ctx_output_set_flags(context, _AS_JSON * as_json)
+            nft.nft_ctx_output_set_flags(context, _AS_JSON if as_json else 0)
             failed = nft.nft_run_cmd_from_buffer(context, commands.encode())
-            said = (nft.nft_ctx_get_error_buffer if failed else nft.nft_ctx_get_output_buffer)(
-                context
-            )
-            server.sendall(json.dumps([failed, said.decode(errors="replace")]).encode() + b"\n")
+            read = nft.nft_ctx_get_error_buffer if failed else nft.nft_ctx_get_output_buffer
+            output = read(context)
+            server.sendall(json.dumps([failed, output.decode(errors="replace")]).encode() + b"\n")
             nft.nft_ctx_free(context)
             call("setns", home.fileno(), CLONE_NEWNET)
 
 
-class _Helper:
+class _NftProcess:
+    """The server's end of the helper process."""
+
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
     def start(self) -> None:
+        """Start the process, unless it is running."""
         with self._lock:
             if self._running and self._running[0].poll() is None:
                 return
@@ -74,32 +77,33 @@ class _Helper:
             ours.settimeout(_ANSWER_SECONDS)
             self._running = process, ours
 
-    def ask(self, commands: str, as_json: bool) -> tuple[int, str]:
+    def run(self, commands: str, as_json: bool) -> tuple[int, str]:
+        """Run commands in the calling thread's namespace, and return the status and the output."""
         self.start()
         with self._lock, open("/proc/thread-self/ns/net", "rb") as namespace:
             assert self._running
-            process, helper = self._running
+            process, connection = self._running
             try:
-                socket.send_fds(helper, [b"!"], [namespace.fileno()])
-                helper.sendall(json.dumps([commands, as_json]).encode() + b"\n")
-                with helper.makefile("rb") as lines:
-                    failed, said = json.loads(lines.readline())
+                socket.send_fds(connection, [b"!"], [namespace.fileno()])
+                connection.sendall(json.dumps([commands, as_json]).encode() + b"\n")
+                with connection.makefile("rb") as lines:
+                    failed, output = json.loads(lines.readline())
             except (OSError, ValueError) as error:
                 process.kill()
                 process.wait()
                 raise HostError(f"the helper that sets rules has failed: {error}") from error
-            return failed, said
+            return failed, output
 
 
-_helper = _Helper()
+_process = _NftProcess()
 
 
 def run(commands: str, *, as_json: bool = False) -> str:
-    """Blocks. They take effect together or not at all."""
-    failed, said = _helper.ask(commands, as_json)
+    """Run nft commands, which take effect together or not at all. It blocks."""
+    failed, output = _process.run(commands, as_json)
     if failed:
-        raise HostError(f"nftables refused a rule: {said[:1000]}")
-    return said
+        raise HostError(f"nftables refused a rule: {output[:1000]}")
+    return output
 
 
 if __name__ == "__main__":

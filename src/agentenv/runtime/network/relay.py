@@ -9,12 +9,12 @@ from agentenv.tasks import cancel
 
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
-_PIECE = 256 * 1024
+_CHUNK_BYTES = 256 * 1024
 
 
 def reset(writer: asyncio.StreamWriter) -> None:
-    """So that the other end cannot take a broken stream for a complete one."""
-    # uvloop raises the last two for a connection that has closed.
+    """Abort a connection, so that the other end cannot take a broken stream for a whole one."""
+    # uvloop raises AttributeError or ValueError for a connection that has closed.
     with contextlib.suppress(OSError, AttributeError, ValueError):
         linger = struct.pack("ii", 1, 0)
         writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, linger)
@@ -22,7 +22,7 @@ def reset(writer: asyncio.StreamWriter) -> None:
 
 
 async def _pump(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-    while data := await reader.read(_PIECE):
+    while data := await reader.read(_CHUNK_BYTES):
         if writer.is_closing():
             raise ConnectionResetError
         writer.write(data)
@@ -37,7 +37,7 @@ async def _pump(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> N
 
 
 async def relay(one: Streams, other: Streams) -> None:
-    """Until both directions have ended, or either has broken."""
+    """Copy between two connections until both directions have ended, or either has broken."""
     pumps = [asyncio.create_task(_pump(a[0], b[1])) for a, b in ((one, other), (other, one))]
     try:
         await asyncio.gather(*pumps)

@@ -14,26 +14,29 @@ from dns.rdatatype import RdataType
 
 from agentenv.runtime.network.policy import canonical
 
-_SECONDS = 8
-_LARGEST_PLAIN_DATAGRAM = 512
+_TIMEOUT_SECONDS = 8
+_MAX_PLAIN_DATAGRAM_BYTES = 512
 # Guests have no IPv6, and the last two would offer them some, or a way to hide a name from TLS.
 _WITHHELD = (RdataType.AAAA, RdataType.HTTPS, RdataType.SVCB)
 
 
 class Resolver:
+    """A caching DNS client, which uses the host's servers unless it is given others."""
+
     def __init__(self, servers: Sequence[str]) -> None:
         self._upstream = dns.asyncresolver.Resolver(configure=False)
         self._upstream.nameservers = list(servers)
         if not servers:
             with contextlib.suppress(dns.exception.DNSException):
                 self._upstream.read_resolv_conf("/etc/resolv.conf")
-        self._upstream.lifetime = _SECONDS
+        self._upstream.lifetime = _TIMEOUT_SECONDS
         self._upstream.cache = dns.resolver.LRUCache(10_000)
 
     async def _ask(self, name: dns.name.Name, kind: RdataType) -> dns.resolver.Answer:
         return await self._upstream.resolve(name, kind, raise_on_no_answer=False, search=False)
 
     async def addresses(self, name: str) -> list[str]:
+        """Return a name's IPv4 addresses, or none if the lookup fails."""
         with contextlib.suppress(dns.exception.DNSException, OSError):
             answer = await self._ask(dns.name.from_text(name), RdataType.A)
             return [str(record) for record in answer]
@@ -47,7 +50,10 @@ class Resolver:
         *,
         is_datagram: bool,
     ) -> bytes | None:
-        """Only the name and the type go on. `note` is told each address and its name."""
+        """Answer a guest's query, or return None if it is malformed.
+
+        Only the name and the type are passed upstream. `note` is told each address and its name.
+        """
         try:
             query = dns.message.from_wire(packet)
             (question,) = query.question
@@ -67,5 +73,5 @@ class Resolver:
             response.set_rcode(dns.rcode.NXDOMAIN)
         except (dns.exception.DNSException, OSError):
             response.set_rcode(dns.rcode.SERVFAIL)
-        size = max(_LARGEST_PLAIN_DATAGRAM, query.payload) if is_datagram else 65535
+        size = max(_MAX_PLAIN_DATAGRAM_BYTES, query.payload) if is_datagram else 65535
         return response.to_wire(max_size=size, prefer_truncation=True)

@@ -12,11 +12,11 @@ from agentenv.runtime.network.slot import WORKLOAD
 UPLINK = "uplink"
 DNS_PORT, VOLUMES_PORT, PROXY_PORT = 53, 2049, 3128
 # One listener takes all the TCP that the server answers, and tells it apart by where it was sent.
-GATE_PORT = 3129
+LISTENER_PORT = 3129
 
 _REJECT = ("meta l4proto tcp reject with tcp reset", "reject with icmp type admin-prohibited")
 _FROM_GUEST = f'iifname "{WORKLOAD.tap}"'
-_MOST_REFUSALS = 2048
+_MAX_REFUSALS = 2048
 # The node tracks all its guests' connections in one table, which one guest must not fill.
 _NEW_CONNECTIONS = "1000/second burst 10000 packets"
 _HOOKS = {
@@ -31,7 +31,7 @@ def _to(ranges: Sequence[IPv4Network], rest: str) -> list[str]:
     return [f"ip daddr {{ {', '.join(map(str, ranges))} }} {rest}"] if ranges else []
 
 
-def _within(limits: Limits, refusal: str, otherwise: str) -> list[str]:
+def _enforce(limits: Limits, refusal: str, otherwise: str) -> list[str]:
     return [
         *_to(limits.host_addresses, f"tcp dport {limits.api_port} {refusal}"),
         *(
@@ -44,17 +44,20 @@ def _within(limits: Limits, refusal: str, otherwise: str) -> list[str]:
 
 
 def _table(name: str, chains: Mapping[str, Iterable[str]], *, is_new: bool, sets: str = "") -> str:
-    """It replaces the chains' rules, and leaves the sets' content."""
+    """Return commands that replace the chains' rules, and leave the sets' content."""
     declared = "".join(f"chain {chain} {{ {_HOOKS.get(chain, '')} }}\n" for chain in chains)
-    lines = [f"table ip {name} {{\n{sets}{declared}}}", *[f"flush table ip {name}"] * (not is_new)]
+    lines = [f"table ip {name} {{\n{sets}{declared}}}"]
+    if not is_new:
+        lines.append(f"flush table ip {name}")
     lines += [f"add rule ip {name} {chain} {rule}" for chain in chains for rule in chains[chain]]
     return "\n".join(lines) + "\n"
 
 
-def for_hub(limits: Limits) -> str:
+def for_node(limits: Limits) -> str:
+    """Return the rules of the node's namespace, which keep sandboxes apart and within limits."""
     chains = {
         "refuse": _REJECT,
-        "outwards": _within(limits, "goto refuse", "accept"),
+        "outwards": _enforce(limits, "goto refuse", "accept"),
         "forward": (
             f'iifname "{UPLINK}" ct state established,related accept',
             f'iifname "s*" oifname "{UPLINK}" goto outwards',
@@ -66,23 +69,30 @@ def for_hub(limits: Limits) -> str:
     return _table("aenv", chains, is_new=False)
 
 
-def for_host(table: str, hub_address: str) -> str:
-    return _table(table, {"postrouting": (f"ip saddr {hub_address} masquerade",)}, is_new=False)
+def for_host(table: str, node_address: str) -> str:
+    """Return the host's one rule, which masquerades the node's traffic on a veth uplink."""
+    return _table(table, {"postrouting": (f"ip saddr {node_address} masquerade",)}, is_new=False)
 
 
-def _steering(policy: Policy) -> list[str]:
-    """Only the server can tell a connection's domain."""
-    gate = f"meta l4proto tcp redirect to :{GATE_PORT}"
+def _redirections(policy: Policy) -> list[str]:
+    """Send to the server the connections whose domain matters, since only it can tell that."""
+    redirect = f"meta l4proto tcp redirect to :{LISTENER_PORT}"
     rules = _to(policy.allowed_ranges, "return")
     if policy.allowed_names or policy.denied_names:
-        rules += [f"udp dport {DNS_PORT} redirect to :{DNS_PORT}", f"tcp dport {DNS_PORT} {gate}"]
-    rules += _to(policy.denied_ranges, gate) if policy.allowed_names else []
-    return rules + ([f"tcp dport {{ 80, 443 }} {gate}"] if policy.denied_names else [])
+        rules += [
+            f"udp dport {DNS_PORT} redirect to :{DNS_PORT}",
+            f"tcp dport {DNS_PORT} {redirect}",
+        ]
+    if policy.allowed_names:
+        rules += _to(policy.denied_ranges, redirect)
+    if policy.denied_names:
+        rules.append(f"tcp dport {{ 80, 443 }} {redirect}")
+    return rules
 
 
 def for_sandbox(policy: Policy, limits: Limits, *, is_new: bool) -> str:
-    """Every packet that leaves is judged, so a change reaches the connections that are open."""
-    kept = f"size {_MOST_REFUSALS}; flags dynamic;"
+    """Return a sandbox's rules. They judge every packet, so a change reaches open connections."""
+    kept = f"size {_MAX_REFUSALS}; flags dynamic;"
     sets = (
         f"set ports {{ type ipv4_addr . inet_proto . inet_service; {kept} }}\n"
         f"set others {{ type ipv4_addr . inet_proto; {kept} }}\n"
@@ -100,8 +110,8 @@ def for_sandbox(policy: Policy, limits: Limits, *, is_new: bool) -> str:
             *_to(policy.denied_ranges, "goto refuse"),
             "accept",
         ),
-        "outwards": _within(limits, "goto refuse", "goto own"),
-        "steer": _steering(policy),
+        "outwards": _enforce(limits, "goto refuse", "goto own"),
+        "steer": _redirections(policy),
         "forward": (
             f'iifname "{UPLINK}" ct state established,related accept',
             f"{_FROM_GUEST} ct status ! confirmed limit rate over {_NEW_CONNECTIONS} goto refuse",
@@ -112,7 +122,7 @@ def for_sandbox(policy: Policy, limits: Limits, *, is_new: bool) -> str:
             f"{_FROM_GUEST} ct state new ct status ! dnat goto refuse",
         ),
         "prerouting": (
-            f"ip daddr {WORKLOAD.host_address} tcp dport {own_ports} redirect to :{GATE_PORT}",
+            f"ip daddr {WORKLOAD.host_address} tcp dport {own_ports} redirect to :{LISTENER_PORT}",
             f"{_FROM_GUEST} ip daddr != {WORKLOAD.host_address} goto steer",
         ),
         "postrouting": (f'oifname "{UPLINK}" masquerade',),
@@ -121,7 +131,7 @@ def for_sandbox(policy: Policy, limits: Limits, *, is_new: bool) -> str:
 
 
 def refusals() -> Counter[str]:
-    """Blocks. The packets that the calling thread's namespace has refused, by destination."""
+    """Count the packets that the calling thread's namespace has refused, by destination."""
     found: Counter[str] = Counter()
     for item in json.loads(nftables.run("list sets ip", as_json=True))["nftables"]:
         for element in item.get("set", {}).get("elem", ()):

@@ -17,22 +17,26 @@ from agentenv.config import NetworkRateLimit
 from agentenv.errors import HostError, VmmError
 from agentenv.host.confinement import tap_group
 from agentenv.host.namespaces import NetworkNamespace
-from agentenv.runtime.network import links, rate_limit
+from agentenv.runtime.network import links, nftables
 from agentenv.tasks import in_thread
 
 
 @dataclass(frozen=True)
 class Card:
+    """One of a guest's network cards, and the tap at its other end."""
+
     tap: str
     host_address: str
     guest_address: str
 
     @property
     def host_mac(self) -> bytes:
+        """The tap's MAC address."""
         return b"\x06\x00" + socket.inet_aton(self.host_address)
 
     @property
     def guest_mac(self) -> bytes:
+        """The card's MAC address."""
         return b"\x06\x00" + socket.inet_aton(self.guest_address)
 
 
@@ -41,6 +45,8 @@ CONTROL = Card("control", "10.254.0.1", "10.254.0.2")
 # In the guest's order: eth0, eth1.
 CARDS = (WORKLOAD, CONTROL)
 _NETMASK = "255.255.255.252"
+# It must hold several of the 64 KiB packets that offloading makes.
+_BURST_BYTES = 256 * 1024
 
 _SETTINGS = {
     "ipv6/conf/default/disable_ipv6": "1",
@@ -55,7 +61,7 @@ _SETTINGS = {
 }
 _CARD_SETTINGS = {
     f"ipv4/conf/{WORKLOAD.tap}/forwarding": "1",
-    # Or the workload could pose as envd.
+    # Otherwise the workload could pose as envd.
     f"ipv4/conf/{WORKLOAD.tap}/rp_filter": "1",
     "ipv4/conf/all/rp_filter": "1",
 }
@@ -112,15 +118,28 @@ def _replace_taps() -> None:
     _add_taps()
 
 
-def _prepare(limit: NetworkRateLimit) -> NetworkNamespace:
-    def furnish() -> None:
+def _limit_rate(limit: NetworkRateLimit) -> None:
+    """Limit the traffic on the workload's card. envd's card is not limited."""
+    rate = limit.bytes_per_second
+    if not rate:
+        return
+    excess = f'"{WORKLOAD.tap}" limit rate over {rate} bytes/second burst {_BURST_BYTES} bytes drop'
+    chains = "".join(
+        f"chain {hook} {{ type filter hook {hook} priority raw; {side} {excess}; }}\n"
+        for hook, side in (("prerouting", "iifname"), ("postrouting", "oifname"))
+    )
+    nftables.run(f"table ip rate {{\n{chains}}}\n")
+
+
+def _create_namespace(limit: NetworkRateLimit) -> NetworkNamespace:
+    def configure() -> None:
         links.apply_settings(_SETTINGS)
         _add_taps()
-        rate_limit.apply(limit, WORKLOAD.tap)
+        _limit_rate(limit)
 
     namespace = NetworkNamespace.create()
     try:
-        namespace.run(furnish)
+        namespace.run(configure)
     except BaseException:
         namespace.close()
         raise
@@ -128,34 +147,40 @@ def _prepare(limit: NetworkRateLimit) -> NetworkNamespace:
 
 
 class NetworkSlot:
+    """A network namespace with the taps for one guest."""
+
     def __init__(self, namespace: NetworkNamespace) -> None:
         self.namespace = namespace
 
     @classmethod
     async def create(cls, limit: NetworkRateLimit) -> Self:
+        """Create a slot, which has no way out yet."""
         try:
-            return cls(await in_thread(lambda: _prepare(limit), undo=NetworkNamespace.close))
+            return cls(
+                await in_thread(lambda: _create_namespace(limit), undo=NetworkNamespace.close)
+            )
         except OSError as error:
             raise HostError(f"cannot make a sandbox's network: {error}") from error
 
     @classmethod
     def of_process(cls, pid: int) -> Self:
+        """Open the slot that a VMM runs in."""
         try:
             return cls(NetworkNamespace.of_process(pid))
         except OSError as error:
             raise VmmError(f"the VMM has ended: {error.strerror}") from error
 
     async def replace_taps(self) -> None:
-        """Takes them from whichever process has them. Connections carry on over the new ones."""
+        """Take the taps from whichever process has them. Connections go on over new ones."""
         try:
             await in_thread(lambda: self.namespace.run(_replace_taps))
         except OSError as error:
             raise HostError(f"cannot renew a sandbox's network: {error}") from error
 
     async def open_taps(self) -> list[io.FileIO]:
-        """In the order of the cards. If another process still has them, they are replaced."""
+        """Open the taps, in the cards' order. If another process has them, they are replaced."""
 
-        def work() -> list[io.FileIO]:
+        def open_all() -> list[io.FileIO]:
             try:
                 return list(map(_open_tap, CARDS))
             except OSError as error:
@@ -165,19 +190,21 @@ class NetworkSlot:
             return list(map(_open_tap, CARDS))
 
         try:
-            return await in_thread(lambda: self.namespace.run(work))
+            return await in_thread(lambda: self.namespace.run(open_all))
         except OSError as error:
             raise HostError(f"cannot open a sandbox's network: {error}") from error
 
     def socket(self) -> socket.socket:
-        """A TCP socket that reaches this slot's guest, and what the hub lets through."""
+        """Return a TCP socket that reaches the guest, and what the node's network lets through."""
         kind = socket.SOCK_STREAM | socket.SOCK_NONBLOCK
         return self.namespace.run(lambda: socket.socket(type=kind))
 
     def close(self) -> None:
+        """Release the namespace, which ends with its last user."""
         self.namespace.close()
 
 
 async def replace_taps_of(pid: int) -> None:
+    """Take its taps away from a VMM."""
     with contextlib.closing(NetworkSlot.of_process(pid)) as slot:
         await slot.replace_taps()

@@ -7,9 +7,9 @@ from urllib.parse import urlsplit
 
 from agentenv.runtime.network.policy import canonical
 
-_SECONDS = 10
+_TIMEOUT_SECONDS = 10
 _HANDSHAKE, _SERVER_NAME = 22, 0
-_LARGEST_HELLO = 1 << 16
+_MAX_HELLO_BYTES = 1 << 16
 
 
 def _skip(hello: bytes, at: int, width: int) -> int:
@@ -27,23 +27,25 @@ def _server_name(hello: bytes) -> str | None:
 
 
 async def tls(reader: asyncio.StreamReader) -> tuple[str | None, bytes]:
-    """The name, and what was read."""
-    taken = hello = b""
+    """Read a TLS hello, and return the server's name and the bytes that were read."""
+    consumed = hello = b""
     try:
-        async with asyncio.timeout(_SECONDS):
+        async with asyncio.timeout(_TIMEOUT_SECONDS):
             # A hello may come in several records.
-            while len(hello) < max(4, _skip(hello, 1, 3)) and len(taken) < _LARGEST_HELLO:
-                taken += (header := await reader.readexactly(5))
+            while len(hello) < max(4, _skip(hello, 1, 3)) and len(consumed) < _MAX_HELLO_BYTES:
+                header = await reader.readexactly(5)
+                consumed += header
                 if header[0] != _HANDSHAKE:
-                    return None, taken
-                taken += (record := await reader.readexactly(int.from_bytes(header[3:])))
+                    return None, consumed
+                record = await reader.readexactly(int.from_bytes(header[3:]))
+                consumed += record
                 hello += record
     except TimeoutError:
-        return None, taken
-    return _server_name(hello), taken
+        return None, consumed
+    return _server_name(hello), consumed
 
 
-def split_authority(authority: str, usual_port: int) -> tuple[str | None, int]:
+def _split_authority(authority: str, usual_port: int) -> tuple[str | None, int]:
     with contextlib.suppress(ValueError):
         parts = urlsplit(f"//{authority}")
         if parts.hostname and re.fullmatch(r"[\w.:-]+", authority):
@@ -52,10 +54,13 @@ def split_authority(authority: str, usual_port: int) -> tuple[str | None, int]:
 
 
 async def http(reader: asyncio.StreamReader) -> tuple[str | None, int, bytes]:
-    """The name, the port, and the request's head, which now asks to be the connection's last: the
-    next could name another host."""
+    """Read an HTTP request's head, and return the host's name, its port, and the head.
+
+    The head is changed to ask for the connection's end, because a second request could name another
+    host.
+    """
     try:
-        async with asyncio.timeout(_SECONDS):
+        async with asyncio.timeout(_TIMEOUT_SECONDS):
             head = await reader.readuntil(b"\r\n\r\n")
     except (TimeoutError, asyncio.LimitOverrunError):
         return None, 80, b""
@@ -70,4 +75,4 @@ async def http(reader: asyncio.StreamReader) -> tuple[str | None, int, bytes]:
     if not first.startswith("CONNECT "):
         upgrades = any(line.lower().startswith("upgrade:") for line in lines)
         lines.append(f"Connection: {'upgrade, close' if upgrades else 'close'}")
-    return *split_authority(hosts[0], 80), "\r\n".join([first, *lines, "", ""]).encode("latin-1")
+    return *_split_authority(hosts[0], 80), "\r\n".join([first, *lines, "", ""]).encode("latin-1")

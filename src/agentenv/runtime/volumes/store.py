@@ -30,12 +30,14 @@ _MOST_VOLUMES = 100_000
 
 @dataclass(frozen=True)
 class Volume:
+    """A volume's ID and name."""
+
     id: str
     name: str
 
 
 @contextlib.contextmanager
-def _translating() -> Iterator[None]:
+def _as_file_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -43,12 +45,16 @@ def _translating() -> Iterator[None]:
 
 
 class Volumes:
+    """A node's volumes, each of which may hold `limit` bytes."""
+
     def __init__(self, directory: Path, database: Database, limit: int) -> None:
         directory.mkdir(0o700, exist_ok=True)
         self.limit = limit
-        self._directory, self._database = directory, database
+        self._directory = directory
+        self._database = database
 
     async def remove_strays(self) -> None:
+        """Remove what a crash has left: nodes without a name, and directories without a volume."""
         known = {volume.id for volume in await self.listed()}
         for volume_id in known:
             await self.run(volume_id, Tree.drop_if_nameless)
@@ -56,20 +62,24 @@ class Volumes:
             await asyncio.to_thread(shutil.rmtree, self._directory / name, ignore_errors=True)
 
     async def listed(self, **wanted: str) -> list[Volume]:
+        """List the caller's volumes whose columns have these values."""
         query = select(volumes.c.id, volumes.c.name).filter_by(**wanted).order_by(volumes.c.name)
         query = query.where(owners.visible(volumes.c.owner))
         return await self._database.run(lambda db: [Volume(*row) for row in db.execute(query)])
 
     async def get(self, **wanted: str) -> Volume:
+        """Return the caller's volume with this `id` or `name`, or raise NotFound."""
         whose = {"owner": owners.current.get()} if "name" in wanted else {}
         if found := await self.listed(**wanted, **whose):
             return found[0]
         raise NotFound(f"volume {next(iter(wanted.values()))[:200]!r} not found")
 
     async def create(self, name: str) -> Volume:
+        """Create an empty volume, durably."""
         if not re.fullmatch(r"[\w-]{1,128}", name, re.ASCII):
             raise InvalidRequest("a volume's name is up to 128 letters, digits, '_' and '-'")
-        volume, own = Volume(new_id(), name), {"name": name, "owner": owners.current.get()}
+        volume = Volume(new_id(), name)
+        own = {"name": name, "owner": owners.current.get()}
 
         def add(db: Connection) -> None:
             if db.execute(select(volumes).filter_by(**own)).first():
@@ -82,25 +92,32 @@ class Volumes:
             db.execute(update(volumes).filter_by(id=volume.id).values(root=root.id))
 
         await self._database.run(add)
-        with _translating():
+        with _as_file_errors():
             (self._directory / volume.id).mkdir()
             await asyncio.to_thread(durable.sync, self._directory)
         await self._database.sync()
         return volume
 
     async def delete(self, volume_id: str) -> None:
+        """Delete a volume with all its content."""
         await self.get(id=volume_id)
         await self._database.run(lambda db: db.execute(delete(volumes).filter_by(id=volume_id)))
         await self._database.sync()
         await asyncio.to_thread(shutil.rmtree, self._directory / volume_id, ignore_errors=True)
 
     def path(self, node: Node) -> Path:
-        """An empty one may have no file. Past the end of its file, a node reads as zeros."""
+        """Return the file with a node's content.
+
+        An empty node may have no file. Past the end of its file, a node reads as zeros.
+        """
         return self._directory / node.volume_id / str(node.id)
 
     async def run(self, volume_id: str, work: Callable[[Tree], T]) -> T:
+        """Run `work` on a volume's tree in one transaction, and remove the content it frees."""
+
         def transaction(db: Connection) -> tuple[T, list[int]]:
-            return work(tree := Tree(db, volume_id, self.limit)), tree.freed
+            tree = Tree(db, volume_id, self.limit)
+            return work(tree), tree.freed
 
         def remove(numbers: list[int]) -> None:
             for number in numbers:
@@ -108,18 +125,19 @@ class Volumes:
 
         result, freed = await self._database.run(transaction)
         if freed:
-            # Or a crash could bring back a name whose content has gone.
+            # Otherwise a crash could bring back a name whose content has gone.
             await self._database.sync()
             await asyncio.to_thread(remove, freed)
         return result
 
     @contextlib.asynccontextmanager
     async def drafting(self, volume_id: str, make: Callable[[Tree], Node]) -> AsyncIterator[Node]:
-        """A node that goes again unless the body gives it a name."""
+        """Yield a new node, which is removed again unless the body gives it a name."""
         node = await self.run(volume_id, make)
         try:
             yield node
         finally:
+            # The volume may have been deleted meanwhile.
             with contextlib.suppress(FileError):
                 await self.run(volume_id, lambda tree: tree.drop_if_nameless(node.id))
 
@@ -133,10 +151,11 @@ class Volumes:
 
         if not stat.S_ISREG(node.mode):
             raise refusal(errno.EISDIR if node.is_directory else errno.EINVAL)
-        with _translating():
+        with _as_file_errors():
             return await asyncio.to_thread(opened)
 
     async def read(self, node: Node, offset: int, length: int) -> bytes:
+        """Read a range of a file."""
         length = max(0, min(length, node.size - offset))
         if not length and stat.S_ISREG(node.mode):
             return b""
@@ -144,6 +163,8 @@ class Volumes:
         return data.ljust(length, b"\0")
 
     async def write(self, node: Node, offset: int, data: bytes) -> Node:
+        """Write to a file, and return its new attributes. It is durable only after `sync`."""
+
         def grow(tree: Tree) -> Node:
             now = tree.get(node.id)
             size = max(now.size, offset + len(data)) if stat.S_ISREG(now.mode) else 0
@@ -158,6 +179,8 @@ class Volumes:
         return grown
 
     async def truncate(self, node: Node, size: int) -> Node:
+        """Set a file's size, and return its new attributes."""
+
         def resize(tree: Tree) -> Node:
             return tree.change(tree.get(node.id), size=size, modified_ns=time.time_ns())
 
@@ -166,6 +189,7 @@ class Volumes:
         return await self.run(node.volume_id, resize)
 
     async def sync(self, node: Node) -> None:
+        """Make a file's content and attributes durable."""
         await self._with_file(node, os.O_WRONLY | os.O_CREAT, os.fsync)
         await asyncio.to_thread(durable.sync, self.path(node).parent)
         await self._database.sync()

@@ -15,18 +15,21 @@ from agentenv.storage.catalog.schema import volume_entries as entries
 from agentenv.storage.catalog.schema import volume_nodes as nodes
 from agentenv.storage.catalog.schema import volumes
 
-LONGEST_NAME = 255
+MAX_NAME_BYTES = 255
 # What a node counts for, besides its content.
 _NODE_BYTES = 4096
-_MOST_LINKS_FOLLOWED = 40
+_MAX_LINKS_FOLLOWED = 40
 
 
 def refusal(code: int) -> FileError:
+    """Return the FileError for an errno."""
     return FileError(code, os.strerror(code))
 
 
 @dataclass(frozen=True)
 class Node:
+    """A file, directory or symbolic link in a volume."""
+
     id: int
     volume_id: str
     mode: int
@@ -36,41 +39,48 @@ class Node:
     links: int
     modified_ns: int
     changed_ns: int
-    # Of a directory. The root is its own.
+    # A directory's parent. The root is its own parent.
     parent: int
-    # Of a symbolic link.
+    # A symbolic link's target.
     target: bytes
 
     @property
     def is_directory(self) -> bool:
+        """Whether the node is a directory."""
         return stat.S_ISDIR(self.mode)
 
 
 class Tree:
-    """Within one transaction. Afterwards, the content of the nodes in `freed` can go."""
+    """One volume within one transaction. Afterwards the content of the nodes in `freed` can go."""
 
     def __init__(self, db: Connection, volume_id: str, limit: int) -> None:
         self.freed: list[int] = []
         self._db, self._volume_id, self._limit = db, volume_id, limit
 
     def _volume(self) -> Any:
-        if not (row := self._db.execute(select(volumes).filter_by(id=self._volume_id)).first()):
+        row = self._db.execute(select(volumes).filter_by(id=self._volume_id)).first()
+        if not row:
             raise refusal(errno.ESTALE)
         return row
 
     def root(self) -> Node:
+        """Return the root directory."""
         return self.get(self._volume().root)
 
     def used_bytes(self) -> int:
+        """Return how much the volume counts against its limit."""
         return int(self._volume().used_bytes)
 
     def get(self, number: int) -> Node:
+        """Return a node by its number, or raise ESTALE."""
         query = select(nodes).filter_by(id=number, volume_id=self._volume_id)
-        if not (row := self._db.execute(query).first()):
+        row = self._db.execute(query).first()
+        if not row:
             raise refusal(errno.ESTALE)
         return Node(**row._asdict())
 
     def find(self, directory: Node, name: bytes) -> Node | None:
+        """Return a directory's entry, or None if it has none of this name."""
         if not directory.is_directory:
             raise refusal(errno.ENOTDIR)
         if name in (b".", b".."):
@@ -79,26 +89,31 @@ class Tree:
         return self.get(number) if number else None
 
     def child(self, directory: Node, name: bytes) -> Node:
-        if not (found := self.find(directory, name)):
+        """Return a directory's entry, or raise ENOENT."""
+        found = self.find(directory, name)
+        if not found:
             raise refusal(errno.ENOENT)
         return found
 
     def walk(self, path: bytes, *, follow: bool = True) -> Node:
-        """A link to an absolute path starts again from the volume's root."""
-        at, left, followed = self.root(), [name for name in path.split(b"/")[::-1] if name], 0
+        """Look up a path. A link to an absolute path starts again from the volume's root."""
+        at = self.root()
+        left = [name for name in path.split(b"/")[::-1] if name]
+        followed = 0
         while left:
             found = self.child(at, left.pop())
             if not stat.S_ISLNK(found.mode) or not (left or follow):
                 at = found
-            elif (followed := followed + 1) > _MOST_LINKS_FOLLOWED:
+            elif followed == _MAX_LINKS_FOLLOWED:
                 raise refusal(errno.ELOOP)
             else:
+                followed += 1
                 left += [name for name in found.target.split(b"/")[::-1] if name]
                 at = self.root() if found.target.startswith(b"/") else at
         return at
 
     def listing(self, directory: Node, after: int, count: int) -> list[tuple[int, bytes, int]]:
-        """Each entry's own number, which only grows, its name, and its node's number."""
+        """Return the number, name and node of `count` entries after `after`. Numbers only grow."""
         if not directory.is_directory:
             raise refusal(errno.ENOTDIR)
         query = select(entries.c.id, entries.c.name, entries.c.node).filter_by(parent=directory.id)
@@ -112,6 +127,7 @@ class Tree:
         self._db.execute(charge.filter_by(id=self._volume_id))
 
     def change(self, node: Node, **values: Any) -> Node:
+        """Set a node's attributes, and charge a change of size to the volume."""
         if values.get("size", node.size) != node.size:
             self._charge(values["size"] - node.size)
         values["changed_ns"] = time.time_ns()
@@ -119,18 +135,20 @@ class Tree:
         return replace(node, **values)
 
     def new_node(self, mode: int, uid: int, gid: int, target: bytes = b"") -> Node:
-        """It has no name yet."""
+        """Create a node that has no name yet."""
         self._charge(_NODE_BYTES)
-        number, now = 1 + secrets.randbits(52), time.time_ns()
+        number = 1 + secrets.randbits(52)
+        now = time.time_ns()
         node = Node(number, self._volume_id, mode, uid, gid, 0, 0, now, now, number, target)
         self._db.execute(insert(nodes), asdict(node))
         return node
 
     def link(self, directory: Node, name: bytes, node: Node) -> Node:
+        """Give a node a name in a directory."""
         if self.find(directory, name):
             raise refusal(errno.EEXIST)
-        if not 0 < len(name) <= LONGEST_NAME or b"/" in name or b"\0" in name:
-            raise refusal(errno.ENAMETOOLONG if len(name) > LONGEST_NAME else errno.EINVAL)
+        if not 0 < len(name) <= MAX_NAME_BYTES or b"/" in name or b"\0" in name:
+            raise refusal(errno.ENAMETOOLONG if len(name) > MAX_NAME_BYTES else errno.EINVAL)
         if node.links:
             self._charge(_NODE_BYTES)
         self._db.execute(insert(entries), {"parent": directory.id, "name": name, "node": node.id})
@@ -138,6 +156,7 @@ class Tree:
         return self.change(node, links=node.links + 1, parent=directory.id)
 
     def unlink(self, directory: Node, name: bytes) -> None:
+        """Remove a name, and its node with the last name."""
         node = self.child(directory, name)
         if name in (b".", b".."):
             raise refusal(errno.EINVAL)
@@ -145,7 +164,7 @@ class Tree:
             raise refusal(errno.ENOTEMPTY)
         self._db.execute(delete(entries).filter_by(parent=directory.id, name=name))
         self.change(directory, modified_ns=time.time_ns())
-        self._charge(-_NODE_BYTES - node.size * (node.links == 1))
+        self._charge(-_NODE_BYTES - (node.size if node.links == 1 else 0))
         if node.links > 1:
             self.change(node, links=node.links - 1)
         else:
@@ -153,7 +172,7 @@ class Tree:
             self.freed.append(node.id)
 
     def drop_if_nameless(self, number: int | None = None) -> None:
-        """That one, or all."""
+        """Remove this node if it has no name, or with no number, every such node."""
         query = select(nodes).filter_by(volume_id=self._volume_id, links=0)
         query = query.filter_by(id=number) if number else query.where(nodes.c.id != self.root().id)
         for node in self._db.execute(query).all():
@@ -162,9 +181,13 @@ class Tree:
             self.freed.append(node.id)
 
     def rename(self, source: Node, old: bytes, destination: Node, new: bytes) -> None:
-        node, existing, above = self.child(source, old), self.find(destination, new), destination
+        """Move an entry, in place of one that may already have the new name."""
+        node = self.child(source, old)
+        existing = self.find(destination, new)
         if existing and existing.id == node.id:
             return
+        # A directory cannot move into itself.
+        above = destination
         while above.id not in (above.parent, node.id):
             above = self.get(above.parent)
         if above.id == node.id:
