@@ -27,6 +27,7 @@ rm -f "$1/etc/hosts" "$1/etc/hostname" "$1/etc/resolv.conf"
 def build_base_disk(
     target: Path, size_mib: int, source: tools.Source, progress: tools.Progress
 ) -> None:
+    """Install a minimal Debian, and write it as `disk.layer` in the new directory `target`."""
     options = [
         "--variant=minbase",
         f"--include={PACKAGES}",

@@ -30,13 +30,14 @@ done
 
 
 @contextlib.contextmanager
-def _record(unpacked: Path) -> Iterator[dict[str, str]]:
-    """Yields the variables by which a program finds it."""
+def _fakeroot_daemon(unpacked: Path) -> Iterator[dict[str, str]]:
+    """Run fakeroot's daemon, and yield the variables by which a program finds it."""
     arguments = tools.program("chroot"), unpacked, "/usr/bin/faked-sysv", "--foreground"
     with subprocess.Popen(arguments, stdout=subprocess.PIPE, text=True) as daemon:
         try:
             assert daemon.stdout
-            if not (key := daemon.stdout.readline().partition(":")[0]):
+            key = daemon.stdout.readline().partition(":")[0]
+            if not key:
                 raise HostError(f"fakeroot did not start: status {daemon.wait()}")
             yield {"FAKEROOTKEY": key}
         finally:
@@ -45,7 +46,7 @@ def _record(unpacked: Path) -> Iterator[dict[str, str]]:
 
 @contextlib.contextmanager
 def _devices_in(root: Path) -> Iterator[None]:
-    """mmdebstrap would mount terminals too, which need a group of their own."""
+    """Mount a few devices in the tree. mmdebstrap would add terminals, which need a group."""
     (root / "dev").mkdir()
     for name in _DEVICES:
         (root / name).touch()
@@ -71,8 +72,10 @@ def _corrections(root: Path, listing: Sequence[str]) -> Iterator[str]:
 def bootstrap(
     root: Path, options: Sequence[str], source: tools.Source, progress: tools.Progress
 ) -> list[str]:
-    """Like `tools.bootstrap`, inside `tools.with_tree`. Returns the debugfs commands that put
-    owners and modes right."""
+    """Install packages as `tools.bootstrap` does, but under fakeroot.
+
+    Call it inside `tools.with_tree`. It returns the debugfs commands that correct owners and modes.
+    """
     unpacked = root.with_name("fakeroot")
     tools.bootstrap(unpacked, ["--variant=extract", "--include=fakeroot"], source, progress)
     for name in (_LIBRARY, _PRELOAD):
@@ -81,7 +84,7 @@ def bootstrap(
     (root / _PRELOAD).write_text(f"/{_LIBRARY}\n")
     listing: list[str] = []
     options = [*options, "--skip=check/empty,chroot/mount", f"--extract-hook={_OWN_DIRECTORIES}"]
-    with _record(unpacked) as variables, _devices_in(root):
+    with _fakeroot_daemon(unpacked) as variables, _devices_in(root):
         tools.bootstrap(root, options, source, progress, variables)
         find = ["/usr/bin/find", "/", "-xdev", "-printf", r"%U %G %m %p\n"]
         tools.run("chroot", [root, *find], listing.append, variables)

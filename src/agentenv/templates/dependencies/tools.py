@@ -15,7 +15,7 @@ from agentenv.host import linux, probes, seccomp
 from agentenv.host.programs import ARCHITECTURES
 from agentenv.storage.layers.conversion import layer_from_raw
 
-# Told what is being done, a line at a time.
+# A callback that is told what is being done, a line at a time.
 Progress = Callable[[str], None]
 
 # Each program, and the Debian or Ubuntu package that has it.
@@ -38,23 +38,25 @@ class Source:
 
 
 def debian_keyring() -> Path | None:
-    """The host's, or one that was unpacked along with programs on the PATH."""
+    """Find Debian's keyring: the host's, or one that was unpacked with programs on the PATH."""
     prefixes = [Path("/usr"), *(Path(each).parent for each in probes.search_path().split(":"))]
     return next(filter(os.path.exists, (each / _KEYRING for each in prefixes)), None)
 
 
 def can_give_owners() -> bool:
+    """Tell whether this process has enough uids for the owners of Debian's files."""
     return probes.uid_count() >= _DEBIAN_UIDS
 
 
 def program(name: str) -> Path:
+    """Return a program's path, or raise HostError with a hint to install it."""
     if found := probes.find_program(name):
         return found
     raise HostError(f"{name} is missing; {probes.install_hint((PACKAGES | _OTHER_PACKAGES)[name])}")
 
 
 def with_tree(directory: Path, work: Callable[[Path], None]) -> None:
-    """Gives the work a place in `directory` to put Debian's files, and clears it afterwards."""
+    """Give `work` a place in `directory` for Debian's files, and clear it afterwards."""
 
     def in_memory() -> None:
         # The user's own file systems may forbid programs, or add a group or ACLs to every file.
@@ -64,7 +66,8 @@ def with_tree(directory: Path, work: Callable[[Path], None]) -> None:
         seccomp.restrict_this_thread(seccomp.compiled_filter(_NO_CHOWN))
         work(place / "root")
 
-    (place := directory / "tree").mkdir()
+    place = directory / "tree"
+    place.mkdir()
     if can_give_owners():
         work(place / "root")
     else:
@@ -78,6 +81,7 @@ def run(
     on_line: Progress | None = None,
     variables: Mapping[str, str] = {},
 ) -> None:
+    """Run a program, pass each line of its output to `on_line`, and raise if it fails."""
     tail: collections.deque[str] = collections.deque(maxlen=15)
     with subprocess.Popen(
         [program(name), *arguments],
@@ -103,13 +107,14 @@ def bootstrap(
     progress: Progress,
     variables: Mapping[str, str] = {},
 ) -> None:
-    """Puts Debian packages into `root`."""
+    """Install Debian packages into `root`."""
 
     def on_line(line: str) -> None:
         if line.startswith("I: ") and not re.search("hook|automatically|skipping", line):
             progress("  " + line.removeprefix("I: ").rstrip("."))
 
-    keyring = [f"--keyring={found}"] if (found := debian_keyring()) else []
+    found = debian_keyring()
+    keyring = [f"--keyring={found}"] if found else []
     # apt's own user cannot enter the home directory.
     general = ["--format=directory", '--aptopt=APT::Sandbox::User "root"', *keyring]
     general.append(f"--architectures={ARCHITECTURES[source.architecture].debian_name}")
@@ -126,25 +131,27 @@ def bootstrap(
 
 
 def make_file_system(raw: Path, size_mib: int, options: Sequence[str]) -> None:
+    """Create a sparse file with an ext4 file system."""
     with open(raw, "wb") as file:
         file.truncate(size_mib << 20)
     run("mke2fs", ["-q", "-F", "-t", "ext4", "-b", "4096", "-I", "256", "-m", "0", *options, raw])
 
 
 def _edit(raw: Path, commands: Sequence[str]) -> None:
-    script, said = raw.with_suffix(".edits"), list[str]()
+    script = raw.with_suffix(".edits")
+    output: list[str] = []
     script.write_text("".join(f"{command}\n" for command in commands))
-    run("debugfs", ["-w", "-f", script, raw], said.append)
+    run("debugfs", ["-w", "-f", script, raw], output.append)
     script.unlink()
     # It echoes each command, and its status is 0 whatever has failed.
-    if complaints := [line for line in said if not line.startswith("debugfs")]:
+    if complaints := [line for line in output if not line.startswith("debugfs")]:
         raise HostError(f"debugfs failed: {complaints[0]}")
 
 
 def layer_from_directory(
     root: Path, layer: Path, size_mib: int, options: Sequence[str], edits: Sequence[str] = ()
 ) -> None:
-    """An ext4 file system with the tree under `root`, as a bottom layer. `edits` are debugfs's."""
+    """Write the tree under `root` as a bottom layer, changed by the debugfs commands `edits`."""
     raw = layer.with_suffix(".raw")
     make_file_system(raw, size_mib, [*options, "-E", LAZY, "-d", str(root)])
     if edits:

@@ -12,12 +12,14 @@ from agentenv.templates.ext4.library import Device
 from agentenv.templates.ext4.reading import Reader
 
 _KINDS = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "symlink"}
-_DEEPEST_EXTENT_TREE = 5
+_MAX_EXTENT_TREE_DEPTH = 5
 # A length above this marks an extent that has not been written.
-_LONGEST_EXTENT = 32768
+_MAX_EXTENT_BLOCKS = 32768
 
 
 class Difference(NamedTuple):
+    """A file that was added, removed or modified."""
+
     path: str
     change: Literal["added", "removed", "modified"]
     kind: str
@@ -25,6 +27,8 @@ class Difference(NamedTuple):
 
 
 class _File(NamedTuple):
+    """One file in one of the two file systems."""
+
     files: Reader
     number: int
     inode: Inode
@@ -45,11 +49,15 @@ class _File(NamedTuple):
 
 
 class Comparison:
-    """Times are left out: two forks can write different bytes to a file in the same tick."""
+    """A comparison of two file systems' files.
+
+    Times are left out, because two forks can write different bytes to a file in the same tick.
+    """
 
     def __init__(self, old: Device, new: Device, unlike: Sequence[Sequence[int]]) -> None:
-        """The devices are equal outside `unlike`, which has offsets and lengths, in order."""
-        self._device, self._readers = new, (Reader(old), Reader(new))
+        """Take two devices that are equal outside `unlike`: offsets and lengths, in order."""
+        self._device = new
+        self._readers = Reader(old), Reader(new)
         self._starts = [offset for offset, _ in unlike]
         self._ends = [offset + length for offset, length in unlike]
 
@@ -57,8 +65,8 @@ class Comparison:
         place = bisect.bisect(self._ends, block * BLOCK)
         return place == len(self._ends) or self._starts[place] >= (block + count) * BLOCK
 
-    def _are_shared(self, node: bytes, levels: int = _DEEPEST_EXTENT_TREE) -> bool:
-        """All the blocks under a node of an extent tree."""
+    def _are_shared(self, node: bytes, levels: int = _MAX_EXTENT_TREE_DEPTH) -> bool:
+        """Tell whether the devices share all the blocks under a node of an extent tree."""
         _, count, _, depth = struct.unpack_from("<4H", node)
         if depth > levels or 12 * (count + 1) > len(node):
             return False
@@ -72,7 +80,7 @@ class Comparison:
                     return False
             else:
                 length, high, low = struct.unpack_from("<4xHHI", node, at)
-                if not self._is_shared(high << 32 | low, (length - 1) % _LONGEST_EXTENT + 1):
+                if not self._is_shared(high << 32 | low, (length - 1) % _MAX_EXTENT_BLOCKS + 1):
                     return False
         return True
 
@@ -109,18 +117,20 @@ class Comparison:
     def _find(self, files: Reader, names: Sequence[bytes]) -> int | None:
         number: int | None = ROOT
         for name in names:
-            number = found.entries().get(name) if (found := _File.of(files, number)) else None
+            found = _File.of(files, number)
+            number = found.entries().get(name) if found else None
         return number
 
     def differences(self, top: bytes) -> Iterator[Difference]:
-        """Under a path, whose links are not followed."""
+        """Yield the differences under a path, whose links are not followed."""
         names = list(filter(None, top.split(b"/")))
         numbers = [self._find(files, names) for files in self._readers]
         if not any(numbers):
             raise ImageError(
                 f"neither snapshot has {top.decode()!r}; give a path with no link in it"
             )
-        left, seen = [(b"".join(b"/" + name for name in names), numbers)], set[tuple[int, int]]()
+        left = [(b"".join(b"/" + name for name in names), numbers)]
+        seen: set[tuple[int, int]] = set()
         while left:
             path, numbers = left.pop()
             old, new = sides = list(map(_File.of, self._readers, numbers))

@@ -8,21 +8,24 @@ from typing import BinaryIO
 from agentenv.templates.ext4.inodes import BLOCK
 
 # An offset in the disk, a length, and a position in a file, in bytes.
-Piece = tuple[int, int, int]
+Span = tuple[int, int, int]
 
 
 class Draft:
-    """Files' content goes straight to `output`, and cannot be read back. The other blocks change
-    often, so they wait in memory."""
+    """A disk whose top layer is being written.
+
+    Files' content goes straight to `output`, and cannot be read back. The other blocks change
+    often, so they wait in memory.
+    """
 
     def __init__(self, lower: Sequence[tuple[int, int, int, int]], output: BinaryIO) -> None:
-        """`lower` holds the offset, length, open file and position of each extent, in order."""
+        """Take the offset, length, open file and position of each lower extent, in order."""
         self._lower = lower
         self._starts = [extent[0] for extent in lower]
         self._output = output
         self._blocks: dict[int, bytes] = {}
         # Each run ascends. A later one hides an earlier, whose blocks were freed and used again.
-        self._runs: list[list[Piece]] = [[]]
+        self._runs: list[list[Span]] = [[]]
 
     def _read_lower(self, offset: int, length: int) -> bytes:
         data = bytearray(length)
@@ -37,6 +40,7 @@ class Draft:
         return bytes(data)
 
     def read(self, offset: int, length: int) -> bytes:
+        """Read metadata, from memory or from the lower layers."""
         first = offset - offset % BLOCK
         blocks = [
             self._blocks.get(at) or self._read_lower(at, BLOCK)
@@ -45,6 +49,7 @@ class Draft:
         return b"".join(blocks)[offset - first : offset - first + length]
 
     def write(self, offset: int, data: bytes) -> None:
+        """Write metadata, which stays in memory until `finish`."""
         if (offset | len(data)) % BLOCK:
             lead, end = offset % BLOCK, offset + len(data)
             offset -= lead
@@ -53,7 +58,10 @@ class Draft:
             self._blocks[offset + at] = data[at : at + BLOCK]
 
     def append(self, offset: int, data: bytes) -> None:
-        length, position, run = len(data) + -len(data) % BLOCK, self._output.tell(), self._runs[-1]
+        """Write a file's content to the output, padded to whole blocks."""
+        length = len(data) + -len(data) % BLOCK
+        position = self._output.tell()
+        run = self._runs[-1]
         self._output.write(data)
         self._output.write(bytes(length - len(data)))
         for at in range(offset, offset + length, BLOCK):
@@ -66,8 +74,8 @@ class Draft:
         else:
             self._runs.append([(offset, length, position)])
 
-    def finish(self) -> list[list[Piece]]:
-        """From the bottom up."""
+    def finish(self) -> list[list[Span]]:
+        """Write out the changed metadata, and return the runs of spans, from the bottom up."""
         written = {at for run in self._runs for at in self._blocks if _covers(run, at)}
         self._runs.append([])
         for offset, block in sorted(self._blocks.items()):
@@ -77,6 +85,6 @@ class Draft:
         return [run for run in self._runs if run]
 
 
-def _covers(run: Sequence[Piece], offset: int) -> bool:
+def _covers(run: Sequence[Span], offset: int) -> bool:
     index = bisect.bisect(run, offset, key=lambda piece: piece[0]) - 1
     return index >= 0 and offset < run[index][0] + run[index][1]

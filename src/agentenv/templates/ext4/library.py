@@ -17,7 +17,7 @@ _Transfer = CFUNCTYPE(c_long, c_void_p, c_uint64, c_int, c_void_p)
 _Simple = CFUNCTYPE(c_long, c_void_p, c_int)
 _Open = CFUNCTYPE(c_long, c_char_p, c_int, ctypes.POINTER(c_void_p))
 
-# After the file system itself: p is a pointer, i is 32 bits, and q is 64.
+# The arguments after the file system: p is a pointer, i is 32 bits, and q is 64.
 _SIGNATURES = {
     "block_alloc_stats_range": "qii",
     "close": "",
@@ -53,12 +53,18 @@ _WITHOUT_RESULT = ("block_alloc_stats_range", "inode_alloc_stats2", "extent_free
 
 
 class Device(Protocol):
-    def read(self, offset: int, length: int) -> bytes: ...
+    """The disk under a file system."""
 
-    def write(self, offset: int, data: bytes) -> None: ...
+    def read(self, offset: int, length: int) -> bytes:
+        """Read a range of bytes."""
+
+    def write(self, offset: int, data: bytes) -> None:
+        """Write a range of bytes."""
 
 
 class LibraryError(ImageError):
+    """An error code of libext2fs."""
+
     def __init__(self, code: int) -> None:
         self.code = code
         if code in (_NO_BLOCKS, _NO_INODES):
@@ -69,6 +75,7 @@ class LibraryError(ImageError):
 
 @cache
 def load() -> ctypes.CDLL:
+    """Load libext2fs and declare its functions, or raise HostError."""
     try:
         library = ctypes.CDLL("libext2fs.so.2")
     except OSError:
@@ -140,7 +147,7 @@ class Library:
         self._channel = _Channel(_CHANNEL_MAGIC, ctypes.addressof(self._manager), b"disk", 1024)
         self._channel.references = 1
         self.handle = c_void_p()
-        flags = _WIDE_BITMAPS | _WRITABLE * writable
+        flags = _WIDE_BITMAPS | (_WRITABLE if writable else 0)
         manager, result = ctypes.byref(self._manager), ctypes.byref(self.handle)
         self._check(self._library.ext2fs_open2(b"disk", None, flags, 0, 0, manager, result))
 
@@ -164,7 +171,9 @@ class Library:
             raise LibraryError(code)
 
     def call(self, name: str, *arguments: object) -> None:
+        """Call `ext2fs_NAME` on the file system, and raise if it fails."""
         self.call_on(self.handle, name, *arguments)
 
     def call_on(self, handle: object, name: str, *arguments: object) -> None:
+        """Call `ext2fs_NAME` on another handle, such as a file's, and raise if it fails."""
         self._check(getattr(self._library, f"ext2fs_{name}")(handle, *arguments))

@@ -11,7 +11,7 @@ from agentenv.templates.ext4.reading import Reader
 from agentenv.templates.ext4.unpacking import KINDS, XATTR
 
 _TYPES = {kind: letter for letter, kind in KINDS.items()} | {stat.S_IFREG: tarfile.REGTYPE}
-# envd's.
+# What envd adds at the first boot, which is no part of the image.
 _OWN_FILE, _OWN_XATTR = b"./etc/profile.d/00-aenv.sh", b"trusted.aenv.booted"
 
 
@@ -37,6 +37,7 @@ def _describe(files: Reader, path: bytes, number: int, inode: Inode) -> tarfile.
 
 
 def pack(files: Reader) -> Iterator[bytes]:
+    """Yield a tar archive of all files, without sockets and without what envd has added."""
     # The first path of each directory, and of each file that has several.
     seen: dict[int, str] = {}
     left = [(b".", ROOT)]

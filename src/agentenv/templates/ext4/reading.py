@@ -6,24 +6,28 @@ import struct
 from collections.abc import Iterator
 from ctypes import CFUNCTYPE, byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
 
-from agentenv.templates.ext4.inodes import LONGEST_INLINE_LINK, Inode
+from agentenv.templates.ext4.inodes import MAX_INLINE_LINK_BYTES, Inode
 from agentenv.templates.ext4.library import Device, Library
 
 _OnEntry = CFUNCTYPE(c_int, c_uint, c_int, c_void_p, c_int, c_int, c_void_p, c_void_p)
 _OnXattr = CFUNCTYPE(c_int, c_char_p, c_void_p, c_size_t, c_void_p)
-_PIECE = 1 << 20
+_CHUNK_BYTES = 1 << 20
 
 
 class Reader:
+    """A file system that is open for reading."""
+
     def __init__(self, device: Device, *, writable: bool = False) -> None:
         self._library = Library(device, writable=writable)
 
     def inode(self, number: int) -> Inode:
+        """Read an inode."""
         inode = Inode()
         self._library.call("read_inode_full", number, byref(inode), ctypes.sizeof(inode))
         return inode
 
     def entries(self, directory: int) -> dict[bytes, int]:
+        """Return the inode number of each name in a directory, without "." and ".."."""
         found = {}
 
         def on_entry(_directory: int, _kind: int, entry: int, *_: object) -> int:
@@ -35,7 +39,12 @@ class Reader:
         return {name: number for name, number in found.items() if name not in (b".", b"..")}
 
     def content(self, number: int, size: int) -> Iterator[bytes]:
-        file, got, buffer = c_void_p(), c_uint(), ctypes.create_string_buffer(min(size, _PIECE))
+        """Yield a file's content in chunks."""
+        file, got, buffer = (
+            c_void_p(),
+            c_uint(),
+            ctypes.create_string_buffer(min(size, _CHUNK_BYTES)),
+        )
         self._library.call("file_open", number, 0, byref(file))
         try:
             while True:
@@ -47,7 +56,8 @@ class Reader:
             self._library.call_on(file, "file_close")
 
     def link_target(self, number: int, inode: Inode) -> bytes:
-        if inode.size <= LONGEST_INLINE_LINK:
+        """Return a symbolic link's target."""
+        if inode.size <= MAX_INLINE_LINK_BYTES:
             return bytes(inode.body)[: inode.size]
         return b"".join(self.content(number, inode.size))
 
@@ -62,6 +72,7 @@ class Reader:
             self._library.call_on(byref(handle), "xattrs_close")
 
     def xattrs(self, number: int, inode: Inode) -> dict[bytes, bytes]:
+        """Return a file's extended attributes, in the form that system calls give them."""
         found: dict[bytes, bytes] = {}
 
         def on_xattr(name: bytes, value: int, size: int, _: object) -> int:
@@ -76,9 +87,10 @@ class Reader:
 
 
 def _acl_from_disk(stored: bytes) -> bytes:
-    """ext4 keeps an ID only in the entries that name a user or a group."""
+    """Expand an ACL: ext4 keeps an ID only in the entries that name a user or a group."""
     acl, at = struct.pack("<I", 2), 4
     while at < len(stored):
         size = 8 if stored[at] in (2, 8) else 4
-        acl, at = acl + stored[at : at + size].ljust(8, b"\xff"), at + size
+        acl += stored[at : at + size].ljust(8, b"\xff")
+        at += size
     return acl

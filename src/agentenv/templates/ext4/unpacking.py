@@ -24,8 +24,8 @@ KINDS = {
 _WHITEOUT, _OPAQUE = b".wh.", b".wh..wh..opq"
 _KEPT_XATTRS = ("user.", "trusted.", "security.", "system.posix_acl_")
 _DROPPED_XATTRS = ("security.selinux", "trusted.overlay.")
-_MOST_LINKS_FOLLOWED = 255
-_LARGEST_FILE = (1 << 44) - BLOCK
+_MAX_LINKS_FOLLOWED = 255
+_MAX_FILE_BYTES = (1 << 44) - BLOCK
 
 
 def _bytes(text: str) -> bytes:
@@ -37,17 +37,16 @@ def _split(name: str) -> tuple[bytes, bytes]:
 
 
 def _xattrs(member: tarfile.TarInfo) -> dict[bytes, bytes]:
-    return {
-        _bytes(name): _bytes(value)
-        for key, value in member.pax_headers.items()
-        if (name := key.removeprefix(XATTR)) != key
-        and name.startswith(_KEPT_XATTRS)
-        and not name.startswith(_DROPPED_XATTRS)
-    }
+    kept = {}
+    for key, value in member.pax_headers.items():
+        name = key.removeprefix(XATTR)
+        if name != key and name.startswith(_KEPT_XATTRS) and not name.startswith(_DROPPED_XATTRS):
+            kept[_bytes(name)] = _bytes(value)
+    return kept
 
 
 def _in_blocks(pieces: Iterable[tuple[int, bytes]]) -> Iterator[tuple[int, bytes]]:
-    """Joins pieces that share a block, and leaves out those that are all zeros."""
+    """Join chunks that share a block, and leave out those that are all zeros."""
     start, held = 0, b""
     for offset, data in pieces:
         first = offset - offset % BLOCK
@@ -63,6 +62,8 @@ def _in_blocks(pieces: Iterable[tuple[int, bytes]]) -> Iterator[tuple[int, bytes
 
 
 class _Layer:
+    """The state of one layer while it is applied."""
+
     def __init__(self, files: Writer) -> None:
         self._files = files
         # The directory and name of what this layer has written. Its own whiteouts spare those.
@@ -70,13 +71,17 @@ class _Layer:
         self._last_directory: tuple[bytes, int] | None = None
 
     def _directory(self, path: bytes, *, make: bool) -> int | None:
-        """Follows symbolic links as the guest will."""
+        """Look up a directory, following symbolic links as the guest will."""
         if make and self._last_directory and self._last_directory[0] == path:
             return self._last_directory[1]
-        trail, left, followed = [ROOT], path.split(b"/")[::-1], 0
+        trail = [ROOT]
+        left = path.split(b"/")[::-1]
+        followed = 0
         while left:
-            if (name := left.pop()) in (b"", b".", b".."):
-                del trail[max(1, len(trail) - (name == b"..")) :]
+            name = left.pop()
+            if name == b".." and len(trail) > 1:
+                trail.pop()
+            if name in (b"", b".", b".."):
                 continue
             number = self._files.entries(trail[-1]).get(name)
             if number is None and make:
@@ -85,13 +90,16 @@ class _Layer:
                 return None
             inode = self._files.inode(number)
             if stat.S_ISLNK(inode.mode):
-                if (followed := followed + 1) > _MOST_LINKS_FOLLOWED:
+                followed += 1
+                if followed > _MAX_LINKS_FOLLOWED:
                     raise ImageError("its path has a loop of symbolic links")
                 target = self._files.link_target(number, inode)
                 left += target.split(b"/")[::-1]
-                del trail[1 if target.startswith(b"/") else len(trail) :]
+                if target.startswith(b"/"):
+                    trail = [ROOT]
             elif stat.S_ISDIR(inode.mode):
-                self._own.update([(trail[-1], name)] if make else [])
+                if make:
+                    self._own.add((trail[-1], name))
                 trail.append(number)
             elif make:
                 raise ImageError("its path goes through a file")
@@ -106,16 +114,18 @@ class _Layer:
         self._files.remove(parent, name)
 
     def _hide(self, directory: int, names: Iterable[bytes]) -> None:
-        doomed = [(directory, name) for name in names]
-        while doomed:
-            parent, name = doomed.pop()
+        """Apply a whiteout, which removes only what lower layers have written."""
+        pending = [(directory, name) for name in names]
+        while pending:
+            parent, name = pending.pop()
             number = self._files.entries(parent).get(name)
             if number and (parent, name) not in self._own:
                 self._remove(parent, name)
             elif number and stat.S_ISDIR(self._files.inode(number).mode):
-                doomed += [(number, child) for child in self._files.entries(number)]
+                pending += [(number, child) for child in self._files.entries(number)]
 
     def add(self, member: tarfile.TarInfo, stream: Stream) -> None:
+        """Apply one member of the archive."""
         if "\0" in member.name + member.linkname:
             raise ImageError("a path holds a NUL")
         path, name = _split(member.name)
@@ -123,22 +133,24 @@ class _Layer:
             if directory := self._directory(path, make=name == _OPAQUE):
                 everything = self._files.entries(directory)
                 self._hide(directory, everything if name == _OPAQUE else [name[len(_WHITEOUT) :]])
-            return None
+            return
         parent = self._directory(path, make=True)
         assert parent
         self._own.add((parent, name))
         number = self._files.entries(parent).get(name) if name else ROOT
-        if number and member.isdir() and stat.S_ISDIR((inode := self._files.inode(number)).mode):
+        inode = self._files.inode(number) if number and member.isdir() else None
+        if number and inode and stat.S_ISDIR(inode.mode):
             self._describe(inode, member)
             self._files.save(number, inode)
-            return self._files.set_xattrs(number, inode, _xattrs(member))
-        if not name:
+            self._files.set_xattrs(number, inode, _xattrs(member))
+        elif not name:
             raise ImageError("the root must be a directory")
-        if member.islnk():
-            return self._link(parent, name, member.linkname)
-        if number:
-            self._remove(parent, name)
-        return self._create(parent, name, member, stream)
+        elif member.islnk():
+            self._link(parent, name, member.linkname)
+        else:
+            if number:
+                self._remove(parent, name)
+            self._create(parent, name, member, stream)
 
     def _link(self, parent: int, name: bytes, target: str) -> None:
         path, old_name = _split(target)
@@ -171,7 +183,7 @@ class _Layer:
         if member.ischr() or member.isblk():
             inode.set_device(member.devmajor, member.devminor)
         if member.isreg():
-            if not 0 <= member.size <= _LARGEST_FILE:
+            if not 0 <= member.size <= _MAX_FILE_BYTES:
                 raise ImageError("it is larger than ext4 allows")
             inode.set_size(member.size)
         number = self._files.create(parent, name, inode, _bytes(member.linkname))
@@ -182,6 +194,7 @@ class _Layer:
 
 
 def unpack(stream: Stream, files: Writer) -> None:
+    """Apply a layer's archive to a file system."""
     layer = _Layer(files)
     for member in streams.members(stream):
         try:

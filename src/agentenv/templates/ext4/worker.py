@@ -1,5 +1,8 @@
-"""The process that does one job. It reads that from stdin and answers on stdout, both in JSON, and
-works on files that its parent has opened."""
+"""The unprivileged process that does one job on a file system.
+
+It reads the job from stdin and answers on stdout, both in JSON, and works on files that its parent
+has opened.
+"""
 
 import contextlib
 import functools
@@ -26,10 +29,10 @@ from agentenv.templates.ext4.unpacking import unpack
 from agentenv.templates.ext4.writing import Writer
 
 _NOBODY = 65534
-_MEMORY = 4 << 30
-_CHUNK = 128 * 1024
-# What would reach the user's other processes, which have the same uid.
-_OUTWARD = """
+_MAX_MEMORY_BYTES = 4 << 30
+_CHUNK_BYTES = 128 * 1024
+# The calls that would reach the user's other processes, which have the same uid.
+_CALLS_ON_OTHERS = """
     io_uring_setup ioprio_set kill migrate_pages move_pages pidfd_open prlimit64 rt_sigqueueinfo
     rt_tgsigqueueinfo sched_setaffinity sched_setattr sched_setparam sched_setscheduler setpriority
     shmat socket socketpair tgkill tkill
@@ -43,7 +46,8 @@ def _unpack(job: dict[str, Any]) -> dict[str, Any]:
         contextlib.closing(Stream(source, job["limit"])) as stream,
     ):
         output.seek(job["position"])
-        files = Writer(draft := Draft(job["lower"], output))
+        draft = Draft(job["lower"], output)
+        files = Writer(draft)
         if job["is_first"]:
             files.remove(ROOT, b"lost+found")
         unpack(stream, files)
@@ -52,13 +56,15 @@ def _unpack(job: dict[str, Any]) -> dict[str, Any]:
 
 
 class _Disk:
+    """A snapshot's disk, read through a small cache."""
+
     def __init__(self, fd: int) -> None:
-        self._chunk = functools.lru_cache(256)(lambda at: os.pread(fd, _CHUNK, at))
+        self._chunk = functools.lru_cache(256)(lambda at: os.pread(fd, _CHUNK_BYTES, at))
 
     def read(self, offset: int, length: int) -> bytes:
         pieces = (
             self._chunk(at)[max(0, offset - at) : offset + length - at]
-            for at in range(offset - offset % _CHUNK, offset + length, _CHUNK)
+            for at in range(offset - offset % _CHUNK_BYTES, offset + length, _CHUNK_BYTES)
         )
         return b"".join(pieces)
 
@@ -86,7 +92,7 @@ def _compare(job: dict[str, Any]) -> dict[str, Any]:
 
 def _give_up_privileges() -> None:
     if probes.is_rootless() and probes.is_privileged():
-        rules = seccomp.JAIL + tuple(map(seccomp.Rule, _OUTWARD.split()))
+        rules = seccomp.JAIL + tuple(map(seccomp.Rule, _CALLS_ON_OTHERS.split()))
         instructions = seccomp.compiled_filter(rules)
         # A directory in which nothing can be made, and which need not be cleared away.
         os.chroot("/proc/self/fdinfo")
@@ -99,16 +105,17 @@ def _give_up_privileges() -> None:
 
 
 def main() -> None:
+    """Give up all privileges, do the job, and print the answer."""
     job = json.load(sys.stdin)
     library.load()
-    resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY, _MEMORY))
+    resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY_BYTES, _MAX_MEMORY_BYTES))
     _give_up_privileges()
     try:
         answer = {"unpack": _unpack, "pack": _pack, "compare": _compare}[job["kind"]](job)
     except ImageError as error:
         answer = {"error": str(error)}
     except MemoryError:
-        answer = {"error": f"it needs more than {_MEMORY >> 30} GiB of memory"}
+        answer = {"error": f"it needs more than {_MAX_MEMORY_BYTES >> 30} GiB of memory"}
     except OSError as error:
         answer = {"error": str(error), "errno": error.errno}
     json.dump(answer, sys.stdout)

@@ -13,7 +13,7 @@ from agentenv.templates.ext4.inodes import (
     EXTENTS_IN_INODE,
     HAS_EXTENTS,
     IS_INDEXED,
-    LONGEST_INLINE_LINK,
+    MAX_INLINE_LINK_BYTES,
     Extent,
     Inode,
 )
@@ -28,9 +28,9 @@ FEATURES = (
 )
 
 _TYPES = (stat.S_IFREG, stat.S_IFDIR, stat.S_IFCHR, stat.S_IFBLK, stat.S_IFIFO, 0, stat.S_IFLNK)
-_MOST_LINKS = 65000
-_LONGEST_EXTENT = 32767
-_LONGEST_NAME = 255
+_MAX_LINKS = 65000
+_MAX_EXTENT_BLOCKS = 32767
+_MAX_NAME_BYTES = 255
 _LAST_LEAF, _INSERT_AFTER, _HALF_MD4 = 2, 1, 1
 _DOTS = 24
 
@@ -40,6 +40,8 @@ def _dots(directory: int, parent: int) -> bytes:
 
 
 class Writer(Reader):
+    """A file system that is open for writing."""
+
     def __init__(self, draft: Draft) -> None:
         super().__init__(draft, writable=True)
         self._library.call("read_bitmaps")
@@ -48,18 +50,21 @@ class Writer(Reader):
         self._next_block = 0
 
     def close(self) -> None:
+        """Write out the bitmaps and the superblock."""
         self._library.call("close")
 
     def entries(self, directory: int) -> dict[bytes, int]:
+        """Return a directory's entries from a cache, which later changes keep up to date."""
         if directory not in self._listings:
             self._listings[directory] = super().entries(directory)
         return self._listings[directory]
 
     def save(self, number: int, inode: Inode) -> None:
+        """Write an inode."""
         self._library.call("write_inode_full", number, byref(inode), ctypes.sizeof(inode))
 
     def _allocate(self, wanted: int) -> tuple[int, int]:
-        """The first block, and how many there are in a row."""
+        """Allocate up to `wanted` blocks in a row, and return the first and their count."""
         first, count = c_uint64(), c_uint64()
         self._library.call(
             "new_range", 0, self._next_block, wanted, None, *map(byref, (first, count))
@@ -75,15 +80,17 @@ class Writer(Reader):
         inode.sectors = BLOCK // 512
 
     def create(self, parent: int, name: bytes, inode: Inode, target: bytes = b"") -> int:
-        """An empty file or directory, a device, or a link to `target`."""
-        found, is_directory = c_uint(), stat.S_ISDIR(inode.mode)
+        """Create an empty file or directory, a device, or a link to `target`. Return its inode."""
+        found = c_uint()
+        is_directory = stat.S_ISDIR(inode.mode)
         self._library.call("new_inode", parent, inode.mode, None, byref(found))
         number = found.value
         self._library.call("inode_alloc_stats2", number, 1, is_directory)
         if is_directory:
             self._give_one_block(inode, _dots(number, parent))
             inode.set_size(BLOCK)
-            inode.links, self._listings[number] = 1, {}
+            inode.links = 1
+            self._listings[number] = {}
             self._count_subdirectory(parent, 1)
         elif stat.S_ISREG(inode.mode):
             inode.set_extents([])
@@ -91,7 +98,7 @@ class Writer(Reader):
             if not 0 < len(target) < BLOCK:
                 raise ImageError("a symbolic link's target is empty or too long")
             inode.set_size(len(target))
-            if len(target) > LONGEST_INLINE_LINK:
+            if len(target) > MAX_INLINE_LINK_BYTES:
                 self._give_one_block(inode, target)
             else:
                 inode.set_body(target)
@@ -102,13 +109,15 @@ class Writer(Reader):
         inode = self.inode(directory)
         # 1 stands for too many to count.
         if inode.links > 1:
-            inode.links = 1 if inode.links + change > _MOST_LINKS else inode.links + change
+            inode.links = 1 if inode.links + change > _MAX_LINKS else inode.links + change
             self.save(directory, inode)
 
     def link(self, parent: int, name: bytes, number: int, inode: Inode) -> None:
-        if len(name) > _LONGEST_NAME or inode.links == _MOST_LINKS:
+        """Give an inode a name in a directory."""
+        if len(name) > _MAX_NAME_BYTES or inode.links == _MAX_LINKS:
             raise ImageError("a name is too long, or a file has too many links")
-        listing, kind = self.entries(parent), _TYPES.index(stat.S_IFMT(inode.mode)) + 1
+        listing = self.entries(parent)
+        kind = _TYPES.index(stat.S_IFMT(inode.mode)) + 1
         inode.links += 1
         self.save(number, inode)
         try:
@@ -121,20 +130,27 @@ class Writer(Reader):
         listing[name] = number
 
     def _enlarge(self, directory: int) -> None:
-        """Gives a directory an index as it outgrows one block. The library keeps up an index, but
-        starts none, and without one each new name would cost a search of all the others."""
+        """Add a block to a directory, and an index as it outgrows its first block.
+
+        The library keeps up an index but starts none, and without one each new name would cost a
+        search of all the others.
+        """
         inode = self.inode(directory)
         if inode.size > BLOCK:
-            return self._library.call("expand_dir", directory)
+            self._library.call("expand_dir", directory)
+            return
         high, low = struct.unpack_from("<18xHI", inode.body)
-        root, (leaf, _) = high << 32 | low, self._allocate(1)
+        root = high << 32 | low
+        leaf, _ = self._allocate(1)
         old = self._draft.read(root * BLOCK, BLOCK)
         names, last = bytearray(), 0
         # The first entry's size says where the second, "..", ends.
         at = 12 + struct.unpack_from("<H", old, 16)[0]
         while at < BLOCK:
-            last, (size,) = len(names), struct.unpack_from("<H", old, at + 4)
-            names, at = names + old[at : at + size], at + size
+            (size,) = struct.unpack_from("<H", old, at + 4)
+            last = len(names)
+            names += old[at : at + size]
+            at += size
         struct.pack_into("<H", names, last + 4, BLOCK - last)
         index = struct.pack("<4xBB2xHHI", _HALF_MD4, 8, (BLOCK - _DOTS - 8) // 8, 1, 1)
         dots = _dots(directory, struct.unpack_from("<I", old, 12)[0])
@@ -144,20 +160,21 @@ class Writer(Reader):
         inode.set_size(2 * BLOCK)
         inode.sectors += BLOCK // 512
         inode.flags |= IS_INDEXED
-        return self.save(directory, inode)
+        self.save(directory, inode)
 
     def fill(self, number: int, inode: Inode, pieces: Iterable[tuple[int, bytes]]) -> None:
-        """Gives an empty file its content. Each piece begins at a block, after the one before."""
+        """Give an empty file its content. Each piece begins at a block, after the one before."""
         extents: list[Extent] = []
         for offset, data in pieces:
             done = 0
             while done < len(data):
                 first, count = self._allocate(-(-(len(data) - done) // BLOCK))
                 self._draft.append(first * BLOCK, data[done : done + count * BLOCK])
-                logical, done = (offset + done) // BLOCK, done + count * BLOCK
-                start, place, length = extents[-1] if extents else (0, 0, _LONGEST_EXTENT)
+                logical = (offset + done) // BLOCK
+                done += count * BLOCK
+                start, place, length = extents[-1] if extents else (0, 0, _MAX_EXTENT_BLOCKS)
                 follows = (start + length, place + length) == (logical, first)
-                if follows and length + count <= _LONGEST_EXTENT:
+                if follows and length + count <= _MAX_EXTENT_BLOCKS:
                     extents[-1] = start, place, length + count
                 else:
                     extents.append((logical, first, count))
@@ -180,7 +197,7 @@ class Writer(Reader):
         call(tree, "extent_free")
 
     def set_xattrs(self, number: int, inode: Inode, xattrs: Mapping[bytes, bytes]) -> None:
-        """In place of those that it has. This outdates `inode`."""
+        """Replace a file's extended attributes. This outdates `inode`."""
         old = self.xattrs(number, inode)
         if old or xattrs:
             with self._xattrs_of(number) as handle:
@@ -190,15 +207,17 @@ class Writer(Reader):
                     self._library.call_on(handle, "xattr_set", name, value, len(value))
 
     def remove(self, parent: int, name: bytes) -> None:
-        """With all that is under it."""
-        doomed = [self.entries(parent).pop(name)]
+        """Remove a name, with all that is under it."""
+        pending = [self.entries(parent).pop(name)]
         self._library.call("unlink", parent, name, 0, 0)
-        if stat.S_ISDIR(self.inode(doomed[0]).mode):
+        if stat.S_ISDIR(self.inode(pending[0]).mode):
             self._count_subdirectory(parent, -1)
-        while doomed:
-            inode = self.inode(number := doomed.pop())
-            if is_directory := stat.S_ISDIR(inode.mode):
-                doomed += self.entries(number).values()
+        while pending:
+            number = pending.pop()
+            inode = self.inode(number)
+            is_directory = stat.S_ISDIR(inode.mode)
+            if is_directory:
+                pending += self.entries(number).values()
                 del self._listings[number]
             elif inode.links > 1:
                 inode.links -= 1

@@ -91,9 +91,11 @@ def _event(kind: str, content: dict[str, Any]) -> dict[str, Any] | None:
 
 
 class Context:
+    """A Jupyter kernel with its variables, which runs one cell at a time."""
+
     def __init__(self, language: str, cwd: str) -> None:
         self.id, self.language, self.cwd = str(uuid.uuid4()), language, cwd
-        self.turn = asyncio.Lock()
+        self.lock = asyncio.Lock()
         self._kernel_name = _kernel_for(language)
         # The sandbox's variables, as its kernel last got them.
         self._given: dict[str, str] = {}
@@ -101,9 +103,11 @@ class Context:
         self._client: Any = None
 
     def describe(self) -> dict[str, str]:
+        """Return the context as the SDKs expect it."""
         return {"id": self.id, "language": self.language, "cwd": self.cwd}
 
     async def start(self, variables: dict[str, str]) -> None:
+        """Start a kernel with the sandbox's variables, in place of any that is running."""
         await self.stop()
         # Unix sockets, so that the guest's firewall and ports are the workload's alone.
         place = f"/dev/shm/kernel-{uuid.uuid4()}"
@@ -117,12 +121,14 @@ class Context:
         await self._prepare(_SHOW_TABLES)
 
     async def stop(self) -> None:
+        """Kill the kernel, if there is one."""
         if self._kernel:
             kernel, self._kernel = self._kernel, None
             self._client.stop_channels()
             await kernel.shutdown_kernel(now=True)
 
     async def interrupt(self) -> None:
+        """Interrupt the cell that is running."""
         if self._kernel:
             await self._kernel.interrupt_kernel()
 
@@ -145,13 +151,15 @@ class Context:
                 while await client.shell_channel.msg_ready():
                     await client.get_shell_msg()
                 return
-            if emit and (event := _event(message["msg_type"], message["content"])):
+            event = _event(message["msg_type"], message["content"])
+            if emit and event:
                 await emit(event)
         raise ChildProcessError("the kernel has ended, and its variables with it")
 
     async def execute(
         self, code: str, sandbox: dict[str, str], own: dict[str, str], emit: Emit
     ) -> None:
+        """Run a cell with the sandbox's variables and its `own`, and emit each event."""
         if own and self._kernel_name != "python3":
             raise web.HTTPError(400, "%s", f"env_vars are not supported for {self.language}")
         if not self._kernel:
@@ -174,17 +182,21 @@ class Context:
 
 
 class Handler(web.RequestHandler):  # type: ignore[misc]
+    """The handler of all routes."""
+
     def initialize(self, contexts: dict[str, Context], defaults: dict[str, Context]) -> None:
+        """Take all contexts by ID, and the default context of each language."""
         self._contexts, self._defaults = contexts, defaults
         self._running: Context | None = None
         self._has_left = False
         self._interruption: asyncio.Task[None] | None = None
 
     def write_error(self, status_code: int, **details: Any) -> None:
+        """Answer with the error's plain text."""
         self.finish(str(details["exc_info"][1]))
 
     def on_connection_close(self) -> None:
-        """A client that gives up, as at its timeout, must not leave its context busy."""
+        """Interrupt the cell, so that a client that gives up leaves no context busy."""
         self._has_left = True
         if self._running:
             self._interruption = asyncio.create_task(self._running.interrupt())
@@ -200,44 +212,53 @@ class Handler(web.RequestHandler):  # type: ignore[misc]
             await self.flush()
 
     def get(self, _: str) -> None:
+        """List the contexts."""
         self.finish(json.dumps([context.describe() for context in self._contexts.values()]))
 
     async def delete(self, path: str) -> None:
+        """Remove a context."""
         context = self._contexts.pop(self._context(path.removeprefix("contexts/")).id)
         if self._defaults.get(context.language) is context:
             del self._defaults[context.language]
         await context.stop()
 
     async def post(self, path: str) -> None:
+        """Create a context, restart one, or run a cell."""
         header = self.request.headers.get("X-Agentenv-Environment", "e30=")
-        sandbox, body = json.loads(base64.b64decode(header)), json.loads(self.request.body or "{}")
+        sandbox = json.loads(base64.b64decode(header))
+        body = json.loads(self.request.body or "{}")
         language = (body.get("language") or "python").lower()
-        language, cwd = _ALIASES.get(language, language), body.get("cwd") or os.getcwd()
+        language = _ALIASES.get(language, language)
+        cwd = body.get("cwd") or os.getcwd()
         if path == "contexts":
             if not await asyncio.to_thread(os.path.isdir, cwd):
                 raise web.HTTPError(400, "%s", f"cwd {cwd[:200]!r} does not exist")
-            await (context := Context(language, cwd)).start(sandbox)
+            context = Context(language, cwd)
+            await context.start(sandbox)
             self._contexts[context.id] = context
-            return self.write(context.describe())  # type: ignore[no-any-return]
+            self.write(context.describe())
+            return
         if path != "execute":
             context = self._context(path.removeprefix("contexts/").removesuffix("/restart"))
             await context.stop()
-            async with context.turn:
-                return await context.start(sandbox)
+            async with context.lock:
+                await context.start(sandbox)
+            return
         if not body.get("context_id") and language not in self._defaults:
             context = self._defaults[language] = Context(language, cwd)
             self._contexts[context.id] = context
         context = self._context(body.get("context_id") or self._defaults[language].id)
-        async with context.turn:
+        async with context.lock:
             if not self._has_left:
                 self._running = context
                 await context.execute(body["code"], sandbox, body.get("env_vars") or {}, self._emit)
                 self._running = None
-        return None
 
 
 async def main() -> None:
-    await (first := Context("python", os.getcwd())).start({})
+    """Start the default Python context, and serve for ever."""
+    first = Context("python", os.getcwd())
+    await first.start({})
     state = {"contexts": {first.id: first}, "defaults": {"python": first}}
     routes = [(r"/(execute|contexts(?:/[^/]+(?:/restart)?)?)", Handler, state)]
     web.Application(routes).listen(PORT, max_header_size=4 << 20)

@@ -16,11 +16,13 @@ from agentenv.templates.oci import spec
 
 T = TypeVar("T")
 
-_MOST_MEMBERS = 100_000
-_PIECE = 1 << 20
+_MAX_MEMBERS = 100_000
+_CHUNK_BYTES = 1 << 20
 
 
-class _Saved(BaseModel):
+class _SavedImage(BaseModel):
+    """An entry of the manifest.json that `docker save` writes."""
+
     config: str = Field(alias="Config")
     names: list[str] | None = Field(default=None, alias="RepoTags")
     layers: list[str] | None = Field(default=None, alias="Layers")
@@ -31,7 +33,7 @@ def _normal(name: str) -> str:
 
 
 def _choose(offered: Sequence[tuple[Sequence[str], T]], wanted: str | None) -> list[T]:
-    """Of things with their names. One name may have several, for several platforms."""
+    """Return the images named `wanted`. One name may have several, for several platforms."""
     chosen = [(names, each) for names, each in offered if not wanted or wanted in names]
     if not chosen or (not wanted and len({tuple(names) for names, _ in chosen}) > 1):
         listed = ", ".join(repr(name[:200]) for names, _ in offered[:20] for name in names)
@@ -42,22 +44,26 @@ def _choose(offered: Sequence[tuple[Sequence[str], T]], wanted: str | None) -> l
 
 
 class Archive:
-    """Its members are stored under numbers, so no name in it ever becomes a path."""
+    """An uploaded archive, as a `spec.Source`.
+
+    Its members are stored under numbers, so no name in it ever becomes a path.
+    """
 
     def __init__(self, wanted: str | None) -> None:
         self._wanted = wanted
         self._files: dict[str, Path] = {}
-        # Of `docker save`'s layers, which have no digest but that of their uncompressed content.
+        # The layers of `docker save`, by the only digest that they have: that of the plain tar.
         self._saved_layers: dict[str, Path] = {}
 
     @classmethod
     def split(cls, archive: Path, wanted: str | None, limit: int) -> Self:
-        """Blocks. The members go beside the archive."""
-        self, links = cls(wanted), {}
+        """Unpack the members into files beside the archive. It blocks."""
+        self = cls(wanted)
+        links = {}
         with open(archive, "rb") as file, contextlib.closing(streams.Stream(file, limit)) as stream:
             for number, member in enumerate(streams.members(stream)):
                 name = _normal(member.name)
-                if number > _MOST_MEMBERS or member.issparse():
+                if number > _MAX_MEMBERS or member.issparse():
                     raise ImageError("it has too many members, or a sparse one")
                 if member.isreg():
                     self._files[name] = archive.with_name(str(number))
@@ -81,11 +87,12 @@ class Archive:
     async def _document(path: Path) -> bytes:
         def read() -> bytes:
             with open(path, "rb") as file:
-                return file.read(spec.LARGEST_DOCUMENT + 1)
+                return file.read(spec.MAX_DOCUMENT_BYTES + 1)
 
         return await asyncio.to_thread(read)
 
     async def image(self, architecture: str) -> spec.Image:
+        """Read the description of the image for this architecture."""
         if "index.json" not in self._files and "manifest.json" not in self._files:
             raise ImageError(
                 "the archive has neither index.json nor manifest.json at its top; send a tar of an"
@@ -105,7 +112,7 @@ class Archive:
 
     async def _saved_image(self, architecture: str) -> spec.Image:
         document = await self._document(self._file("manifest.json"))
-        listed = spec.parse(RootModel[list[_Saved]], document, "manifest").root
+        listed = spec.parse(RootModel[list[_SavedImage]], document, "manifest").root
         saved = _choose([(each.names or (), each) for each in listed], self._wanted)[0]
         document = await self._document(self._file(saved.config))
         named = re.search("[0-9a-f]{64}", saved.config)
@@ -123,7 +130,9 @@ class Archive:
         return spec.checked(config, layers, architecture)
 
     async def download(self, layer: spec.Descriptor, path: Path) -> None:
-        def work() -> None:
+        """Check a layer, and link it at `path`."""
+
+        def verify_and_link() -> None:
             if layer.digest not in self._saved_layers:
                 verifier = spec.Verifier(layer)
                 for piece in read_chunks(self._blob(layer)):
@@ -131,9 +140,10 @@ class Archive:
                 verifier.finish()
             path.hardlink_to(self._saved_layers.get(layer.digest) or self._blob(layer))
 
-        await asyncio.to_thread(work)
+        await asyncio.to_thread(verify_and_link)
 
 
 def read_chunks(path: Path) -> Iterator[bytes]:
+    """Yield a file's content in chunks. It blocks."""
     with open(path, "rb") as file:
-        yield from iter(lambda: file.read(_PIECE), b"")
+        yield from iter(lambda: file.read(_CHUNK_BYTES), b"")

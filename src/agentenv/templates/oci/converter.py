@@ -34,27 +34,33 @@ _DOWNLOADS_AT_ONCE = 3
 def _is_overlaybd(layer: spec.Descriptor) -> bool:
     if "turbo" in layer.note(f"{spec.OVERLAYBD}version"):
         raise ImageError("it is a TurboOCI image; use the ordinary one that it was made from")
-    if (named := layer.note(f"{spec.OVERLAYBD}blob-digest")) and named != layer.digest:
+    named = layer.note(f"{spec.OVERLAYBD}blob-digest")
+    if named and named != layer.digest:
         raise ImageError(f"its layer {layer.digest} only points to another overlaybd blob")
-    if (kind := layer.note(f"{spec.OVERLAYBD}blob-fs-type")) not in ("", "ext4"):
+    kind = layer.note(f"{spec.OVERLAYBD}blob-fs-type")
+    if kind not in ("", "ext4"):
         raise ImageError(f"its file system is {kind[:50]!r}, and only ext4 is supported")
     return bool(named) or "overlaybd" in layer.media_type or "zfile" in layer.media_type
 
 
 class Converter:
+    """The maker of disks from images, which caches each chain of layers."""
+
     def __init__(
         self, store: SnapshotStore, staging: Staging, disk_mib: int, *, on_demand: bool
     ) -> None:
-        self._store, self._staging = store, staging
-        self._disk_mib, self._on_demand = disk_mib, on_demand
+        self._store = store
+        self._staging = staging
+        self._disk_mib = disk_mib
+        self._on_demand = on_demand
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
-        self._turns = asyncio.Semaphore(CPUS)
+        self._unpack_slots = asyncio.Semaphore(CPUS)
 
     async def convert(
         self, image: spec.Image, source: spec.Source, progress: Progress
     ) -> SnapshotRef:
-        """A snapshot that is only a disk."""
-        # The others are traces for prefetching.
+        """Convert the layers that are not cached, and return a snapshot that is only a disk."""
+        # Acceleration layers are only traces for prefetching.
         pairs = [
             (layer, diff_id)
             for layer, diff_id in zip(image.layers, image.diff_ids, strict=True)
@@ -64,24 +70,28 @@ class Converter:
         if len(kinds) > 1:
             raise ImageError("it mixes overlaybd layers with ordinary ones")
         layers: list[spec.Descriptor | None] = [layer for layer, _ in pairs]
-        if is_native := True in kinds:
+        is_native = True in kinds
+        if is_native:
             origin = source if self._on_demand and isinstance(source, Repository) else None
             # Nothing proves that a registry's blob is what its digest says, so none shares it.
             place = origin and (origin.reference.registry, origin.login)
             facts: list[object] = [(layer.digest, place) for layer, _ in pairs]
         else:
-            origin, layers = None, [None, *layers]
+            origin = None
+            # The bottom layer is an empty file system, and has no blob.
+            layers = [None, *layers]
             facts = [(_REVISION, self._disk_mib), *(diff_id for _, diff_id in pairs)]
         keys = list(itertools.accumulate(facts, build_cache.key_of, initial="layers"))[1:]
 
         async with contextlib.AsyncExitStack() as stack:
-            room = await stack.enter_async_context(self._staging.room())
+            directory = await stack.enter_async_context(self._staging.room())
             top, locks = await self._claim(keys, stack)
             missing = range(len(keys) - len(locks), len(keys))
-            wanted = {} if origin else {at: blob for at in missing if (blob := layers[at])}
-            downloads = self._download(source, wanted, room, stack)
+            wanted = {at: blob for at, blob in enumerate(layers) if blob and at in missing}
+            downloads = self._download(source, {} if origin else wanted, directory, stack)
             for at, lock in zip(missing, locks, strict=True):
-                blob, number = layers[at], at + is_native
+                blob = layers[at]
+                number = at + 1 if is_native else at
                 with prefix_errors(f"layer {number} of {len(pairs)}"), lock:
                     if blob:
                         progress(f"Layer {number} of {len(pairs)}: {blob.size / 1e6:.1f} MB")
@@ -99,14 +109,16 @@ class Converter:
     async def _claim(
         self, keys: Sequence[str], stack: contextlib.AsyncExitStack
     ) -> tuple[SnapshotRef | None, list[contextlib.ExitStack]]:
-        """The longest chain that exists, and the right to make each of the rest."""
-        top, locks = None, list[contextlib.ExitStack]()
+        """Return the longest chain that is cached, and a held lock for each layer after it."""
+        top = None
+        locks: list[contextlib.ExitStack] = []
         for key in keys:
             lock = self._locks.setdefault(key, asyncio.Lock())
             await lock.acquire()
             locks.append(stack.enter_context(contextlib.ExitStack()))
             locks[-1].callback(lock.release)
-            if len(locks) == 1 and (found := await build_cache.find(self._store, key)):
+            found = await build_cache.find(self._store, key) if len(locks) == 1 else None
+            if found:
                 top = stack.enter_context(found)
                 locks.pop().close()
         return top, locks
@@ -115,17 +127,17 @@ class Converter:
     def _download(
         source: spec.Source,
         blobs: dict[int, spec.Descriptor],
-        room: Path,
+        directory: Path,
         stack: contextlib.AsyncExitStack,
     ) -> dict[int, asyncio.Task[Path]]:
-        turns = asyncio.Semaphore(_DOWNLOADS_AT_ONCE)
+        slots = asyncio.Semaphore(_DOWNLOADS_AT_ONCE)
 
         async def download(blob: spec.Descriptor, path: Path) -> Path:
-            async with turns:
+            async with slots:
                 await source.download(blob, path)
             return path
 
-        tasks = {at: asyncio.create_task(download(blobs[at], room / str(at))) for at in blobs}
+        tasks = {at: asyncio.create_task(download(blobs[at], directory / str(at))) for at in blobs}
         for task in tasks.values():
             # Only the first failure is reported.
             task.add_done_callback(lambda done: done.cancelled() or done.exception())
@@ -145,7 +157,7 @@ class Converter:
         def record(db: Connection, snapshot_id: str) -> None:
             build_cache.put(db, key, snapshot_id)
             if origin and blob:
-                origins.note_origin(db, layer_id, origin, blob)
+                origins.record_origin(db, layer_id, origin, blob)
 
         try:
             await make(self._store.layers.path(layer_id))
@@ -158,14 +170,15 @@ class Converter:
         self, parent: SnapshotRef | None, archive: Path | None, diff_id: str, path: Path
     ) -> None:
         if parent is None or archive is None:
-            return await asyncio.to_thread(workers.make_empty, path, self._disk_mib)
+            await asyncio.to_thread(workers.make_empty, path, self._disk_mib)
+            return
         lower = (await self._store.manifest(parent.id)).stacks[Role.DISK]
         # The worker reads the files themselves.
-        async with self._turns, self._store.cache.whole(lower.layers):
+        async with self._unpack_slots, self._store.cache.whole(lower.layers):
             table = await self._store.views.flatten(lower.layers)
-            if (actual := await workers.unpack(archive, table, lower.size, path)) != diff_id:
+            actual = await workers.unpack(archive, table, lower.size, path)
+            if actual != diff_id:
                 raise ImageError(f"it is damaged: it unpacks to {actual}, and not to {diff_id}")
-        return None
 
     @staticmethod
     async def _copy_overlaybd(

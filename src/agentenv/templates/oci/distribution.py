@@ -20,18 +20,21 @@ T = TypeVar("T")
 
 _ATTEMPTS = 5
 _FIRST_DELAY_SECONDS = 0.25
-_LONGEST_DELAY_SECONDS = 60
-_MOST_REDIRECTS = 10
-_LARGEST_ANSWER = 1 << 20
+_MAX_DELAY_SECONDS = 60
+_MAX_REDIRECTS = 10
+_MAX_RESPONSE_BYTES = 1 << 20
 
 
-class _Busy(Exception):
+class _RetryLater(Exception):
+    """An answer that asks to be tried again, perhaps after some seconds."""
+
     def __init__(self, text: str, seconds: str) -> None:
         super().__init__(text)
         self.seconds = int(seconds) if seconds.isdecimal() and len(seconds) < 10 else 0
 
 
 def new_session() -> aiohttp.ClientSession:
+    """Return an HTTP session for registries."""
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
         timeout=aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=120),
@@ -44,9 +47,13 @@ def new_session() -> aiohttp.ClientSession:
 
 
 async def read_up_to(response: aiohttp.ClientResponse, limit: int) -> bytes:
+    """Read `limit` bytes of a body, or fewer at its end."""
     data = b""
-    while len(data) < limit and (piece := await response.content.read(limit - len(data))):
-        data += piece
+    while len(data) < limit:
+        chunk = await response.content.read(limit - len(data))
+        if not chunk:
+            break
+        data += chunk
     return data
 
 
@@ -58,6 +65,8 @@ def _proxy_for(url: URL) -> str | None:
 
 
 class Endpoint:
+    """One repository on one host, and the token for it."""
+
     def __init__(
         self,
         session: aiohttp.ClientSession,
@@ -65,7 +74,7 @@ class Endpoint:
         repository: str,
         find_login: Callable[[], Awaitable[Login | None]],
     ) -> None:
-        """A second of `origins` is used if the first does not speak TLS."""
+        """Take the host's `origins`, of which a second is used if the first speaks no TLS."""
         self._session = session
         self._origins = origins
         self._repository = repository
@@ -85,7 +94,10 @@ class Endpoint:
         headers: Mapping[str, str] | None = None,
         body: Path | bytes | None = None,
     ) -> T:
-        """`consume` gets a successful response, and gets another if the connection breaks."""
+        """Send a request, with retries, and return what `consume` makes of the response.
+
+        `consume` gets only a successful response, and gets another if the connection breaks.
+        """
         attempt = 0
         while True:
             delay = _FIRST_DELAY_SECONDS * 2**attempt * random.uniform(1, 1.5)
@@ -99,13 +111,15 @@ class Endpoint:
                     ) from None
                 del self._origins[0]
                 continue
-            except _Busy as error:
-                cause, delay = str(error), max(delay, error.seconds)
+            except _RetryLater as error:
+                cause = str(error)
+                delay = max(delay, error.seconds)
             except aiohttp.ClientPayloadError:
                 cause = "its answer is cut short"
             except (aiohttp.ClientError, TimeoutError) as error:
                 cause = str(error)[:300] or "it did not answer in time"
-            if (attempt := attempt + 1) == _ATTEMPTS or delay > _LONGEST_DELAY_SECONDS:
+            attempt += 1
+            if attempt == _ATTEMPTS or delay > _MAX_DELAY_SECONDS:
                 raise RegistryUnreachable(f"the registry {self._name} failed: {cause}")
             await asyncio.sleep(delay)
 
@@ -117,9 +131,10 @@ class Endpoint:
         headers: Mapping[str, str],
         body: Path | bytes | None,
     ) -> T:
-        origin, has_logged_in = self._origins[0], False
+        origin = self._origins[0]
+        has_logged_in = False
         url = path if isinstance(path, URL) else origin / "v2" / self._repository / path
-        for _ in range(_MOST_REDIRECTS):
+        for _ in range(_MAX_REDIRECTS):
             # Credentials never follow a redirect to another host.
             is_home = url.origin() == origin.origin()
             own = {"Authorization": self._authorization} if is_home and self._authorization else {}
@@ -148,12 +163,12 @@ class Endpoint:
     async def _check(self, response: aiohttp.ClientResponse) -> None:
         if response.status < 300:
             return
-        said = await read_up_to(response, _LARGEST_ANSWER)
+        message = await read_up_to(response, _MAX_RESPONSE_BYTES)
         with contextlib.suppress(ValueError, LookupError, TypeError):
-            said = str(json.loads(said)["errors"][0]["message"]).encode()
-        answer = f"{response.status} {said[:200].decode(errors='replace').strip()!r}"
+            message = str(json.loads(message)["errors"][0]["message"]).encode()
+        answer = f"{response.status} {message[:200].decode(errors='replace').strip()!r}"
         if response.status in (408, 429) or response.status >= 500:
-            raise _Busy(answer, response.headers.get("Retry-After", ""))
+            raise _RetryLater(answer, response.headers.get("Retry-After", ""))
         if response.status == 404:
             raise ImageNotFound(f"it was not found in {self._name} ({answer})")
         if response.status in (401, 403) and self._login:
@@ -183,17 +198,18 @@ class Endpoint:
             asking = self._send("GET", realm.update_query(query), headers=headers)
         async with asking as response:
             await self._check(response)
-            text = await read_up_to(response, _LARGEST_ANSWER)
+            text = await read_up_to(response, _MAX_RESPONSE_BYTES)
         with contextlib.suppress(ValueError, AttributeError, TypeError):
             answer = json.loads(text)
-            if re.fullmatch("[!-~]+", token := answer.get("token") or answer.get("access_token")):
+            token = answer.get("token") or answer.get("access_token")
+            if re.fullmatch("[!-~]+", token):
                 self._authorization = f"Bearer {token}"
                 return
         raise RegistryUnreachable(f"the token service of {self._name} gave no token")
 
 
 def _web_url(text: str, base: URL) -> URL:
-    """From TLS, only to TLS."""
+    """Resolve a URL that a registry has given. From TLS, it may lead only to TLS."""
     with contextlib.suppress(ValueError):
         url = base.join(URL(text, encoded=True))
         if text and url.scheme in ("https", base.scheme) and url.host and not url.user:
@@ -202,4 +218,5 @@ def _web_url(text: str, base: URL) -> URL:
 
 
 def location_of(response: aiohttp.ClientResponse) -> URL:
+    """Return the URL in a response's Location header, if it is safe to follow."""
     return _web_url(response.headers.get("Location", ""), response.url)

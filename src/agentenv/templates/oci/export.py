@@ -28,28 +28,33 @@ def _json(document: object) -> bytes:
 
 @dataclass(frozen=True)
 class Export:
+    """An image that is ready to be pushed or archived."""
+
     # The configuration, then the layer, by digest.
     blobs: dict[str, Path | bytes]
     manifest: bytes
 
     @classmethod
-    async def of(cls, disk: Path, defaults: GuestDefaults, architecture: str, room: Path) -> Self:
+    async def of(
+        cls, disk: Path, defaults: GuestDefaults, architecture: str, directory: Path
+    ) -> Self:
+        """Pack a disk into a layer in `directory`, and describe it."""
         runtime = {
             "User": defaults.user,
             "Env": [f"{name}={value}" for name, value in defaults.environment.items()],
             "WorkingDir": "" if defaults.workdir == "~" else defaults.workdir,
         }
-        rootfs = {"type": "layers", "diff_ids": [await workers.pack(disk, room / "layer")]}
+        rootfs = {"type": "layers", "diff_ids": [await workers.pack(disk, directory / "layer")]}
         config = _json(
             {"os": "linux", "architecture": architecture, "config": runtime, "rootfs": rootfs}
         )
-        layer = await asyncio.to_thread(_describe, spec.GZIP_LAYER, room / "layer")
+        layer = await asyncio.to_thread(_describe, spec.GZIP_LAYER, directory / "layer")
         parts = {"config": _describe(spec.CONFIG, config), "layers": [layer]}
         manifest = _json({"schemaVersion": 2, "mediaType": spec.MANIFEST, **parts})
-        return cls({spec.digest_of(config): config, layer["digest"]: room / "layer"}, manifest)
+        return cls({spec.digest_of(config): config, layer["digest"]: directory / "layer"}, manifest)
 
     def archive(self) -> Iterator[bytes]:
-        """Blocks. An OCI layout that `docker load` reads too."""
+        """Yield a tar of an OCI layout that `docker load` reads too. It blocks."""
         blobs = self.blobs | {spec.digest_of(self.manifest): self.manifest}
         members = {f"blobs/{digest.replace(':', '/')}": blob for digest, blob in blobs.items()}
         config, layer, _ = members

@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 from agentenv.errors import ConfigError, ImageError
 from agentenv.templates.oci.references import DOCKER_HUB, canonical_host
 
-# As a name, it says that the secret is an OAuth refresh token.
+# As a user name, it says that the secret is an OAuth refresh token.
 TOKEN = "<token>"
 
 _HELPER_SECONDS = 60
@@ -22,15 +22,19 @@ _HELPER_SECONDS = 60
 
 @dataclass(frozen=True)
 class Login:
+    """Credentials for a registry."""
+
     username: str
     secret: str = field(repr=False)
 
     @property
     def header(self) -> str:
+        """The value of an Authorization header."""
         return "Basic " + base64.b64encode(f"{self.username}:{self.secret}".encode()).decode()
 
 
 async def from_helper(name: str, registry: str, variables: Mapping[str, str]) -> Login | None:
+    """Ask the program `docker-credential-NAME` for a registry's credentials."""
     program = f"docker-credential-{name}"
     address = "https://index.docker.io/v1/" if registry == DOCKER_HUB else registry
     try:
@@ -59,13 +63,14 @@ def _host_of(key: str) -> str:
 
 
 async def from_docker_config(path: Path | None, registry: str) -> Login | None:
+    """Find a registry's credentials in Docker's config.json, or with a helper that it names."""
     usual = Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker", "config.json")
     try:
         config = json.loads(await asyncio.to_thread((path or usual).read_bytes))
         helpers = {_host_of(key): name for key, name in (config.get("credHelpers") or {}).items()}
-        if (helper := helpers.get(registry, config.get("credsStore"))) and (
-            login := await from_helper(helper, registry, {})
-        ):
+        helper = helpers.get(registry, config.get("credsStore"))
+        login = await from_helper(helper, registry, {}) if helper else None
+        if login:
             return login
         entries = {_host_of(key): entry for key, entry in (config.get("auths") or {}).items()}
         entry = entries.get(registry, {})

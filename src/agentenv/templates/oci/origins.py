@@ -15,15 +15,18 @@ from agentenv.templates.oci.references import Reference
 from agentenv.templates.oci.registry import Registries, Repository
 
 
-def note_origin(db: Connection, layer_id: str, origin: Repository, blob: spec.Descriptor) -> None:
+def record_origin(db: Connection, layer_id: str, origin: Repository, blob: spec.Descriptor) -> None:
+    """Record in the catalog which blob of which registry holds a layer's content."""
     values = {"reference": astuple(origin.reference), "digest": blob.digest, "size": blob.size}
     login = astuple(origin.login) if origin.login else None
     db.execute(insert(remote_layers), {"layer_id": layer_id, "login": login, **values})
 
 
 class RegistrySource:
+    """The source of a layer's chunks in a registry, which is not contacted until it is needed."""
+
     def __init__(self, registries: Registries, row: Row[Any]) -> None:
-        """From `remote_layers`. The registry hears nothing until a chunk is wanted."""
+        """Take a row of `remote_layers`."""
         self._registries, self._row = registries, row
         self._blob: Blob | None = None
 
@@ -36,7 +39,9 @@ class RegistrySource:
         return self._blob
 
     async def size(self) -> int:
+        """Return the size of the uncompressed layer."""
         return await (await self._open()).size()
 
     async def fetch(self, numbers: Sequence[int]) -> Mapping[int, bytes]:
+        """Download these chunks."""
         return await (await self._open()).fetch(numbers)

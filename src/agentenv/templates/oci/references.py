@@ -12,11 +12,13 @@ _HOST = re.compile(r"(?:[A-Za-z0-9][A-Za-z0-9.-]*|\[[0-9a-fA-F:]+\])(?::\d{1,5})
 _REST = re.compile(
     rf"({_PART}(?:/{_PART})*)(?::(\w[\w.-]{{0,127}}))?(?:@(sha256:[0-9a-f]{{64}}))?", re.ASCII
 )
-_LONGEST = 500
+_MAX_LENGTH = 500
 
 
 @dataclass(frozen=True)
 class Reference:
+    """The full name of an image."""
+
     registry: str
     repository: str
     # A tag or a digest.
@@ -24,6 +26,7 @@ class Reference:
 
     @property
     def is_digest(self) -> bool:
+        """Whether the version is a digest, and not a tag."""
         return ":" in self.version
 
     def __str__(self) -> str:
@@ -31,15 +34,17 @@ class Reference:
 
 
 def canonical_host(host: str) -> str:
+    """Return a registry's name in lower case, with one name for Docker Hub."""
     host = host.lower()
     return DOCKER_HUB if host in ("index.docker.io", "registry-1.docker.io") else host
 
 
 def parse(text: str, default_registry: str = DOCKER_HUB) -> Reference:
+    """Complete an image's name as Docker does, or raise ImageError."""
     registry, slash, rest = text.partition("/")
     if not slash or not (registry == "localhost" or re.search("[.:]", registry)):
         registry, rest = default_registry, text
-    found = _REST.fullmatch(rest) if len(text) <= _LONGEST else None
+    found = _REST.fullmatch(rest) if len(text) <= _MAX_LENGTH else None
     if not found or not _HOST.fullmatch(registry):
         raise ImageError(
             f"{text[:200]!r} is not an image's name: use [registry/]name[:tag][@sha256:digest],"

@@ -21,17 +21,20 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_PIECE = 1 << 20
+_CHUNK_BYTES = 1 << 20
 
 
 class Repository:
-    """One image, in its registry and that one's mirrors."""
+    """One image in its registry and that one's mirrors, as a `spec.Source`."""
 
-    def __init__(self, reference: Reference, login: Login | None, endpoints: list[Endpoint]):
+    def __init__(
+        self, reference: Reference, login: Login | None, endpoints: list[Endpoint]
+    ) -> None:
         self.reference, self.login = reference, login
         self._endpoints = endpoints
 
-    async def _anywhere(self, work: Callable[[Endpoint], Awaitable[T]]) -> T:
+    async def _try_mirrors(self, work: Callable[[Endpoint], Awaitable[T]]) -> T:
+        """Try each mirror and then the registry. A mirror that fails is not asked again."""
         *mirrors, origin = self._endpoints
         for mirror in mirrors:
             try:
@@ -44,12 +47,14 @@ class Repository:
 
     async def _document(self, path: str) -> bytes:
         async def consume(response: aiohttp.ClientResponse) -> bytes:
-            return await read_up_to(response, spec.LARGEST_DOCUMENT + 1)
+            return await read_up_to(response, spec.MAX_DOCUMENT_BYTES + 1)
 
         headers = {"Accept": ", ".join((*spec.ACCEPTED, "*/*"))}
-        return await self._anywhere(lambda each: each.request("GET", path, consume, headers))
+        return await self._try_mirrors(lambda host: host.request("GET", path, consume, headers))
 
     async def image(self, architecture: str) -> spec.Image:
+        """Read the description of the image for this architecture."""
+
         def read(blob: spec.Descriptor, is_manifest: bool) -> Awaitable[bytes]:
             return self._document(f"{'manifests' if is_manifest else 'blobs'}/{blob.digest}")
 
@@ -59,16 +64,19 @@ class Repository:
         return await spec.resolve(spec.parse(spec.Manifest, top, "manifest"), read, architecture)
 
     async def download(self, layer: spec.Descriptor, path: Path) -> None:
+        """Download a layer to a file, and check its digest."""
+
         async def consume(response: aiohttp.ClientResponse) -> None:
             verifier = spec.Verifier(layer)
             with await asyncio.to_thread(path.open, "wb") as file:
-                while piece := await read_up_to(response, _PIECE):
+                while piece := await read_up_to(response, _CHUNK_BYTES):
                     await asyncio.to_thread(lambda data: file.write(verifier.add(data)), piece)
             verifier.finish()
 
-        await self._anywhere(lambda each: each.request("GET", f"blobs/{layer.digest}", consume))
+        await self._try_mirrors(lambda host: host.request("GET", f"blobs/{layer.digest}", consume))
 
     async def read(self, digest: str, offset: int, length: int) -> bytes:
+        """Read a range of a blob, which cannot be checked against its digest."""
         wanted = f"{offset}-{offset + length - 1}"
 
         async def consume(response: aiohttp.ClientResponse) -> bytes:
@@ -77,14 +85,17 @@ class Repository:
                     f"the registry does not serve bytes {wanted} of {digest}: it is cut short,"
                     ' or needs image.overlaybd = "whole"'
                 )
-            if len(data := await read_up_to(response, length)) < length:
+            data = await read_up_to(response, length)
+            if len(data) < length:
                 raise aiohttp.ClientPayloadError
             return data
 
         path, headers = f"blobs/{digest}", {"Range": f"bytes={wanted}"}
-        return await self._anywhere(lambda each: each.request("GET", path, consume, headers))
+        return await self._try_mirrors(lambda host: host.request("GET", path, consume, headers))
 
     async def push(self, blobs: dict[str, Path | bytes], manifest: bytes) -> None:
+        """Upload the blobs and then the manifest, to the registry itself."""
+
         async def where(response: aiohttp.ClientResponse) -> URL:
             return location_of(response)
 
@@ -102,19 +113,23 @@ class Repository:
 
 
 class Registries:
+    """The client of all registries, which applies the settings for mirrors and access."""
+
     def __init__(self, settings: ImageSettings) -> None:
         self.settings = settings
         self._session = new_session()
 
     async def close(self) -> None:
+        """Close all connections."""
         await self._session.close()
 
     def candidates(self, name: str) -> list[Reference]:
-        """What a name may mean, in the order to try."""
+        """Return the full names that a name may mean, in the order to try."""
         searched = self.settings.resolver.search_registries
         return list(dict.fromkeys(references.parse(name, registry) for registry in searched))
 
     def open(self, reference: Reference, login: Login | None) -> Repository:
+        """Return the repository of an image, if its registry is allowed. Nothing is sent yet."""
         resolver, registry = self.settings.resolver, reference.registry
         allowed = resolver.allowed_registries
         if allowed is not None and registry not in map(canonical_host, allowed):

@@ -23,20 +23,23 @@ ACCEPTED = (
 )
 NAME = "org.opencontainers.image.ref.name"
 OVERLAYBD = "containerd.io/snapshot/overlaybd/"
-LARGEST_DOCUMENT = 8 << 20
+MAX_DOCUMENT_BYTES = 8 << 20
 
-_DEEPEST_INDEX = 4
-_MOST_LAYERS = 255
+_MAX_INDEX_DEPTH = 4
+_MAX_LAYERS = 255
 
 M = TypeVar("M", bound=BaseModel)
 Digest = Annotated[str, Field(pattern=r"^(sha256:[0-9a-f]{64}|sha512:[0-9a-f]{128})$")]
 
 
 class Platform(BaseModel):
+    """An image's operating system and architecture. An empty one matches any."""
+
     os: str = ""
     architecture: str = ""
 
     def fits(self, architecture: str) -> bool:
+        """Tell whether Linux guests of this architecture can run the image."""
         return self.os in ("", "linux") and self.architecture in ("", architecture)
 
     def __str__(self) -> str:
@@ -44,6 +47,8 @@ class Platform(BaseModel):
 
 
 class Descriptor(BaseModel):
+    """A reference to a blob."""
+
     digest: Digest
     size: Annotated[int, Field(ge=0)]
     media_type: str = Field(default="", alias="mediaType")
@@ -51,33 +56,40 @@ class Descriptor(BaseModel):
     annotations: dict[str, str] | None = None
 
     def note(self, key: str) -> str:
+        """Return an annotation, or "" if there is none."""
         return (self.annotations or {}).get(key, "")
 
 
 class Manifest(BaseModel):
-    """Or an index of manifests."""
+    """An image's manifest, or an index of manifests."""
 
     manifests: list[Descriptor] | None = None
     config: Descriptor | None = None
-    layers: Annotated[list[Descriptor], Field(max_length=_MOST_LAYERS)] | None = None
+    layers: Annotated[list[Descriptor], Field(max_length=_MAX_LAYERS)] | None = None
 
 
 class Runtime(BaseModel):
+    """The part of an image's configuration that applies to its commands."""
+
     user: str | None = Field(default=None, alias="User")
     environment: list[str] | None = Field(default=None, alias="Env")
     workdir: str | None = Field(default=None, alias="WorkingDir")
 
 
 class RootFs(BaseModel):
+    """The digests of an image's uncompressed layers."""
+
     diff_ids: list[Digest] | None = None
 
 
 class Config(Platform):
+    """An image's configuration."""
+
     config: Runtime | None = None
     rootfs: RootFs
 
     def defaults(self) -> GuestDefaults:
-        """The user is empty if the image names none."""
+        """Return what commands start with. The user is empty if the image names none."""
         runtime = self.config or Runtime()
         pairs = [entry.partition("=") for entry in runtime.environment or ()]
         return GuestDefaults(
@@ -89,33 +101,42 @@ class Config(Platform):
 
 @dataclass(frozen=True)
 class Image:
+    """An image's configuration and its layers, from the bottom up."""
+
     config: Config
     layers: Sequence[Descriptor]
 
     @property
     def diff_ids(self) -> Sequence[str]:
+        """The digest of each layer, uncompressed."""
         return self.config.rootfs.diff_ids or ()
 
 
 class Source(Protocol):
-    """Where one image is. Whatever it hands over has been checked against its digest."""
+    """The place where one image is. Whatever it returns has been checked against its digest."""
 
-    async def image(self, architecture: str) -> Image: ...
+    async def image(self, architecture: str) -> Image:
+        """Read the description of the image for this architecture."""
 
-    async def download(self, layer: Descriptor, path: Path) -> None: ...
+    async def download(self, layer: Descriptor, path: Path) -> None:
+        """Put a layer in a new file."""
 
 
 def digest_of(data: bytes) -> str:
+    """Return the SHA-256 digest of some bytes, in OCI's form."""
     return f"sha256:{hashlib.sha256(data).hexdigest()}"
 
 
 class Verifier:
+    """A check of a blob's size and digest as it is read."""
+
     def __init__(self, blob: Descriptor) -> None:
         self._blob = blob
         self._hash = hashlib.new(blob.digest.partition(":")[0])
         self._size = 0
 
     def add(self, data: bytes) -> bytes:
+        """Count the next bytes and return them, or raise if the blob is too long."""
         self._hash.update(data)
         self._size += len(data)
         if self._size > self._blob.size:
@@ -123,14 +144,17 @@ class Verifier:
         return data
 
     def finish(self) -> None:
+        """Raise ImageError if the blob is short or has another digest."""
         blob = self._blob
         if self._size < blob.size:
             raise ImageError(f"blob {blob.digest} is cut short: {self._size} of {blob.size} bytes")
-        if (actual := f"{self._hash.name}:{self._hash.hexdigest()}") != blob.digest:
+        actual = f"{self._hash.name}:{self._hash.hexdigest()}"
+        if actual != blob.digest:
             raise ImageError(f"blob {blob.digest} is damaged: its content has the digest {actual}")
 
 
 def parse(model: type[M], document: bytes, what: str) -> M:
+    """Parse a JSON document, or raise an ImageError that calls it `what`."""
     try:
         return model.model_validate_json(document)
     except ValidationError as error:
@@ -140,6 +164,7 @@ def parse(model: type[M], document: bytes, what: str) -> M:
 
 
 def checked(config: Config, layers: Sequence[Descriptor], architecture: str) -> Image:
+    """Return an image, if it is for this architecture and its layers match its configuration."""
     if not config.fits(architecture):
         raise ImageError(f"its platform is {config}, and guests here are 'linux/{architecture}'")
     image = Image(config, layers)
@@ -151,17 +176,20 @@ def checked(config: Config, layers: Sequence[Descriptor], architecture: str) -> 
 async def resolve(
     manifest: Manifest, read: Callable[[Descriptor, bool], Awaitable[bytes]], architecture: str
 ) -> Image:
-    """`read` is told whether the document is a manifest."""
+    """Follow indexes down to the image for this architecture.
+
+    `read` fetches a document, and is told whether that is a manifest.
+    """
 
     async def document(blob: Descriptor, is_manifest: bool) -> bytes:
-        if blob.size > LARGEST_DOCUMENT:
-            raise ImageError(f"document {blob.digest} is over {LARGEST_DOCUMENT} bytes")
+        if blob.size > MAX_DOCUMENT_BYTES:
+            raise ImageError(f"document {blob.digest} is over {MAX_DOCUMENT_BYTES} bytes")
         verifier = Verifier(blob)
         data = verifier.add(await read(blob, is_manifest))
         verifier.finish()
         return data
 
-    for _ in range(_DEEPEST_INDEX):
+    for _ in range(_MAX_INDEX_DEPTH):
         if manifest.manifests is not None:
             offered = [(each.platform or Platform(), each) for each in manifest.manifests]
             fitting = [each for platform, each in offered if platform.fits(architecture)]

@@ -18,12 +18,12 @@ from agentenv.templates.dependencies import tools
 from agentenv.templates.ext4.comparing import Difference
 from agentenv.templates.ext4.writing import FEATURES
 
-_MOST_DIFFERENCES = 200_000
+_MAX_DIFFERENCES = 200_000
 # A guest can leave a file system that takes for ever to read.
 _COMPARING_SECONDS = 600
 
 
-async def _work(job: dict[str, Any], fds: Sequence[int]) -> dict[str, Any]:
+async def _run_worker(job: dict[str, Any], fds: Sequence[int]) -> dict[str, Any]:
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", "agentenv.templates.ext4.worker"),
         stdin=asyncio.subprocess.PIPE,
@@ -33,15 +33,15 @@ async def _work(job: dict[str, Any], fds: Sequence[int]) -> dict[str, Any]:
         start_new_session=True,
     )
     try:
-        said, complaint = await process.communicate(json.dumps(job).encode())
+        output, complaint = await process.communicate(json.dumps(job).encode())
     finally:
         with contextlib.suppress(ProcessLookupError):
             process.kill()
         await process.wait()
     if process.returncode:
-        last_words = complaint[-1000:].decode(errors="replace")
-        raise HostError(f"the converter ended with status {process.returncode}: {last_words!r}")
-    answer: dict[str, Any] = json.loads(said)
+        log_tail = complaint[-1000:].decode(errors="replace")
+        raise HostError(f"the converter ended with status {process.returncode}: {log_tail!r}")
+    answer: dict[str, Any] = json.loads(output)
     if "errno" in answer:
         raise StorageError.from_errno(answer["errno"], answer["error"])
     if "error" in answer:
@@ -50,7 +50,7 @@ async def _work(job: dict[str, Any], fds: Sequence[int]) -> dict[str, Any]:
 
 
 def make_empty(layer: Path, size_mib: int) -> None:
-    """Blocks. A bottom layer with a file system that `unpack` can fill."""
+    """Write a bottom layer with an empty file system that `unpack` can fill. It blocks."""
     raw = layer.with_suffix(".raw")
     options = ["-O", FEATURES, "-i", "16384", "-E", f"{tools.LAZY},root_owner=0:0"]
     try:
@@ -61,7 +61,7 @@ def make_empty(layer: Path, size_mib: int) -> None:
 
 
 async def unpack(archive: Path, lower: ExtentTable, size: int, layer: Path) -> str:
-    """Makes the layer that applies an archive to a stack. Returns the digest of the plain tar."""
+    """Write the layer that applies an archive to a stack, and return the plain tar's digest."""
     with contextlib.ExitStack() as files:
 
         def opened(path: Path | str, mode: str) -> int:
@@ -73,7 +73,7 @@ async def unpack(archive: Path, lower: ExtentTable, size: int, layer: Path) -> s
         ends = {"input": opened(archive, "rb"), "output": opened(layer, "wb")}
         job = {"kind": "unpack", "lower": extents.tolist(), "is_first": len(fds) == 1, **ends}
         limits = {"limit": size, "position": lsmt.HEADER_SIZE}
-        answer = await _work(job | limits, [*fds, *ends.values()])
+        answer = await _run_worker(job | limits, [*fds, *ends.values()])
 
     def seal() -> None:
         runs = [np.array(run, np.int64).T for run in answer["runs"]]
@@ -85,27 +85,27 @@ async def unpack(archive: Path, lower: ExtentTable, size: int, layer: Path) -> s
 
 
 async def pack(disk: Path, archive: Path) -> str:
-    """Writes a disk's files as a gzipped tar. Returns the digest of the plain tar."""
+    """Write a disk's files as a gzipped tar, and return the plain tar's digest."""
     with (
         await asyncio.to_thread(disk.open, "rb", 0) as source,
         await asyncio.to_thread(archive.open, "wb") as target,
     ):
         ends = {"input": source.fileno(), "output": target.fileno()}
-        return str((await _work({"kind": "pack", **ends}, list(ends.values())))["digest"])
+        return str((await _run_worker({"kind": "pack", **ends}, list(ends.values())))["digest"])
 
 
 async def compare(old: Path, new: Path, unlike: list[list[int]], path: str) -> list[Difference]:
-    """The disks are equal outside `unlike`."""
+    """List the files under `path` that differ between two disks, equal outside `unlike`."""
     with (
         await asyncio.to_thread(old.open, "rb", 0) as before,
         await asyncio.to_thread(new.open, "rb", 0) as after,
     ):
         ends = {"old": before.fileno(), "new": after.fileno()}
-        job = {"kind": "compare", "unlike": unlike, "path": path, "limit": _MOST_DIFFERENCES + 1}
+        job = {"kind": "compare", "unlike": unlike, "path": path, "limit": _MAX_DIFFERENCES + 1}
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_COMPARING_SECONDS):
-                found = (await _work(job | ends, list(ends.values())))["differences"]
-            if len(found) <= _MOST_DIFFERENCES:
+                found = (await _run_worker(job | ends, list(ends.values())))["differences"]
+            if len(found) <= _MAX_DIFFERENCES:
                 return [Difference(*each) for each in found]
-    limits = f"over {_MOST_DIFFERENCES} files differ, or comparing takes {_COMPARING_SECONDS} s"
+    limits = f"over {_MAX_DIFFERENCES} files differ, or comparing takes {_COMPARING_SECONDS} s"
     raise TooLarge(f"{limits}; give a narrower path")
