@@ -11,6 +11,8 @@ from agentenv.host.confinement import BindMount
 from agentenv.host.jail import Jailer, Program, runtime_of
 from agentenv.host.namespaces import NetworkNamespace
 
+pytestmark = pytest.mark.root
+
 PROGRAMS = [Path(shutil.which(name)).resolve() for name in ("bash", "unshare")]
 
 
@@ -37,10 +39,10 @@ async def test_a_jailed_program_has_only_what_it_was_given(tmp_path, command, sa
         jail = await Jailer(tmp_path / "jails", cgroups, 100_000).create()
         await jail.start(Program([str(PROGRAMS[0]), "-c", command], files), network)
         await jail.process.exited.wait()
-        last_words = jail.process.exit_summary()
+        summary = jail.process.exit_summary()
         await jail.destroy()
         assert not cgroups.names()
-    assert said in last_words
+    assert said in summary
     assert (tmp_path / "given").read_text() == "shared"
 
 
@@ -59,4 +61,4 @@ async def test_a_jail_tells_whether_its_program_was_killed_for_memory(tmp_path, 
         await jail.process.exited.wait()
         verdict = jail.was_killed_for_memory()
         await jail.destroy()
-    assert (jail.process.status, verdict) == (-9 * is_killed, is_killed)
+    assert (jail.process.status, verdict) == (-9 if is_killed else 0, is_killed)

@@ -25,8 +25,7 @@ from agentenv.templates.steps import expand
 STAMP = "head -c 9 /dev/urandom | base64 >>stamps"
 
 
-@pytest.fixture
-def api(server):
+def api_of(server):
     return {"api_url": server.url, "api_key": server.key}
 
 
@@ -80,22 +79,44 @@ def test_e2bs_base_image_means_base_or_the_image_that_is_set(server, own_server,
         assert each.create("theirs").files.exists("/usr/bin/python3") == has_python
 
 
-def test_steps_are_cached_until_one_changes_or_is_forced(server):
+def test_steps_are_cached_until_one_changes_or_is_forced(fake):
+    def run(template, word):
+        return template.run_cmd(f"echo {word}; echo {word} >>words")
+
+    def built(template):
+        """Return the steps that ran, and those whose writes a sandbox finds."""
+        ran = [line[2:] for line in fake.build(template, "cached") if line.startswith("  ")]
+        return ran, fake.create("cached").files.read("words").split()
+
+    def first():
+        return run(Template().from_base_image(), "a")
+
+    assert built(run(first(), "b")) == (["a", "b"], ["a", "b"])
+    assert built(run(first(), "b")) == ([], ["a", "b"])
+    assert built(run(first().skip_cache(), "b")) == (["b"], ["a", "b"])
+    assert built(run(first(), "c")) == (["c"], ["a", "c"])
+    assert built(run(Template().from_template("cached"), "d")) == (["d"], ["a", "c", "d"])
+
+
+def test_a_build_on_a_template_keeps_its_files_grows_its_disk_and_waits_for_a_port(server):
     def stamps(template, **arguments):
         server.build(template, "cached", **arguments)
         return server.create("cached").files.read("stamps").split()
 
-    first = stamps(Template().from_base_image().run_cmd(STAMP).run_cmd(STAMP))
-    assert stamps(Template().from_base_image().run_cmd(STAMP).run_cmd(STAMP)) == first
-    forced = stamps(Template().from_base_image().run_cmd(STAMP).skip_cache().run_cmd(STAMP))
-    assert (forced[0] == first[0], forced[1] == first[1]) == (True, False)
+    first = stamps(Template().from_base_image().run_cmd(STAMP))
+    assert stamps(Template().from_base_image().run_cmd(STAMP)) == first
     on_top = Template().from_template("cached").run_cmd(STAMP)
-    assert stamps(on_top, min_free_disk_mb=20000)[:2] == forced
-    assert int(output(server.create("cached"), "df -m --output=avail / | tail -1")) >= 20000
+    serving = on_top.set_start_cmd("python3 -m http.server 8000", wait_for_port(8000))
+    assert stamps(serving, min_free_disk_mb=20000)[:-1] == first
+    sandbox = server.create("cached")
+    assert int(output(sandbox, "df -m --output=avail / | tail -1")) >= 20000
+    assert output(sandbox, "curl -so /dev/null -w '%{http_code}' localhost:8000") == "200"
 
 
 @pytest.mark.slow
-def test_eight_equal_builds_run_once_and_all_succeed(server, api):
+def test_eight_equal_builds_run_once_and_all_succeed(server):
+    api = api_of(server)
+
     def build(_):
         template = (
             Template().from_base_image().run_cmd(STAMP).set_ready_cmd(wait_for_process("init"))
@@ -109,24 +130,29 @@ def test_eight_equal_builds_run_once_and_all_succeed(server, api):
     assert Template.get_info("same", **api).build_count == 8
 
 
-def test_names_tags_lists_and_deletion(server, api):
-    template = (
-        Template()
-        .from_base_image()
-        .set_start_cmd("python3 -m http.server 8000", wait_for_port(8000))
-    )
+def test_names_tags_lists_and_deletion(own_fake):
+    server = own_fake(AENV_TEMPLATE_MAX_BUILDS=1)
+    api = api_of(server)
+    # While this build runs, the next cannot end.
+    endless = Template().from_base_image().run_cmd("echo up; sleep 1000")
+    blocker = Template.build_in_background(endless, "blocker", **api)
+    eventually(lambda: "  up" in Template.get_build_status(blocker, **api).logs)
+
+    template = Template().from_base_image().run_cmd("echo built >f")
     info = Template.build_in_background(template, "team/task:v1", tags=["stable"], **api)
     tags = {tag.tag: tag.build_id for tag in Template.get_tags("team/task", **api)}
     assert tags == dict.fromkeys(("v1", "stable"), info.build_id)
     assert not Template.exists("team/task", **api)
     with pytest.raises(SandboxException, match=r"404.*does not exist"):
         server.create(f"team/task:{info.build_id}")
+    for vm in list(server.host.vms.values()):
+        server.run(vm.jail.process.kill())
     eventually(lambda: Template.get_build_status(info, **api).status == "ready")
 
     assert Template.assign_tags("team/task:v1", ["default"], **api).build_id == info.build_id
     Template.remove_tags("team/task", "stable", **api)
     sandbox = server.create("team/task")
-    assert output(sandbox, "curl -so /dev/null -w '%{http_code}' localhost:8000") == "200"
+    assert output(sandbox, "cat f") == "built"
     with pytest.raises(SandboxException, match="404"):
         server.create("team/task:stable")
     (build,) = Template.list_builds("team/task", tags=["v1"], **api).next_items()
@@ -165,44 +191,42 @@ def test_a_dockerfile_builds_the_same_however_it_was_saved(server, busybox, tmp_
     assert shown.startswith("/srv/app\nuser\ncopied")
 
 
-def test_a_failed_build_names_its_step_and_changes_nothing(server, api, tmp_path):
-    with Registry.running(tmp_path / "private", ("name", "right")) as private:
-        wrong = Template().from_image(f"{private.host}/a:b", "name", "wrong")
-        for template, step, cause in (
-            (wrong, "base", "refused the credentials of 'name'"),
-            (Template().from_template("nothing"), "base", "template 'nothing' not found"),
-            (
-                Template().from_base_image().run_cmd("true").run_cmd("echo why; exit 3"),
-                "2",
-                "RUN echo.*status 3:\nwhy",
-            ),
-            (
-                Template().from_base_image().set_start_cmd("nosuch", "false"),
-                "finalize",
-                "127:\n.*nosuch",
-            ),
-        ):
-            info = Template.build_in_background(template, "failed", **api)
-            reason = eventually(lambda info=info: Template.get_build_status(info, **api).reason)
-            assert reason.step == step
-            assert re.search(cause, reason.message), reason.message
+def check_failure(server, template, step, cause):
+    api = api_of(server)
+    info = Template.build_in_background(template, "failed", **api)
+    reason = eventually(lambda: Template.get_build_status(info, **api).reason)
+    assert reason.step == step
+    assert re.search(cause, reason.message), reason.message
     assert not Template.exists("failed", **api)
     assert server.template_names() == ["base"]
 
 
-def test_an_upload_needs_its_own_token(server):
-    place = (
-        server.request("GET", "/templates/base/files/abc").json()["url"].removeprefix(server.url)
-    )
+def test_a_failed_build_names_its_step_and_changes_nothing(fake):
+    check_failure(fake, Template().from_template("nothing"), "base", "template 'nothing' not found")
+    failing = Template().from_base_image().run_cmd("true").run_cmd("echo why; exit 3")
+    check_failure(fake, failing, "2", "RUN echo.*status 3:\nwhy")
+    unstartable = Template().from_base_image().set_start_cmd("nosuch", "false")
+    check_failure(fake, unstartable, "finalize", "127:\n.*nosuch")
+
+
+@pytest.mark.root
+def test_a_build_names_the_credentials_that_a_registry_refused(fake, tmp_path):
+    with Registry.running(tmp_path / "private", ("name", "right")) as private:
+        wrong = Template().from_image(f"{private.host}/a:b", "name", "wrong")
+        check_failure(fake, wrong, "base", "refused the credentials of 'name'")
+
+
+def test_an_upload_needs_its_own_token(fake):
+    place = fake.request("GET", "/templates/base/files/abc").json()["url"].removeprefix(fake.url)
     for path, status in ((place.replace("abc", "abd"), 401), (place + "0", 401), (place, 400)):
-        assert server.request("PUT", path, {}, content=b"no archive").status_code == status
-    assert server.request("GET", "/templates/base/files/abc").json()["present"] is False
+        assert fake.request("PUT", path, {}, content=b"no archive").status_code == status
+    assert fake.request("GET", "/templates/base/files/abc").json()["present"] is False
 
 
 @pytest.mark.slow
 def test_a_restart_fails_the_build_under_way_and_reboots_a_foreign_template(own_server):
     server = own_server()
-    api = {"api_url": server.url, "api_key": server.key}
+    api = api_of(server)
     server.build(Template().from_base_image().run_cmd("echo kept >f"), "moved")
     info = Template.build_in_background(
         Template().from_base_image().run_cmd("echo up; sleep 1000"), "moved", **api

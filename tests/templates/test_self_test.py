@@ -9,6 +9,8 @@ from harness.guest import output
 from harness.server import AENV, clean_environment
 from harness.vmms import needs_kvm
 
+pytestmark = pytest.mark.root
+
 
 @pytest.fixture
 def broken(tmp_path):

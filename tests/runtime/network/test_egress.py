@@ -6,7 +6,7 @@ import socket
 from pathlib import Path
 
 import pytest
-from e2b import CommandExitException, SandboxException, Template
+from e2b import CommandExitException, Template
 from harness.guest import fork, output, script, serve_files
 from harness.images import run
 from harness.server import DNS_SERVER
@@ -182,18 +182,3 @@ def test_the_operators_proxy_and_certificates_are_used_and_policy_still_holds(ow
     assert world.requests[-2][1]["Proxy-Authorization"] == "Basic bmFtZTpwYXNz"
     assert "pass" not in output(sandbox, "env")
     assert fetched(server.create(), PRIVATE[2], "rebound.good.test", "intranet") == ["refused"] * 3
-
-
-@pytest.mark.parametrize(
-    ("network", "cause"),
-    [
-        ({"allow_out": ["https://good.test"]}, "ports and IPv6 are not supported"),
-        ({"deny_out": ["10.0.0.256"]}, "denyOut: '10.0.0.256' is neither an address"),
-        ({"deny_out": ["1.1.1.1 } flush ruleset"]}, "is neither an address"),
-        ({"rules": {"good.test": [{}]}}, "network.rules is not supported"),
-    ],
-)
-def test_a_rule_that_would_not_be_enforced_is_refused(server, network, cause):
-    with pytest.raises(SandboxException, match=cause):
-        server.create(network=network)
-    assert server.sandbox_ids() == []

@@ -13,6 +13,9 @@ from agentenv.host import probes
 from agentenv.runtime.vmm import drivers
 from agentenv.storage.snapshots.manifest import MachineSize
 
+# For QEMU itself.
+pytestmark = pytest.mark.root
+
 MODEL = {"AENV_QEMU_CPU_MODEL": "Haswell-v4"}
 STATIC = {"AENV_FIRECRACKER_CPU_TEMPLATE": "T2S"}
 EMULATED = {"AENV_VMM_DRIVER": "qemu", "AENV_QEMU_ACCELERATOR": "tcg"}

@@ -16,8 +16,8 @@ def new_volume(server, monkeypatch, name):
     return Volume.create(name, api_url=server.url, api_key=server.key)
 
 
-def test_content_is_written_listed_changed_and_removed(server, monkeypatch):
-    volume, other = (new_volume(server, monkeypatch, name) for name in ("data", "other"))
+def test_content_is_written_listed_changed_and_removed(fake, monkeypatch):
+    volume, other = (new_volume(fake, monkeypatch, name) for name in ("data", "other"))
     content = os.urandom(3_000_001)
     assert volume.write_file("/a/b/f", content, force=True, mode=0o600).size == len(content)
     volume.make_dir("/a/empty", uid=7)
@@ -30,14 +30,14 @@ def test_content_is_written_listed_changed_and_removed(server, monkeypatch):
     with pytest.raises(NotFoundException):
         volume.write_file("/missing/f", "x")
     with pytest.raises(VolumeException, match="exists"):
-        new_volume(server, monkeypatch, "data")
+        new_volume(fake, monkeypatch, "data")
     stolen = {"Authorization": f"Bearer {other.token}"}
-    url = f"{server.url}/volumecontent/{volume.volume_id}/file?path=/a/b/f"
+    url = f"{fake.url}/volumecontent/{volume.volume_id}/file?path=/a/b/f"
     assert httpx.get(url, headers=stolen).status_code == 401
     volume.remove("/a")
     assert not volume.exists("/a/b/f")
-    assert not list(server.home.glob("volumes/*/*"))
-    assert server.query("select distinct used_bytes from volumes") == [(4096,)]
+    assert not list(fake.home.glob("volumes/*/*"))
+    assert fake.query("select distinct used_bytes from volumes") == [(4096,)]
 
 
 def test_a_mount_is_shared_and_lives_through_forks_pauses_and_restarts(own_server, monkeypatch):

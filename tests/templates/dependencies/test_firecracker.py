@@ -10,7 +10,6 @@ import tarfile
 import threading
 
 import pytest
-from harness.fetch import DEPS
 
 from agentenv.config.loading import load_settings
 from agentenv.errors import HostError
@@ -36,9 +35,10 @@ def release(tmp_path, monkeypatch):
     archive = tmp_path / "releases" / "v1.16.1" / f"{NAME}.tgz"
     archive.parent.mkdir(parents=True)
     publish(archive, NAME)
-    (tmp_path / "deps").mkdir()
-    for present in DEPS.glob("*/"):
-        (tmp_path / "deps" / present.name).symlink_to(present)
+    others = cache.Dependencies(load_settings(environ={"AENV_HOME_PATH": str(tmp_path)}))
+    for directory in (others.kernel.directory, others.base_layer.parent):
+        directory.mkdir(parents=True)
+    others.base_layer.touch()
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
 
     def set_up(driver="firecracker"):

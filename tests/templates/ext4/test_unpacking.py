@@ -19,6 +19,9 @@ from agentenv.host.probes import find_program
 from agentenv.storage.layers import lsmt
 from agentenv.templates.oci import workers
 
+# For umoci and e2fsck, and to unpack devices.
+pytestmark = pytest.mark.root
+
 
 def convert(directory, *layers):
     """A raw disk that e2fsck has accepted."""

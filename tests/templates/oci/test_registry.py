@@ -76,6 +76,7 @@ async def test_an_index_gives_this_platform_by_tag_and_by_digest(registry, small
         await pull(f"{registry.host}/multi@{listed[0]['digest']}")
 
 
+@pytest.mark.root
 async def test_basic_credentials_come_from_the_request_the_config_or_a_helper(
     tmp_path, small, pull, monkeypatch
 ):
