@@ -12,42 +12,51 @@ from agentenv.runtime.guest.files import Member
 from agentenv.templates.dependencies.debian import USER
 
 _FIRST_UID = 1000
-_ROOTS = {"passwd": b"root:x:0:0:root:/root:/bin/sh\n", "group": b"root:x:0:\n"}
+_ROOT_ENTRIES = {"passwd": b"root:x:0:0:root:/root:/bin/sh\n", "group": b"root:x:0:\n"}
 
 
 async def _put(envd: EnvdClient, owner: str, member: Member, content: bytes = b"") -> None:
-    async def pieces() -> AsyncIterator[Member | bytes]:
+    """Write one file or directory in the guest."""
+
+    async def chunks() -> AsyncIterator[Member | bytes]:
         yield member
         yield content
 
-    await files.unpack(envd, owner, pieces())
+    await files.unpack(envd, owner, chunks())
 
 
 async def _append(envd: EnvdClient, name: str, content: bytes | None, line: str) -> None:
+    """Add a line to a file in /etc, whose present `content` is None if it is missing."""
     path, owner, mode = f"/etc/{name}", "root", 0o100644
     if content is not None:
         entry = await files.stat(envd, "root", path)
         owner, mode = f"{entry.owner}:{entry.group}", entry.target_mode
-    lines = (content or _ROOTS.get(name, b"")).splitlines()
+    lines = (content or _ROOT_ENTRIES.get(name, b"")).splitlines()
     await _put(envd, owner, Member(path, mode, 0), b"\n".join([*lines, line.encode(), b""]))
 
 
 async def ensure_user(envd: EnvdClient, user: str) -> None:
-    """E2B's own user also gets sudo without a password, for wherever sudo is or will be."""
+    """Add an account with a home, unless it exists.
+
+    E2B's own user also gets sudo without a password, for wherever sudo is or will be.
+    """
     name = user.partition(":")[0]
     if name.isdecimal() or name == "root":
         return
     if not re.fullmatch(r"[A-Za-z_][\w.-]{0,31}", name, re.ASCII):
         raise BuildError(f"{user[:100]!r} is not a user's name")
-    found = {each: await files.read_small(envd, f"/etc/{each}") for each in (*_ROOTS, "shadow")}
+    found = {
+        each: await files.read_small(envd, f"/etc/{each}") for each in (*_ROOT_ENTRIES, "shadow")
+    }
     users, groups = (
         dict(re.findall(rb"^([^:\n]+):[^:\n]*:(\d+)", found[each] or b"", re.MULTILINE))
-        for each in _ROOTS
+        for each in _ROOT_ENTRIES
     )
     if name.encode() not in users:
         taken = set(map(int, (*users.values(), *groups.values())))
         uid = next(each for each in itertools.count(_FIRST_UID) if each not in taken)
-        gid, shell = int(groups.get(name.encode(), uid)), "/bin/sh"
+        gid = int(groups.get(name.encode(), uid))
+        shell = "/bin/sh"
         with contextlib.suppress(GuestError):
             shell = (await files.stat(envd, "root", "/bin/bash")).path
         await _append(

@@ -28,6 +28,7 @@ DEFAULTS = GuestDefaults(
 async def base_disk(
     store: SnapshotStore, dependencies: Dependencies, size: MachineSize
 ) -> SnapshotRef:
+    """Add the base disk and the kernel's modules to the store, as a snapshot without memory."""
     files = {
         Role.DISK: await store.layers.add_file(dependencies.base_layer),
         Role.MODULES: await store.layers.add_file(dependencies.kernel.modules_layer),
@@ -41,17 +42,17 @@ async def ensure_base(
     machine: MachineSettings,
     progress: Progress,
 ) -> None:
-    """Builds it if it is missing, or if envd, the kernel, its size or the VMM has changed."""
+    """Build `base` if it is missing, or if envd, the kernel, its size or the VMM has changed."""
     store = runtime.store
     size = MachineSize(vcpus=machine.vcpu_count, memory_mib=machine.mem_size_mib)
     check_size(runtime, size)
     recipe = dependencies.fingerprint(runtime.boot_files)
     with contextlib.suppress(NotFound, SnapshotLost):
-        tagged = await store.database.run(names.resolve, names.BASE)
-        manifest = await store.manifest(tagged.snapshot_id)
+        named = await store.database.run(names.resolve, names.BASE)
+        manifest = await store.manifest(named.snapshot_id)
         saved = manifest.platform
         restorable = saved and runtime.drivers.default.platform.can_restore(saved)
-        if restorable and (tagged.recipe, manifest.size) == (recipe, size):
+        if restorable and (named.recipe, manifest.size) == (recipe, size):
             return
 
     progress("Booting the base template")

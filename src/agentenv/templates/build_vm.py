@@ -1,4 +1,4 @@
-"""A guest in which a disk is worked on."""
+"""Work on disks: the guest that changes one, and the cached results."""
 
 import contextlib
 from collections.abc import AsyncIterator
@@ -11,12 +11,14 @@ from agentenv.storage.snapshots import build_cache
 from agentenv.storage.snapshots.manifest import MachineSize
 from agentenv.storage.snapshots.names import NamedSnapshot
 from agentenv.storage.snapshots.refs import SnapshotRef
+from agentenv.storage.snapshots.store import ManifestChange, SnapshotStore
 
 
 @contextlib.asynccontextmanager
 async def build_vm(
     runtime: RuntimeContext, disk_id: str, size: MachineSize, *, online: bool
 ) -> AsyncIterator[MicroVm]:
+    """Boot a disk with envd as its first process, and yield the running guest."""
     plain = await runtime.store.disk_of(disk_id, size, lambda disk: disk.with_boot(is_plain=True))
     with plain:
         async with running_vm(runtime, plain.id, online=online) as machine:
@@ -24,20 +26,30 @@ async def build_vm(
 
 
 async def seal(machine: MicroVm) -> SnapshotRef:
-    """Ends the guest's processes, as the end of a step does under Docker."""
+    """End the guest's processes, as Docker does after a step, and snapshot its clean disk."""
     await while_vm_runs(machine, machine.envd.call(Request.FLUSH, Flush.KILL_AND_FREEZE), None)
     with await machine.seal_disk() as disk:
         await machine.envd.call(Request.FLUSH, Flush.THAW)
         return disk.clone()
 
 
-async def clean_disk(runtime: RuntimeContext, tagged: NamedSnapshot) -> SnapshotRef:
-    """A snapshot's disk, with the writes that were still in its memory or its journal."""
-    store, key = runtime.store, build_cache.key_of("clean", tagged.snapshot_id)
+async def derive_cached(
+    store: SnapshotStore, key: str, disk_id: str, change: ManifestChange
+) -> SnapshotRef:
+    """Return the snapshot that is cached under `key`, or derive it from a disk and cache it."""
+    return await build_cache.find(store, key) or await store.derive(
+        disk_id, change, lambda db, snapshot_id: build_cache.put(db, key, snapshot_id)
+    )
+
+
+async def clean_disk(runtime: RuntimeContext, named: NamedSnapshot) -> SnapshotRef:
+    """Return a snapshot's disk, with the writes that were still in its memory or its journal."""
+    store = runtime.store
+    key = build_cache.key_of("clean", named.snapshot_id)
     if found := await build_cache.find(store, key):
         return found
-    manifest = await store.manifest(tagged.snapshot_id)
-    if manifest.platform and tagged.recipe is None:
+    manifest = await store.manifest(named.snapshot_id)
+    if manifest.platform and named.recipe is None:
         opening = running_vm(runtime, manifest.id)
     else:
         opening = build_vm(runtime, manifest.id, manifest.size, online=False)

@@ -26,14 +26,17 @@ from agentenv.templates.resolver import TemplateResolver, grown
 from agentenv.templates.steps import Scope, Step, StepExecutor
 
 _E2B_BASES = ("e2bdev/base", "e2bdev/base:latest", "docker.io/e2bdev/base:latest")
-_MOST_OUTPUT = 4 << 20
+_MAX_OUTPUT_BYTES = 4 << 20
+# What a line counts for, besides its text.
 _LINE_COST = 50
-# Beyond a step's own limit, for a guest that does not enforce it.
+# Allowed beyond a step's own limit, for a guest that does not enforce it.
 _GRACE_SECONDS = 60
 
 
 @dataclass(frozen=True)
 class Stage:
+    """An image or a template, and the steps to apply to it."""
+
     image: str | None
     template: str | None
     steps: tuple[Step, ...]
@@ -41,12 +44,14 @@ class Stage:
 
 @dataclass(frozen=True)
 class Recipe:
+    """All that decides a build's result. Builds with equal recipes run once."""
+
     # The last becomes the template. The others are only copied from.
     stages: tuple[Stage, ...]
     # A Dockerfile's escape character. With one, the steps follow Docker's rules, and not E2B's.
     escape: str | None
     login: Login | None
-    # The first that may not come from the cache, counting the base as 0.
+    # The first step that may not come from the cache, counting the base as 0.
     forced_from: int | None
     start_command: str | None
     ready_command: str | None
@@ -56,23 +61,35 @@ class Recipe:
 
 @dataclass
 class Log:
+    """A build's log, and the step that it has reached."""
+
     lines: list[Line] = field(default_factory=list)
     # As E2B names it: "base", a number from 1, or "finalize".
     step: str = "base"
     _output: int = 0
 
     def note(self, text: str, level: str = "info") -> None:
+        """Add a line of the server's own."""
         self.lines.append(Line(now(), level, text))
 
     def output(self, text: str) -> None:
-        before, self._output = self._output, self._output + len(text) + _LINE_COST
-        if self._output <= _MOST_OUTPUT:
+        """Add a line of a command's output, unless the log has too much of that."""
+        before = self._output
+        self._output += len(text) + _LINE_COST
+        if self._output <= _MAX_OUTPUT_BYTES:
             self.note(f"  {text}")
-        elif before <= _MOST_OUTPUT:
-            self.note(f"Output past {_MOST_OUTPUT >> 20} MiB is left out", "warn")
+        elif before <= _MAX_OUTPUT_BYTES:
+            self.note(f"Output past {_MAX_OUTPUT_BYTES >> 20} MiB is left out", "warn")
+
+
+def _capitalized(text: str) -> str:
+    """Raise the first letter. Unlike `str.capitalize`, it leaves the others as they are."""
+    return text[0].upper() + text[1:]
 
 
 class Builder:
+    """One run of a recipe."""
+
     def __init__(
         self,
         runtime: RuntimeContext,
@@ -80,10 +97,12 @@ class Builder:
         recipe: Recipe,
         log: Log,
     ) -> None:
-        self._runtime, self._store = runtime, runtime.store
+        self._runtime = runtime
+        self._store = runtime.store
         self._images, self._templates, self._uploads = sources
-        self._recipe, self._log = recipe, log
-        self._holds = contextlib.ExitStack()
+        self._recipe = recipe
+        self._log = log
+        self._refs = contextlib.ExitStack()
         self._guest = contextlib.AsyncExitStack()
         # Started for a stage's first step that is not cached.
         self._machine: MicroVm | None = None
@@ -94,8 +113,9 @@ class Builder:
         self._fresh: set[str] = set()
 
     async def build(self) -> SnapshotRef:
+        """Build each stage, boot the last one's disk, and return that snapshot."""
         *earlier, last = self._recipe.stages
-        with self._holds:
+        with self._refs:
             for number, stage in enumerate(earlier, 1):
                 title = f"stage {number} of {len(self._recipe.stages)}"
                 self._log.note(title.capitalize())
@@ -103,19 +123,21 @@ class Builder:
                     async with self._guest:
                         await self._build_stage(stage, is_source=True)
                 self._stage_disks.append(self._disk_id)
-                self._machine, self._stage_archives = None, {}
+                self._machine = None
+                self._stage_archives = {}
             if earlier:
                 self._log.note("The last stage")
             async with self._guest:
                 await self._build_stage(last, is_source=False)
                 self._log.step = "finalize"
-                lacking = await self._lacking_bytes()
+                missing_bytes = await self._missing_free_bytes()
             with prefix_errors("the last boot"):
-                return await self._finish(lacking)
+                return await self._finish(missing_bytes)
 
     async def _build_stage(self, stage: Stage, *, is_source: bool) -> None:
-        self._log.step, escape = "base", self._recipe.escape
-        await self._begin(stage, is_source=is_source)
+        self._log.step = "base"
+        escape = self._recipe.escape
+        await self._prepare_base(stage, is_source=is_source)
         if escape:
             await self._assume_dockers_defaults()
         architecture = ARCHITECTURES[self._runtime.settings.machine.architecture].debian_name
@@ -124,10 +146,11 @@ class Builder:
             self._log.step = str(number)
             title = f"step {number} of {len(stage.steps)} ({step})"
             with prefix_errors(title):
-                if work := await self._resolved(scope, step) if scope else step:
-                    await self._take(number, title, work)
+                resolved = await self._resolved(scope, step) if scope else step
+                if resolved:
+                    await self._apply_step(number, title, resolved)
                 else:
-                    self._log.note(f"S{title[1:]}")
+                    self._log.note(_capitalized(title))
 
     async def _resolved(self, scope: Scope, step: Step) -> Step | None:
         if step.kind == "COPY_FROM":
@@ -143,41 +166,41 @@ class Builder:
         return self._stage_archives[disk_id]
 
     async def _cached(self, number: int, key: str) -> SnapshotRef | None:
+        """Return a step's cached result, unless it is forced or an earlier step has had to run."""
         forced = self._recipe.forced_from
         if self._machine or (forced is not None and number >= forced and key not in self._fresh):
             return None
         return await build_cache.find(self._store, key)
 
-    async def _begin(self, stage: Stage, *, is_source: bool) -> None:
+    async def _prepare_base(self, stage: Stage, *, is_source: bool) -> None:
+        """Make the stage's image or template the current disk."""
         image, template = stage.image, stage.template
         if image in _E2B_BASES:
             image, template = self._runtime.settings.image.resolver.e2b_base_image, names.BASE
         if image:
             self._log.note(f"Pulling {image}")
-            # It was given for one image, and other stages' may be in other registries.
+            # The login was given for one image, and other stages' may be in other registries.
             login = None if is_source else self._recipe.login
             disk = await self._images.disk(image, login, self._log.output)
-            self._disk_id = self._holds.enter_context(disk).id
+            self._disk_id = self._refs.enter_context(disk).id
             if not self._recipe.escape:
                 with prefix_errors(f"image {image}"):
-                    await self._take(0, f"adding the account '{USER}'", None)
+                    await self._apply_step(0, f"adding the account '{USER}'", None)
             return
-        tagged, _ = await self._templates.hold(template or names.BASE, self._holds)
-        self._log.note(f"Starting from {tagged.reference}")
-        self._disk_id = tagged.snapshot_id
-        if tagged.recipe is None or is_source:
-            disk = await build_vm.clean_disk(self._runtime, tagged)
-            self._disk_id = self._holds.enter_context(disk).id
+        named, _ = await self._templates.hold(template or names.BASE, self._refs)
+        self._log.note(f"Starting from {named.reference}")
+        self._disk_id = named.snapshot_id
+        if named.recipe is None or is_source:
+            disk = await build_vm.clean_disk(self._runtime, named)
+            self._disk_id = self._refs.enter_context(disk).id
         if self._recipe.escape and not stage.template:
             # The image that `base` stands in for names no user.
             await self._derive("rooted", lambda manifest: manifest.with_user({USER: ""}))
 
     async def _derive(self, name: str, change: ManifestChange) -> None:
         key = build_cache.key_of(name, self._disk_id)
-        result = await build_cache.find(self._store, key) or await self._store.derive(
-            self._disk_id, change, lambda db, snapshot_id: build_cache.put(db, key, snapshot_id)
-        )
-        self._disk_id = self._holds.enter_context(result).id
+        result = await build_vm.derive_cached(self._store, key, self._disk_id, change)
+        self._disk_id = self._refs.enter_context(result).id
 
     async def _assume_dockers_defaults(self) -> None:
         def change(manifest: Manifest) -> Manifest:
@@ -187,22 +210,24 @@ class Builder:
 
         await self._derive("docker", change)
 
-    async def _guest_on_the_disk(self) -> MicroVm:
+    async def _running_guest(self) -> MicroVm:
         self._machine = self._machine or await self._guest.enter_async_context(
             build_vm.build_vm(self._runtime, self._disk_id, self._recipe.size, online=True)
         )
         return self._machine
 
-    async def _take(self, number: int, title: str, step: Step | None) -> None:
+    async def _apply_step(self, number: int, title: str, step: Step | None) -> None:
+        """Move on to the disk after a step, cached or new. No step means adding E2B's user."""
         key = build_cache.key_of("step", self._disk_id, step and step.facts)
         result = await self._cached(number, key)
-        self._log.note(f"{title[0].upper()}{title[1:]}{': cached' if result else ''}")
+        self._log.note(_capitalized(f"{title}: cached" if result else title))
         if not result:
-            machine = await self._guest_on_the_disk()
+            machine = await self._running_guest()
             seconds = self._runtime.settings.template.step_timeout_secs
             if step:
-                means = self._uploads, seconds, self._log.output, self._stage_archive
-                work = StepExecutor(machine, *means).perform(step)
+                work = StepExecutor(
+                    machine, self._uploads, seconds, self._log.output, self._stage_archive
+                ).perform(step)
             else:
                 work = ensure_user(machine.envd, USER)
             await while_vm_runs(machine, work, seconds + _GRACE_SECONDS)
@@ -215,27 +240,31 @@ class Builder:
                     lambda db, snapshot_id: build_cache.put(db, key, snapshot_id),
                 )
             self._fresh.add(key)
-        self._disk_id = self._holds.enter_context(result).id
+        self._disk_id = self._refs.enter_context(result).id
 
-    async def _lacking_bytes(self) -> int:
+    async def _missing_free_bytes(self) -> int:
         if not self._recipe.free_disk_mib:
             return 0
-        free = (await usage.measure((await self._guest_on_the_disk()).envd)).disk_available
+        free = (await usage.measure((await self._running_guest()).envd)).disk_available
         return max(0, (self._recipe.free_disk_mib << 20) - free)
 
-    async def _finish(self, lacking: int) -> SnapshotRef:
-        recipe, base = self._recipe, await self._store.base_manifest()
+    async def _finish(self, missing_bytes: int) -> SnapshotRef:
+        """Grow the disk, boot it with its start command, and return the snapshot."""
+        recipe = self._recipe
+        base = await self._store.base_manifest()
         commands = {"start_command": recipe.start_command, "ready_command": recipe.ready_command}
-        key = build_cache.key_of("boot", self._disk_id, commands, recipe.size, lacking, base.id)
+        key = build_cache.key_of(
+            "boot", self._disk_id, commands, recipe.size, missing_bytes, base.id
+        )
         if found := await self._cached(len(recipe.stages[-1].steps) + 1, key):
             self._log.note("The last boot: cached")
             return found
 
         def change(manifest: Manifest) -> Manifest:
-            # With neither, it starts as the template that it is built on does.
+            # With neither command, it starts as the template that it is built on does.
             manifest = manifest.with_boot(**commands) if any(commands.values()) else manifest
             # The file system keeps a part of what it grows by for itself.
-            more = lacking + lacking // 16 + (1 << 30) if lacking else 0
+            more = missing_bytes + missing_bytes // 16 + (1 << 30) if missing_bytes else 0
             return grown(manifest, (manifest.disk_size + more) >> 20)
 
         self._log.note("The last boot")

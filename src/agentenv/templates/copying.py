@@ -24,12 +24,14 @@ from agentenv.templates.ext4 import streams
 from agentenv.templates.oci import workers
 from agentenv.templates.oci.staging import Staging, receive
 
-_BATCH = 1 << 20
-_MOST_LINKS = 40
-_MOST_MEMBERS, _LARGEST_INDEX = 2_000_000, 256 << 20
+_BATCH_BYTES = 1 << 20
+_MAX_LINKS_FOLLOWED = 40
+_MOST_MEMBERS, _MAX_INDEX_BYTES = 2_000_000, 256 << 20
 
 
 class _Entry(NamedTuple):
+    """What the index of an archive keeps of a member."""
+
     is_directory: bool
     symbolic_target: str | None
     # The member that has its content.
@@ -40,14 +42,16 @@ Index = dict[str, _Entry]
 
 
 class Uploads:
-    """By the key that the client gives each, which says nothing that the server could check."""
+    """The archives that clients upload, by keys that they choose and the server cannot check."""
 
     def __init__(self, directory: Path, staging: Staging, limit: int) -> None:
         directory.mkdir(0o700, exist_ok=True)
         self.limit = limit
-        self._directory, self._staging = directory, staging
+        self._directory = directory
+        self._staging = staging
 
     def find(self, key: str) -> Path | None:
+        """Return an upload and mark it as used, or return None if there is none."""
         path = self._directory / key_of(key)
         with contextlib.suppress(FileNotFoundError):
             os.utime(path)
@@ -55,22 +59,23 @@ class Uploads:
         return None
 
     async def add(self, key: str, content: AsyncIterable[bytes]) -> None:
-        async with self._staging.room() as room:
-            await receive(content, room / "upload", self.limit)
-            await asyncio.to_thread(_names_in, room / "upload", self.limit)
-            await asyncio.to_thread(durable.sync, room / "upload")
-            (room / "upload").replace(self._directory / key_of(key))
+        """Receive an archive, check that it can be read, and store it."""
+        async with self._staging.room() as directory:
+            await receive(content, directory / "upload", self.limit)
+            await asyncio.to_thread(_index_of, directory / "upload", self.limit)
+            await asyncio.to_thread(durable.sync, directory / "upload")
+            (directory / "upload").replace(self._directory / key_of(key))
 
     @contextlib.asynccontextmanager
     async def packed(self, store: SnapshotStore, disk_id: str) -> AsyncIterator[Path]:
-        """A clean disk's files, as if they had been uploaded."""
-        async with self._staging.room() as room:
+        """Yield a temporary archive of a clean disk's files, as if they had been uploaded."""
+        async with self._staging.room() as directory:
             with contextlib.closing(await store.views.open(disk_id, Role.DISK)) as view:
-                await workers.pack(view.path, room / "stage")
-            yield room / "stage"
+                await workers.pack(view.path, directory / "stage")
+            yield directory / "stage"
 
     def prune(self, unused_since: float) -> None:
-        """Blocks."""
+        """Remove the uploads that were last used before this Unix time. It blocks."""
         for path in self._directory.iterdir():
             if path.stat().st_mtime <= unused_since:
                 path.unlink()
@@ -80,47 +85,54 @@ def _normal(name: str) -> str:
     return posixpath.normpath(f"/{name.lstrip('/')}")
 
 
-def _names_in(archive: Path, limit: int) -> Index:
-    """Blocks."""
-    index, size = Index(), 0
+def _index_of(archive: Path, limit: int) -> Index:
+    """Read the names in an archive. It blocks."""
+    index = Index()
+    size = 0
     with open(archive, "rb") as file, contextlib.closing(streams.Stream(file, limit)) as stream:
-        for each in streams.members(stream):
-            size += len(each.name) + len(each.linkname)
-            if len(index) == _MOST_MEMBERS or size > _LARGEST_INDEX:
+        for member in streams.members(stream):
+            size += len(member.name) + len(member.linkname)
+            if len(index) == _MOST_MEMBERS or size > _MAX_INDEX_BYTES:
                 raise TooLarge(
                     f"the archive has over {_MOST_MEMBERS} members,"
-                    f" or over {_LARGEST_INDEX >> 20} MiB of names; copy it in parts"
+                    f" or over {_MAX_INDEX_BYTES >> 20} MiB of names; copy it in parts"
                 )
-            index[_normal(each.name)] = _Entry(
-                each.isdir(),
-                each.linkname if each.issym() else None,
-                _normal(each.linkname if each.islnk() else each.name),
+            index[_normal(member.name)] = _Entry(
+                member.isdir(),
+                member.linkname if member.issym() else None,
+                _normal(member.linkname if member.islnk() else member.name),
             )
     return index
 
 
-def _followed(index: Index, path: str) -> str | None:
-    """Where it leads inside the archive, if anywhere."""
-    here, parts, links = "/", path.split("/")[::-1], 0
+def _follow_links(index: Index, path: str) -> str | None:
+    """Return where a path leads inside the archive, or None if it leads nowhere."""
+    here = "/"
+    parts = path.split("/")[::-1]
+    links = 0
     while parts:
         there = _normal(f"{here}/{parts.pop()}")
-        if there not in index or links > _MOST_LINKS:
+        if there not in index or links > _MAX_LINKS_FOLLOWED:
             return None
-        if (target := index[there].symbolic_target) is None:
+        target = index[there].symbolic_target
+        if target is None:
             here = there
         else:
-            here, links = "/" if target.startswith("/") else here, links + 1
+            links += 1
+            here = "/" if target.startswith("/") else here
             parts += target.split("/")[::-1]
     return here
 
 
 def _matches(index: Index, source: str) -> list[tuple[str, str]]:
-    """The last name of each, and the member that it leads to."""
-    found, has_wildcard = [("", "/")], False
+    """Return the last name of each match of `source`, and the member that it leads to."""
+    found = [("", "/")]
+    has_wildcard = False
     for part in filter(None, _normal(source).split("/")):
         candidates = [(part, parent) for _, parent in found]
         if set(part) & set("*?["):
-            parents, has_wildcard = {parent for _, parent in found}, True
+            has_wildcard = True
+            parents = {parent for _, parent in found}
             candidates = [
                 (name, parent)
                 for parent, name in map(posixpath.split, index)
@@ -128,15 +140,17 @@ def _matches(index: Index, source: str) -> list[tuple[str, str]]:
                 and parent in parents
                 and fnmatch.fnmatchcase(name, part.replace("[^", "[!"))
             ]
-        ends = ((name, _followed(index, f"{parent}/{name}")) for name, parent in candidates)
+        ends = ((name, _follow_links(index, f"{parent}/{name}")) for name, parent in candidates)
         found = [(name, end) for name, end in ends if end]
     if not found and not has_wildcard:
         raise BuildError(f"the stage has no {source[:200]!r}")
     return found
 
 
-def _chosen(index: Index, sources: Sequence[str], destination: str, into: bool) -> dict[str, str]:
-    """Each place, and the member that goes there."""
+def _place_matches(
+    index: Index, sources: Sequence[str], destination: str, into: bool
+) -> dict[str, str]:
+    """Map each destination path to its member, for the members that `sources` match."""
     tops = [match for source in sources for match in _matches(index, source)]
     places: dict[str, str] = {}
     for name, top in tops:
@@ -144,13 +158,16 @@ def _chosen(index: Index, sources: Sequence[str], destination: str, into: bool) 
             below = (each for each in index if f"{each}/".startswith(f"{top.rstrip('/')}/"))
             places |= {_normal(f"{destination}/{each[len(top) :]}"): each for each in below}
         else:
-            places[_normal(f"{destination}/{name}") if into or tops[1:] else destination] = top
+            places[_normal(f"{destination}/{name}") if into or len(tops) > 1 else destination] = top
     return places
 
 
-def _everything(index: Index, destination: str, into: bool) -> dict[str, str]:
-    """What the source matched is what lies in no other member. Of a directory, the content is
-    copied; a file goes into the destination, or if it is alone, can become it."""
+def _place_everything(index: Index, destination: str, into: bool) -> dict[str, str]:
+    """Map each destination path to its member, for an archive that holds only the sources.
+
+    A source is a member that lies in no other. Of a directory, the content is copied. A file goes
+    into the destination, or can become it if the file is alone.
+    """
     if len(index) == 1 and not into:
         return dict.fromkeys([destination], *index)
     places = {}
@@ -173,9 +190,11 @@ def _member(found: tarfile.TarInfo, path: str, mode: int | None) -> Member:
 
 
 class Placing(NamedTuple):
-    # Absolute.
+    """Where a COPY puts its files, and whose they become."""
+
+    # An absolute path.
     destination: str
-    # Without one, each file keeps its own.
+    # Without an owner or a mode, each file keeps its own.
     owner: str | None
     mode: int | None
 
@@ -183,14 +202,15 @@ class Placing(NamedTuple):
 def _batches(
     archive: Path, limit: int, places: dict[str, list[str]], how: Placing
 ) -> Generator[list[tuple[str, Member | bytes]]]:
-    """Blocks. Each piece comes with its owner."""
+    """Yield what to send to the guest, each item with its owner. It blocks."""
     with open(archive, "rb") as file, contextlib.closing(streams.Stream(file, limit)) as stream:
         batch: list[tuple[str, Member | bytes]] = []
         # They come last, when their directories have been made.
         hard_links: list[tuple[str, Member | bytes]] = []
         began = 0
         for found in streams.members(stream):
-            if not (paths := places.get(_normal(found.name))):
+            paths = places.get(_normal(found.name))
+            if not paths:
                 continue
             owner = how.owner or f"{found.uid}:{found.gid}"
             first, *others = (_member(found, path, how.mode) for path in paths)
@@ -201,7 +221,7 @@ def _batches(
             hard_links += [(owner, each._replace(target=first.path)) for each in others]
             for _, data in streams.content(stream, found):
                 batch.append((owner, data))
-                if stream.tell() > began + _BATCH:
+                if stream.tell() > began + _BATCH_BYTES:
                     yield batch
                     batch, began = [], stream.tell()
         yield batch + hard_links
@@ -210,11 +230,11 @@ def _batches(
 def _places(
     index: Index, sources: Sequence[str] | None, destination: str, into: bool
 ) -> dict[str, list[str]]:
-    """Where each member's content goes."""
+    """Map each member that has content to the paths that get it."""
     if sources is None:
-        chosen = _everything(index, destination, into)
+        chosen = _place_everything(index, destination, into)
     else:
-        chosen = _chosen(index, sources, destination, into)
+        chosen = _place_matches(index, sources, destination, into)
     places = collections.defaultdict(list)
     for place, name in chosen.items():
         origin = index[name].origin
@@ -223,7 +243,7 @@ def _places(
 
 
 async def is_directory(envd: EnvdClient, destination: str) -> bool:
-    """Or is meant to be one."""
+    """Tell whether a destination is a directory, or is written as one."""
     with contextlib.suppress(GuestError):
         if stat.S_ISDIR((await files.stat(envd, "root", destination)).target_mode):
             return True
@@ -233,9 +253,10 @@ async def is_directory(envd: EnvdClient, destination: str) -> bool:
 async def copy(
     envd: EnvdClient, archive: Path, limit: int, how: Placing, sources: Sequence[str] | None = None
 ) -> None:
-    """Without `sources`, the archive holds just what is to be copied."""
+    """Copy `sources` from an archive into the guest, or with no `sources`, all of it."""
     into = await is_directory(envd, how.destination)
-    if not (index := await asyncio.to_thread(_names_in, archive, limit)):
+    index = await asyncio.to_thread(_index_of, archive, limit)
+    if not index:
         raise BuildError("its archive is empty")
     places = await asyncio.to_thread(_places, index, sources, _normal(how.destination), into)
     batches = _batches(archive, limit, places, how)
@@ -246,9 +267,9 @@ async def copy(
             held.extend(await asyncio.to_thread(lambda: next(batches, [])))
         return held[0][0] if held else None
 
-    async def pieces_of(owner: str) -> AsyncIterator[Member | bytes]:
+    async def chunks_of(owner: str) -> AsyncIterator[Member | bytes]:
         while await next_owner() == owner:
             yield held.popleft()[1]
 
     while owner := await next_owner():
-        await files.unpack(envd, owner, pieces_of(owner))
+        await files.unpack(envd, owner, chunks_of(owner))

@@ -16,21 +16,24 @@ from agentenv.templates.oci import workers
 
 
 class SnapshotDiffs:
+    """The service that compares snapshots' disks."""
+
     def __init__(self, runtime: RuntimeContext) -> None:
-        self._runtime, self._views = runtime, runtime.store.views
-        # Each may start two guests.
-        self._turns = asyncio.Semaphore(runtime.settings.template.max_builds)
+        self._runtime = runtime
+        self._views = runtime.store.views
+        # Each comparison may start two guests.
+        self._slots = asyncio.Semaphore(runtime.settings.template.max_builds)
         self._cleanings = KeyedExecutor()
 
-    async def _open(self, tagged: NamedSnapshot, views: contextlib.ExitStack) -> View:
-        async with self._cleanings.lock(tagged.snapshot_id):
-            with await clean_disk(self._runtime, tagged) as disk:
+    async def _open(self, named: NamedSnapshot, views: contextlib.ExitStack) -> View:
+        async with self._cleanings.lock(named.snapshot_id):
+            with await clean_disk(self._runtime, named) as disk:
                 view = await self._views.open(disk.id, Role.DISK)
                 return views.enter_context(contextlib.closing(view))
 
     async def between(self, old: NamedSnapshot, new: NamedSnapshot, path: str) -> list[Difference]:
-        """The caller holds both."""
-        async with self._turns:
+        """List the files under `path` that differ. The caller has references to both snapshots."""
+        async with self._slots:
             with contextlib.ExitStack() as views:
                 before, after = await gather_all(self._open(old, views), self._open(new, views))
                 pairs = zip(before.layers, after.layers, strict=False)

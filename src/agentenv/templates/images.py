@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterable, AsyncIterator, Callable
+from collections.abc import AsyncIterable, AsyncIterator
 
 from agentenv.errors import ImageError, ImageNotFound, NotFound, prefix_errors
 from agentenv.host.programs import ARCHITECTURES
@@ -14,7 +14,8 @@ from agentenv.storage.snapshots import build_cache, names
 from agentenv.storage.snapshots.manifest import Role
 from agentenv.storage.snapshots.refs import SnapshotRef
 from agentenv.tasks import KeyedExecutor
-from agentenv.templates.build_vm import clean_disk
+from agentenv.templates.build_vm import clean_disk, derive_cached
+from agentenv.templates.dependencies.tools import Progress
 from agentenv.templates.oci import spec
 from agentenv.templates.oci.archives import Archive
 from agentenv.templates.oci.converter import Converter
@@ -28,13 +29,15 @@ log = logging.getLogger(__name__)
 
 
 class Images:
+    """The service that pulls, imports and exports images."""
+
     def __init__(self, runtime: RuntimeContext, registries: Registries, staging: Staging) -> None:
         self.registries = registries
-        self._runtime, self._store, self._staging = runtime, runtime.store, staging
-        machine, on_demand = (
-            runtime.settings.machine,
-            runtime.settings.image.overlaybd == "on_demand",
-        )
+        self._runtime = runtime
+        self._store = runtime.store
+        self._staging = staging
+        machine = runtime.settings.machine
+        on_demand = runtime.settings.image.overlaybd == "on_demand"
         self._architecture = ARCHITECTURES[machine.architecture].debian_name
         self._converter = Converter(
             runtime.store, staging, machine.disk_size_mib, on_demand=on_demand
@@ -42,25 +45,27 @@ class Images:
         self._pulls = KeyedExecutor()
 
     async def close(self) -> None:
+        """Cancel the pulls under way."""
         await self._pulls.abandon()
 
-    async def _disk(self, source: spec.Source, say: Callable[[str], None]) -> SnapshotRef:
+    async def _disk(self, source: spec.Source, progress: Progress) -> SnapshotRef:
+        """Convert an image to a disk that has the image's user, directory and variables."""
         image = await source.image(self._architecture)
         defaults = image.config.defaults()
-        with await self._converter.convert(image, source, say) as layers:
+        with await self._converter.convert(image, source, progress) as layers:
             key = build_cache.key_of("image", layers.id, defaults.model_dump())
-            return await build_cache.find(self._store, key) or await self._store.derive(
-                layers.id,
-                lambda manifest: manifest.changed(defaults=defaults),
-                lambda db, snapshot_id: build_cache.put(db, key, snapshot_id),
+            return await derive_cached(
+                self._store, key, layers.id, lambda manifest: manifest.changed(defaults=defaults)
             )
 
     async def _search(
-        self, name: str, login: Login | None, say: Callable[[str], None]
+        self, name: str, login: Login | None, progress: Progress
     ) -> tuple[Reference, SnapshotRef]:
+        """Pull from the first of the search registries that has the image."""
+
         async def pull(reference: Reference) -> tuple[Reference, SnapshotRef]:
             with prefix_errors(f"image {reference}"):
-                return reference, await self._disk(self.registries.open(reference, login), say)
+                return reference, await self._disk(self.registries.open(reference, login), progress)
 
         *others, last = self.registries.candidates(name)
         for reference in others:
@@ -69,7 +74,7 @@ class Images:
         return await pull(last)
 
     async def known(self, name: str, *, refresh: bool = True) -> names.NamedSnapshot | None:
-        """Here, or with `refresh`, to any node."""
+        """Find an image's template on this node, or with `refresh`, on any node."""
         for reference in map(str, self.registries.candidates(name)):
             with contextlib.suppress(NotFound):
                 if refresh:
@@ -77,21 +82,25 @@ class Images:
                 return await self._store.database.run(names.resolve, reference)
         return None
 
-    async def disk(self, name: str, login: Login | None, say: Callable[[str], None]) -> SnapshotRef:
-        """As the registry has it now. Its user is empty if the image names none."""
+    async def disk(self, name: str, login: Login | None, progress: Progress) -> SnapshotRef:
+        """Return an image's disk as its registry has it now, or as it was uploaded.
+
+        Its user is empty if the image names none.
+        """
         known = await self.known(name)
         if known and known.recipe == names.UPLOAD:
             with self._store.refs.take(known.snapshot_id):
                 # The snapshot that it was booted from has gone, and this stands in for it.
                 key = build_cache.key_of("upload", known.snapshot_id)
-                return await build_cache.find(self._store, key) or await self._store.derive(
+                return await derive_cached(
+                    self._store,
+                    key,
                     known.snapshot_id,
                     lambda manifest: manifest.as_before_boot().with_user({"0": ""}),
-                    lambda db, snapshot_id: build_cache.put(db, key, snapshot_id),
                 )
-        return (await self._search(name, login, say))[1]
+        return (await self._search(name, login, progress))[1]
 
-    async def _publish(
+    async def _boot_as_template(
         self, disk: SnapshotRef, reference: Reference, recipe: str
     ) -> names.NamedSnapshot:
         with disk, prefix_errors(f"image {reference}"):
@@ -108,13 +117,13 @@ class Images:
             return await self._store.database.run(names.resolve, str(reference))
 
     async def template(self, name: str) -> names.NamedSnapshot:
-        """Pulled once, however many ask, and then kept until it is deleted."""
+        """Return an image's template. It is pulled once, and kept until it is deleted."""
 
         async def pull() -> names.NamedSnapshot:
             if known := await self.known(name):
                 return known
             reference, disk = await self._search(name, None, log.info)
-            return await self._publish(disk, reference, names.IMAGE)
+            return await self._boot_as_template(disk, reference, names.IMAGE)
 
         subject = owners.scoped(str(self.registries.candidates(name)[0]))
         return await self.known(name) or await self._pulls.single_flight(subject, pull)
@@ -122,27 +131,28 @@ class Images:
     async def upload(
         self, name: str, content: AsyncIterable[bytes], wanted: str | None
     ) -> names.NamedSnapshot:
-        reference, limit = (
-            self.registries.candidates(name)[0],
-            self._runtime.settings.max_upload_bytes,
-        )
+        """Make a template of the image in an archive. `wanted` chooses among several."""
+        reference = self.registries.candidates(name)[0]
+        limit = self._runtime.settings.max_upload_bytes
         if reference.is_digest:
             raise ImageError("an uploaded image is named with a tag, and not a digest")
-        async with self._staging.room() as room:
-            await receive(content, room / "upload", limit)
+        async with self._staging.room() as directory:
+            await receive(content, directory / "upload", limit)
             with prefix_errors(f"image {reference}"):
-                archive = await asyncio.to_thread(Archive.split, room / "upload", wanted, limit)
-                (room / "upload").unlink()
+                archive = await asyncio.to_thread(
+                    Archive.split, directory / "upload", wanted, limit
+                )
+                (directory / "upload").unlink()
                 disk = await self._disk(archive, log.info)
-        return await self._publish(disk, reference, names.UPLOAD)
+        return await self._boot_as_template(disk, reference, names.UPLOAD)
 
     @contextlib.asynccontextmanager
-    async def exported(self, tagged: names.NamedSnapshot) -> AsyncIterator[Export]:
-        """The caller holds the snapshot."""
-        async with self._staging.room() as room:
-            with await clean_disk(self._runtime, tagged) as disk:
+    async def exported(self, named: names.NamedSnapshot) -> AsyncIterator[Export]:
+        """Yield a snapshot's disk as an image. The caller has a reference to the snapshot."""
+        async with self._staging.room() as directory:
+            with await clean_disk(self._runtime, named) as disk:
                 defaults = (await self._store.manifest(disk.id)).defaults
                 view = await self._store.views.open(disk.id, Role.DISK)
                 with contextlib.closing(view):
-                    export = await Export.of(view.path, defaults, self._architecture, room)
+                    export = await Export.of(view.path, defaults, self._architecture, directory)
             yield export

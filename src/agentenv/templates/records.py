@@ -16,12 +16,14 @@ from agentenv.storage.snapshots import names, records
 from agentenv.storage.snapshots.manifest import Manifest
 
 _MOST_OPEN = 20_000
-# For its client to upload its files and start it.
-_LONGEST_WAIT = 2 * 3600 * 10**6
+# How long a build waits for its client to upload its files and start it.
+_MAX_WAIT_MICROSECONDS = 2 * 3600 * 10**6
 _WITHOUT_LOG = select(*(column for column in builds.c if column is not builds.c.log))
 
 
 class Status(StrEnum):
+    """A build's state, as E2B names it."""
+
     WAITING = "waiting"
     BUILDING = "building"
     READY = "ready"
@@ -29,6 +31,8 @@ class Status(StrEnum):
 
 
 class Line(NamedTuple):
+    """One line of a build's log."""
+
     time: int
     level: str
     text: str
@@ -36,6 +40,8 @@ class Line(NamedTuple):
 
 @dataclass(frozen=True)
 class BuildRequest:
+    """What a client has asked of a build."""
+
     tags: Sequence[str]
     vcpus: int
     memory_mib: int
@@ -44,18 +50,22 @@ class BuildRequest:
 
 @dataclass(frozen=True)
 class Build:
+    """A build's row, without its log."""
+
     id: str
     template_id: str
     status: Status
     wanted: BuildRequest
     created_at: int
     updated_at: int
-    # Its message and step.
+    # The message and the step of its failure.
     reason: dict[str, str] | None
 
 
 @dataclass(frozen=True)
 class Template:
+    """A template's row."""
+
     id: str
     name: str | None
     created_at: int
@@ -65,8 +75,10 @@ class Template:
 
 @dataclass(frozen=True)
 class Summary:
+    """What the API shows of a template."""
+
     template: Template
-    # What it means with no tag, or else its newest.
+    # Its default tag, or else its newest.
     tagged: names.NamedSnapshot
     manifest: Manifest
     build_count: int
@@ -83,6 +95,7 @@ def _build(row: Row[Any]) -> Build:
 
 
 def add(db: Connection, name: str, wanted: BuildRequest) -> Build:
+    """Add a waiting build, and its template if that is new."""
     names.check_usable(db, name, names.BUILD)
     is_open = builds.c.status.in_([Status.WAITING, Status.BUILDING])
     if db.execute(select(func.count()).where(is_open)).scalar_one() >= _MOST_OPEN:
@@ -94,6 +107,7 @@ def add(db: Connection, name: str, wanted: BuildRequest) -> Build:
 
 
 def get(db: Connection, template: str, build_id: str) -> Build:
+    """Return a template's build, or raise NotFound."""
     query = _WITHOUT_LOG.filter_by(id=build_id, template_id=names.template(db, template).id)
     if row := db.execute(query).first():
         return _build(row)
@@ -101,6 +115,7 @@ def get(db: Connection, template: str, build_id: str) -> Build:
 
 
 def log_of(db: Connection, build_id: str) -> list[Line]:
+    """Return the log of a build that has ended."""
     return [Line(*each) for each in db.scalar(select(builds.c.log).filter_by(id=build_id)) or ()]
 
 
@@ -110,14 +125,16 @@ def _set(db: Connection, build_id: str, **values: object) -> bool:
 
 
 def begin(db: Connection, template: str, build_id: str) -> Build:
-    if (build := get(db, template, build_id)).status is not Status.WAITING:
+    """Mark a waiting build as running, or raise Conflict."""
+    build = get(db, template, build_id)
+    if build.status is not Status.WAITING:
         raise Conflict(f"build {build_id} has already been started")
     _set(db, build_id, status=Status.BUILDING)
     return build
 
 
 def succeed(db: Connection, build: Build, snapshot_id: str, log: Sequence[Line]) -> None:
-    """Does nothing if its template has been deleted meanwhile."""
+    """Mark a build as ready and give it its tags, unless its template has been deleted."""
     if _set(db, build.id, status=Status.READY, snapshot_id=snapshot_id, log=log):
         for tag in build.wanted.tags:
             names.set_tag(db, build.template_id, tag, snapshot_id, build.id)
@@ -125,17 +142,19 @@ def succeed(db: Connection, build: Build, snapshot_id: str, log: Sequence[Line])
 
 
 def fail(db: Connection, build_id: str, reason: dict[str, str], log: Sequence[Line]) -> None:
+    """Mark a build as failed."""
     _set(db, build_id, status=Status.ERROR, reason=reason, log=log)
 
 
 def abandon(db: Connection) -> None:
-    """Those that an earlier server was running."""
+    """Fail the builds that an earlier server was running."""
     for build_id in db.scalars(select(builds.c.id).filter_by(status=Status.BUILDING)).all():
         fail(db, build_id, {"message": "the server stopped during the build; build again"}, [])
 
 
 def prune(db: Connection, failed_before: int) -> None:
-    stale = builds.c.status == Status.WAITING, builds.c.updated_at < now() - _LONGEST_WAIT
+    """Fail builds that were never started, and remove old failures and empty templates."""
+    stale = builds.c.status == Status.WAITING, builds.c.updated_at < now() - _MAX_WAIT_MICROSECONDS
     for build_id in db.scalars(select(builds.c.id).where(*stale)).all():
         fail(db, build_id, {"message": "the build was never started"}, [])
     db.execute(
@@ -146,7 +165,7 @@ def prune(db: Connection, failed_before: int) -> None:
 
 
 def builds_of(db: Connection, template_id: str, statuses: Collection[Status]) -> list[Build]:
-    """Newest first."""
+    """List a template's builds in these states, newest first."""
     query = _WITHOUT_LOG.filter_by(template_id=template_id).where(builds.c.status.in_(statuses))
     return list(map(_build, db.execute(query.order_by(builds.c.created_at.desc()))))
 
@@ -158,6 +177,7 @@ def page_of_builds(
     tagged: Collection[str],
     request: PageRequest,
 ) -> Page[Build]:
+    """Return a page of a template's builds in these states, with one of the tags if any."""
     query = _WITHOUT_LOG.filter_by(template_id=template_id).where(builds.c.status.in_(statuses))
     if tagged:
         query = query.where(exists().where(tags.c.build_id == builds.c.id, tags.c.tag.in_(tagged)))
@@ -165,19 +185,19 @@ def page_of_builds(
 
 
 def summarize(db: Connection, reference: str) -> Summary:
-    """A template exists once something can be created from it."""
+    """Describe a template, or raise NotFound until something can be created from it."""
     row = names.template(db, reference)
-    if not (found := names.tags_of(db, row.id)):
+    found = names.tags_of(db, row.id)
+    if not found:
         raise NotFound(f"template '{reference}' not found: none of its builds is ready")
-    tagged = next((each for each in found if each.tag == names.DEFAULT_TAG), found[0])
+    named = next((tag for tag in found if tag.tag == names.DEFAULT_TAG), found[0])
     count = db.scalar(select(func.count()).select_from(builds).filter_by(template_id=row.id))
     template = Template(row.id, row.name, row.created_at, row.spawn_count, row.spawned_at)
-    return Summary(
-        template, tagged, records.manifest_of(db, tagged.snapshot_id), count or len(found)
-    )
+    return Summary(template, named, records.manifest_of(db, named.snapshot_id), count or len(found))
 
 
 def page_of_templates(db: Connection, request: PageRequest) -> Page[Summary]:
+    """Return a page of the templates that are ready."""
     is_ready = exists().where(tags.c.template_id == templates.c.id)
     query = select(templates).where(templates.c.recipe.is_not(None), is_ready, names.listed())
     order = templates.c.created_at, templates.c.id

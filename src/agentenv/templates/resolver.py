@@ -23,6 +23,8 @@ _OURS = re.compile(r"[0-9a-f]{20}(:.*)?|.*:(default|[0-9a-f]{8}(-[0-9a-f]{4}){3}
 
 @dataclass(frozen=True)
 class Attachment:
+    """An image that is mounted as a drive. Its repr is part of a stored key."""
+
     image: str
     read_only: bool
     sub_path: str
@@ -32,7 +34,7 @@ class Attachment:
 
 @dataclass(frozen=True)
 class ShapeRequest:
-    """Whatever is None is as the template has it."""
+    """The size and drives that a create asks for. What is None is as in the template."""
 
     vcpus: int | None = None
     memory_mib: int | None = None
@@ -42,7 +44,7 @@ class ShapeRequest:
 
 
 def grown(manifest: Manifest, size_mib: int | None) -> Manifest:
-    """A disk never shrinks."""
+    """Return the manifest with a disk of at least this size. A disk never shrinks."""
     if size_mib is None or size_mib << 20 <= manifest.disk_size:
         return manifest
     if size_mib > MAX_DISK_MIB or manifest.boot.drives:
@@ -51,8 +53,9 @@ def grown(manifest: Manifest, size_mib: int | None) -> Manifest:
 
 
 def _attached(manifest: Manifest, source: Manifest, wanted: Attachment) -> Manifest:
-    """Drives lie past the root on the one disk, so a checkpoint holds all at the same instant."""
-    disk, source = manifest.stacks[Role.DISK], grown(source.as_before_boot(), wanted.size_mib)
+    """Append a drive to the one disk, so that a checkpoint holds all at the same instant."""
+    disk = manifest.stacks[Role.DISK]
+    source = grown(source.as_before_boot(), wanted.size_mib)
     added = source.stacks[Role.DISK].layers
     paths = {"sub_path": wanted.sub_path, "mount_path": wanted.mount_path}
     drive = Drive(offset=disk.size, size=source.disk_size, read_only=wanted.read_only, **paths)
@@ -66,24 +69,31 @@ def _attached(manifest: Manifest, source: Manifest, wanted: Attachment) -> Manif
 
 
 def _may_be_an_image(db: Connection, reference: str) -> bool:
-    """For a reference that names no template. A missing tag of a user's own is never pulled."""
+    """Tell whether to pull a name that was not found. A user's own missing tag is never pulled."""
     with contextlib.suppress(NotFound):
         return names.template(db, reference).recipe in (names.IMAGE, names.UPLOAD)
     return bool(re.search("[:/]", reference)) and not _OURS.fullmatch(reference)
 
 
 class TemplateResolver:
+    """The service that finds, pulls or boots the snapshot that a create starts from."""
+
     def __init__(self, runtime: RuntimeContext, images: Images) -> None:
-        self._runtime, self._store, self._images = runtime, runtime.store, images
+        self._runtime = runtime
+        self._store = runtime.store
+        self._images = images
         self._boots = KeyedExecutor()
 
     @contextlib.asynccontextmanager
     async def resolve(
         self, reference: str, shape: ShapeRequest, *, memory: bool = True, is_image: bool = False
     ) -> AsyncIterator[tuple[names.NamedSnapshot, Manifest]]:
-        """The snapshot stays for as long as the body runs. Without `memory`, its disk is booted."""
-        with contextlib.ExitStack() as holds:
-            tagged, manifest = await self.hold(reference, holds, is_image=is_image)
+        """Yield a name's snapshot, and the manifest to start from in this shape.
+
+        Both stay for as long as the body runs. Without `memory`, the snapshot's disk is booted.
+        """
+        with contextlib.ExitStack() as refs:
+            named, manifest = await self.hold(reference, refs, is_image=is_image)
             size = MachineSize(
                 vcpus=manifest.size.vcpus if shape.vcpus is None else shape.vcpus,
                 memory_mib=manifest.size.memory_mib
@@ -92,7 +102,7 @@ class TemplateResolver:
             )
             grows = grown(manifest, shape.disk_mib) is not manifest
             differs = size != manifest.size or grows or shape.kernel_arguments or shape.attachments
-            if tagged.recipe is None and manifest.platform and memory:
+            if named.recipe is None and manifest.platform and memory:
                 if differs:
                     raise InvalidRequest(
                         f"snapshot '{reference}' is a running guest with cpuCount"
@@ -101,11 +111,11 @@ class TemplateResolver:
                     )
             elif (
                 differs
-                or not tagged.recipe
+                or not named.recipe
                 or not self._runtime.drivers.can_restore(manifest.platform)
             ):
-                manifest = await self._variant(tagged, size, shape, holds)
-            yield tagged, manifest
+                manifest = await self._variant(named, size, shape, refs)
+            yield named, manifest
 
     async def _is_pulled(self, reference: str) -> bool:
         with contextlib.suppress(InvalidRequest):
@@ -115,7 +125,8 @@ class TemplateResolver:
     async def _find(self, reference: str, is_image: bool) -> names.NamedSnapshot:
         if is_image:
             return await self._images.template(reference)
-        shared, run = self._runtime.repository_sync.names, self._store.database.run
+        shared = self._runtime.repository_sync.names
+        run = self._store.database.run
         if "@" not in reference:
             outage = await shared.refresh(
                 reference, has_fallback=lambda: self._is_pulled(reference)
@@ -130,68 +141,73 @@ class TemplateResolver:
                     raise outage from None
                 await shared.refresh_template(reference, most=1)
                 if not await run(_may_be_an_image, reference):
-                    # Its words depend on whether the template has other tags.
+                    # This raises an error whose text depends on
+                    # whether the template has other tags.
                     return await run(names.resolve, reference)
         with prefix_errors(f"template '{reference[:200]}' not found"):
             return await self._images.template(reference)
 
     async def hold(
-        self, reference: str, holds: contextlib.ExitStack, *, is_image: bool = False
+        self, reference: str, refs: contextlib.ExitStack, *, is_image: bool = False
     ) -> tuple[names.NamedSnapshot, Manifest]:
+        """Find or pull a name's snapshot, and add a reference to it to `refs`."""
         while True:
-            tagged = await self._find(reference, is_image)
-            holds.enter_context(self._store.refs.take(tagged.snapshot_id))
-            # If it went before the hold, the name has moved on or gone too.
+            named = await self._find(reference, is_image)
+            refs.enter_context(self._store.refs.take(named.snapshot_id))
+            # If it was collected before the reference was taken, the name has moved on or gone too.
             with contextlib.suppress(NotFound):
-                return tagged, await self._store.manifest(tagged.snapshot_id)
+                return named, await self._store.manifest(named.snapshot_id)
 
     async def _variant(
         self,
-        tagged: names.NamedSnapshot,
+        named: names.NamedSnapshot,
         size: MachineSize,
         shape: ShapeRequest,
-        holds: contextlib.ExitStack,
+        refs: contextlib.ExitStack,
     ) -> Manifest:
-        """Boots the template's disk in that shape, once. The result lasts as long as its source."""
+        """Boot the template's disk in another shape, once for as long as the template lasts."""
         drives = [
-            ((await self.hold(each.image, holds, is_image=True))[1], each)
-            for each in shape.attachments
+            ((await self.hold(wanted.image, refs, is_image=True))[1], wanted)
+            for wanted in shape.attachments
         ]
         key = build_cache.key_of(
             *(size, shape.disk_mib, shape.kernel_arguments, self._runtime.drivers.default.platform),
-            [(source.id, each) for source, each in drives],
+            [(source.id, wanted) for source, wanted in drives],
         )
-        identity = {"source_id": tagged.snapshot_id, "key": key}
+        identity = {"source_id": named.snapshot_id, "key": key}
 
         def change(manifest: Manifest) -> Manifest:
             # Without what its start command wrote, since that runs again.
             manifest = grown(
-                manifest.as_before_boot() if tagged.recipe else manifest, shape.disk_mib
+                manifest.as_before_boot() if named.recipe else manifest, shape.disk_mib
             )
-            for source, each in drives:
-                manifest = _attached(manifest, source, each)
+            for source, wanted in drives:
+                manifest = _attached(manifest, source, wanted)
             arguments = shape.kernel_arguments or manifest.boot.kernel_arguments
             return manifest.with_boot(kernel_arguments=arguments)
 
         def record(db: Connection, snapshot_id: str) -> None:
             db.execute(insert(variants), {**identity, "snapshot_id": snapshot_id})
 
-        async def work() -> str:
+        async def find_or_boot() -> str:
             query = select(variants.c.snapshot_id).filter_by(**identity)
             if found := await self._store.database.run(lambda db: db.scalar(query)):
                 return str(found)
             with await reboot(
                 self._runtime,
-                tagged.snapshot_id,
+                named.snapshot_id,
                 size,
                 record,
                 is_template=True,
-                online=tagged.recipe is not None,
+                online=named.recipe is not None,
                 change=change,
             ) as snapshot:
                 return snapshot.id
 
-        return await self._store.manifest(await self._boots.single_flight(str(identity), work))
+        return await self._store.manifest(
+            await self._boots.single_flight(str(identity), find_or_boot)
+        )
 
     async def close(self) -> None:
+        """Cancel the boots under way."""
         await self._boots.abandon()

@@ -26,7 +26,7 @@ _PASSED = "passed"
 
 
 class SelfTestResults:
-    """A file for each build on this host, which holds "passed" or the failure."""
+    """The stored results: a file for each VMM build, which holds "passed" or the failure."""
 
     def __init__(self, home: Path) -> None:
         self._directory = home / "self-tests"
@@ -39,21 +39,26 @@ class SelfTestResults:
         return self._directory / hashlib.sha256(facts.encode()).hexdigest()[:16]
 
     def has_passed(self, machine: Machine) -> bool:
+        """Tell whether the machine has passed its test."""
         return self._read(self._path(machine)) == _PASSED
 
     def failure_of(self, machine: Machine) -> str | None:
-        verdict = self._read(self._path(machine))
-        return None if verdict == _PASSED else verdict
+        """Return why the machine failed, or None if it has passed or is untested."""
+        result = self._read(self._path(machine))
+        return None if result == _PASSED else result
 
     def best_of(self, machines: Sequence[Machine]) -> Machine | None:
+        """Return the first machine that has not failed."""
         return next((machine for machine in machines if not self.failure_of(machine)), None)
 
     def record(self, machine: Machine, failure: str | None) -> None:
+        """Store a machine's failure, or with None, that it has passed."""
         self._directory.mkdir(exist_ok=True)
         with durable.creating(self._path(machine)) as partial:
             partial.write_text(failure or _PASSED)
 
     def forget_failures(self) -> None:
+        """Let the machines that have failed be tested again."""
         for path in self._directory.glob("*"):
             if self._read(path) != _PASSED:
                 path.unlink()
@@ -64,6 +69,7 @@ class SelfTestResults:
 
 
 async def _round_trip(runtime: RuntimeContext, dependencies: Dependencies) -> None:
+    """Boot a guest, checkpoint and restore it, and check its memory and its disk."""
     word = secrets.token_hex(16)
     with (
         await base_disk(runtime.store, dependencies, _SIZE) as disk,
@@ -73,7 +79,7 @@ async def _round_trip(runtime: RuntimeContext, dependencies: Dependencies) -> No
             await run_script(machine, f"echo {word} | tee /dev/shm/word >word; sync")
             snapshot = await machine.pause(lambda *_: None, AenvError("it is paused"))
         with snapshot:
-            # Over the first one's memory, where the VMM allows that.
+            # It is restored over the first snapshot's memory, where the VMM allows that.
             async with running_vm(runtime, snapshot.id, origin=booted.id) as machine:
                 found = await run_script(machine, "cat /dev/shm/word; dd if=word iflag=direct")
     if found.count(word.encode()) != 2:
@@ -86,20 +92,23 @@ async def choose_driver(
     dependencies: Dependencies,
     progress: Progress,
 ) -> Machine:
-    """`candidates` are the first of the host's drivers, which loses those that fail."""
-    verdicts = SelfTestResults(dependencies.settings.home_path)
+    """Return the first candidate that passes, testing those that have no result yet.
+
+    The candidates are the first of the runtime's drivers, from which those that fail are dropped.
+    """
+    results = SelfTestResults(dependencies.settings.home_path)
     for machine in candidates:
-        if not verdicts.has_passed(machine) and not verdicts.failure_of(machine):
+        if not results.has_passed(machine) and not results.failure_of(machine):
             progress(f"Testing {machine}")
             try:
                 alone = replace(runtime, drivers=Drivers([runtime.drivers.default]))
                 await _round_trip(alone, dependencies)
             except (VmmError, GuestUnreachable, GuestError) as error:
-                verdicts.record(machine, str(error))
+                results.record(machine, str(error))
             else:
-                verdicts.record(machine, None)
-        if verdicts.has_passed(machine):
+                results.record(machine, None)
+        if results.has_passed(machine):
             return machine
-        log.warning("%s failed its self-test: %s", machine, verdicts.failure_of(machine))
+        log.warning("%s failed its self-test: %s", machine, results.failure_of(machine))
         runtime.drivers.drop_default()
     raise HostError("no VMM passed its self-test; fix the cause, and run `aenv setup` to try again")

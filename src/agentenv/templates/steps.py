@@ -23,7 +23,7 @@ from agentenv.templates import copying
 from agentenv.templates.accounts import ensure_user
 
 # How many arguments each takes. The last three only describe, and change nothing.
-_ARITIES = {
+_ARGUMENT_COUNTS = {
     "RUN": (1, 2),
     "COPY": (2, 4),
     "ENV": (2, 10_000),
@@ -33,8 +33,8 @@ _ARITIES = {
     **dict.fromkeys(("EXPOSE", "VOLUME", "LABEL"), (0, 10_000)),
 }
 # For a Dockerfile's steps. docs/images.md has their arguments.
-_DOCKER_ARITIES = {
-    **{kind: _ARITIES[kind] for kind in ("COPY", "ENV", "WORKDIR", "USER")},
+_DOCKER_ARGUMENT_COUNTS = {
+    **{kind: _ARGUMENT_COUNTS[kind] for kind in ("COPY", "ENV", "WORKDIR", "USER")},
     "ARG": (1, 2),
     "EXEC": (1, 10_000),
     "COPY_FROM": (5, 10_000),
@@ -42,8 +42,8 @@ _DOCKER_ARITIES = {
 }
 _COPIES = "COPY", "COPY_FROM", "WRITE"
 # What execve takes for one string.
-_LONGEST_WORD = 128 * 1024
-_LARGEST_EXPANSION = 16 << 20
+_MAX_WORD_BYTES = 128 * 1024
+_MAX_EXPANSION_BYTES = 16 << 20
 _PATTERN = re.compile(r"\$\{[^}]?\w*[#%/]")
 _EXPANSION_SECONDS = 30
 _EXPANDER = """
@@ -62,6 +62,8 @@ _VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{(\w+)(?:(:?[-+])((?:[^{}]|\{[^{}]
 
 @dataclass(frozen=True)
 class Step:
+    """One instruction of a build, in E2B's form or a Dockerfile's."""
+
     kind: str
     arguments: tuple[str, ...]
     files_key: str | None = None
@@ -73,15 +75,16 @@ class Step:
     variables: tuple[tuple[str, str], ...] = ()
 
     def check(self, earlier_stages: int | None = None) -> None:
-        """The number is None unless it is a Dockerfile's."""
-        arities = _ARITIES if earlier_stages is None else _DOCKER_ARITIES
-        if self.kind not in arities:
+        """Refuse a malformed step. `earlier_stages` is None unless it is a Dockerfile's."""
+        counts = _ARGUMENT_COUNTS if earlier_stages is None else _DOCKER_ARGUMENT_COUNTS
+        if self.kind not in counts:
             raise Unsupported(f"a step of type {self.kind[:50]!r}")
-        least, most = arities[self.kind]
-        if not least <= len(self.arguments) <= most:
-            raise InvalidRequest(f"{self.kind} takes from {least} to {most} arguments")
+        minimum, maximum = counts[self.kind]
+        if not minimum <= len(self.arguments) <= maximum:
+            raise InvalidRequest(f"{self.kind} takes from {minimum} to {maximum} arguments")
         if self.kind in ("ENV", "ARG") and (
-            len(self.arguments) % least or any(not key or "=" in key for key in self.arguments[::2])
+            len(self.arguments) % minimum
+            or any(not key or "=" in key for key in self.arguments[::2])
         ):
             raise InvalidRequest(f"{self.kind} takes names, without '=', and a value after each")
         if self.kind in _COPIES and not re.fullmatch("[0-7]{0,4}", self.argument(3)):
@@ -94,10 +97,12 @@ class Step:
 
     @property
     def facts(self) -> tuple[object, ...]:
-        """All that its result depends on, but for the disk."""
-        return self.kind, self.arguments, self.files_key, *[self.variables] * self.is_literal
+        """All that the step's result depends on besides the disk, for its cache key."""
+        facts = self.kind, self.arguments, self.files_key
+        return (*facts, self.variables) if self.is_literal else facts
 
     def argument(self, number: int) -> str:
+        """Return an argument, or "" if there are fewer."""
         return self.arguments[number] if number < len(self.arguments) else ""
 
     def __str__(self) -> str:
@@ -107,36 +112,36 @@ class Step:
 
 
 def expand(text: str, variables: Mapping[str, str]) -> str:
-    """As a Dockerfile does. No command is ever substituted."""
+    """Expand variables as a Dockerfile does. No command is ever substituted."""
 
     def value(found: re.Match[str]) -> str:
         name, operator = found[1] or found[2], found[3] or ""
-        counts = bool(variables.get(name)) if operator.startswith(":") else name in variables
-        if operator and counts == operator.endswith("+"):
+        is_set = bool(variables.get(name)) if operator.startswith(":") else name in variables
+        if operator and is_set == operator.endswith("+"):
             return expand(found[4], variables)
         return "" if operator.endswith("+") else variables.get(name, "")
 
     return _VARIABLE.sub(value, text)
 
 
-async def _expand_apart(word: str, options: Mapping[str, object]) -> str:
-    """A pattern can take any time and memory, so it gets a process with limits."""
+async def _expand_in_subprocess(word: str, options: Mapping[str, object]) -> str:
+    """Expand a word in a process with limits, since a pattern can take any time and memory."""
     pipes = asyncio.subprocess.PIPE
     process = await asyncio.create_subprocess_exec(
         sys.executable, "-P", "-c", _EXPANDER, stdin=pipes, stdout=pipes, stderr=pipes
     )
     try:
         async with asyncio.timeout(_EXPANSION_SECONDS):
-            said, _ = await process.communicate(json.dumps([word, options]).encode())
+            output, _ = await process.communicate(json.dumps([word, options]).encode())
     except TimeoutError:
-        said = b""
+        output = b""
     finally:
         with contextlib.suppress(ProcessLookupError):
             process.kill()
         await process.wait()
-    if process.returncode or not said:
+    if process.returncode or not output:
         raise ValueError(f"{word[:100]!r} takes too much time or memory to expand")
-    text, problem = json.loads(said)
+    text, problem = json.loads(output)
     if problem:
         raise ValueError(problem)
     return str(text)
@@ -144,7 +149,7 @@ async def _expand_apart(word: str, options: Mapping[str, object]) -> str:
 
 @dataclass
 class Scope:
-    """One stage's ARGs. It expands a Dockerfile's words, which may need the image's variables."""
+    """One stage's ARGs, for expanding a Dockerfile's words together with the image's variables."""
 
     escape: str
     # As Docker names it.
@@ -155,14 +160,14 @@ class Scope:
         options = {"escape_token": self.escape, "skip_process_quotes": is_text, "env": known}
         largest = word.count("$") * max(map(len, known.values()), default=0)
         try:
-            if _PATTERN.search(word) or largest > _LARGEST_EXPANSION:
-                text = await _expand_apart(word, {**options, "skip_unset_env": False})
+            if _PATTERN.search(word) or largest > _MAX_EXPANSION_BYTES:
+                text = await _expand_in_subprocess(word, {**options, "skip_unset_env": False})
             else:
                 lexer = ShellLex(self.escape, False, False, is_text, known, skip_unset_env=False)
                 text = await asyncio.to_thread(lexer.process_word, word)
         except ValueError as error:
             raise BuildError(printable(str(error)[-300:])) from None
-        if len(text) >= (_LARGEST_EXPANSION if is_text else _LONGEST_WORD):
+        if len(text) >= (_MAX_EXPANSION_BYTES if is_text else _MAX_WORD_BYTES):
             raise BuildError(f"{word[:100]!r} expands to more than it can hold")
         return text
 
@@ -171,8 +176,9 @@ class Scope:
         return facts.get(re.sub("^(TARGET|BUILD)", "", name), "")
 
     async def resolve(self, step: Step, environment: Mapping[str, str]) -> Step | None:
-        """None if it leaves a guest nothing to do."""
-        known, words = {**self._arguments, **environment}, list(step.arguments)
+        """Return the step with its words expanded, or None if it leaves a guest nothing to do."""
+        known = {**self._arguments, **environment}
+        words = list(step.arguments)
         expanded = {
             "ARG": range(1, len(words)),
             "ENV": range(1, len(words), 2),
@@ -194,6 +200,8 @@ class Scope:
 
 @dataclass(frozen=True)
 class StepExecutor:
+    """The runner of steps in a build's guest."""
+
     machine: MicroVm
     uploads: copying.Uploads
     seconds: float
@@ -206,15 +214,16 @@ class StepExecutor:
         return word if step.is_literal else expand(word, self.machine.defaults.environment)
 
     async def perform(self, step: Step) -> None:
+        """Apply a step to the guest's disk, or to its defaults."""
         first = self._word(step, 0)
         if step.kind == "RUN":
             await self._run(
                 await shell_command(self.machine, step.argument(0), step.argument(1), self.seconds)
             )
         elif step.kind == "EXEC":
-            launch = await shell_command(self.machine, "", seconds=self.seconds)
-            variables = {**dict(step.variables), **launch.environment}
-            await self._run(replace(launch, arguments=step.arguments, environment=variables))
+            spec = await shell_command(self.machine, "", seconds=self.seconds)
+            variables = {**dict(step.variables), **spec.environment}
+            await self._run(replace(spec, arguments=step.arguments, environment=variables))
         elif step.kind in _COPIES:
             await self._copy(step)
         elif step.kind in ("ENV", "ARG"):
@@ -231,7 +240,8 @@ class StepExecutor:
             self._set(user=first)
 
     async def _copy(self, step: Step) -> None:
-        envd, owner = self.machine.envd, self._word(step, 2)
+        envd = self.machine.envd
+        owner = self._word(step, 2)
         if not step.is_literal:
             owner = owner or self.machine.defaults.user
         elif owner.isdecimal():
@@ -249,15 +259,16 @@ class StepExecutor:
             raise BuildError("its files have not been uploaded")
 
     async def _write(self, name: str, text: str, how: copying.Placing) -> None:
-        envd, path = self.machine.envd, how.destination
+        envd = self.machine.envd
+        path = how.destination
         path = posixpath.join(path, name) if await copying.is_directory(envd, path) else path
         mode = stat.S_IFREG | (0o644 if how.mode is None else how.mode)
 
-        async def pieces() -> AsyncIterator[files.Member | bytes]:
+        async def chunks() -> AsyncIterator[files.Member | bytes]:
             yield files.Member(path, mode, int(time.time()))
             yield text.encode()
 
-        await files.unpack(envd, how.owner or "0:0", pieces())
+        await files.unpack(envd, how.owner or "0:0", chunks())
 
     def _set(self, **changes: object) -> None:
         self.machine.defaults = self.machine.defaults.model_copy(update=changes)
@@ -269,11 +280,12 @@ class StepExecutor:
             return await files.home_of(self.machine.envd, defaults.user) + path[1:]
         return posixpath.join("/", path)
 
-    async def _run(self, launch: commands.CommandSpec) -> None:
+    async def _run(self, spec: commands.CommandSpec) -> None:
         # An image may name a directory that it lacks, and envd would then run this in "/".
         if self.machine.defaults.workdir != "~":
             await make_workdir(self.machine)
-        transcript = OutputLog(self.say)
-        async with commands.start(self.machine.envd, launch) as stream:
-            if (ending := await transcript.follow(stream)).wait_status:
-                raise BuildError(transcript.explain(f"it failed with {ending}"))
+        output_log = OutputLog(self.say)
+        async with commands.start(self.machine.envd, spec) as stream:
+            status = await output_log.follow(stream)
+            if status.wait_status:
+                raise BuildError(output_log.explain(f"it failed with {status}"))
