@@ -13,6 +13,7 @@ from typing import Self
 
 from agentenv.errors import HostError
 from agentenv.host import probes
+from agentenv.host.linux import os_errors_as
 
 log = logging.getLogger(__name__)
 
@@ -152,13 +153,11 @@ class Cgroups:
         groups = {controller: parents[each] / name for controller, each in hierarchies.items()}
         version = max((each.version for each in parents), default=0)
         record.write_text(json.dumps([version, groups], default=str))
-        try:
+        with os_errors_as(HostError, "make a cgroup"):
             for group in set(groups.values()):
                 group.mkdir(exist_ok=True)
                 if version == 2:
                     (group / "cgroup.subtree_control").write_text(_ENABLE_CONTROLLERS)
-        except OSError as error:
-            raise HostError(f"cannot make a cgroup: {error}") from error
         return cls(version, groups, record)
 
     @property

@@ -9,7 +9,7 @@ import shutil
 import signal
 import subprocess
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from agentenv.errors import HostError, VmmError
 from agentenv.host import confinement, probes, seccomp
 from agentenv.host.cgroups import Cgroups, Limits, own_memory_group
 from agentenv.host.confinement import BindMount
+from agentenv.host.linux import os_errors_as
 from agentenv.host.namespaces import NetworkNamespace
 from agentenv.host.processes import Process
 from agentenv.tasks import in_thread
@@ -48,14 +49,6 @@ class Program:
     stdin: str | None = None
     # Seccomp rules in addition to the jail's own.
     rules: tuple[seccomp.Rule, ...] = ()
-
-
-@contextlib.contextmanager
-def _as_host_errors(action: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise HostError(f"cannot {action}: {error}") from error
 
 
 class Jail:
@@ -95,7 +88,7 @@ class Jail:
             await self.spawn(program, confine)
         except HostError as error:
             raise VmmError(f"{error} (in its jail, which has no shell for a script)") from error
-        with _as_host_errors("put a VMM in its cgroup"):
+        with os_errors_as(HostError, "put a VMM in its cgroup"):
             await asyncio.to_thread(self._add_to_cgroup)
 
     def _add_to_cgroup(self) -> None:
@@ -106,14 +99,14 @@ class Jail:
 
     async def share(self, files: Mapping[str, BindMount]) -> None:
         """Give the running program more files."""
-        with _as_host_errors("give a VMM its files"):
+        with os_errors_as(HostError, "give a VMM its files"):
             await in_thread(
                 lambda: confinement.add_to_root(self.process.pid, files), dedicated_thread=True
             )
 
     async def limit(self, limits: Limits) -> None:
         """Set the limits of the program's cgroup."""
-        with _as_host_errors("limit a VMM"):
+        with os_errors_as(HostError, "limit a VMM"):
             await asyncio.to_thread(self._cgroups.limit, self.directory.name, limits)
 
     def was_killed_for_memory(self) -> bool:
@@ -126,7 +119,7 @@ class Jail:
 
     async def write(self, name: str, content: bytes) -> None:
         """Write one of the running program's files."""
-        with _as_host_errors("give a VMM a file"):
+        with os_errors_as(HostError, "give a VMM a file"):
             await asyncio.to_thread(self.path(name).write_bytes, content)
 
     def withdraw_if_device(self, name: str) -> None:
@@ -177,7 +170,7 @@ class Jailer:
     async def create(self) -> Jail:
         """Create an empty jail."""
         jail = self._jail(self._directory / secrets.token_hex(8))
-        with _as_host_errors("make a VMM's directory"):
+        with os_errors_as(HostError, "make a VMM's directory"):
             await in_thread(
                 lambda: jail.directory.mkdir(parents=True), undo=lambda _: jail.directory.rmdir()
             )

@@ -1,10 +1,13 @@
 """System calls that Python's `os` lacks."""
 
+import contextlib
 import ctypes
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
+
+from agentenv.errors import AenvError
 
 T = TypeVar("T")
 
@@ -27,6 +30,15 @@ def call(function: str, *arguments: int | bytes | None) -> int:
     if result < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     return result
+
+
+@contextlib.contextmanager
+def os_errors_as(kind: type[AenvError], action: str) -> Iterator[None]:
+    """Turn the body's OSError into an error that says "cannot `action`", with the cause."""
+    try:
+        yield
+    except OSError as error:
+        raise kind(f"cannot {action}: {error}") from error
 
 
 def trim_heap() -> None:

@@ -14,6 +14,7 @@ from typing import Self
 from agentenv import failpoints
 from agentenv.errors import HostError, VmmError
 from agentenv.host import probes
+from agentenv.host.linux import os_errors_as
 from agentenv.tasks import in_thread
 
 # Each process carries its directory in this environment variable. Unlike a pid file, that is
@@ -90,10 +91,8 @@ class Process:
             child.wait()
 
         with failpoints.step("process.start"):
-            try:
+            with os_errors_as(HostError, f"start {arguments[0]}"):
                 child = await in_thread(spawn, undo=undo, dedicated_thread=prepare is not None)
-            except OSError as error:
-                raise HostError(f"cannot start {arguments[0]}: {error}") from error
             return cls(child.pid, directory, child)
 
     @classmethod

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import re
-from collections.abc import AsyncIterator
 
 from agentenv.errors import BuildError, GuestError
 from agentenv.runtime.guest import files
@@ -15,16 +14,6 @@ _FIRST_UID = 1000
 _ROOT_ENTRIES = {"passwd": b"root:x:0:0:root:/root:/bin/sh\n", "group": b"root:x:0:\n"}
 
 
-async def _put(envd: EnvdClient, owner: str, member: Member, content: bytes = b"") -> None:
-    """Write one file or directory in the guest."""
-
-    async def chunks() -> AsyncIterator[Member | bytes]:
-        yield member
-        yield content
-
-    await files.unpack(envd, owner, chunks())
-
-
 async def _append(envd: EnvdClient, name: str, content: bytes | None, line: str) -> None:
     """Add a line to a file in /etc, whose present `content` is None if it is missing."""
     path, owner, mode = f"/etc/{name}", "root", 0o100644
@@ -32,7 +21,7 @@ async def _append(envd: EnvdClient, name: str, content: bytes | None, line: str)
         entry = await files.stat(envd, "root", path)
         owner, mode = f"{entry.owner}:{entry.group}", entry.target_mode
     lines = (content or _ROOT_ENTRIES.get(name, b"")).splitlines()
-    await _put(envd, owner, Member(path, mode, 0), b"\n".join([*lines, line.encode(), b""]))
+    await files.put(envd, owner, Member(path, mode, 0), b"\n".join([*lines, line.encode(), b""]))
 
 
 async def ensure_user(envd: EnvdClient, user: str) -> None:
@@ -66,8 +55,8 @@ async def ensure_user(envd: EnvdClient, user: str) -> None:
             await _append(envd, "group", found["group"], f"{name}:x:{gid}:")
         if found["shadow"] is not None:
             await _append(envd, "shadow", found["shadow"], f"{name}:!:::::::")
-        await _put(envd, "root", Member("/home", 0o40755, 0))
-        await _put(envd, name, Member(f"/home/{name}", 0o40755, 0))
+        await files.put(envd, "root", Member("/home", 0o40755, 0))
+        await files.put(envd, name, Member(f"/home/{name}", 0o40755, 0))
     if name == USER:
         rule = f"{name} ALL=(ALL:ALL) NOPASSWD: ALL\n".encode()
-        await _put(envd, "root", Member(f"/etc/sudoers.d/{name}", 0o100440, 0), rule)
+        await files.put(envd, "root", Member(f"/etc/sudoers.d/{name}", 0o100440, 0), rule)

@@ -17,9 +17,8 @@ from agentenv.tasks import KeyedExecutor
 from agentenv.templates.build_vm import clean_disk, derive_cached
 from agentenv.templates.dependencies.tools import Progress
 from agentenv.templates.oci import spec
-from agentenv.templates.oci.archives import Archive
+from agentenv.templates.oci.archives import Archive, Export
 from agentenv.templates.oci.converter import Converter
-from agentenv.templates.oci.export import Export
 from agentenv.templates.oci.logins import Login
 from agentenv.templates.oci.references import Reference
 from agentenv.templates.oci.registry import Registries

@@ -8,7 +8,7 @@ import re
 import stat
 import sys
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -263,12 +263,8 @@ class StepExecutor:
         path = how.destination
         path = posixpath.join(path, name) if await copying.is_directory(envd, path) else path
         mode = stat.S_IFREG | (0o644 if how.mode is None else how.mode)
-
-        async def chunks() -> AsyncIterator[files.Member | bytes]:
-            yield files.Member(path, mode, int(time.time()))
-            yield text.encode()
-
-        await files.unpack(envd, how.owner or "0:0", chunks())
+        member = files.Member(path, mode, int(time.time()))
+        await files.put(envd, how.owner or "0:0", member, text.encode())
 
     def _set(self, **changes: object) -> None:
         self.machine.defaults = self.machine.defaults.model_copy(update=changes)

@@ -155,11 +155,13 @@ async def run(envd: EnvdClient, spec: CommandSpec) -> tuple[ExitStatus, bytes]:
     """Run one of the server's own short commands, and return its status and both streams."""
     output = bytearray()
     async with start(envd, spec) as stream:
-        while isinstance(event := await stream.next(), Output):
+        event = await stream.next()
+        while isinstance(event, Output):
             output += event.data
             if len(output) > _MAX_OUTPUT_BYTES:
                 raise TooLarge(f"a short command printed over {_MAX_OUTPUT_BYTES >> 20} MiB")
             stream.acknowledge(stream.position)
+            event = await stream.next()
         stream.acknowledge(stream.position)
     return event, bytes(output)
 

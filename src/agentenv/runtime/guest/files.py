@@ -188,6 +188,16 @@ async def write(
         return take_entry(wire.Fields(await _upload(envd, channel, content)))
 
 
+async def put(envd: EnvdClient, owner: str, member: Member, content: bytes = b"") -> None:
+    """Write one small file, or make one directory, with this owner and mode."""
+
+    async def chunks() -> AsyncGenerator[Member | bytes]:
+        yield member
+        yield content
+
+    await unpack(envd, owner, chunks())
+
+
 async def unpack(envd: EnvdClient, owner: str, content: AsyncIterable[bytes | Member]) -> None:
     """Write many files, each a `Member` and then its content. Existing directories are kept."""
     async with envd.open(Request.UNPACK, owner) as channel:

@@ -17,6 +17,7 @@ from agentenv.background import Tasks
 from agentenv.config import NetworkSettings
 from agentenv.errors import HostError
 from agentenv.host import confinement, probes
+from agentenv.host.linux import os_errors_as
 from agentenv.host.namespaces import NetworkNamespace
 from agentenv.host.processes import Process
 from agentenv.runtime.network import links, nftables, rules
@@ -42,10 +43,8 @@ _RETRY_SECONDS = 2
 
 async def inside(namespace: NetworkNamespace, work: Callable[[], T]) -> T:
     """Run blocking work in a namespace, on another thread."""
-    try:
+    with os_errors_as(HostError, "set up a network"):
         return await asyncio.to_thread(namespace.run, work)
-    except OSError as error:
-        raise HostError(f"cannot set up a network: {error}") from error
 
 
 def _link_to(

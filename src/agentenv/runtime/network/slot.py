@@ -16,6 +16,7 @@ from typing import Self
 from agentenv.config import NetworkRateLimit
 from agentenv.errors import HostError, VmmError
 from agentenv.host.confinement import tap_group
+from agentenv.host.linux import os_errors_as
 from agentenv.host.namespaces import NetworkNamespace
 from agentenv.runtime.network import links, nftables
 from agentenv.tasks import in_thread
@@ -155,12 +156,10 @@ class NetworkSlot:
     @classmethod
     async def create(cls, limit: NetworkRateLimit) -> Self:
         """Create a slot, which has no way out yet."""
-        try:
+        with os_errors_as(HostError, "make a sandbox's network"):
             return cls(
                 await in_thread(lambda: _create_namespace(limit), undo=NetworkNamespace.close)
             )
-        except OSError as error:
-            raise HostError(f"cannot make a sandbox's network: {error}") from error
 
     @classmethod
     def of_process(cls, pid: int) -> Self:
@@ -172,10 +171,8 @@ class NetworkSlot:
 
     async def replace_taps(self) -> None:
         """Take the taps from whichever process has them. Connections go on over new ones."""
-        try:
+        with os_errors_as(HostError, "renew a sandbox's network"):
             await in_thread(lambda: self.namespace.run(_replace_taps))
-        except OSError as error:
-            raise HostError(f"cannot renew a sandbox's network: {error}") from error
 
     async def open_taps(self) -> list[io.FileIO]:
         """Open the taps, in the cards' order. If another process has them, they are replaced."""
@@ -189,10 +186,8 @@ class NetworkSlot:
             _replace_taps()
             return list(map(_open_tap, CARDS))
 
-        try:
+        with os_errors_as(HostError, "open a sandbox's network"):
             return await in_thread(lambda: self.namespace.run(open_all))
-        except OSError as error:
-            raise HostError(f"cannot open a sandbox's network: {error}") from error
 
     def socket(self) -> socket.socket:
         """Return a TCP socket that reaches the guest, and what the node's network lets through."""

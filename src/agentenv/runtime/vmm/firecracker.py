@@ -15,6 +15,7 @@ from agentenv.errors import VmmError
 from agentenv.host.confinement import SCRATCH, BindMount
 from agentenv.host.durable import allocated_ranges
 from agentenv.host.jail import Jail, Jailer, Program
+from agentenv.host.linux import os_errors_as
 from agentenv.runtime.network.slot import NetworkSlot, replace_taps_of
 from agentenv.runtime.vmm import firecracker_machine as requests
 from agentenv.runtime.vmm import hardware as parts
@@ -189,12 +190,10 @@ class FirecrackerVm:
     async def _save_regions(self, regions: list[Region]) -> None:
         """Keep the regions, also in a file for a server that adopts this VM."""
         self._regions = regions
-        try:
+        with os_errors_as(VmmError, "note where Firecracker's memory is"):
             await asyncio.to_thread(
                 (self.jail.directory / _REGIONS).write_text, json.dumps(regions)
             )
-        except OSError as error:
-            raise VmmError(f"cannot note where Firecracker's memory is: {error}") from error
 
     async def stop(self) -> None:
         """Stop the vCPUs."""
@@ -227,11 +226,11 @@ class FirecrackerVm:
         return await asyncio.to_thread(changed_pages, pid, parts.MEMORY, self._regions)
 
     def _read_diff(self) -> ExtentTable:
-        try:
-            with open(self.jail.path(_DIFF), "rb", buffering=0) as diff:
-                ranges = list(allocated_ranges(diff.fileno()))
-        except OSError as error:
-            raise VmmError(f"cannot read Firecracker's diff: {error}") from error
+        with (
+            os_errors_as(VmmError, "read Firecracker's diff"),
+            open(self.jail.path(_DIFF), "rb", buffering=0) as diff,
+        ):
+            ranges = list(allocated_ranges(diff.fileno()))
         starts = [start for start, _ in ranges]
         lengths = [end - start for start, end in ranges]
         return ExtentTable((str(self.jail.path(_DIFF)),), make_extents(starts, lengths, 0, starts))

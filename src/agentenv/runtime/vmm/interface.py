@@ -9,6 +9,7 @@ from typing import Protocol
 
 from agentenv.errors import VmmError
 from agentenv.host.jail import Jail
+from agentenv.host.linux import os_errors_as
 from agentenv.runtime.network.slot import NetworkSlot
 from agentenv.runtime.vmm.pagemap import Region
 from agentenv.storage.layers.extents import ExtentTable
@@ -125,10 +126,8 @@ async def read_state(path: Path) -> bytes:
         with open(path, "rb") as file:
             return file.read(_MAX_STATE_BYTES + 1)
 
-    try:
+    with os_errors_as(VmmError, "read the VMM's state"):
         state = await asyncio.to_thread(read)
-    except OSError as error:
-        raise VmmError(f"cannot read the VMM's state: {error}") from error
     if not 0 < len(state) <= _MAX_STATE_BYTES:
         raise VmmError("the VMM's state is empty, or impossibly large")
     return state

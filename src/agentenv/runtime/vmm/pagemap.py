@@ -1,15 +1,15 @@
 """Finds the pages that a process has changed in a private mapping of a file."""
 
-import contextlib
 import mmap
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from agentenv.errors import VmmError
+from agentenv.host.linux import os_errors_as
 from agentenv.storage.layers.extents import (
     ZERO,
     Extents,
@@ -31,18 +31,10 @@ class Region(NamedTuple):
     length: int
 
 
-@contextlib.contextmanager
-def _as_vmm_errors() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise VmmError(f"cannot read the VMM's page map: {error}") from error
-
-
 def mapped_regions(pid: int, name: str) -> list[Region]:
     """Find where a process has mapped the file of this name. It blocks."""
     regions = []
-    with _as_vmm_errors():
+    with os_errors_as(VmmError, "read the VMM's page map"):
         lines = Path(f"/proc/{pid}/maps").read_text(errors="replace").splitlines()
     for line in lines:
         if line.removesuffix(" (deleted)").endswith(f"/{name}"):
@@ -89,9 +81,13 @@ def changed_pages(pid: int, name: str, regions: Sequence[Region] | None = None) 
     memory.
     """
     mapped = mapped_regions(pid, name)
-    if not (regions := regions or mapped):
+    regions = regions or mapped
+    if not regions:
         raise VmmError("the VMM has no memory file mapped")
-    with _as_vmm_errors(), open(f"/proc/{pid}/pagemap", "rb", buffering=0) as pagemap:
+    with (
+        os_errors_as(VmmError, "read the VMM's page map"),
+        open(f"/proc/{pid}/pagemap", "rb", buffering=0) as pagemap,
+    ):
         runs = [no_extents(), *(_private_runs(pagemap.fileno(), region) for region in regions)]
     freed = ExtentTable((), _unmapped(mapped, regions[-1].offset + regions[-1].length))
     return stack([freed, ExtentTable((f"/proc/{pid}/mem",), np.concatenate(runs))])

@@ -55,7 +55,9 @@ class Tree:
 
     def __init__(self, db: Connection, volume_id: str, limit: int) -> None:
         self.freed: list[int] = []
-        self._db, self._volume_id, self._limit = db, volume_id, limit
+        self._db = db
+        self._volume_id = volume_id
+        self._limit = limit
 
     def _volume(self) -> Any:
         row = self._db.execute(select(volumes).filter_by(id=self._volume_id)).first()

@@ -1,18 +1,23 @@
-"""Images in archives: a tar of an OCI layout, or what `docker save` writes."""
+"""Reads and writes images in archives: a tar of an OCI layout, or what `docker save` writes."""
 
 import asyncio
 import contextlib
+import hashlib
+import json
 import posixpath
 import re
+import tarfile
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel, Field, RootModel
 
 from agentenv.errors import ImageError
+from agentenv.storage.snapshots.manifest import GuestDefaults
 from agentenv.templates.ext4 import streams
-from agentenv.templates.oci import spec
+from agentenv.templates.oci import spec, workers
 
 T = TypeVar("T")
 
@@ -135,7 +140,7 @@ class Archive:
         def verify_and_link() -> None:
             if layer.digest not in self._saved_layers:
                 verifier = spec.Verifier(layer)
-                for piece in read_chunks(self._blob(layer)):
+                for piece in _read_chunks(self._blob(layer)):
                     verifier.add(piece)
                 verifier.finish()
             path.hardlink_to(self._saved_layers.get(layer.digest) or self._blob(layer))
@@ -143,7 +148,64 @@ class Archive:
         await asyncio.to_thread(verify_and_link)
 
 
-def read_chunks(path: Path) -> Iterator[bytes]:
+def _read_chunks(path: Path) -> Iterator[bytes]:
     """Yield a file's content in chunks. It blocks."""
     with open(path, "rb") as file:
         yield from iter(lambda: file.read(_CHUNK_BYTES), b"")
+
+
+def _describe(kind: str, content: Path | bytes) -> dict[str, Any]:
+    if isinstance(content, bytes):
+        return {"mediaType": kind, "digest": spec.digest_of(content), "size": len(content)}
+    with open(content, "rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    return {"mediaType": kind, "digest": f"sha256:{digest}", "size": content.stat().st_size}
+
+
+def _json(document: object) -> bytes:
+    return json.dumps(document).encode()
+
+
+@dataclass(frozen=True)
+class Export:
+    """An image that is ready to be pushed or archived."""
+
+    # The configuration, then the layer, by digest.
+    blobs: dict[str, Path | bytes]
+    manifest: bytes
+
+    @classmethod
+    async def of(
+        cls, disk: Path, defaults: GuestDefaults, architecture: str, directory: Path
+    ) -> Self:
+        """Pack a disk into a layer in `directory`, and describe it."""
+        runtime = {
+            "User": defaults.user,
+            "Env": [f"{name}={value}" for name, value in defaults.environment.items()],
+            "WorkingDir": "" if defaults.workdir == "~" else defaults.workdir,
+        }
+        rootfs = {"type": "layers", "diff_ids": [await workers.pack(disk, directory / "layer")]}
+        config = _json(
+            {"os": "linux", "architecture": architecture, "config": runtime, "rootfs": rootfs}
+        )
+        layer = await asyncio.to_thread(_describe, spec.GZIP_LAYER, directory / "layer")
+        parts = {"config": _describe(spec.CONFIG, config), "layers": [layer]}
+        manifest = _json({"schemaVersion": 2, "mediaType": spec.MANIFEST, **parts})
+        return cls({spec.digest_of(config): config, layer["digest"]: directory / "layer"}, manifest)
+
+    def archive(self) -> Iterator[bytes]:
+        """Yield a tar of an OCI layout that `docker load` reads too. It blocks."""
+        blobs = self.blobs | {spec.digest_of(self.manifest): self.manifest}
+        members = {f"blobs/{digest.replace(':', '/')}": blob for digest, blob in blobs.items()}
+        config, layer, _ = members
+        entry = _describe(spec.MANIFEST, self.manifest) | {"annotations": {spec.NAME: "latest"}}
+        members["oci-layout"] = _json({"imageLayoutVersion": "1.0.0"})
+        members["index.json"] = _json({"schemaVersion": 2, "manifests": [entry]})
+        members["manifest.json"] = _json([{"Config": config, "RepoTags": [], "Layers": [layer]}])
+        for name, content in members.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content) if isinstance(content, bytes) else content.stat().st_size
+            yield member.tobuf()
+            yield from [content] if isinstance(content, bytes) else _read_chunks(content)
+            yield bytes(-member.size % tarfile.BLOCKSIZE)
+        yield bytes(2 * tarfile.BLOCKSIZE)
