@@ -1,4 +1,4 @@
-"""Every error that the product raises on purpose. `api.errors` maps them to E2B's statuses."""
+"""Every error that the product raises on purpose. `server.http.errors` gives their statuses."""
 
 import contextlib
 import errno
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 
 class AenvError(Exception):
-    """Its text names the cause and, where there is one, the fix."""
+    """An expected failure, whose text names the cause and, where there is one, the fix."""
 
 
 class ConfigError(AenvError):
@@ -76,7 +76,7 @@ class TooManyRequests(AenvError):
 
 
 class OverQuota(TooManyRequests):
-    """The key has as much as it may. Nothing has changed."""
+    """An API key has reached one of its quotas. Nothing has changed."""
 
 
 class Rewound(AenvError):
@@ -112,6 +112,7 @@ class StorageError(AenvError):
 
     @staticmethod
     def from_errno(code: int | None, message: str) -> "StorageError":
+        """Return StorageFull for an errno that means a full disk, and else a StorageError."""
         if code in (errno.ENOSPC, errno.EDQUOT):
             return StorageFull(f"the server's disk is full: {message}")
         return StorageError(message)
@@ -138,7 +139,7 @@ class GuestUnreachable(AenvError):
 
 
 class PortClosed(GuestUnreachable):
-    """The SDKs recognise the words "port is not open"."""
+    """Nothing listens on a guest's port. The SDKs recognise the words "port is not open"."""
 
     def __init__(self, port: int) -> None:
         super().__init__(f"the sandbox is running, but its port is not open: {port}")
@@ -157,7 +158,7 @@ class NoNode(AenvError):
 
 
 class NodeUnreachable(AenvError):
-    """Nothing was sent to it."""
+    """A node cannot be reached, and nothing was sent to it."""
 
     def __init__(self, node_id: str, message: str) -> None:
         super().__init__(f"{message} [fault: platform]")
@@ -172,7 +173,7 @@ class NodeConnectionLost(GuestUnreachable):
 
 
 class NodeError(AenvError):
-    """Another node's own error."""
+    """Another node answered with an error, whose status and text are passed on."""
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
@@ -188,7 +189,7 @@ class HookFailed(AenvError):
 
 
 class FileError(AenvError):
-    """`code` is an errno."""
+    """An operation on a guest's or a volume's file failed. `code` is an errno."""
 
     def __init__(self, code: int, message: str) -> None:
         super().__init__(message)
@@ -201,7 +202,7 @@ class GuestError(FileError):
 
 @contextlib.contextmanager
 def prefix_errors(subject: str) -> Iterator[None]:
-    """Begins the text of an error with what it happened to."""
+    """Begin the text of any AenvError from the body with what it happened to."""
     try:
         yield
     except AenvError as error:

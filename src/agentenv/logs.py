@@ -5,10 +5,8 @@ import json
 import logging
 import os
 import re
-from collections.abc import MutableMapping
 from contextvars import ContextVar
 from datetime import UTC, datetime
-from typing import Any
 
 from agentenv.errors import ConfigError
 
@@ -21,16 +19,8 @@ _LEVELS = "debug", "info", "warning", "error"
 _CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
 
-def with_request_id(message: MutableMapping[str, Any], key: str) -> MutableMapping[str, Any]:
-    """An ASGI message, which tells the client the ID if it is the one that has the headers."""
-    if message["type"] != "http.response.start":
-        return message
-    others = [pair for pair in message.get("headers", ()) if pair[0] != b"x-request-id"]
-    return {**message, "headers": [*others, (b"x-request-id", key.encode())]}
-
-
 def _fields(record: logging.LogRecord) -> dict[str, object]:
-    """More can be given as `extra={"fields": ...}`."""
+    """Return the current IDs, and whatever the caller gave as `extra={"fields": ...}`."""
     known = {"requestID": request_id.get(), "sandboxID": sandbox_id.get()}
     return {name: value for name, value in known.items() if value} | getattr(record, "fields", {})
 
@@ -39,8 +29,8 @@ def _escaped(text: str) -> str:
     return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
-class _Text(logging.Formatter):
-    """Only a traceback has more lines, and they are indented, so that none can be forged."""
+class _TextFormatter(logging.Formatter):
+    """A line for each record. A traceback's lines are indented, so that none can be forged."""
 
     def format(self, record: logging.LogRecord) -> str:
         fields = (f"{name}={value}" for name, value in _fields(record).items())
@@ -52,7 +42,9 @@ class _Text(logging.Formatter):
         return "\n  ".join(map(_escaped, lines))
 
 
-class _Json(logging.Formatter):
+class _JsonFormatter(logging.Formatter):
+    """A JSON object for each record."""
+
     def format(self, record: logging.LogRecord) -> str:
         line = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="microseconds"),
@@ -67,18 +59,20 @@ class _Json(logging.Formatter):
 
 
 def _choice(variable: str, allowed: tuple[str, ...], default: str) -> str:
-    if (value := os.environ.get(variable, "").strip().lower() or default) not in allowed:
+    value = os.environ.get(variable, "").strip().lower() or default
+    if value not in allowed:
         raise ConfigError(f"{variable} must be one of {', '.join(allowed)}, not {value!a}")
     return value
 
 
 def configure_logging() -> None:
+    """Send the log to stderr, as AENV_LOG_FORMAT and AENV_LOG_LEVEL say."""
     # A fault in native code would otherwise end the process without a word.
     faulthandler.enable(2)
     handler = logging.StreamHandler()
     is_json = _choice("AENV_LOG_FORMAT", _FORMATS, "text") == "json"
-    handler.setFormatter(_Json() if is_json else _Text())
+    handler.setFormatter(_JsonFormatter() if is_json else _TextFormatter())
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
     logging.getLogger("agentenv").setLevel(_choice("AENV_LOG_LEVEL", _LEVELS, "warning").upper())
-    # It logs the end of every VMM as a failure.
+    # This library logs the end of every VMM as a failure.
     logging.getLogger("qemu.qmp").setLevel(logging.CRITICAL)

@@ -28,7 +28,9 @@ STALLS = Counter(
 
 @contextlib.contextmanager
 def timing(operation: str) -> Iterator[None]:
-    began, outcome = time.monotonic(), "failed"
+    """Record how long the body takes, and whether it fails, under an operation's name."""
+    began = time.monotonic()
+    outcome = "failed"
     try:
         yield
         outcome = "ok"

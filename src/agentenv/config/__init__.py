@@ -1,4 +1,4 @@
-"""Every setting, with its default and its checks."""
+"""Every setting, with its default and its checks. docs/configuration.md explains each."""
 
 import logging
 import os
@@ -54,6 +54,8 @@ class _Section(BaseModel):
 
 
 class _RateLimit(_Section):
+    """A limit on each sandbox's bandwidth."""
+
     enabled: bool = False
     bandwidth_bytes_per_sec: Annotated[int, Field(ge=0, le=10**12)] = 0
 
@@ -65,23 +67,28 @@ class _RateLimit(_Section):
 
     @property
     def bytes_per_second(self) -> int:
-        """0 for no limit."""
+        """The limit in force, or 0 for none."""
         return self.bandwidth_bytes_per_sec if self.enabled else 0
 
 
 class DiskRateLimit(_RateLimit):
+    """A limit on each sandbox's disk bandwidth and operations."""
+
     iops: Annotated[int, Field(ge=0, le=10**9)] = 0
 
     @property
     def operations_per_second(self) -> int:
+        """The limit in force, or 0 for none."""
         return self.iops if self.enabled else 0
 
 
 class NetworkRateLimit(_RateLimit):
-    pass
+    """A limit on each sandbox's network bandwidth, each way."""
 
 
 class MachineSettings(_Section):
+    """The default size of a guest, its architecture and its rate limits."""
+
     vcpu_count: Annotated[int, Field(ge=1, le=MOST_VCPUS)] = 2
     mem_size_mib: Annotated[int, Field(ge=MIN_MEMORY_MIB)] = 512
     disk_size_mib: Annotated[int, Field(ge=1024, le=MAX_DISK_MIB)] = 16384
@@ -91,12 +98,16 @@ class MachineSettings(_Section):
 
 
 class VmmSettings(_Section):
+    """The choice of VMM, and the uids that VMMs run as."""
+
     driver: Literal["auto", "firecracker", "qemu"] = "auto"
     # systemd leaves the range from here unused.
     first_uid: Annotated[int, Field(ge=1, le=2**31 - 2**24)] = 0x7000_0000
 
 
 class FirecrackerSettings(_Section):
+    """Where Firecracker comes from, how it takes snapshots, and its CPU template."""
+
     binary_path: Path | None = None
     releases_url: str = "https://github.com/firecracker-microvm/firecracker/releases/download"
     snapshot_route: Literal["auto", "diff"] = "auto"
@@ -112,6 +123,8 @@ class FirecrackerSettings(_Section):
 
 
 class ResolverSettings(_Section):
+    """The registries that images may come from."""
+
     search_registries: Annotated[Words, Field(min_length=1)] = ("docker.io",)
     allowed_registries: Words | None = None
     insecure_registries: Words = ()
@@ -121,32 +134,38 @@ class ResolverSettings(_Section):
     @field_validator("mirrors")
     @classmethod
     def _check_mirrors(cls, mirrors: tuple[str, ...]) -> tuple[str, ...]:
-        if not all(re.fullmatch(r"[^=/]+=https?://[\w.:\[\]-]+(/\S*)?", each) for each in mirrors):
+        if not all(
+            re.fullmatch(r"[^=/]+=https?://[\w.:\[\]-]+(/\S*)?", entry) for entry in mirrors
+        ):
             raise ValueError("each must be REGISTRY=URL, such as docker.io=https://mirror.example")
         return mirrors
 
 
 class ImageSettings(_Section):
+    """How images are found and pulled."""
+
     resolver: ResolverSettings = ResolverSettings()
     docker_config_path: Path | None = None
     overlaybd: Literal["on_demand", "whole"] = "on_demand"
 
 
 class TemplateSettings(_Section):
+    """The limits of builds, and how long their cache is kept."""
+
     max_builds: Annotated[int, Field(ge=1)] = max(2, CPUS // 2)
     step_timeout_secs: Annotated[float, Field(gt=0)] = 3600
     ready_timeout_secs: Annotated[float, Field(gt=0)] = 600
     cache_days: Annotated[float, Field(ge=0, le=36500)] = 7
 
 
-def _opening(text: str) -> tuple[IPv4Network, int]:
+def _parse_range_and_port(text: str) -> tuple[IPv4Network, int]:
     place, _, port = text.partition(":")
     if port and not (port.isdecimal() and 0 < int(port) < 65536):
         raise ValueError(f"{text!r} has no valid port")
     return IPv4Network(place, strict=False), int(port or 0)
 
 
-def _each(check: Callable[[str], object]) -> AfterValidator:
+def _check_each(check: Callable[[str], object]) -> AfterValidator:
     def check_all(words: tuple[str, ...]) -> tuple[str, ...]:
         for word in words:
             check(word)
@@ -161,18 +180,22 @@ def _check_domain(text: str) -> None:
 
 
 class EgressSettings(_Section):
-    always_denied_cidrs: Annotated[Words, _each(lambda word: IPv4Network(word, False))] = ()
-    allowed_private: Annotated[Words, _each(_opening)] = ()
+    """The operator's exceptions to what guests may reach."""
+
+    always_denied_cidrs: Annotated[Words, _check_each(lambda word: IPv4Network(word, False))] = ()
+    allowed_private: Annotated[Words, _check_each(_parse_range_and_port)] = ()
 
     @property
     def opened(self) -> list[tuple[IPv4Network, int]]:
-        """Port 0 stands for all."""
-        return list(map(_opening, self.allowed_private))
+        """The ranges and ports of `allowed_private`. Port 0 stands for all ports."""
+        return list(map(_parse_range_and_port, self.allowed_private))
 
 
 class NetworkSettings(_Section):
+    """How guests reach the outside."""
+
     uplink: Literal["slirp4netns", "veth", "none"] = "slirp4netns"
-    dns_servers: Annotated[Words, _each(ip_address)] = ()
+    dns_servers: Annotated[Words, _check_each(ip_address)] = ()
     proxy_url: Annotated[
         str | None, Field(pattern=r"^http://(\S+@)?[\w.-]+(:\d{1,5})?/?$", repr=False)
     ] = None
@@ -182,10 +205,14 @@ class NetworkSettings(_Section):
 
 
 class ProxySettings(_Section):
-    domains: Annotated[Words, _each(_check_domain)] = ()
+    """The domains under which sandboxes' ports have hosts."""
+
+    domains: Annotated[Words, _check_each(_check_domain)] = ()
 
 
 class TlsSettings(_Section):
+    """The server's certificate, which is the operator's or comes from a local authority."""
+
     certificate_path: Path | None = None
     key_path: Path | None = None
     local_ca: bool = False
@@ -198,25 +225,34 @@ class TlsSettings(_Section):
 
     @property
     def is_on(self) -> bool:
+        """Whether the server speaks TLS."""
         return self.local_ca or bool(self.certificate_path)
 
 
 class ExtensionSettings(_Section):
+    """The operator's service that is told when sandboxes start and stop."""
+
     url: Annotated[str | None, Field(pattern=r"^https?://\S+$")] = None
     timeout_ms: Annotated[int, Field(ge=1)] = 5000
 
 
 class VolumeSettings(_Section):
+    """The size limit of each volume."""
+
     max_size_mib: Annotated[int, Field(ge=1, le=1 << 40)] = 102400
 
 
 class PoolSettings(_Section):
+    """How much is prepared ahead of need."""
+
     low_watermark: Annotated[int, Field(ge=0, le=1000)] = 2
     high_watermark: Annotated[int, Field(ge=0, le=10_000)] = min(64, 8 * CPUS)
     demand_secs: Annotated[float, Field(gt=0, le=10**6)] = 120
 
 
 class AdmissionSettings(_Section):
+    """When a node counts as full, and how long starts then wait."""
+
     memory_limit_mib: Annotated[int | None, Field(ge=512)] = None
     reserve_mib: Annotated[int | None, Field(ge=0)] = None
     memory_stall_percent: Annotated[float, Field(ge=0, le=100)] = 25
@@ -227,10 +263,14 @@ class AdmissionSettings(_Section):
 
 
 class BlockdSettings(_Section):
+    """How disks reach the VMMs."""
+
     transport: Literal["fuse", "ublk"] = "fuse"
 
 
 class QemuSettings(_Section):
+    """QEMU's program, accelerator and CPU model."""
+
     binary_path: Path | None = None
     accelerator: Literal["auto", "kvm", "tcg"] = "auto"
     cpu_model: str | None = None
@@ -246,18 +286,26 @@ class QemuSettings(_Section):
 
 
 class KernelSettings(_Section):
+    """The guests' kernel."""
+
     image_path: Path | None = None
 
 
 class DebianSettings(_Section):
+    """Where the base image's packages come from."""
+
     mirror: str | None = None
 
 
 class EnvdSettings(_Section):
+    """How long a guest's envd may take to accept a request."""
+
     init_timeout_secs: Annotated[float, Field(gt=0)] = 60
 
 
 class SandboxSettings(_Section):
+    """The seed of sandboxes' tokens, and the intervals of their upkeep."""
+
     access_token_hash_seed: Annotated[str | None, Field(min_length=1, repr=False)] = None
     metrics_interval_secs: Annotated[float, Field(ge=1)] = 60
     hibernate_after_secs: Annotated[float, Field(ge=0, le=10**9)] = 0
@@ -270,10 +318,14 @@ Secret = Annotated[str | None, Field(min_length=1, repr=False)]
 
 
 class PosixSettings(_Section):
+    """A repository in a directory."""
+
     snapshot_store: Path | None = None
 
 
 class OssSettings(_Section):
+    """A repository in an S3 bucket."""
+
     endpoint: Annotated[str | None, Field(pattern=r"^https?://[\w.:\[\]-]+/?$")] = None
     bucket: Annotated[str, Field(pattern=r"^[\w.-]*$")] = ""
     region: str | None = None
@@ -292,6 +344,8 @@ class OssSettings(_Section):
 
 
 class BackendSettings(_Section):
+    """The places where a repository can be."""
+
     posix_fs: PosixSettings = PosixSettings()
     oss: OssSettings = OssSettings()
 
@@ -305,13 +359,17 @@ def _check_socket(text: str) -> str:
 
 
 class PeerSettings(_Section):
+    """Fetching layers from other nodes."""
+
     enabled: bool = False
     listen_addr: Annotated[str, AfterValidator(_check_socket)] = "0.0.0.0:0"
-    advertise_addrs: Annotated[Words, _each(_check_socket)] = ()
+    advertise_addrs: Annotated[Words, _check_each(_check_socket)] = ()
     timeout_secs: Annotated[float, Field(gt=0)] = 2
 
 
 class SnapshotSettings(_Section):
+    """How snapshots are taken, published, cached and collected."""
+
     wait_for: Durability = "usable"
     repository_backend: Literal["posix_fs", "oss"] = "posix_fs"
     publish_delay_secs: Annotated[float, Field(ge=0, le=10**9)] = 5
@@ -342,12 +400,16 @@ Url = Annotated[str, AfterValidator(_check_url)]
 
 
 class ClusterSettings(_Section):
+    """How this node takes part in a cluster."""
+
     advertise_url: Url | None = None
     lease_secs: Annotated[float, Field(ge=3, le=3600)] = 30
     max_sandboxes: Annotated[int | None, Field(ge=0)] = None
 
 
 class Settings(_Section):
+    """All the settings of a node or a gateway."""
+
     home_path: Path
     runtime_path: Path
     deps_path: Path
@@ -403,24 +465,29 @@ class Settings(_Section):
         return self
 
     def listening_by_default_on(self, address: str) -> Self:
+        """Return these settings with another `api_addr`, unless the operator has set one."""
         is_given = "api_addr" in self.model_fields_set
         return self if is_given else self.model_copy(update={"api_addr": address})
 
     @property
     def snapshot_store(self) -> Path:
+        """The directory of a `posix_fs` repository."""
         return self.backend.posix_fs.snapshot_store or self.home_path / "snapshot-store"
 
     @property
     def max_upload_bytes(self) -> int:
+        """The limit on an upload, which must fit on a guest's disk."""
         return self.machine.disk_size_mib << 20
 
     @property
     def listen_address(self) -> tuple[str, int]:
+        """The host and the port of `api_addr`."""
         host, _, port = self.api_addr.rpartition(":")
         return host.strip("[]"), int(port)
 
 
 def setting_names(section: type[_Section] = Settings) -> list[str]:
+    """List the dotted name of every setting."""
     names = []
     for name, field in section.model_fields.items():
         if isinstance(field.default, _Section):

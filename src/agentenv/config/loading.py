@@ -27,17 +27,18 @@ _IGNORED = re.compile(
     r"|snapshot\.(local_cache_path|image_publish)"
     r"|cluster\.scheduler_\w+|node_identity|pool|ublk|p2p|observability)(\.|$)"
 )
-# The original's names for these.
+# The original AgentENV's names for some settings.
 _OTHER_KEYS = {"backend.oss.cache_max_size_gb": "snapshot.cache_max_size_gb"}
 _OTHER_VARIABLES = {"backend.posix_fs.snapshot_store": "AENV_SNAPSHOT_STORE"}
 
 
 def variable_for(name: str) -> str:
+    """Return the environment variable of a setting's dotted name."""
     return "API_ADDR" if name == "api_addr" else "AENV_" + name.upper().replace(".", "_")
 
 
 def default_home(environ: Mapping[str, str] = os.environ) -> str:
-    """The machine's, for whoever owns it or can write to it, and otherwise the user's own."""
+    """Return the machine's home if this user owns it or can write there, else the user's own."""
     usual = Path(DEFAULT_HOME)
     nearest = next(path for path in (usual, *usual.parents) if os.path.exists(path))
     if os.stat(nearest).st_uid == os.geteuid() or os.access(nearest, os.W_OK):
@@ -49,6 +50,7 @@ def default_home(environ: Mapping[str, str] = os.environ) -> str:
 
 
 def config_path(named: Path | None, environ: Mapping[str, str] = os.environ) -> Path | None:
+    """Return the settings file: the one named, else the variable's, else any in the home."""
     if path := named or environ.get("AENV_CONFIG_PATH"):
         return Path(path)
     usual = Path(environ.get("AENV_HOME_PATH") or default_home(environ), "config", "config.toml")
@@ -56,6 +58,7 @@ def config_path(named: Path | None, environ: Mapping[str, str] = os.environ) -> 
 
 
 def load_settings(path: Path | None = None, environ: Mapping[str, str] = os.environ) -> Settings:
+    """Read and check the settings. An error names the key or the variable at fault."""
     path = config_path(path, environ)
     values = _read_file(path) if path else {}
     origins = {name: f"{name} in {path}" for name in values}
@@ -95,7 +98,8 @@ def _read_file(path: Path) -> dict[str, Any]:
     known = setting_names()
     values = {}
     for name, value in _flatten(document):
-        if (name := _OTHER_KEYS.get(name, name)) in known:
+        name = _OTHER_KEYS.get(name, name)
+        if name in known:
             values[name] = value
         elif _IGNORED.match(name):
             log.warning("%s: %s does not apply to this server and is ignored", path, name)
@@ -114,7 +118,7 @@ def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 
 def _expand_paths(values: dict[str, Any], home: str) -> None:
-    """Makes paths absolute, and fills in `~`, `$AENV_HOME` and `$AENV_RUNTIME`."""
+    """Make paths absolute, and fill in `~`, `$AENV_HOME` and `$AENV_RUNTIME`."""
     defaults = {
         "home_path": home,
         "runtime_path": "$AENV_HOME/run",

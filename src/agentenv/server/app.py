@@ -1,4 +1,8 @@
-"""The front door: tells a sandbox's traffic from the control plane's, and checks keys on both."""
+"""A node's ASGI application, which authenticates each request and hands it to one of two planes.
+
+The data plane (`envd`) serves a sandbox's commands, files and ports. The control plane (`control`)
+serves everything else.
+"""
 
 import contextlib
 from collections import Counter
@@ -9,112 +13,80 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from agentenv import logs
-from agentenv.cluster import auth
+from agentenv.cluster.auth import HELLO
 from agentenv.errors import AenvError, TooManyRequests
-from agentenv.runtime.guest.client import EnvdClient
 from agentenv.runtime.guest.protocol import PORT
 from agentenv.server import clustered
-from agentenv.server.auth import OPEN, Authenticator, is_upload, with_json_body
-from agentenv.server.control.app import control_app
+from agentenv.server.auth import PUBLIC_PATHS, Authenticator
+from agentenv.server.control.app import control_app, is_upload, with_json_body
 from agentenv.server.credentials import Signature
 from agentenv.server.envd import process, traffic
-from agentenv.server.envd.request import SandboxRequest
+from agentenv.server.envd.call import Call
+from agentenv.server.envd.ports import PortForward
+from agentenv.server.envd.traffic import Target
 from agentenv.server.http.errors import error_response
-from agentenv.server.monitoring import RequestLog
+from agentenv.server.http.monitoring import RequestLog, health_response
 from agentenv.server.node import Node
-from agentenv.server.routing import Target
 from agentenv.storage.catalog import owners
 
 MAX_OPEN_REQUESTS = 512
 
 
-def _operation(method: str, target: Target) -> str:
-    if target.port != PORT:
-        return "port"
-    route = traffic.ROUTES.get((method, target.path.decode(errors="replace")))
-    return f"sandbox_{route.handle.__name__}" if route else "sandbox_other"
-
-
 class App:
+    """The ASGI application of a node."""
+
     def __init__(self, node: Node, authenticator: Authenticator, domain: str) -> None:
-        self._node, self._authenticator, self._credentials = (
-            node,
-            authenticator,
-            authenticator.credentials,
-        )
+        self._node = node
+        self._authenticator = authenticator
+        self._credentials = authenticator.credentials
         self._control = control_app(node, authenticator.credentials, authenticator.keys, domain)
-        self._open: Counter[str] = Counter()
+        self._open_requests: Counter[str] = Counter()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Answer one request."""
         request = Request(scope, receive)
-        with contextlib.suppress(ClientDisconnect), contextlib.ExitStack() as stack:
-            exchange, outcome = await self.admit(request, stack)
-            if isinstance(outcome, tuple):
-                outcome = await traffic.answer(request, *outcome)
-            await exchange.answered_by(outcome)(scope, receive, send)
-
-    async def admit(
-        self, request: Request, stack: contextlib.ExitStack
-    ) -> tuple[RequestLog, ASGIApp | tuple[SandboxRequest, EnvdClient]]:
-        """The answer, or what `traffic` needs to give one. `stack` lasts as long as the request."""
         owners.current.set(owners.OPERATOR)
         owners.allowance.set(None)
-        exchange = stack.enter_context(contextlib.closing(RequestLog(request)))
-        outcome = await self._admit(request, exchange, stack)
-        if self._node.cluster and not isinstance(outcome, tuple):
-            outcome = clustered.sign_redirects(outcome, self._node.cluster, exchange.id)
-        return exchange, outcome
+        with contextlib.suppress(ClientDisconnect), contextlib.ExitStack() as stack:
+            request_log = stack.enter_context(contextlib.closing(RequestLog(request)))
+            try:
+                clustered.note_gateway(request, self._node.cluster)
+                if target := await self._authenticator.target_of(request):
+                    logs.sandbox_id.set(target.sandbox_id)
+                    request_log.operation = traffic.operation_name(request.method, target)
+                    response = await self._sandbox_response(request, target, stack)
+                else:
+                    response = self._signed(await self._control_response(request))
+            except AenvError as error:
+                response = self._signed(error_response(error))
+            await response(scope, receive, request_log.observing(send))
 
-    async def _admit(
-        self, request: Request, exchange: RequestLog, stack: contextlib.ExitStack
-    ) -> ASGIApp | tuple[SandboxRequest, EnvdClient]:
-        try:
-            clustered.note_gateway(request, self._node.cluster)
-            if target := await self._authenticator.target_of(request):
-                logs.sandbox_id.set(target.sandbox_id)
-                exchange.operation = _operation(request.method, target)
-                stack.enter_context(self._counted(target.sandbox_id))
-                await self._turn_away_if_moving(target.sandbox_id)
-                return await self._admit_to_sandbox(request, target, stack)
-            return await self._answer_for_control(request)
-        except AenvError as error:
-            return error_response(error)
+    async def _control_response(self, request: Request) -> ASGIApp:
+        path, agent = request.scope["path"], self._node.cluster
+        if path == "/health":
+            return health_response()
+        if agent and path == HELLO:
+            return clustered.hello_response(request, agent)
+        await self._authenticator.identify(request)
+        owner = owners.current.get()
+        if agent and owner != owners.OPERATOR and request.method in ("POST", "PUT"):
+            owners.allowance.set(await agent.allowance(owner))
+        await self._redirect_if_migrating(logs.sandbox_id.get())
+        response: ASGIApp = self._control
+        if not is_upload(request):
+            response = await with_json_body(response, request)
+        if agent and path not in PUBLIC_PATHS:
+            response = clustered.replicate_before_reply(response, agent)
+        return response
 
-    @contextlib.contextmanager
-    def _counted(self, sandbox_id: str) -> Iterator[None]:
-        if self._open[sandbox_id] >= MAX_OPEN_REQUESTS:
-            raise TooManyRequests(f"a sandbox can have {MAX_OPEN_REQUESTS} requests open at once")
-        self._open[sandbox_id] += 1
-        try:
-            yield
-        finally:
-            self._open[sandbox_id] -= 1
-            if not self._open[sandbox_id]:
-                del self._open[sandbox_id]
-
-    async def _authorize(self, request: Request, target: Target) -> None:
-        sandbox_id, sandboxes, keys = target.sandbox_id, self._node.sandboxes, self._credentials
-        token = request.headers.get("x-access-token")
-        if target.port == PORT and token:
-            return keys.check_access_token(sandbox_id, token)
-        instance = sandboxes.find_instance(sandbox_id)
-        options = (instance.sandbox if instance else await sandboxes.get(sandbox_id)).spec.options
-        if target.port != PORT:
-            if not options.ingress.is_public:
-                keys.check_traffic_token(
-                    sandbox_id, request.headers.get("e2b-traffic-access-token")
-                )
-        elif target.path == b"/files" and (signature := Signature.of(request)):
-            keys.signer(signature, [sandbox_id])
-        elif options.is_secure:
-            keys.check_access_token(sandbox_id, None)
-        return None
-
-    async def _admit_to_sandbox(
+    async def _sandbox_response(
         self, request: Request, target: Target, stack: contextlib.ExitStack
-    ) -> ASGIApp | tuple[SandboxRequest, EnvdClient]:
+    ) -> ASGIApp:
+        """Check the token, wake the sandbox, and call into it. `stack` ends with the request."""
         sandbox_id, sandboxes = target.sandbox_id, self._node.sandboxes
-        route = (request.method, target.path.decode()) if target.port == PORT else None
+        stack.enter_context(self._counting_request(sandbox_id))
+        await self._redirect_if_migrating(sandbox_id)
+        route = target.envd_route(request.method)
         try:
             if route == ("GET", "/health"):
                 await sandboxes.instance(sandbox_id)
@@ -122,54 +94,74 @@ class App:
             await self._authorize(request, target)
             instance = await sandboxes.instance(sandbox_id, auto_resume=True)
             stack.enter_context(instance.serving_request())
-            machine, stalled = instance.machine, instance.machine.envd.stall
+            machine = instance.machine
+            earlier_stall = machine.envd.stall
             await sandboxes.wake(instance)
+            await machine.envd.wait_for_handshake()
+            if not route:
+                secrets = await self._authenticator.secrets_in(request, sandbox_id)
+                return PortForward(
+                    instance.sandbox, machine.envd, target.port, target.path, secrets
+                )
             environment = instance.sandbox.environment
             if route == process.START:
                 environment = await machine.environment() | environment
-            secrets = () if route else await self._secrets_in(request, sandbox_id)
-            await machine.envd.wait_for_handshake()
+        except Exception as error:
+            return self._signed(traffic.refusal(error, target))
+        try:
+            call = Call(
+                request=request,
+                route=traffic.find_route(*route),
+                sandbox=instance.sandbox,
+                envd=machine.envd,
+                default_user=machine.defaults.user,
+                workdir=machine.defaults.workdir,
+                environment=environment,
+                earlier_stall=earlier_stall,
+            )
+            return await call.route.handle(call)
+        except ClientDisconnect:
+            raise
         except Exception as error:
             return traffic.refusal(error, target)
-        visit = SandboxRequest(
-            sandbox_id=sandbox_id,
-            port=target.port,
-            path=target.path,
-            options=instance.sandbox.spec.options,
-            user=machine.defaults.user,
-            workdir=machine.defaults.workdir,
-            environment=environment,
-            secrets=secrets,
-            request_id=logs.request_id.get(),
-            stall=machine.envd.stall - stalled,
-        )
-        return visit, machine.envd
 
-    async def _secrets_in(self, request: Request, sandbox_id: str) -> tuple[bytes, ...]:
-        keys = await self._authenticator.keys.found_in(
-            b" ".join(value for _, value in request.headers.raw)
-        )
-        return *self._credentials.secrets(sandbox_id), *keys
+    async def _authorize(self, request: Request, target: Target) -> None:
+        """Raise unless the request has whatever token or signature its sandbox asks for."""
+        sandbox_id, sandboxes = target.sandbox_id, self._node.sandboxes
+        token = request.headers.get("x-access-token")
+        if target.port == PORT and token:
+            self._credentials.check_access_token(sandbox_id, token)
+            return
+        instance = sandboxes.find_instance(sandbox_id)
+        options = (instance.sandbox if instance else await sandboxes.get(sandbox_id)).spec.options
+        if target.port != PORT:
+            if not options.ingress.is_public:
+                token = request.headers.get("e2b-traffic-access-token")
+                self._credentials.check_traffic_token(sandbox_id, token)
+            return
+        signature = Signature.of(request) if target.path == b"/files" else None
+        if signature:
+            self._credentials.find_signer(signature, [sandbox_id])
+        elif options.is_secure:
+            self._credentials.check_access_token(sandbox_id, None)
 
-    async def _answer_for_control(self, request: Request) -> ASGIApp:
-        path, agent = request.scope["path"], self._node.cluster
-        if path == "/health":
-            return Response(status_code=204)
-        if agent and path == auth.HELLO:
-            return clustered.greeting(request, agent)
-        await self._authenticator.identify(request)
-        if agent and (owner := owners.current.get()) and request.method in ("POST", "PUT"):
-            owners.allowance.set(await agent.allowance(owner))
-        await self._turn_away_if_moving(logs.sandbox_id.get())
-        answer = (
-            self._control if is_upload(request) else await with_json_body(self._control, request)
-        )
-        return (
-            clustered.replicate_before_reply(answer, agent)
-            if agent and path not in OPEN
-            else answer
-        )
+    @contextlib.contextmanager
+    def _counting_request(self, sandbox_id: str) -> Iterator[None]:
+        if self._open_requests[sandbox_id] >= MAX_OPEN_REQUESTS:
+            raise TooManyRequests(f"a sandbox can have {MAX_OPEN_REQUESTS} requests open at once")
+        self._open_requests[sandbox_id] += 1
+        try:
+            yield
+        finally:
+            self._open_requests[sandbox_id] -= 1
+            if not self._open_requests[sandbox_id]:
+                del self._open_requests[sandbox_id]
 
-    async def _turn_away_if_moving(self, sandbox_id: str) -> None:
+    async def _redirect_if_migrating(self, sandbox_id: str) -> None:
         if self._node.cluster and clustered.gateway.get():
             await self._node.cluster.migrator.redirect_if_migrating(sandbox_id)
+
+    def _signed(self, response: ASGIApp) -> ASGIApp:
+        """Let a gateway trust a redirect. Only for requests that have not reached a guest."""
+        agent = self._node.cluster
+        return clustered.sign_redirects(response, agent) if agent else response

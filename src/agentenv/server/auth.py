@@ -1,95 +1,89 @@
-"""Whose a request is, and which sandbox it is for. A node and a gateway decide that alike."""
+"""Finds whose a request is, and which sandbox it is for. A node and a gateway do that alike."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
 
-from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
-from starlette.types import ASGIApp, Receive, Scope, Send
 
-from agentenv.errors import TooLarge, Unauthorized, UnknownAccessToken
+from agentenv.errors import Unauthorized, UnknownAccessToken
 from agentenv.runtime.guest.protocol import PORT
-from agentenv.server import routing
 from agentenv.server.control.keys import Keys
 from agentenv.server.credentials import Credentials, Signature
 from agentenv.server.envd import traffic
-from agentenv.server.http.bodies import read_whole, replaying
-from agentenv.server.routing import Target
+from agentenv.server.envd.traffic import Target
 from agentenv.storage.catalog import owners
 
-LARGEST_CONTROL_BODY = 1 << 20
-OPEN = ("/health", "/openapi.json", "/metrics")
-# These carry tokens of their own.
-_KEYLESS = ("/uploads/", "/volumecontent/")
-_REMEMBERED_TOKENS = 10_000
-
-
-def is_upload(request: Request) -> bool:
-    path: str = request.scope["path"]
-    is_its_path = path.startswith(("/uploads/", "/images/")) or path.endswith("/file")
-    return request.method == "PUT" and is_its_path
-
-
-async def control_body(request: Request) -> bytes:
-    if int(request.headers.get("content-length", 0)) > LARGEST_CONTROL_BODY:
-        raise TooLarge(f"the request's body is over the limit of {LARGEST_CONTROL_BODY} bytes")
-    return await read_whole(request.stream(), LARGEST_CONTROL_BODY)
-
-
-async def with_json_body(app: ASGIApp, request: Request) -> ASGIApp:
-    body = await control_body(request)
-
-    async def forward(scope: Scope, receive: Receive, send: Send) -> None:
-        # Every body here is JSON, whatever curl calls it.
-        MutableHeaders(scope=scope)["content-type"] = "application/json"
-        await app(scope, replaying(body, receive), send)
-
-    return forward
+PUBLIC_PATHS = ("/health", "/openapi.json", "/metrics")
+# Requests under these paths carry tokens of their own, which their routes check.
+_TOKEN_PATHS = ("/uploads/", "/volumecontent/")
+_MAX_CACHED_TOKENS = 10_000
 
 
 class Authenticator:
+    """The checker of API keys, and the finder of each request's sandbox."""
+
     def __init__(
         self, credentials: Credentials, keys: Keys, sandbox_ids: Callable[[], Awaitable[list[str]]]
     ) -> None:
-        self.credentials, self.keys, self._sandbox_ids = credentials, keys, sandbox_ids
-        self._owners: dict[str, str] = {}
+        self.credentials = credentials
+        self.keys = keys
+        self._sandbox_ids = sandbox_ids
+        self._sandbox_by_token: dict[str, str] = {}
 
-    async def _owner_of(self, token: str) -> str:
-        if token not in self._owners:
+    async def _sandbox_with(self, token: str) -> str:
+        """Find the sandbox that an access token belongs to, by trying every sandbox's.
+
+        A token is an HMAC of the ID, and cannot be reversed. One that held the ID would differ from
+        the tokens that clients already have, and an index would store secrets and still not serve
+        signed URLs, which hash the token with a path. So the search runs in a thread, and its hits
+        are cached.
+        """
+        if token not in self._sandbox_by_token:
             candidates = await self._sandbox_ids()
-            if not (owner := await asyncio.to_thread(self.credentials.owner, token, candidates)):
+            found = await asyncio.to_thread(self.credentials.find_sandbox, token, candidates)
+            if not found:
                 raise UnknownAccessToken(
                     "the sandbox was not found: none here has this X-Access-Token"
                 )
-            if len(self._owners) >= _REMEMBERED_TOKENS:
-                del self._owners[next(iter(self._owners))]
-            self._owners[token] = owner
-        return self._owners[token]
+            if len(self._sandbox_by_token) >= _MAX_CACHED_TOKENS:
+                del self._sandbox_by_token[next(iter(self._sandbox_by_token))]
+            self._sandbox_by_token[token] = found
+        return self._sandbox_by_token[token]
 
     async def target_of(self, request: Request) -> Target | None:
-        """A signed URL under the server's own address names no sandbox. Nor do the requests of old
-        SDKs after a connect, which have only its token."""
-        if target := routing.target_of(request):
+        """Return the sandbox and port that a request is for, or None for the control plane.
+
+        Most requests name their sandbox. A signed URL under the server's own address does not, and
+        nor do old SDKs after a connect, which send only the token.
+        """
+        if target := traffic.named_target(request):
             return target
         path, token = request.scope["path"], request.headers.get("x-access-token")
         if token and (path == "/health" or (request.method, path) in traffic.ROUTES):
-            return Target(await self._owner_of(token), PORT, path.encode())
+            return Target(await self._sandbox_with(token), PORT, path.encode())
         if path != "/files":
             return None
-        if not (signature := Signature.of(request)):
+        signature = Signature.of(request)
+        if not signature:
             raise Unauthorized("/files needs a signature, or a sandbox's host or headers")
         candidates = await self._sandbox_ids()
-        signer = await asyncio.to_thread(self.credentials.signer, signature, candidates)
+        signer = await asyncio.to_thread(self.credentials.find_signer, signature, candidates)
         return Target(signer, PORT, b"/files")
 
     async def identify(self, request: Request) -> None:
-        """For the control plane. What follows is done as the key's owner."""
+        """Check a control request's API key, and act as its owner from here on."""
         path, key = request.scope["path"], request.headers.get("x-api-key")
-        if path in OPEN or path.startswith(_KEYLESS):
+        if path in PUBLIC_PATHS or path.startswith(_TOKEN_PATHS):
             return
         try:
             self.credentials.check_api_key(key)
         except Unauthorized:
-            if not key or not (owner := await self.keys.owner_of(key)):
+            owner = await self.keys.owner_of(key or "")
+            if not owner:
                 raise
             owners.current.set(owner)
+
+    async def secrets_in(self, request: Request, sandbox_id: str) -> tuple[bytes, ...]:
+        """List the keys and tokens that a sandbox's guest must not find in this request."""
+        keys = await self.keys.found_in(b" ".join(value for _, value in request.headers.raw))
+        return *self.credentials.secrets(sandbox_id), *keys

@@ -1,4 +1,4 @@
-"""What a node's front door does only in a cluster."""
+"""What a node's application does only in a cluster."""
 
 from contextvars import ContextVar
 from typing import NamedTuple
@@ -7,6 +7,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from agentenv import logs
 from agentenv.cluster import auth
 from agentenv.cluster.agent import ClusterAgent
 from agentenv.errors import AenvError, Unauthorized, prefix_errors
@@ -16,17 +17,18 @@ MISDIRECTED = 421
 
 
 class Gateway(NamedTuple):
-    """As its clients know it."""
+    """The URL and the sandbox domain by which clients know a gateway."""
 
     url: str
     domain: str
 
 
-# The one that this request has come through.
+# The gateway that the current request has come through, if any.
 gateway: ContextVar[Gateway | None] = ContextVar("gateway", default=None)
 
 
 def note_gateway(request: Request, agent: ClusterAgent | None) -> None:
+    """Check the pass of a request that claims to be a gateway's, and set `gateway`."""
     gateway.set(None)
     if given := request.headers.get(auth.PASS):
         if not agent:
@@ -36,19 +38,24 @@ def note_gateway(request: Request, agent: ClusterAgent | None) -> None:
             gateway.set(Gateway(request.headers.get(auth.ORIGIN, ""), domain))
 
 
-def greeting(request: Request, agent: ClusterAgent) -> Response:
+def hello_response(request: Request, agent: ClusterAgent) -> Response:
+    """Prove to a gateway or another node that this is the node that it has dialled."""
     proof = agent.peers.trust.proof(agent.id, request.headers.get(auth.NONCE, ""))
     return Response(status_code=204, headers={auth.PROOF: proof})
 
 
-def sign_redirects(app: ASGIApp, agent: ClusterAgent, request_id: str) -> ASGIApp:
-    """A gateway sends a request again after a 421, but only after one that is no guest's."""
+def sign_redirects(app: ASGIApp, agent: ClusterAgent) -> ASGIApp:
+    """Add this node's proof to a 421 response.
+
+    A gateway sends a request again after a 421, but must not do so after a guest's.
+    """
 
     async def answer(scope: Scope, receive: Receive, send: Send) -> None:
         async def sending(message: Message) -> None:
             if message.get("status") == MISDIRECTED:
-                proof = auth.PROOF.encode(), agent.peers.trust.proof(agent.id, request_id).encode()
-                message = {**message, "headers": [*message["headers"], proof]}
+                proof = agent.peers.trust.proof(agent.id, logs.request_id.get())
+                header = auth.PROOF.encode(), proof.encode()
+                message = {**message, "headers": [*message["headers"], header]}
             await send(message)
 
         await app(scope, receive, sending)
@@ -57,7 +64,7 @@ def sign_redirects(app: ASGIApp, agent: ClusterAgent, request_id: str) -> ASGIAp
 
 
 def replicate_before_reply(app: ASGIApp, agent: ClusterAgent) -> ASGIApp:
-    """No success is reported before the cluster knows of it, so any gateway can act on it."""
+    """Hold back a success until the cluster knows of it, so that any gateway can act on it."""
 
     async def answer(scope: Scope, receive: Receive, send: Send) -> None:
         is_replaced = False
@@ -69,7 +76,8 @@ def replicate_before_reply(app: ASGIApp, agent: ClusterAgent) -> ASGIApp:
                     with prefix_errors("it is done on its node, but the cluster does not know yet"):
                         await agent.outbox.flush()
                 except AenvError as error:
-                    is_replaced, refusal = True, error_response(error)
+                    is_replaced = True
+                    refusal = error_response(error)
                     refusal.headers["Should-Retry"] = "false"
                     await refusal(scope, receive, send)
             if not is_replaced:

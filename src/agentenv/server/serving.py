@@ -1,31 +1,30 @@
 """Serves a node over HTTP until it is told to stop."""
 
 import asyncio
-import contextlib
-import gc
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 from urllib.parse import urlsplit
 
 from agentenv.cluster.nodes import NodeState
 from agentenv.config import Settings
-from agentenv.errors import AenvError, HostError
+from agentenv.errors import HostError
 from agentenv.runtime import records
 from agentenv.server.app import App
 from agentenv.server.auth import Authenticator
 from agentenv.server.control.keys import Keys
-from agentenv.server.control.reports import describe_node
+from agentenv.server.control.nodes import describe_node
 from agentenv.server.credentials import Credentials
 from agentenv.server.http import tls
-from agentenv.server.http.server import BACKLOG, HttpServer
+from agentenv.server.http.connection import BACKLOG, HttpServer
 from agentenv.server.node import Node
+from agentenv.tasks import logging_failure
 
 
 def bind(settings: Settings) -> socket.socket:
-    """Early, so that a taken port is reported before any slow step."""
+    """Open the listening socket. Call this early, so that a taken port is reported at once."""
     host, port = settings.listen_address
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
@@ -43,32 +42,38 @@ def bind(settings: Settings) -> socket.socket:
 
 @dataclass(frozen=True)
 class Endpoint:
-    """How clients reach the server."""
+    """The socket, URL, domain and certificate by which clients reach a server."""
 
     listener: socket.socket
     url: str
-    # Under which each port of each sandbox has a host. It has the port, if that is not the usual.
+    # Each port of each sandbox has a host under this domain. It ends in any unusual port.
     domain: str
     certificate: Path | None
     key: Path | None
 
     @classmethod
     def of(cls, settings: Settings, listener: socket.socket) -> Self:
+        """Work out the endpoint of a bound socket, issuing a certificate if one is wanted."""
         host, port = listener.getsockname()[:2]
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-        domains, scheme = settings.sandbox_proxy.domains, "https" if settings.tls.is_on else "http"
-        name = f"api.{domains[0]}" if domains else f"[{host}]" if ":" in host else host
+        domains = settings.sandbox_proxy.domains
+        scheme = "https" if settings.tls.is_on else "http"
+        address = f"[{host}]" if ":" in host else host
+        name = f"api.{domains[0]}" if domains else address
         url = urlsplit(settings.public_url or f"{scheme}://{name}:{port}")
-        # Unlike an address, this name can have others under it.
+        # Unlike a loopback address, "localhost" can have names under it.
         usual = "localhost" if url.hostname in ("127.0.0.1", "::1") else url.hostname or host
         domain = domains[0] if domains else usual
         hosts = [host, url.hostname or host, "localhost", *domains]
-        hosts += [f"*.{each}" for each in domains or [usual]]
+        hosts += [f"*.{parent}" for parent in domains or [usual]]
         shown = "" if url.port in (None, 443 if url.scheme == "https" else 80) else f":{url.port}"
-        return cls(listener, url.geturl(), domain + shown, *tls.files(settings, hosts))
+        return cls(
+            listener, url.geturl(), domain + shown, *tls.certificate_and_key(settings, hosts)
+        )
 
 
 def sdk_environment(settings: Settings, url: str, credentials: Credentials) -> dict[str, str]:
+    """Return the variables that point the E2B SDKs at this server."""
     variables = dict.fromkeys(("E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL"), url)
     if settings.tls.local_ca:
         authority = str(tls.authority_path(settings))
@@ -76,41 +81,36 @@ def sdk_environment(settings: Settings, url: str, credentials: Credentials) -> d
     return {**variables, "E2B_API_KEY": credentials.api_key}
 
 
+async def _report(node: Node) -> dict[str, Any]:
+    return dict(await describe_node(node))
+
+
 async def serve(
-    node: Node,
-    front: Endpoint,
-    stop: asyncio.Event,
-    announce: Callable[[dict[str, str]], None],
+    node: Node, front: Endpoint, stop: asyncio.Event, announce: Callable[[dict[str, str]], None]
 ) -> None:
-    settings, agent, local = node.settings, node.cluster, node.store.database
+    """Serve a node until `stop` is set. Once it is ready, `announce` gets the SDKs' variables."""
+    settings, agent, catalog = node.settings, node.cluster, node.store.database
     if agent:
         credentials = await Credentials.of_cluster(settings, agent.database)
     else:
         credentials = Credentials.load(settings)
-    keys = Keys(agent.database if agent else local)
-    app = App(node, Authenticator(credentials, keys, lambda: local.run(records.ids)), front.domain)
-
-    async def pause_all() -> None:
-        """While HTTP still runs, so that open streams are told why they end. A failure is met
-        again, and reported, when the node closes."""
-        with contextlib.suppress(AenvError):
-            await (node.sandboxes.close() if node.restart.is_set() else node.sandboxes.pause_all())
-
-    async def wait() -> None:
-        # What has been made so far stays, and would only lengthen every collection.
-        gc.freeze()
+    keys = Keys(agent.database if agent else catalog)
+    authenticator = Authenticator(credentials, keys, lambda: catalog.run(records.ids))
+    server = HttpServer.of(App(node, authenticator, front.domain), front.certificate, front.key)
+    async with server.running(front.listener):
         if agent:
             authority = tls.authority_path(settings).read_text() if settings.tls.local_ca else None
-            await agent.serve(authority, lambda: describe_node(node))
-        announce(sdk_environment(node.settings, front.url, credentials))
+            await agent.serve(authority, lambda: _report(node))
+        announce(sdk_environment(settings, front.url, credentials))
         await stop.wait()
         if agent:
-            with contextlib.suppress(AenvError):
+            with logging_failure("telling the cluster that this node stops"):
                 await agent.set_state(NodeState.DRAINING)
-
-    server = HttpServer.of(app, front.certificate, front.key)
-    async with asyncio.TaskGroup() as tasks:
-        tasks.create_task(server.serve([front.listener]))
-        await wait()
         server.should_exit = True
-        await pause_all()
+        # This is done while HTTP still runs, so that open streams are told why they end. If it
+        # fails, closing the node tries again and raises.
+        with logging_failure("stopping the sandboxes"):
+            if node.restart.is_set():
+                await node.sandboxes.close()
+            else:
+                await node.sandboxes.pause_all()

@@ -1,34 +1,56 @@
-"""E2B's control plane, put together."""
+"""The control plane's FastAPI application: its routers, its errors and its request bodies."""
 
 from importlib.metadata import version
 
-from fastapi import Depends, FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from agentenv.errors import AenvError
-from agentenv.runtime import endings
-from agentenv.server.control import sandboxes
-from agentenv.server.control.draining import draining_routes
-from agentenv.server.control.images import image_routes
-from agentenv.server.control.inspection import inspection_routes
-from agentenv.server.control.keys import Keys, key_routes
-from agentenv.server.control.lists import OwnLists, list_routes
-from agentenv.server.control.reports import report_routes
-from agentenv.server.control.repository import repository_routes
-from agentenv.server.control.snapshots import snapshot_routes
-from agentenv.server.control.templates import build_routes, catalog_routes
-from agentenv.server.control.tree import tree_routes
-from agentenv.server.control.volumes import content_routes, volume_routes
+from agentenv.errors import AenvError, TooLarge
+from agentenv.server.control import (
+    builds,
+    inspection,
+    keys,
+    lists,
+    nodes,
+    repository,
+    sandboxes,
+    snapshots,
+    templates,
+    tree,
+    volumes,
+)
+from agentenv.server.control.dependencies import OWN_SANDBOX_ONLY, ClientAccess
 from agentenv.server.credentials import Credentials
-from agentenv.server.http.errors import error_response, invalid_input, plain_response
-from agentenv.server.monitoring import metrics_routes
+from agentenv.server.http.bodies import read_whole, replaying
+from agentenv.server.http.errors import ErrorBody, error_response, invalid_input, plain_response
 from agentenv.server.node import Node
-from agentenv.storage.catalog import owners
+
+MAX_CONTROL_BODY_BYTES = 1 << 20
 
 
-def new_app() -> FastAPI:
+async def _on_error(request: Request, error: Exception) -> Response:
+    match error:
+        case ClientDisconnect():
+            return plain_response(400, "the request's body is cut short")
+        case RequestValidationError():
+            return error_response(invalid_input(error.errors()))
+        case HTTPException(status_code=404 | 405) if request.url.path.startswith("/secrets"):
+            return plain_response(501, "secrets are not supported by this server; use envVars")
+        case HTTPException(status_code=404 | 405):
+            # Not 404, which the SDKs would take for a missing sandbox.
+            route = f"{request.method} {request.url.path[:200]}"
+            return plain_response(501, f"{route} is not supported by this server")
+        case HTTPException():
+            return plain_response(error.status_code, error.detail)
+    return error_response(error)
+
+
+def new_app(*routers: APIRouter) -> FastAPI:
+    """Make an application of these routers, which answers every error in E2B's shape."""
     app = FastAPI(
         title="AgentENV",
         version=version("agentenv"),
@@ -36,68 +58,52 @@ def new_app() -> FastAPI:
         docs_url=None,
         redoc_url=None,
         redirect_slashes=False,
+        responses={"default": {"model": ErrorBody, "description": "An error"}},
     )
-
-    @app.exception_handler(Exception)
-    @app.exception_handler(AenvError)
-    async def on_error(_: Request, error: Exception) -> Response:
-        return error_response(error)
-
-    @app.exception_handler(ClientDisconnect)
-    async def on_disconnect(_: Request, error: ClientDisconnect) -> Response:
-        return plain_response(400, "the request's body is cut short")
-
-    @app.exception_handler(RequestValidationError)
-    async def on_invalid(_: Request, error: RequestValidationError) -> Response:
-        return error_response(invalid_input(error.errors()))
-
-    @app.exception_handler(HTTPException)
-    async def on_no_route(request: Request, error: HTTPException) -> Response:
-        if error.status_code not in (404, 405):
-            return plain_response(error.status_code, error.detail)
-        if request.url.path.startswith("/secrets"):
-            return plain_response(501, "secrets are not supported by this server; use envVars")
-        # Not 404, which the SDKs would take for a missing sandbox.
-        route = f"{request.method} {request.url.path[:200]}"
-        return plain_response(501, f"{route} is not supported by this server")
-
+    for kind in (Exception, AenvError, ClientDisconnect, RequestValidationError, HTTPException):
+        app.add_exception_handler(kind, _on_error)
+    for router in routers:
+        app.include_router(router)
     return app
 
 
-def control_app(node: Node, credentials: Credentials, keys: Keys, domain: str) -> FastAPI:
-    async def require_own_sandbox(request: Request) -> None:
-        """Another owner's is no different from one that never was."""
-        sandbox_id = request.path_params.get("sandbox_id")
-        if sandbox_id and owners.current.get() != owners.OPERATOR:
-            instance = node.sandboxes.find_instance(sandbox_id)
-            if not instance:
-                await node.sandboxes.ending_of(sandbox_id)
-            elif not owners.may_see(instance.sandbox.spec.owner):
-                raise endings.unknown(sandbox_id)
-
-    app, views = new_app(), sandboxes.Views(credentials, domain)
-    has_domain = node.settings.sandbox_proxy.domains
-    # The first has a path that the third would take for a sandbox's ID.
-    for router in (
-        report_routes(node),
-        sandboxes.starting_routes(node, views),
-        sandboxes.finding_routes(node, views),
-        sandboxes.changing_routes(node),
-        list_routes(OwnLists(node.store.database)),
-        draining_routes(node),
-        inspection_routes(node),
-        tree_routes(node),
-        key_routes(keys),
-        metrics_routes(node),
-        snapshot_routes(node),
-        repository_routes(node),
-        build_routes(node, credentials),
-        catalog_routes(node),
-        image_routes(node),
-        volume_routes(
-            node.runtime.volumes, credentials, lambda: views.domain if has_domain else None
-        ),
-        content_routes(node.runtime.volumes, credentials),
-    ):
-        app.include_router(router, dependencies=[Depends(require_own_sandbox)])
+def control_app(node: Node, credentials: Credentials, api_keys: keys.Keys, domain: str) -> FastAPI:
+    """Make the control plane of a node."""
+    app = new_app(lists.router)
+    # The first route that matches counts. `inspection` has /sandboxes/metrics, which `sandboxes`
+    # would take for an ID, and `templates` takes all that `builds` leaves under /templates.
+    for module in (inspection, sandboxes, snapshots, tree, builds, templates, volumes):
+        app.include_router(module.router, dependencies=OWN_SANDBOX_ONLY)
+    for router in (volumes.content_router, nodes.router, keys.router, repository.router):
+        app.include_router(router)
+    app.state.node = node
+    app.state.access = ClientAccess(credentials, domain)
+    app.state.keys = api_keys
+    app.state.lists = lists.Lists(node.store.database)
     return app
+
+
+def is_upload(request: Request) -> bool:
+    """Tell whether a control request's body is a stream of any size, and not JSON."""
+    path: str = request.scope["path"]
+    takes_uploads = path.startswith(("/uploads/", "/images/")) or path.endswith("/file")
+    return request.method == "PUT" and takes_uploads
+
+
+async def control_body(request: Request) -> bytes:
+    """Read a control request's JSON body, within the limit."""
+    if int(request.headers.get("content-length", 0)) > MAX_CONTROL_BODY_BYTES:
+        raise TooLarge(f"the request's body is over the limit of {MAX_CONTROL_BODY_BYTES} bytes")
+    return await read_whole(request.stream(), MAX_CONTROL_BODY_BYTES)
+
+
+async def with_json_body(app: ASGIApp, request: Request) -> ASGIApp:
+    """Read a request's body, and return `app` with that body presented as JSON."""
+    body = await control_body(request)
+
+    async def forward(scope: Scope, receive: Receive, send: Send) -> None:
+        # Every body here is JSON, whatever curl calls it.
+        MutableHeaders(scope=scope)["content-type"] = "application/json"
+        await app(scope, replaying(body, receive), send)
+
+    return forward

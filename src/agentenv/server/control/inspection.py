@@ -1,50 +1,170 @@
-"""What a sandbox is doing, what it has done, and why it ended."""
+"""The routes that tell what a sandbox is doing, what it has done, and why it ended."""
 
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
-from typing import Any
+from typing import Annotated, Literal
 
-from fastapi import APIRouter, Response
-from starlette.responses import JSONResponse
+from fastapi import APIRouter, Query
+from typing_extensions import TypedDict
 
-from agentenv.errors import AenvError, Conflict, GuestUnreachable, NotRunning, Unhealthy
-from agentenv.runtime.endings import EndedSandbox, Fault
+from agentenv.errors import Conflict, GuestUnreachable, NotRunning, Unhealthy
+from agentenv.runtime.endings import EndedSandbox, Fault, Reason
 from agentenv.runtime.guest import commands
 from agentenv.runtime.guest.history import CommandFinished, CommandStarted
 from agentenv.runtime.guest.processes import list_processes
 from agentenv.runtime.telemetry import journal
-from agentenv.server.control.serialization import rfc3339
+from agentenv.runtime.telemetry.observer import Sample
+from agentenv.server.control.dependencies import ThisNode
+from agentenv.server.control.serialization import Repeated, rfc3339, split_commas
 from agentenv.server.node import Node
+from agentenv.storage.catalog import owners
+from agentenv.tasks import gather_all, logging_failure
 
-_LISTING_SECONDS, _CHECK_SECONDS = 45, 5
+router = APIRouter()
+
+_PROCESS_LIST_SECONDS = 45
+_COMMAND_LIST_SECONDS = 5
+
+Count = Annotated[int, Query(ge=0, le=10_000)]
 
 
-def describe_ending(ended: EndedSandbox) -> dict[str, Any]:
-    return {"sandboxID": ended.sandbox_id, **vars(ended.ending), "endedAt": rfc3339(ended.time)}
+class EndingInfo(TypedDict):
+    """Why a sandbox ended, and whose fault that was."""
+
+    sandboxID: str
+    reason: Reason
+    fault: Fault | None
+    message: str
+    endedAt: str
 
 
-def _command(
+class CommandInfo(TypedDict):
+    """A command that a client has started. Only a timeout has a `fault`."""
+
+    pid: int
+    command: list[str]
+    user: str
+    startedAt: str
+    endedAt: str | None
+    status: Literal["running", "exited", "signalled", "timed_out", "unknown"]
+    exitCode: int | None
+    stalledSeconds: float
+    fault: Fault | None
+
+
+class ProcessInfo(TypedDict):
+    """A process in a guest."""
+
+    pid: int
+    ppid: int
+    state: str
+    command: str
+    cpuSeconds: float
+    rssBytes: int
+
+
+class MetricSample(TypedDict):
+    """A guest's use of its CPUs, memory and disk at one time. Sizes are in bytes."""
+
+    timestamp: str
+    timestampUnix: int
+    cpuCount: int
+    cpuUsedPct: float
+    memUsed: int
+    memTotal: int
+    memCache: int
+    diskUsed: int
+    diskTotal: int
+
+
+class LatestMetrics(TypedDict):
+    """The latest sample of each running sandbox that was asked for, by its ID."""
+
+    sandboxes: dict[str, MetricSample]
+
+
+class LogLine(TypedDict):
+    """An event of a sandbox's log, in E2B's older form."""
+
+    timestamp: str
+    line: str
+
+
+class LogEntry(TypedDict):
+    """An event of a sandbox's life, or a line of its console."""
+
+    timestamp: str
+    message: str
+    level: str
+    fields: dict[str, str]
+
+
+class LogsV1(TypedDict):
+    """A sandbox's log, in both forms."""
+
+    logs: list[LogLine]
+    logEntries: list[LogEntry]
+
+
+class Logs(TypedDict):
+    """A part of a sandbox's log."""
+
+    logs: list[LogEntry]
+
+
+class Refusal(TypedDict):
+    """A destination that a sandbox was kept from, and how many times."""
+
+    destination: str
+    count: int
+
+
+def describe_ending(ended: EndedSandbox) -> EndingInfo:
+    """Describe how a sandbox ended."""
+    return {
+        "sandboxID": ended.sandbox_id,
+        "reason": ended.ending.reason,
+        "fault": ended.ending.fault,
+        "message": ended.ending.message,
+        "endedAt": rfc3339(ended.time),
+    }
+
+
+@router.get("/sandboxes/{sandbox_id}/ending")
+async def ending(node: ThisNode, sandbox_id: str) -> EndingInfo:
+    """Tell why a sandbox ended."""
+    if ended := await node.sandboxes.ending_of(sandbox_id):
+        return describe_ending(ended)
+    raise Conflict(f"sandbox {sandbox_id} has not ended")
+
+
+def _describe_command(
     start: CommandStarted, finish: CommandFinished | None, is_alive: bool
-) -> dict[str, Any]:
-    described = {
+) -> CommandInfo:
+    info: CommandInfo = {
         "pid": start.pid,
         "command": start.arguments,
         "user": start.user,
         "startedAt": rfc3339(start.time),
-        "endedAt": finish and rfc3339(finish.time),
-        "status": finish.status if finish else "running" if is_alive else "unknown",
-        "exitCode": finish and finish.exit_code,
-        "stalledSeconds": round(finish.stalled_seconds, 3) if finish else 0,
+        "endedAt": None,
+        "status": "running" if is_alive else "unknown",
+        "exitCode": None,
+        "stalledSeconds": 0,
         "fault": None,
     }
-    if finish and finish.status == "timed_out":
-        described["fault"] = Fault.PLATFORM if finish.was_starved else Fault.WORKLOAD
-    return described
+    if finish:
+        info["endedAt"] = rfc3339(finish.time)
+        info["status"] = finish.status
+        info["exitCode"] = finish.exit_code
+        info["stalledSeconds"] = round(finish.stalled_seconds, 3)
+        if finish.status == "timed_out":
+            info["fault"] = Fault.PLATFORM if finish.was_starved else Fault.WORKLOAD
+    return info
 
 
 @contextlib.asynccontextmanager
-async def _answering(sandbox_id: str, seconds: float) -> AsyncIterator[None]:
+async def _asking_guest(sandbox_id: str, seconds: float) -> AsyncIterator[None]:
     try:
         async with asyncio.timeout(seconds):
             yield
@@ -52,70 +172,171 @@ async def _answering(sandbox_id: str, seconds: float) -> AsyncIterator[None]:
         raise Unhealthy(f"sandbox {sandbox_id} does not answer; see its logs") from None
 
 
-def inspection_routes(node: Node) -> APIRouter:
-    router, sandboxes, run = APIRouter(), node.sandboxes, node.store.database.run
+async def _live_pids(node: Node, sandbox_id: str) -> set[int] | None:
+    """Return the pids of a sandbox's running commands, or None if its guest cannot be asked."""
+    instance = node.sandboxes.find_instance(sandbox_id)
+    if not instance:
+        try:
+            await node.sandboxes.get(sandbox_id)
+        except NotRunning:
+            return set()
+    elif not instance.is_hibernating:
+        with logging_failure("asking the guest for its commands"):
+            async with _asking_guest(sandbox_id, _COMMAND_LIST_SECONDS):
+                return {pid for pid, _ in await commands.list_commands(instance.machine.envd)}
+    return None
 
-    @router.get("/sandboxes/{sandbox_id}/ending")
-    async def ending(sandbox_id: str) -> Response:
-        if ended := await sandboxes.ending_of(sandbox_id):
-            return JSONResponse(describe_ending(ended))
-        raise Conflict(f"sandbox {sandbox_id} has not ended")
 
-    async def alive_in(sandbox_id: str) -> set[int] | None:
-        """The pids of its commands, or None if its guest cannot be asked."""
-        if instance := sandboxes.find_instance(sandbox_id):
-            with contextlib.suppress(AenvError):
-                async with _answering(sandbox_id, _CHECK_SECONDS):
-                    if not instance.is_hibernating:
-                        return {
-                            pid for pid, _ in await commands.list_commands(instance.machine.envd)
-                        }
-            return None
-        with contextlib.suppress(NotRunning):
-            await sandboxes.get(sandbox_id)
-            return None
-        return set()
+async def _read_commands(
+    node: Node, sandbox_id: str
+) -> list[tuple[CommandStarted, CommandFinished | None]]:
+    if instance := node.sandboxes.find_instance(sandbox_id):
+        await instance.observer.record_commands()
+    return await node.store.database.run(journal.read_commands, sandbox_id)
 
-    @router.get("/sandboxes/{sandbox_id}/commands")
-    async def list_commands(sandbox_id: str) -> Response:
-        async def read() -> list[tuple[CommandStarted, CommandFinished | None]]:
-            if instance := sandboxes.find_instance(sandbox_id):
-                await instance.observer.record_commands()
-            return await run(journal.read_commands, sandbox_id)
 
-        if not (earlier := await read()):
-            await sandboxes.ending_of(sandbox_id)
-        if all(finish for _, finish in earlier):
-            return JSONResponse([_command(*each, False) for each in earlier])
-        alive, known = await alive_in(sandbox_id), [start for start, _ in earlier]
-        latest = {start.pid: start for start in known}
+@router.get("/sandboxes/{sandbox_id}/commands")
+async def list_commands(node: ThisNode, sandbox_id: str) -> list[CommandInfo]:
+    """List the latest commands that clients have started in a sandbox, even one that has ended."""
+    history = await _read_commands(node, sandbox_id)
+    if not history:
+        # This raises if there never was such a sandbox.
+        await node.sandboxes.ending_of(sandbox_id)
+    if all(finish for _, finish in history):
+        return [_describe_command(start, finish, False) for start, finish in history]
+    pids = await _live_pids(node, sandbox_id)
+    known = [start for start, _ in history]
+    # A pid can be used again, and is then the latest command's.
+    latest = {start.pid: start for start in known}
+    described = []
+    # The history is read again, for commands that began or ended while the guest was asked.
+    for start, finish in await _read_commands(node, sandbox_id):
+        is_listed = pids is None or start.pid in pids
+        is_alive = start not in known or (is_listed and latest[start.pid] == start)
+        described.append(_describe_command(start, finish, is_alive))
+    return described
 
-        def is_alive(start: CommandStarted) -> bool:
-            is_listed = alive is None or start.pid in alive
-            return start not in known or (is_listed and latest[start.pid] == start)
 
-        # Again, for those that have ended since.
-        return JSONResponse([_command(*each, is_alive(each[0])) for each in await read()])
+@router.get("/sandboxes/{sandbox_id}/processes")
+async def processes(node: ThisNode, sandbox_id: str) -> list[ProcessInfo]:
+    """List the processes in a sandbox, waking it if it hibernates."""
+    instance = await node.sandboxes.instance(sandbox_id)
+    with instance.serving_request():
+        await node.sandboxes.wake(instance)
+        async with _asking_guest(sandbox_id, _PROCESS_LIST_SECONDS):
+            found = await list_processes(instance.machine.envd)
+    return [
+        {
+            "pid": process.pid,
+            "ppid": process.parent,
+            "state": process.state,
+            "command": process.command,
+            "cpuSeconds": process.cpu_seconds,
+            "rssBytes": process.resident_bytes,
+        }
+        for process in found
+    ]
 
-    @router.get("/sandboxes/{sandbox_id}/processes")
-    async def processes(sandbox_id: str) -> Response:
-        instance = await sandboxes.instance(sandbox_id)
-        with instance.serving_request():
-            await sandboxes.wake(instance)
-            async with _answering(sandbox_id, _LISTING_SECONDS):
-                found = await list_processes(instance.machine.envd)
-        return JSONResponse(
-            [
-                {
-                    "pid": each.pid,
-                    "ppid": each.parent,
-                    "state": each.state,
-                    "command": each.command,
-                    "cpuSeconds": each.cpu_seconds,
-                    "rssBytes": each.resident_bytes,
-                }
-                for each in found
-            ]
-        )
 
-    return router
+def _describe_sample(sample: Sample, vcpus: int) -> MetricSample:
+    usage = sample.usage
+    return {
+        "timestamp": rfc3339(sample.time),
+        "timestampUnix": sample.time // 10**6,
+        "cpuCount": vcpus,
+        "cpuUsedPct": round(sample.cpu_percent, 2),
+        "memUsed": usage.memory_total - usage.memory_available,
+        "memTotal": usage.memory_total,
+        "memCache": usage.memory_cached,
+        "diskUsed": usage.disk_total - usage.disk_available,
+        "diskTotal": usage.disk_total,
+    }
+
+
+async def _measure(node: Node, sandbox_id: str) -> list[MetricSample]:
+    """Take a sample of a running sandbox, and return all that it has."""
+    instance = node.sandboxes.find_instance(sandbox_id)
+    if not instance or not owners.may_see(instance.sandbox.spec.owner):
+        return []
+    await instance.observer.sample()
+    vcpus = instance.sandbox.spec.vcpus
+    return [_describe_sample(sample, vcpus) for sample in instance.observer.samples]
+
+
+@router.get("/sandboxes/metrics")
+async def latest_metrics(node: ThisNode, sandbox_ids: Repeated = None) -> LatestMetrics:
+    """Measure several sandboxes. Those that are not running are left out."""
+    ids = split_commas(sandbox_ids)
+    found = zip(ids, await gather_all(*(_measure(node, key) for key in ids)), strict=True)
+    return {"sandboxes": {sandbox_id: samples[-1] for sandbox_id, samples in found if samples}}
+
+
+@router.get("/sandboxes/{sandbox_id}/metrics")
+async def metrics(
+    node: ThisNode, sandbox_id: str, start: int = 0, end: int = 2**62
+) -> list[MetricSample]:
+    """Measure a sandbox, and list its samples between two Unix times in seconds."""
+    await node.sandboxes.get(sandbox_id)
+    samples = await _measure(node, sandbox_id)
+    return [sample for sample in samples if start <= sample["timestampUnix"] <= end]
+
+
+def _describe_event(event: journal.Event) -> LogEntry:
+    return {
+        "timestamp": rfc3339(event.time),
+        "message": event.text,
+        "level": "info",
+        "fields": {"source": event.source},
+    }
+
+
+async def _read_events(node: Node, sandbox_id: str) -> list[journal.Event]:
+    """Bring a sandbox's log up to date, and read it. The log outlasts the sandbox."""
+    if instance := node.sandboxes.find_instance(sandbox_id):
+        await instance.observer.record()
+    events = await node.store.database.run(journal.read, sandbox_id)
+    if not events:
+        await node.sandboxes.get(sandbox_id)
+    return events
+
+
+@router.get("/sandboxes/{sandbox_id}/logs")
+async def logs(node: ThisNode, sandbox_id: str, start: int = 0, limit: Count = 1000) -> LogsV1:
+    """Read a sandbox's log from a Unix time in milliseconds."""
+    events = [event for event in await _read_events(node, sandbox_id) if event.time >= start * 1000]
+    return {
+        "logs": [
+            {"timestamp": rfc3339(event.time), "line": event.text} for event in events[:limit]
+        ],
+        "logEntries": list(map(_describe_event, events[:limit])),
+    }
+
+
+@router.get("/v2/sandboxes/{sandbox_id}/logs")
+async def paged_logs(
+    node: ThisNode,
+    sandbox_id: str,
+    cursor: int | None = None,
+    limit: Count = 1000,
+    direction: Literal["forward", "backward"] = "forward",
+    level: Literal["debug", "info", "warn", "error"] = "debug",
+    search: str = "",
+) -> Logs:
+    """Search a sandbox's log, either way from a Unix time in milliseconds."""
+    step = 1 if direction == "forward" else -1
+    events = [
+        event
+        for event in (await _read_events(node, sandbox_id))[::step]
+        if (cursor is None or (event.time // 1000 - cursor) * step >= 0) and search in event.text
+    ]
+    # Every event has the level "info".
+    shown = events[:limit] if level in ("debug", "info") else []
+    return {"logs": list(map(_describe_event, shown))}
+
+
+@router.get("/sandboxes/{sandbox_id}/network/refusals")
+async def refusals(node: ThisNode, sandbox_id: str) -> list[Refusal]:
+    """List the destinations that a sandbox's network policy has refused."""
+    await _read_events(node, sandbox_id)
+    found = await node.store.database.run(journal.refusals_of, sandbox_id)
+    return [{"destination": destination, "count": count} for destination, count in found]

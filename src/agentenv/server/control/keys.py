@@ -1,17 +1,18 @@
-"""The keys that the operator hands out, each with its quotas."""
+"""The API keys that the operator hands out, each with its quotas."""
 
 import hashlib
 import re
 import secrets
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, Response
+from fastapi import APIRouter, Depends, Request
 from pydantic import Field
-from sqlalchemy import Connection, Row, bindparam, delete, insert, select, update
-from starlette.responses import JSONResponse
+from sqlalchemy import Connection, Delete, Row, Update, bindparam, delete, insert, select, update
+from typing_extensions import TypedDict
 
 from agentenv.cluster import catalog, ownership
-from agentenv.errors import Conflict, Forbidden, NotFound
+from agentenv.errors import Conflict, NotFound
+from agentenv.server.control.dependencies import OPERATOR_ONLY
 from agentenv.server.control.serialization import rfc3339
 from agentenv.server.http.bodies import StrictBody
 from agentenv.storage.catalog import owners
@@ -20,6 +21,8 @@ from agentenv.storage.catalog.owners import Quota
 from agentenv.storage.catalog.schema import api_keys, now
 from agentenv.storage.catalog.shared import SharedDatabase
 
+router = APIRouter(prefix="/api-keys", dependencies=OPERATOR_ONLY)
+
 _KEY = re.compile(rb"e2b_[0-9a-f]{48}")
 _OWNER = select(api_keys.c.name).filter_by(digest=bindparam("digest"))
 
@@ -27,6 +30,8 @@ Limit = Annotated[int | None, Field(ge=0, le=10**12)]
 
 
 class Quotas(StrictBody):
+    """The most that a key may have of each thing. Null is no limit."""
+
     running_sandboxes: Limit = None
     sandboxes: Limit = None
     vcpus: Limit = None
@@ -36,16 +41,26 @@ class Quotas(StrictBody):
 
 
 class NewKey(StrictBody):
+    """A request for a new API key."""
+
     name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.@-]{0,63}$")]
     quotas: Quotas = Quotas()
 
 
-async def require_operator() -> None:
-    if owners.current.get() != owners.OPERATOR:
-        raise Forbidden("only the operator's key, which `aenv serve` prints, may do this")
+class KeyInfo(TypedDict):
+    """An API key, with its limit and its use of each quota."""
+
+    id: str
+    name: str
+    quotas: dict[Quota, int | None]
+    usage: dict[Quota, int]
+    createdAt: str
 
 
-FOR_THE_OPERATOR = [Depends(require_operator)]
+class CreatedKey(KeyInfo):
+    """A new API key. This is the only time that the key itself is shown."""
+
+    key: str
 
 
 def _digest(key: bytes) -> str:
@@ -53,12 +68,12 @@ def _digest(key: bytes) -> str:
 
 
 class Keys:
-    """The catalog has only their digests."""
+    """The API keys of a node or of a cluster. The catalog holds only their digests."""
 
     def __init__(self, database: Database | SharedDatabase) -> None:
         self._database = database
 
-    def _describe(self, db: Connection, row: Row[Any]) -> dict[str, Any]:
+    def _describe(self, db: Connection, row: Row[Any]) -> KeyInfo:
         if isinstance(self._database, Database):
             usage = owners.usage(db, row.name)
         else:
@@ -72,6 +87,8 @@ class Keys:
         }
 
     async def owner_of(self, key: str) -> str | None:
+        """Return the name of a key, or None if it is no valid key."""
+
         def find(db: Connection) -> str | None:
             owner: str | None = db.scalar(_OWNER, {"digest": _digest(key.encode())})
             return owner
@@ -79,64 +96,74 @@ class Keys:
         return await self._database.run(find) if _KEY.fullmatch(key.encode()) else None
 
     async def found_in(self, text: bytes) -> list[bytes]:
+        """List the valid keys that occur anywhere in a text."""
         return [key for key in _KEY.findall(text) if await self.owner_of(key.decode())]
 
-    async def create(self, name: str, quotas: Quotas) -> dict[str, Any]:
+    async def create(self, name: str, quotas: Quotas) -> CreatedKey:
+        """Generate a key, and store its digest durably."""
         key = f"e2b_{secrets.token_hex(24)}"
         values = {"name": name, "digest": _digest(key.encode()), "created_at": now()}
 
-        def add(db: Connection) -> dict[str, Any]:
-            if db.execute(query := select(api_keys).filter_by(name=name)).first():
+        def add(db: Connection) -> KeyInfo:
+            query = select(api_keys).filter_by(name=name)
+            if db.execute(query).first():
                 raise Conflict(f"a key named {name!r} exists; delete it first to replace it")
             db.execute(insert(api_keys), {**values, "quotas": quotas.model_dump(by_alias=True)})
             return self._describe(db, db.execute(query).one())
 
         described = await self._database.run(add)
         await self._database.sync()
-        return described | {"key": key}
+        return {**described, "key": key}
 
-    async def listed(self) -> list[dict[str, Any]]:
+    async def listed(self) -> list[KeyInfo]:
+        """Describe every key, with its usage."""
         query = select(api_keys).order_by(api_keys.c.name)
         return await self._database.run(
             lambda db: [self._describe(db, row) for row in db.execute(query).all()]
         )
 
     async def set_quotas(self, name: str, quotas: Quotas) -> None:
-        change = (
-            update(api_keys).filter_by(name=name).values(quotas=quotas.model_dump(by_alias=True))
-        )
-        self._require(name, await self._database.run(lambda db: db.execute(change).rowcount))
-        await self._database.sync()
+        """Replace a key's quotas."""
+        values = quotas.model_dump(by_alias=True)
+        await self._change(name, update(api_keys).filter_by(name=name).values(quotas=values))
 
     async def delete(self, name: str) -> None:
-        """What it owns stays, for a later key of the same name."""
-        change = delete(api_keys).filter_by(name=name)
-        self._require(name, await self._database.run(lambda db: db.execute(change).rowcount))
+        """Delete a key, and nothing that it owns."""
+        await self._change(name, delete(api_keys).filter_by(name=name))
+
+    async def _change(self, name: str, statement: Update | Delete) -> None:
+        if not await self._database.run(lambda db: db.execute(statement).rowcount):
+            raise NotFound(f"there is no key named {name[:100]!r}")
         await self._database.sync()
 
-    @staticmethod
-    def _require(name: str, rows: int) -> None:
-        if not rows:
-            raise NotFound(f"there is no key named {name[:100]!r}")
+
+async def _keys(request: Request) -> Keys:
+    keys: Keys = request.app.state.keys
+    return keys
 
 
-def key_routes(keys: Keys) -> APIRouter:
-    router = APIRouter(prefix="/api-keys", dependencies=FOR_THE_OPERATOR)
+AllKeys = Annotated[Keys, Depends(_keys)]
 
-    @router.post("")
-    async def create_key(body: NewKey) -> Response:
-        return JSONResponse(await keys.create(body.name, body.quotas), 201)
 
-    @router.get("")
-    async def list_keys() -> Response:
-        return JSONResponse(await keys.listed())
+@router.post("", status_code=201)
+async def create_key(keys: AllKeys, body: NewKey) -> CreatedKey:
+    """Create an API key."""
+    return await keys.create(body.name, body.quotas)
 
-    @router.put("/{name}/quotas", status_code=204)
-    async def set_quotas(name: str, body: Quotas) -> None:
-        await keys.set_quotas(name, body)
 
-    @router.delete("/{name}", status_code=204)
-    async def delete_key(name: str) -> None:
-        await keys.delete(name)
+@router.get("")
+async def list_keys(keys: AllKeys) -> list[KeyInfo]:
+    """List the API keys."""
+    return await keys.listed()
 
-    return router
+
+@router.put("/{name}/quotas", status_code=204)
+async def set_quotas(keys: AllKeys, name: str, body: Quotas) -> None:
+    """Replace all of a key's quotas."""
+    await keys.set_quotas(name, body)
+
+
+@router.delete("/{name}", status_code=204)
+async def delete_key(keys: AllKeys, name: str) -> None:
+    """Revoke a key. What it owns stays, for a later key of the same name."""
+    await keys.delete(name)

@@ -3,70 +3,75 @@
 from typing import Annotated, Any, Literal, Protocol
 from urllib.parse import parse_qsl, unquote
 
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Depends, Query, Request, Response
 from pydantic import AwareDatetime
 
 from agentenv.errors import InvalidRequest
 from agentenv.runtime import endings, records
 from agentenv.runtime.endings import EndedSandbox
 from agentenv.runtime.records import Sandbox, SandboxFilter, State
-from agentenv.server.control.inspection import describe_ending
-from agentenv.server.control.sandboxes import listed
+from agentenv.server.control.inspection import EndingInfo, describe_ending
+from agentenv.server.control.sandboxes import ListedSandbox, describe_sandbox
 from agentenv.server.control.serialization import (
     EVERYTHING,
     Cursor,
     Limit,
-    Several,
+    Repeated,
     microseconds_of,
-    paged,
-    words_of,
+    set_next_token,
+    split_commas,
 )
-from agentenv.server.control.snapshots import describe_snapshot
-from agentenv.server.control.templates import describe_template
+from agentenv.server.control.snapshots import ListedSnapshot, describe_snapshot
+from agentenv.server.control.templates import ListedTemplate, describe_template
+from agentenv.storage.catalog.shared import SharedDatabase
 from agentenv.storage.catalog.database import Database
 from agentenv.storage.catalog.paging import Page, PageRequest
 from agentenv.storage.snapshots import names
 from agentenv.storage.snapshots.names import NamedSnapshot
 from agentenv.templates.records import page_of_templates
 
+router = APIRouter()
+
 Prefix = Annotated[str, Query(alias="idPrefix", pattern="^[^\0]*$")]
 
 
-class Lists(Protocol):
-    async def sandboxes(self, wanted: SandboxFilter, request: PageRequest) -> Page[Sandbox]: ...
+class Lists:
+    """The lists of a node's own catalog. A gateway's subclass reads the cluster's."""
 
-    async def endings(self, prefix: str, request: PageRequest) -> Page[EndedSandbox]: ...
-
-    async def snapshots(
-        self, sandbox_id: str | None, name: str | None, request: PageRequest
-    ) -> Page[NamedSnapshot]: ...
-
-    async def templates(self, request: PageRequest) -> Page[dict[str, Any]]: ...
-
-
-class OwnLists:
-    def __init__(self, database: Database) -> None:
-        self._run = database.run
+    def __init__(self, database: Database | SharedDatabase) -> None:
+        self._database = database
 
     async def sandboxes(self, wanted: SandboxFilter, request: PageRequest) -> Page[Sandbox]:
-        return await self._run(records.search, wanted, request)
+        """Read a page of the sandboxes that pass a filter."""
+        return await self._database.run(records.search, wanted, request)
 
     async def endings(self, prefix: str, request: PageRequest) -> Page[EndedSandbox]:
-        return await self._run(endings.search, prefix, request)
+        """Read a page of the ended sandboxes whose IDs have a prefix."""
+        return await self._database.run(endings.search, prefix, request)
 
     async def snapshots(
         self, sandbox_id: str | None, name: str | None, request: PageRequest
     ) -> Page[NamedSnapshot]:
-        return await self._run(names.list_user_snapshots, sandbox_id, name, request)
+        """Read a page of snapshots, perhaps only of one sandbox or one name."""
+        return await self._database.run(names.list_user_snapshots, sandbox_id, name, request)
 
-    async def templates(self, request: PageRequest) -> Page[dict[str, Any]]:
-        page = await self._run(page_of_templates, request)
+    async def templates(self, request: PageRequest) -> Page[ListedTemplate]:
+        """Read a page of templates, already described."""
+        page = await self._database.run(page_of_templates, request)
         return Page(list(map(describe_template, page.items)), page.cursor)
+
+
+async def _lists(request: Request) -> Lists:
+    lists: Lists = request.app.state.lists
+    return lists
+
+
+ListSource = Annotated[Lists, Depends(_lists)]
 
 
 def _parse_states(values: list[str] | None) -> list[State]:
     try:
-        return [State(state) for state in words_of(values)] or list(State)
+        return [State(state) for state in split_commas(values)] or list(State)
     except ValueError:
         raise InvalidRequest("state must be running, paused, or both with a comma") from None
 
@@ -79,55 +84,74 @@ def _parse_metadata(text: str) -> dict[str, str]:
     return {unquote(key): unquote(value) for key, value in pairs}
 
 
-def list_routes(lists: Lists) -> APIRouter:
-    router = APIRouter()
+@router.get("/v2/sandboxes")
+async def search(
+    lists: ListSource,
+    response: Response,
+    state: Repeated = None,
+    metadata: str = "",
+    template: str | None = None,
+    started_after: Annotated[AwareDatetime | None, Query(alias="startedAfter")] = None,
+    order: Literal["asc", "desc"] = "desc",
+    limit: Limit = 100,
+    cursor: Cursor = None,
+    id_prefix: router = APIRouter()
 
-    @router.get("/v2/sandboxes")
-    async def search(
-        state: Several = None,
-        metadata: str = "",
-        template: str | None = None,
-        started_after: Annotated[AwareDatetime | None, Query(alias="startedAfter")] = None,
-        order: Literal["asc", "desc"] = "desc",
-        limit: Limit = 100,
-        cursor: Cursor = None,
-        id_prefix: Prefix = "",
-    ) -> Response:
-        since = microseconds_of(started_after) if started_after else None
-        wanted = SandboxFilter(
-            _parse_states(state), _parse_metadata(metadata), template, since, id_prefix
-        )
-        page = await lists.sandboxes(wanted, PageRequest(limit, cursor, order == "asc"))
-        return paged(page, list(map(listed, page.items)))
+Prefix = "",
+) -> list[ListedSandbox]:
+    """List a page of the sandboxes that pass every filter, running or paused."""
+    since = microseconds_of(started_after) if started_after else None
+    states, pairs = _parse_states(state), _parse_metadata(metadata)
+    wanted = SandboxFilter(states, pairs, template, since, id_prefix)
+    page = await lists.sandboxes(wanted, PageRequest(limit, cursor, order == "asc"))
+    set_next_token(response, page.cursor)
+    return list(map(describe_sandbox, page.items))
 
-    @router.get("/sandboxes")
-    async def list_running(metadata: str = "") -> Response:
-        return await search([State.RUNNING], metadata, limit=EVERYTHING)
 
-    @router.get("/endings")
-    async def list_endings(
-        prefix: Prefix = "", limit: Limit = 100, cursor: Cursor = None
-    ) -> Response:
-        page = await lists.endings(prefix, PageRequest(limit, cursor))
-        return paged(page, list(map(describe_ending, page.items)))
+@router.get("/sandboxes")
+async def list_running(lists: ListSource, response: Response, metadata: str = "") -> list[ListedSandbox]:
+    """List all running sandboxes."""
+    return await search(lists, response, [State.RUNNING], metadata, limit=EVERYTHING)
 
-    @router.get("/snapshots")
-    async def list_snapshots(
-        sandbox_id: Annotated[str | None, Query(alias="sandboxID")] = None,
-        name: str | None = None,
-        limit: Limit = 100,
-        cursor: Cursor = None,
-    ) -> Response:
-        page = await lists.snapshots(sandbox_id, name, PageRequest(limit, cursor))
-        return paged(page, list(map(describe_snapshot, page.items)))
 
-    @router.get("/v2/templates")
-    async def list_templates(limit: Limit = 100, cursor: Cursor = None) -> Response:
-        page = await lists.templates(PageRequest(limit, cursor))
-        return paged(page, page.items)
+@router.get("/endings")
+async def list_endings(
+    lists: ListSource, response: Response, prefix: router = APIRouter()
 
-    @router.get("/templates")
-    async def list_all_templates() -> Response:
-        return await list_templates(EVERYTHING)
+Prefix = "", limit: Limit = 100, cursor: Cursor = None
+) -> list[EndingInfo]:
+    """List a page of the sandboxes that have ended, with the reasons."""
+    page = await lists.endings(prefix, PageRequest(limit, cursor))
+    set_next_token(response, page.cursor)
+    return list(map(describe_ending, page.items))
 
-    return router
+
+@router.get("/snapshots")
+async def list_snapshots(
+    lists: ListSource,
+    response: Response,
+    sandbox_id: Annotated[str | None, Query(alias="sandboxID")] = None,
+    name: str | None = None,
+    limit: Limit = 100,
+    cursor: Cursor = None,
+) -> list[ListedSnapshot]:
+    """List a page of the snapshots that were taken from sandboxes."""
+    page = await lists.snapshots(sandbox_id, name, PageRequest(limit, cursor))
+    set_next_token(response, page.cursor)
+    return list(map(describe_snapshot, page.items))
+
+
+@router.get("/v2/templates")
+async def list_templates(
+    lists: ListSource, response: Response, limit: Limit = 100, cursor: Cursor = None
+) -> list[ListedTemplate]:
+    """List a page of the templates."""
+    page = await lists.templates(PageRequest(limit, cursor))
+    set_next_token(response, page.cursor)
+    return page.items
+
+
+@router.get("/templates")
+async def list_all_templates(lists: ListSource, response: Response) -> list[ListedTemplate]:
+    """List all templates."""
+    return await list_templates(lists, response, EVERYTHING)

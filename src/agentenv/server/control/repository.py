@@ -1,72 +1,107 @@
 """Lists of all that the repository has, whichever node put it there."""
 
 import contextlib
-from collections.abc import Callable
-from typing import Any
+from typing import Literal
 
 from fastapi import APIRouter, Response
+from typing_extensions import TypedDict
 
 from agentenv.errors import InvalidRequest
 from agentenv.runtime.repository_ownership import SANDBOX_JSON
-from agentenv.server.control.keys import FOR_THE_OPERATOR
-from agentenv.server.control.serialization import Cursor, Limit, paged, rfc3339
+from agentenv.server.control.dependencies import OPERATOR_ONLY, ThisNode
+from agentenv.server.control.serialization import (
+    Cursor,
+    Limit,
+    optional_rfc3339,
+    rfc3339,
+    set_next_token,
+)
 from agentenv.server.node import Node
-from agentenv.storage.catalog.paging import Page
 from agentenv.storage.repository import documents
 from agentenv.storage.repository.documents import Commit
 from agentenv.storage.snapshots.names import NamedSnapshot
 from agentenv.tasks import map_bounded
 
-_AT_ONCE = 16
+router = APIRouter(prefix="/repository", dependencies=OPERATOR_ONLY)
+
+_CONCURRENCY = 16
 
 
-def _tag(commit: Commit) -> dict[str, Any]:
-    tagged = NamedSnapshot(**commit.subject)
+class PublishedTag(TypedDict):
+    """A tag of a template or a snapshot in the repository."""
+
+    reference: str
+    templateID: str
+    kind: Literal["template", "snapshot"]
+    createdAt: str
+    expiresAt: str | None
+
+
+class PublishedSandbox(TypedDict):
+    """A paused sandbox in the repository."""
+
+    sandboxID: str
+    templateID: str
+    metadata: dict[str, str]
+    pausedAt: str
+    expiresAt: str | None
+
+
+async def _read_page(
+    node: Node, response: Response, prefix: str, limit: int, cursor: str | None
+) -> list[Commit]:
+    """Load a page of the commits under a prefix, and tell the client where the next begins."""
+    if cursor and not documents.is_key(cursor, prefix):
+        raise InvalidRequest("nextToken is not one that this list gave")
+    repository = node.runtime.repository_sync.repository
+    keys: list[str] = []
+    async with contextlib.aclosing(repository.objects.list(prefix, cursor or "")) as entries:
+        async for entry in entries:
+            if not documents.is_commit(entry.key):
+                continue
+            if len(keys) == limit:
+                set_next_token(response, keys[-1])
+                break
+            keys.append(entry.key)
+    commits = await map_bounded(lambda key: repository.load(key, Commit), keys, _CONCURRENCY)
+    return [commit for commit in commits if commit and not commit.has_expired]
+
+
+def _describe_tag(commit: Commit) -> PublishedTag:
+    named = NamedSnapshot(**commit.subject)
     return {
-        "reference": tagged.reference,
-        "templateID": tagged.template_id,
-        "kind": "template" if tagged.recipe else "snapshot",
-        "createdAt": rfc3339(tagged.created_at),
+        "reference": named.reference,
+        "templateID": named.template_id,
+        "kind": "template" if named.recipe else "snapshot",
+        "createdAt": rfc3339(named.created_at),
+        "expiresAt": optional_rfc3339(commit.expires_at),
     }
 
 
-def _sandbox(commit: Commit) -> dict[str, Any]:
+def _describe_sandbox(commit: Commit) -> PublishedSandbox:
     sandbox = SANDBOX_JSON.validate_python(commit.subject)
-    names = {"sandboxID": sandbox.id, "templateID": sandbox.spec.template_id}
-    return {**names, "metadata": sandbox.spec.metadata, "pausedAt": rfc3339(sandbox.ends_at)}
+    return {
+        "sandboxID": sandbox.id,
+        "templateID": sandbox.spec.template_id,
+        "metadata": sandbox.spec.metadata,
+        "pausedAt": rfc3339(sandbox.ends_at),
+        "expiresAt": optional_rfc3339(commit.expires_at),
+    }
 
 
-def repository_routes(node: Node) -> APIRouter:
-    router = APIRouter(prefix="/repository", dependencies=FOR_THE_OPERATOR)
-    repository = node.runtime.repository_sync.repository
+@router.get("/templates")
+async def list_templates(
+    node: ThisNode, response: Response, limit: Limit = 100, cursor: Cursor = None
+) -> list[PublishedTag]:
+    """List a page of the repository's templates and snapshots."""
+    commits = await _read_page(node, response, documents.TEMPLATES, limit, cursor)
+    return list(map(_describe_tag, commits))
 
-    async def page_of(
-        prefix: str, describe: Callable[[Commit], dict[str, Any]], limit: int, cursor: str | None
-    ) -> Response:
-        if cursor and not documents.is_key(cursor, prefix):
-            raise InvalidRequest("nextToken is not one that this list gave")
-        keys: list[str] = []
-        async with contextlib.aclosing(repository.objects.list(prefix, cursor or "")) as entries:
-            async for entry in entries:
-                keys += [entry.key] * documents.is_commit(entry.key)
-                if len(keys) > limit:
-                    break
-        commits = await map_bounded(
-            lambda key: repository.load(key, Commit), keys[:limit], _AT_ONCE
-        )
-        items = [
-            describe(each) | {"expiresAt": each.expires_at and rfc3339(each.expires_at)}
-            for each in commits
-            if each and not each.has_expired
-        ]
-        return paged(Page(items, keys[limit - 1] if len(keys) > limit else None), items)
 
-    @router.get("/templates")
-    async def list_templates(limit: Limit = 100, cursor: Cursor = None) -> Response:
-        return await page_of(documents.TEMPLATES, _tag, limit, cursor)
-
-    @router.get("/sandboxes")
-    async def list_sandboxes(limit: Limit = 100, cursor: Cursor = None) -> Response:
-        return await page_of(documents.SANDBOXES, _sandbox, limit, cursor)
-
-    return router
+@router.get("/sandboxes")
+async def list_sandboxes(
+    node: ThisNode, response: Response, limit: Limit = 100, cursor: Cursor = None
+) -> list[PublishedSandbox]:
+    """List a page of the repository's paused sandboxes."""
+    commits = await _read_page(node, response, documents.SANDBOXES, limit, cursor)
+    return list(map(_describe_sandbox, commits))

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, ValidationError, field_validator
 
-from agentenv.config import MAX_DISK_MIB
+from agentenv.config import MAX_DISK_MIB, Settings
 from agentenv.errors import InvalidRequest, Unsupported
 from agentenv.runtime.guest.protocol import PORT
 from agentenv.runtime.network.policy import Policy
@@ -16,24 +16,24 @@ from agentenv.server.http.bodies import Environment, StrictBody, Text
 from agentenv.server.http.errors import invalid_input
 from agentenv.templates.resolver import Attachment, ShapeRequest
 
-MOST_FORKS = 100
-MOST_DRIVES = 16
-MOST_RULES = 1000
-LONGEST_TIMEOUT = 365 * 24 * 3600
+MAX_FORKS = 100
+MAX_DRIVES = 16
+MAX_RULES = 1000
+MAX_TIMEOUT_SECONDS = 365 * 24 * 3600
 # What execve takes for one variable, its name included.
-_LARGEST_VARIABLE = 128 * 1024 - 2
-_SHORTEST_WAKING = 300
+_MAX_VARIABLE_BYTES = 128 * 1024 - 2
+_MIN_WAKE_SECONDS = 300
 
-Seconds = Annotated[int, Field(ge=0, le=LONGEST_TIMEOUT)]
-IdleSeconds = Annotated[float, Field(ge=0, le=LONGEST_TIMEOUT)] | None
+Seconds = Annotated[int, Field(ge=0, le=MAX_TIMEOUT_SECONDS)]
+IdleSeconds = Annotated[float, Field(ge=0, le=MAX_TIMEOUT_SECONDS)] | None
 DiskSize = Annotated[int | None, Field(alias="diskSizeMB", ge=1024, le=MAX_DISK_MIB)]
 MemorySize = Annotated[int | None, Field(alias="memoryMB")]
 MountPath = Annotated[Text, Field(pattern="^/.*[^/]", max_length=1000)]
-Rules = Annotated[list[Text], Field(max_length=MOST_RULES)] | None
+Rules = Annotated[list[Text], Field(max_length=MAX_RULES)] | None
 Internet = Annotated[bool | None, Field(alias="allow_internet_access")]
 
 
-def _refuse(features: dict[str, object]) -> None:
+def _refuse_unsupported(features: dict[str, object]) -> None:
     for name, is_asked_for in features.items():
         if is_asked_for:
             raise Unsupported(name)
@@ -51,8 +51,8 @@ class Egress(StrictBody):
     rules: dict[str, Any] | None = None
 
     def policy(self, internet: bool | None) -> Policy:
-        _refuse({"network.egressProxy": self.egress_proxy, "network.rules": self.rules})
-        # As in E2B, each is simply allowed. The guest's own resolver needs none.
+        _refuse_unsupported({"network.egressProxy": self.egress_proxy, "network.rules": self.rules})
+        # As in E2B, a DNS server is simply allowed. The guest's own resolver needs no rule.
         allow = (*(self.allow_out or ()), *(self.dns_servers or ()))
         try:
             return Policy(
@@ -109,7 +109,7 @@ class CreateRequest(StrictBody):
     hibernate_after_seconds: IdleSeconds = None
     allow_internet_access: Internet = None
     network: Network | None = None
-    volume_mounts: Annotated[list[VolumeMount], Field(max_length=MOST_DRIVES)] | None = None
+    volume_mounts: Annotated[list[VolumeMount], Field(max_length=MAX_DRIVES)] | None = None
     custom_extension_params: dict[str, Any] | None = None
     mcp: dict[str, Any] | None = None
     iam: dict[str, Any] | None = None
@@ -118,17 +118,22 @@ class CreateRequest(StrictBody):
     @classmethod
     def _check_sizes(cls, variables: dict[str, str] | None) -> dict[str, str] | None:
         for name, value in (variables or {}).items():
-            if len(name.encode()) + len(value.encode()) > _LARGEST_VARIABLE:
+            if len(name.encode()) + len(value.encode()) > _MAX_VARIABLE_BYTES:
                 raise ValueError(f"{name[:100]} is over Linux's limit of 128 KiB")
         return variables
 
     @property
-    def shape(self) -> ShapeRequest:
+    def source(self) -> str:
+        """The name of what the sandbox starts from."""
+        return self.template_id
+
+    def shape(self, settings: Settings) -> ShapeRequest:
         return ShapeRequest(self.cpu_count, self.memory_mb, self.disk_size_mb)
 
     def options(self, mounts: Sequence[Mount]) -> SandboxOptions:
-        _refuse({"mcp": self.mcp is not None, "iam": self.iam})
-        network, wakes = self.network or Network(), self.auto_resume and self.auto_resume.enabled
+        _refuse_unsupported({"mcp": self.mcp is not None, "iam": self.iam})
+        network = self.network or Network()
+        wakes = self.auto_resume and self.auto_resume.enabled
         if wakes and not self.auto_pause_memory:
             raise InvalidRequest("autoResume needs autoPauseMemory: traffic never boots a sandbox")
         if len({mount.path for mount in mounts}) < len(mounts):
@@ -137,7 +142,7 @@ class CreateRequest(StrictBody):
             policy=network.policy(self.allow_internet_access),
             ingress=network.ingress(),
             is_secure=self.secure,
-            wake_seconds=max(_SHORTEST_WAKING, self.timeout) if wakes else 0,
+            wake_seconds=max(_MIN_WAKE_SECONDS, self.timeout) if wakes else 0,
             pause_keeps_memory=self.auto_pause_memory,
             retention_seconds=self.paused_retention_seconds,
             hibernate_seconds=self.hibernate_after_seconds,
@@ -146,7 +151,7 @@ class CreateRequest(StrictBody):
         )
 
 
-class FirstCreateRequest(CreateRequest):
+class CreateRequestV1(CreateRequest):
     """The route that SDKs up to 2.45 use."""
 
     timeout: Seconds = 15
@@ -169,28 +174,34 @@ class AttachedDrive(StrictBody):
         mount_path = self.mount_path or f"/mnt/{self.drive_id}"
         if ".." in f"{mount_path}/{self.sub_path}".split("/"):
             raise InvalidRequest(f"a path of drive {self.drive_id} has '..' in it")
-        image, size = self.source.image, self.disk_size_mb
-        return Attachment(image, self.read_only, self.sub_path, mount_path, size)
+        image = self.source.image
+        return Attachment(image, self.read_only, self.sub_path, mount_path, self.disk_size_mb)
 
 
-class ColdRequest(FirstCreateRequest):
+class ColdCreateRequest(CreateRequestV1):
     """AgentENV's create from an image."""
 
     image: Text
     auto_pause: bool = True
     allow_internet_access: bool | None = None
     extra_boot_args: Annotated[str, Field(pattern=r"^[ !#-~]*$", max_length=1000)] = ""
-    attached_drives: Annotated[list[AttachedDrive], Field(max_length=MOST_DRIVES)] | None = None
+    attached_drives: Annotated[list[AttachedDrive], Field(max_length=MAX_DRIVES)] | None = None
 
-    def cold_shape(self, allowed_arguments: tuple[str, ...]) -> ShapeRequest:
+    @property
+    def source(self) -> str:
+        """The name of the image that the sandbox starts from."""
+        return self.image
+
+    def shape(self, settings: Settings) -> ShapeRequest:
         for word in self.extra_boot_args.split():
-            if not word.startswith(allowed_arguments):
+            if not word.startswith(settings.firecracker.allowed_extra_boot_args_prefixes):
                 setting = "firecracker.allowed_extra_boot_args_prefixes"
                 raise InvalidRequest(f"extraBootArgs: {word!r} is not allowed by {setting}")
         attachments = [drive.attachment() for drive in self.attached_drives or ()]
-        if len({each.mount_path for each in attachments}) < len(attachments):
+        if len({attached.mount_path for attached in attachments}) < len(attachments):
             raise InvalidRequest("two attachedDrives have the same mountPath")
-        return replace(self.shape, kernel_arguments=self.extra_boot_args, attachments=attachments)
+        shape = super().shape(settings)
+        return replace(shape, kernel_arguments=self.extra_boot_args, attachments=attachments)
 
 
 class ConnectRequest(StrictBody):
@@ -227,9 +238,9 @@ class PauseRequest(StrictBody):
 
 
 class ForkRequest(StrictBody):
-    count: Annotated[int, Field(ge=1, le=MOST_FORKS)] = 1
+    count: Annotated[int, Field(ge=1, le=MAX_FORKS)] = 1
     timeout: Seconds = 15
-    # Not E2B's. It is added to the parent's.
+    # E2B has no such field. Each child gets it on top of its parent's metadata.
     metadata: dict[Text, Text] | None = None
 
 

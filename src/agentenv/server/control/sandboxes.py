@@ -1,241 +1,383 @@
-"""E2B's routes for sandboxes, and AgentENV's."""
+"""The routes that create, describe, change and end a sandbox."""
 
-from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, NotRequired
 
 from fastapi import APIRouter, Header, Response
-from starlette.responses import JSONResponse
+from typing_extensions import TypedDict
 
 from agentenv.errors import AenvError, Conflict, Unsupported
 from agentenv.runtime.records import Sandbox, SandboxSpec, State
-from agentenv.server.clustered import gateway
 from agentenv.server.control import sandbox_requests as bodies
-from agentenv.server.control.serialization import ENVD_VERSION, rfc3339
-from agentenv.server.control.snapshots import Wait, durability
-from agentenv.server.credentials import Credentials
-from agentenv.server.http.errors import error_body
-from agentenv.server.node import Node
+from agentenv.server.control.dependencies import Access, ThisNode
+from agentenv.server.control.serialization import ENVD_VERSION, optional_rfc3339, rfc3339
+from agentenv.server.control.snapshots import StorageStatus, Wait, storage_status
+from agentenv.server.http.errors import ErrorBody, error_body
 from agentenv.storage.catalog import owners
 from agentenv.storage.snapshots.records import manifest_of
 from agentenv.templates.resolver import ShapeRequest
 
-Key = Annotated[str | None, Header(max_length=256)]
+router = APIRouter()
+
+IdempotencyKey = Annotated[str | None, Header(max_length=256)]
 
 
-def _identity(sandbox: Sandbox) -> dict[str, Any]:
-    alias = {"alias": sandbox.spec.alias} if sandbox.spec.alias else {}
-    names = {"sandboxID": sandbox.id, "templateID": sandbox.spec.template_id, **alias}
-    return {**names, "clientID": "aenv", "envdVersion": ENVD_VERSION}
+class SandboxIdentity(TypedDict):
+    """What every description of a sandbox has."""
+
+    sandboxID: str
+    templateID: str
+    alias: NotRequired[str]
+    clientID: str
+    envdVersion: str
 
 
-def listed(sandbox: Sandbox) -> dict[str, Any]:
-    options, since = sandbox.spec.options, sandbox.hibernated_at
-    return {
+class SandboxHandle(SandboxIdentity):
+    """What a client needs to use a sandbox. Each token is there only if it is asked for."""
+
+    # Without a domain, the SDKs would make URLs under E2B's own.
+    domain: str
+    envdAccessToken: NotRequired[str]
+    trafficAccessToken: NotRequired[str]
+
+
+class MountedVolume(TypedDict):
+    """A volume, and where the sandbox has it."""
+
+    name: str
+    path: str
+
+
+class ListedSandbox(SandboxIdentity):
+    """A sandbox in a list. `key` names its owner, unless that is the operator."""
+
+    state: State
+    startedAt: str
+    endAt: str
+    cpuCount: int
+    memoryMB: int
+    diskSizeMB: int
+    metadata: dict[str, str]
+    key: NotRequired[str]
+    pausedRetentionSeconds: int | None
+    expiresAt: str | None
+    hibernateAfterSeconds: float | None
+    hibernatedAt: str | None
+    hibernatedSeconds: float
+    volumeMounts: list[MountedVolume]
+
+
+class SandboxNetwork(TypedDict):
+    """What a sandbox may reach, and how its ports are reached."""
+
+    allowOut: tuple[str, ...]
+    denyOut: tuple[str, ...]
+    httpsPorts: tuple[int, ...]
+    maskRequestHost: NotRequired[str]
+    allowPublicTraffic: bool
+    exposeLocalhostPorts: bool
+
+
+class Lifecycle(TypedDict):
+    """What happens at a sandbox's timeout, and whether traffic then resumes it."""
+
+    autoResume: bool
+    onTimeout: str
+
+
+class SandboxInfo(ListedSandbox, SandboxHandle):
+    """All that is known of a running sandbox."""
+
+    network: SandboxNetwork
+    allowInternetAccess: bool
+    lifecycle: Lifecycle
+
+
+class PausedSandboxInfo(SandboxInfo, StorageStatus):
+    """All that is known of a paused sandbox."""
+
+    pauseMode: Literal["full", "filesystem"]
+
+
+class ForkResult(TypedDict, total=False):
+    """One child of a fork, or the reason why it did not start."""
+
+    sandbox: SandboxHandle
+    error: ErrorBody
+
+
+def _identity(sandbox: Sandbox) -> SandboxIdentity:
+    identity: SandboxIdentity = {
+        "sandboxID": sandbox.id,
+        "templateID": sandbox.spec.template_id,
+        "clientID": "aenv",
+        "envdVersion": ENVD_VERSION,
+    }
+    if sandbox.spec.alias:
+        identity["alias"] = sandbox.spec.alias
+    return identity
+
+
+def _handle(sandbox: Sandbox, access: Access) -> SandboxHandle:
+    handle: SandboxHandle = {**_identity(sandbox), "domain": access.domain}
+    if sandbox.spec.options.is_secure:
+        handle["envdAccessToken"] = access.credentials.access_token(sandbox.id)
+    if not sandbox.spec.options.ingress.is_public:
+        handle["trafficAccessToken"] = access.credentials.traffic_token(sandbox.id)
+    return handle
+
+
+def describe_sandbox(sandbox: Sandbox) -> ListedSandbox:
+    """Describe a sandbox for a list."""
+    spec, options = sandbox.spec, sandbox.spec.options
+    listed: ListedSandbox = {
         **_identity(sandbox),
         "state": sandbox.state,
         "startedAt": rfc3339(sandbox.started_at),
         "endAt": rfc3339(sandbox.ends_at),
-        "cpuCount": sandbox.spec.vcpus,
-        "memoryMB": sandbox.spec.memory_mib,
-        "diskSizeMB": sandbox.spec.disk_mib,
-        "metadata": sandbox.spec.metadata,
-        **({"key": sandbox.spec.owner} if sandbox.spec.owner else {}),
+        "cpuCount": spec.vcpus,
+        "memoryMB": spec.memory_mib,
+        "diskSizeMB": spec.disk_mib,
+        "metadata": spec.metadata,
         "pausedRetentionSeconds": options.retention_seconds,
-        "expiresAt": sandbox.expires_at and rfc3339(sandbox.expires_at),
+        "expiresAt": optional_rfc3339(sandbox.expires_at),
         "hibernateAfterSeconds": options.hibernate_seconds,
-        "hibernatedAt": rfc3339(since) if since and not sandbox.is_restoring else None,
+        "hibernatedAt": None if sandbox.is_restoring else optional_rfc3339(sandbox.hibernated_at),
         "hibernatedSeconds": round(sandbox.awake().hibernated_for / 10**6, 3),
-        "volumeMounts": [{"name": each.name, "path": each.path} for each in options.mounts],
+        "volumeMounts": [{"name": mount.name, "path": mount.path} for mount in options.mounts],
+    }
+    if spec.owner:
+        listed["key"] = spec.owner
+    return listed
+
+
+def _info(sandbox: Sandbox, access: Access) -> SandboxInfo:
+    options = sandbox.spec.options
+    network: SandboxNetwork = {
+        "allowOut": options.policy.allow,
+        "denyOut": options.policy.deny,
+        "httpsPorts": options.ingress.tls_ports,
+        "allowPublicTraffic": options.ingress.is_public,
+        "exposeLocalhostPorts": options.ingress.reaches_loopback,
+    }
+    if options.ingress.host_mask:
+        network["maskRequestHost"] = options.ingress.host_mask
+    return {
+        **describe_sandbox(sandbox),
+        **_handle(sandbox, access),
+        "network": network,
+        "allowInternetAccess": options.policy.internet,
+        "lifecycle": {
+            "autoResume": bool(options.wake_seconds),
+            "onTimeout": sandbox.spec.on_timeout,
+        },
     }
 
 
-@dataclass(frozen=True)
-class Views:
-    credentials: Credentials
-    own_domain: str
-
-    @property
-    def domain(self) -> str:
-        """Always sent: without it the SDKs would make URLs under E2B's own domain."""
-        return front.domain if (front := gateway.get()) else self.own_domain
-
-    def access(self, sandbox: Sandbox) -> dict[str, Any]:
-        options, view = sandbox.spec.options, {**_identity(sandbox), "domain": self.domain}
-        if options.is_secure:
-            view["envdAccessToken"] = self.credentials.access_token(sandbox.id)
-        if not options.ingress.is_public:
-            view["trafficAccessToken"] = self.credentials.traffic_token(sandbox.id)
-        return view
-
-    def detail(self, sandbox: Sandbox) -> dict[str, Any]:
-        options = sandbox.spec.options
-        policy, ingress = options.policy, options.ingress
-        network = {
-            "allowOut": policy.allow,
-            "denyOut": policy.deny,
-            "httpsPorts": ingress.tls_ports,
-            **({"maskRequestHost": ingress.host_mask} if ingress.host_mask else {}),
-            "allowPublicTraffic": ingress.is_public,
-            "exposeLocalhostPorts": ingress.reaches_loopback,
-        }
-        lifecycle = {"autoResume": bool(options.wake_seconds), "onTimeout": sandbox.spec.on_timeout}
-        more = {"network": network, "allowInternetAccess": policy.internet, "lifecycle": lifecycle}
-        return listed(sandbox) | self.access(sandbox) | more
-
-
-def starting_routes(node: Node, views: Views) -> APIRouter:
-    router, sandboxes = APIRouter(), node.sandboxes
-
-    async def start(
-        reference: str, shape: ShapeRequest, body: bodies.CreateRequest, key: str | None
-    ) -> Response:
-        volumes, is_cold = node.runtime.volumes, isinstance(body, bodies.ColdRequest)
-        options = body.options(
-            [
-                each.mount((await volumes.get(name=each.name)).id)
-                for each in body.volume_mounts or ()
-            ]
+@router.post("/v2/sandboxes", status_code=201)
+async def create(
+    node: ThisNode,
+    access: Access,
+    response: Response,
+    body: bodies.CreateRequest | None = None,
+    idempotency_key: IdempotencyKey = None,
+) -> SandboxHandle:
+    """Create a sandbox from a template or a snapshot."""
+    body = body or bodies.CreateRequest()
+    shape = body.shape(node.settings)
+    mounts = []
+    for wanted in body.volume_mounts or ():
+        mounts.append(wanted.mount((await node.runtime.volumes.get(name=wanted.name)).id))
+    options = body.options(mounts)
+    is_cold = isinstance(body, bodies.ColdCreateRequest)
+    template = node.templates.resolve(body.source, shape, memory=body.memory, is_image=is_cold)
+    async with template as (named, manifest):
+        spec = SandboxSpec(
+            template_id=named.template_id,
+            alias=named.name,
+            metadata=body.metadata or {},
+            environment=body.env_vars or {},
+            on_timeout="pause" if body.auto_pause else "kill",
+            vcpus=manifest.size.vcpus,
+            memory_mib=manifest.size.memory_mib,
+            disk_mib=manifest.root_size >> 20,
+            options=options,
+            owner=owners.current.get(),
         )
-        template = node.templates.resolve(reference, shape, memory=body.memory, is_image=is_cold)
-        async with template as (tagged, manifest):
-            spec = SandboxSpec(
-                template_id=tagged.template_id,
-                alias=tagged.name,
-                metadata=body.metadata or {},
-                environment=body.env_vars or {},
-                on_timeout="pause" if body.auto_pause else "kill",
-                vcpus=manifest.size.vcpus,
-                memory_mib=manifest.size.memory_mib,
-                disk_mib=manifest.root_size >> 20,
-                options=options,
-                owner=owners.current.get(),
-            )
-            sandbox = await sandboxes.create(
-                manifest.id,
-                spec,
-                body.timeout,
-                key,
-                is_cold=is_cold,
-                is_template=tagged.recipe is not None,
-            )
-        return JSONResponse(views.access(sandbox), 201, {"x-agentenv-sandbox-id": sandbox.id})
-
-    @router.post("/v2/sandboxes")
-    async def create(
-        body: bodies.CreateRequest | None = None, idempotency_key: Key = None
-    ) -> Response:
-        body = body or bodies.CreateRequest()
-        return await start(body.template_id, body.shape, body, idempotency_key)
-
-    @router.post("/sandboxes", name="create")
-    async def create_v1(body: bodies.FirstCreateRequest, idempotency_key: Key = None) -> Response:
-        return await create(body, idempotency_key)
-
-    @router.post("/sandboxes-cold")
-    async def create_cold(body: bodies.ColdRequest, idempotency_key: Key = None) -> Response:
-        shape = body.cold_shape(node.settings.firecracker.allowed_extra_boot_args_prefixes)
-        return await start(body.image, shape, body, idempotency_key)
-
-    @router.post("/sandboxes/{sandbox_id}/connect")
-    @router.post("/v2/sandboxes/{sandbox_id}/connect")
-    async def connect(sandbox_id: str, body: bodies.ConnectRequest | None = None) -> Response:
-        body = body or bodies.ConnectRequest()
-        size = {"vcpus": body.cpu_count, "memory_mib": body.memory_mb}
-        sandbox, resumed = await sandboxes.connect(sandbox_id, body.timeout, body.memory, size)
-        return JSONResponse(views.access(sandbox), 201 if resumed else 200)
-
-    @router.post("/sandboxes/{sandbox_id}/resume")
-    async def resume(sandbox_id: str, body: bodies.ResumeRequest | None = None) -> Response:
-        body, sandbox = body or bodies.ResumeRequest(), await sandboxes.get(sandbox_id)
-        if sandbox.state is State.RUNNING:
-            raise Conflict(f"sandbox {sandbox_id} is already running")
-        if body.auto_pause not in (None, sandbox.spec.on_timeout == "pause"):
-            raise Unsupported("changing autoPause on a resume")
-        return await connect(sandbox_id, body)
-
-    @router.post("/sandboxes/{sandbox_id}/fork")
-    async def fork(sandbox_id: str, body: bodies.ForkRequest | None = None) -> Response:
-        body = body or bodies.ForkRequest()
-        children = await sandboxes.fork(sandbox_id, body.count, body.timeout, body.metadata or {})
-        results = [
-            {"error": error_body(child)}
-            if isinstance(child, AenvError)
-            else {"sandbox": views.access(child)}
-            for child in children
-        ]
-        return JSONResponse(results, 201)
-
-    @router.post("/sandboxes/{sandbox_id}/rewind")
-    async def rewind(sandbox_id: str, body: bodies.RewindRequest) -> Response:
-        async with node.templates.resolve(body.snapshot_id, ShapeRequest()) as (tagged, manifest):
-            sandbox = await sandboxes.rewind(sandbox_id, manifest, tagged.reference, body.timeout)
-        return JSONResponse(views.access(sandbox))
-
-    return router
+        sandbox = await node.sandboxes.create(
+            manifest.id,
+            spec,
+            body.timeout,
+            idempotency_key,
+            is_cold=is_cold,
+            is_template=named.recipe is not None,
+        )
+    response.headers["x-agentenv-sandbox-id"] = sandbox.id
+    return _handle(sandbox, access)
 
 
-def finding_routes(node: Node, views: Views) -> APIRouter:
-    router, sandboxes, store = APIRouter(), node.sandboxes, node.store
-
-    @router.get("/sandboxes/{sandbox_id}")
-    async def describe(sandbox_id: str, wait: Wait = None) -> Response:
-        sandbox = await sandboxes.get(sandbox_id)
-        detail = views.detail(sandbox)
-        if sandbox.state is State.PAUSED:
-            with store.refs.take(sandbox.binding.head) as head:
-                has_memory = (await store.database.run(manifest_of, head.id)).platform
-                detail["pauseMode"] = "full" if has_memory else "filesystem"
-                await sandboxes.wait_for_pause(sandbox_id, head.id, wait or "usable")
-                detail |= await durability(
-                    store, head.id, await sandboxes.ownership.is_published(sandbox_id)
-                )
-        return JSONResponse(detail)
-
-    @router.get("/sandboxes/{sandbox_id}/custom-extension-params")
-    async def extension_params(sandbox_id: str) -> Response:
-        return JSONResponse((await sandboxes.get(sandbox_id)).spec.options.extension)
-
-    return router
+@router.post("/sandboxes", name="create", status_code=201)
+async def create_v1(
+    node: ThisNode,
+    access: Access,
+    response: Response,
+    body: bodies.CreateRequestV1,
+    idempotency_key: IdempotencyKey = None,
+) -> SandboxHandle:
+    """Create a sandbox with the defaults that SDKs up to 2.45 expect."""
+    return await create(node, access, response, body, idempotency_key)
 
 
-def changing_routes(node: Node) -> APIRouter:
-    router, sandboxes = APIRouter(prefix="/sandboxes/{sandbox_id}"), node.sandboxes
+@router.post("/sandboxes-cold", status_code=201)
+async def create_cold(
+    node: ThisNode,
+    access: Access,
+    response: Response,
+    body: bodies.ColdCreateRequest,
+    idempotency_key: IdempotencyKey = None,
+) -> SandboxHandle:
+    """Create a sandbox from an image, perhaps with more drives."""
+    return await create(node, access, response, body, idempotency_key)
 
-    @router.delete("", status_code=204)
-    async def kill(sandbox_id: str) -> None:
-        await sandboxes.kill(sandbox_id)
 
-    @router.post("/timeout", status_code=204)
-    async def set_timeout(sandbox_id: str, body: bodies.TimeoutRequest) -> None:
-        await sandboxes.set_timeout(sandbox_id, body.timeout)
+_RESUMED: dict[int | str, dict[str, Any]] = {201: {"model": SandboxHandle}}
 
-    @router.post("/refreshes", status_code=204)
-    async def refresh(sandbox_id: str, body: bodies.RefreshRequest | None = None) -> None:
-        seconds = (body or bodies.RefreshRequest()).duration
-        await sandboxes.set_timeout(sandbox_id, seconds, may_shorten=False)
 
-    @router.post("/pause", status_code=204)
-    async def pause(sandbox_id: str, body: bodies.PauseRequest | None = None) -> None:
-        body = body or bodies.PauseRequest()
-        await sandboxes.pause(sandbox_id, memory=body.memory, checked=body.require_healthy_guest)
+@router.post("/sandboxes/{sandbox_id}/connect", responses=_RESUMED)
+@router.post("/v2/sandboxes/{sandbox_id}/connect", responses=_RESUMED)
+async def connect(
+    node: ThisNode,
+    access: Access,
+    response: Response,
+    sandbox_id: str,
+    body: bodies.ConnectRequest | None = None,
+) -> SandboxHandle:
+    """Resume a paused sandbox, with 201, or lengthen a running one's timeout, with 200."""
+    body = body or bodies.ConnectRequest()
+    size = {"vcpus": body.cpu_count, "memory_mib": body.memory_mb}
+    sandbox, resumed = await node.sandboxes.connect(sandbox_id, body.timeout, body.memory, size)
+    response.status_code = 201 if resumed else 200
+    return _handle(sandbox, access)
 
-    @router.put("/network", status_code=204)
-    async def set_network(sandbox_id: str, body: bodies.NetworkUpdate) -> None:
-        policy = body.policy(body.allow_internet_access)
-        await sandboxes.reconfigure(sandbox_id, "its network policy changed", policy=policy)
 
-    @router.put("/paused-retention", status_code=204)
-    async def set_retention(sandbox_id: str, body: bodies.RetentionRequest) -> None:
-        seconds = body.paused_retention_seconds
-        await sandboxes.reconfigure(sandbox_id, "its retention changed", retention_seconds=seconds)
+@router.post("/sandboxes/{sandbox_id}/resume", status_code=201)
+async def resume(
+    node: ThisNode,
+    access: Access,
+    response: Response,
+    sandbox_id: str,
+    body: bodies.ResumeRequest | None = None,
+) -> SandboxHandle:
+    """Resume a paused sandbox. Unlike `connect`, this refuses a running one."""
+    body = body or bodies.ResumeRequest()
+    sandbox = await node.sandboxes.get(sandbox_id)
+    if sandbox.state is State.RUNNING:
+        raise Conflict(f"sandbox {sandbox_id} is already running")
+    if body.auto_pause not in (None, sandbox.spec.on_timeout == "pause"):
+        raise Unsupported("changing autoPause on a resume")
+    return await connect(node, access, response, sandbox_id, body)
 
-    @router.put("/hibernation", status_code=204)
-    async def set_hibernation(sandbox_id: str, body: bodies.HibernationRequest) -> None:
-        seconds = body.hibernate_after_seconds
-        await sandboxes.reconfigure(sandbox_id, "its idle time changed", hibernate_seconds=seconds)
 
-    @router.patch("/custom-extension-params")
-    async def patch_extension_params(sandbox_id: str, body: dict[str, Any]) -> Response:
-        return JSONResponse(await sandboxes.patch_extension(sandbox_id, body))
+@router.post("/sandboxes/{sandbox_id}/pause", status_code=204)
+async def pause(node: ThisNode, sandbox_id: str, body: bodies.PauseRequest | None = None) -> None:
+    """Store a sandbox, and free what it holds on the host."""
+    body = body or bodies.PauseRequest()
+    await node.sandboxes.pause(sandbox_id, memory=body.memory, checked=body.require_healthy_guest)
 
-    return router
+
+@router.post("/sandboxes/{sandbox_id}/fork", status_code=201)
+async def fork(
+    node: ThisNode, access: Access, sandbox_id: str, body: bodies.ForkRequest | None = None
+) -> list[ForkResult]:
+    """Start copies of a running sandbox. Each child starts or fails by itself."""
+    body = body or bodies.ForkRequest()
+    children = await node.sandboxes.fork(sandbox_id, body.count, body.timeout, body.metadata or {})
+    return [
+        {"error": error_body(child)}
+        if isinstance(child, AenvError)
+        else {"sandbox": _handle(child, access)}
+        for child in children
+    ]
+
+
+@router.post("/sandboxes/{sandbox_id}/rewind")
+async def rewind(
+    node: ThisNode, access: Access, sandbox_id: str, body: bodies.RewindRequest
+) -> SandboxHandle:
+    """Put a sandbox in a snapshot's state, keeping its ID and its tokens."""
+    async with node.templates.resolve(body.snapshot_id, ShapeRequest()) as (named, manifest):
+        sandbox = await node.sandboxes.rewind(sandbox_id, manifest, named.reference, body.timeout)
+    return _handle(sandbox, access)
+
+
+@router.get("/sandboxes/{sandbox_id}")
+async def describe(
+    node: ThisNode, access: Access, sandbox_id: str, wait: Wait = None
+) -> PausedSandboxInfo | SandboxInfo:
+    """Describe a sandbox. With `wait`, answer once a paused one is durable or published."""
+    sandbox = await node.sandboxes.get(sandbox_id)
+    if sandbox.state is not State.PAUSED:
+        return _info(sandbox, access)
+    with node.store.refs.take(sandbox.binding.head) as head:
+        has_memory = bool((await node.store.database.run(manifest_of, head.id)).platform)
+        await node.sandboxes.wait_for_pause(sandbox_id, head.id, wait or "usable")
+        is_published = await node.sandboxes.ownership.is_published(sandbox_id)
+        storage = await storage_status(node.store, head.id, is_published)
+    mode: Literal["full", "filesystem"] = "full" if has_memory else "filesystem"
+    paused: PausedSandboxInfo = {**_info(sandbox, access), **storage, "pauseMode": mode}
+    return paused
+
+
+@router.delete("/sandboxes/{sandbox_id}", status_code=204)
+async def kill(node: ThisNode, sandbox_id: str) -> None:
+    """End a sandbox, whether it is running or paused."""
+    await node.sandboxes.kill(sandbox_id)
+
+
+@router.post("/sandboxes/{sandbox_id}/timeout", status_code=204)
+async def set_timeout(node: ThisNode, sandbox_id: str, body: bodies.TimeoutRequest) -> None:
+    """Set the time that a sandbox has left, which may shorten it."""
+    await node.sandboxes.set_timeout(sandbox_id, body.timeout)
+
+
+@router.post("/sandboxes/{sandbox_id}/refreshes", status_code=204)
+async def refresh(
+    node: ThisNode, sandbox_id: str, body: bodies.RefreshRequest | None = None
+) -> None:
+    """Give a sandbox at least this much more time."""
+    seconds = (body or bodies.RefreshRequest()).duration
+    await node.sandboxes.set_timeout(sandbox_id, seconds, may_shorten=False)
+
+
+@router.put("/sandboxes/{sandbox_id}/network", status_code=204)
+async def set_network(node: ThisNode, sandbox_id: str, body: bodies.NetworkUpdate) -> None:
+    """Replace the policy for what a sandbox may reach."""
+    policy = body.policy(body.allow_internet_access)
+    await node.sandboxes.reconfigure(sandbox_id, "its network policy changed", policy=policy)
+
+
+@router.put("/sandboxes/{sandbox_id}/paused-retention", status_code=204)
+async def set_retention(node: ThisNode, sandbox_id: str, body: bodies.RetentionRequest) -> None:
+    """Set for how long a sandbox is kept once it is paused."""
+    seconds = body.paused_retention_seconds
+    await node.sandboxes.reconfigure(sandbox_id, "its retention changed", retention_seconds=seconds)
+
+
+@router.put("/sandboxes/{sandbox_id}/hibernation", status_code=204)
+async def set_hibernation(node: ThisNode, sandbox_id: str, body: bodies.HibernationRequest) -> None:
+    """Set for how long a sandbox may be idle before it hibernates."""
+    seconds = body.hibernate_after_seconds
+    await node.sandboxes.reconfigure(sandbox_id, "its idle time changed", hibernate_seconds=seconds)
+
+
+@router.get("/sandboxes/{sandbox_id}/custom-extension-params")
+async def extension_params(node: ThisNode, sandbox_id: str) -> dict[str, Any]:
+    """Return the parameters that the operator's extension has for a sandbox."""
+    return (await node.sandboxes.get(sandbox_id)).spec.options.extension
+
+
+@router.patch("/sandboxes/{sandbox_id}/custom-extension-params")
+async def patch_extension_params(
+    node: ThisNode, sandbox_id: str, body: dict[str, Any]
+) -> dict[str, Any]:
+    """Pass a change to the operator's extension, and keep the parameters that it answers with."""
+    return await node.sandboxes.patch_extension(sandbox_id, body)

@@ -1,73 +1,119 @@
-"""E2B's routes for snapshots."""
+"""The routes that take and describe snapshots. They are deleted as templates are."""
 
-from typing import Any, Literal
+from typing import Literal
 
-from fastapi import APIRouter, Response
-from starlette.responses import JSONResponse
+from fastapi import APIRouter
+from typing_extensions import TypedDict
 
 from agentenv.errors import InvalidRequest
+from agentenv.server.control.dependencies import ThisNode
 from agentenv.server.control.sandbox_requests import ExpiryRequest, SnapshotRequest
-from agentenv.server.control.serialization import rfc3339
-from agentenv.server.node import Node
+from agentenv.server.control.serialization import optional_rfc3339, rfc3339
 from agentenv.storage.catalog.schema import now
 from agentenv.storage.snapshots import names
 from agentenv.storage.snapshots.store import SnapshotStore
 
+router = APIRouter()
+
 Wait = Literal["durable", "published"] | None
 
 
-async def durability(store: SnapshotStore, snapshot_id: str, is_published: bool) -> dict[str, Any]:
+class StorageStatus(TypedDict):
+    """How safely a snapshot or a paused sandbox is stored, and how large it is."""
+
+    durability: Literal["usable", "durable", "lost"]
+    published: bool
+    storedBytes: int
+    depth: int
+
+
+class ListedSnapshot(TypedDict):
+    """A snapshot in a list."""
+
+    snapshotID: str
+    names: list[str]
+    createdAt: str
+    updatedAt: str
+    expiresAt: str | None
+
+
+class NewSnapshot(ListedSnapshot):
+    """A snapshot that has just been taken, with its sandbox's size."""
+
+    cpuCount: int
+    memoryMB: int
+    diskSizeMB: int
+
+
+class SnapshotInfo(ListedSnapshot, StorageStatus):
+    """A snapshot, and how it is stored."""
+
+
+async def storage_status(
+    store: SnapshotStore, snapshot_id: str, is_published: bool
+) -> StorageStatus:
+    """Describe how a snapshot is stored."""
     status = await store.status(snapshot_id)
-    sizes = {"storedBytes": status.stored_bytes, "depth": status.depth}
-    is_published &= status.durability == "durable"
-    return {"durability": status.durability, "published": is_published, **sizes}
-
-
-def _in(seconds: int | None) -> int | None:
-    return None if seconds is None else now() + seconds * 10**6
-
-
-def describe_snapshot(tagged: names.NamedSnapshot) -> dict[str, Any]:
-    times = dict.fromkeys(("createdAt", "updatedAt"), rfc3339(tagged.created_at))
     return {
-        "snapshotID": tagged.reference,
-        "names": [tagged.reference] * bool(tagged.name),
-        **times,
-        "expiresAt": tagged.expires_at and rfc3339(tagged.expires_at),
+        "durability": status.durability,
+        "published": is_published and status.durability == "durable",
+        "storedBytes": status.stored_bytes,
+        "depth": status.depth,
     }
 
 
-def snapshot_routes(node: Node) -> APIRouter:
-    router, store, sharing = APIRouter(), node.store, node.runtime.repository_sync
+def describe_snapshot(named: names.NamedSnapshot) -> ListedSnapshot:
+    """Describe a snapshot for a list."""
+    return {
+        "snapshotID": named.reference,
+        "names": [named.reference] if named.name else [],
+        "createdAt": rfc3339(named.created_at),
+        "updatedAt": rfc3339(named.created_at),
+        "expiresAt": optional_rfc3339(named.expires_at),
+    }
 
-    @router.post("/sandboxes/{sandbox_id}/snapshots")
-    async def snapshot(sandbox_id: str, body: SnapshotRequest | None = None) -> Response:
-        body, spec = body or SnapshotRequest(), (await node.sandboxes.get(sandbox_id)).spec
-        is_given = "expires_in_seconds" in body.model_fields_set
-        expires_at = _in(body.expires_in_seconds if is_given else store.settings.expiry_secs)
-        tagged = await node.sandboxes.snapshot(
-            sandbox_id, body.name, memory=body.memory, expires_at=expires_at
-        )
-        sizes = {"cpuCount": spec.vcpus, "memoryMB": spec.memory_mib, "diskSizeMB": spec.disk_mib}
-        return JSONResponse(describe_snapshot(tagged) | sizes, 201)
 
-    @router.get("/snapshots/{reference:path}")
-    async def snapshot_info(reference: str, wait: Wait = None) -> Response:
-        tagged = await sharing.names.resolve(reference)
-        if wait == "published" and tagged.name == names.BASE:
-            raise InvalidRequest(f"'{names.BASE}' is never published: each node has its own")
-        await sharing.wait(
-            wait or "usable", tagged.snapshot_id, sharing.names.backlog, tagged.template_id
-        )
-        state = await durability(
-            store, tagged.snapshot_id, await sharing.names.is_published(tagged)
-        )
-        return JSONResponse(describe_snapshot(tagged) | state)
+def _from_now(seconds: int | None) -> int | None:
+    return None if seconds is None else now() + seconds * 10**6
 
-    @router.put("/snapshots/{reference:path}/expiry", status_code=204)
-    async def set_expiry(reference: str, body: ExpiryRequest) -> None:
-        await sharing.names.resolve(reference)
-        await store.database.run(names.set_expiry, reference, _in(body.expires_in_seconds))
-        await sharing.publish_tags(reference)
 
-    return router
+@router.post("/sandboxes/{sandbox_id}/snapshots", status_code=201)
+async def snapshot(
+    node: ThisNode, sandbox_id: str, body: SnapshotRequest | None = None
+) -> NewSnapshot:
+    """Take a snapshot of a sandbox, which goes on running."""
+    body = body or SnapshotRequest()
+    spec = (await node.sandboxes.get(sandbox_id)).spec
+    # An explicit null means never, whatever the server's default is.
+    is_given = "expires_in_seconds" in body.model_fields_set
+    seconds = body.expires_in_seconds if is_given else node.settings.snapshot.expiry_secs
+    named = await node.sandboxes.snapshot(
+        sandbox_id, body.name, memory=body.memory, expires_at=_from_now(seconds)
+    )
+    return {
+        **describe_snapshot(named),
+        "cpuCount": spec.vcpus,
+        "memoryMB": spec.memory_mib,
+        "diskSizeMB": spec.disk_mib,
+    }
+
+
+@router.get("/snapshots/{reference:path}")
+async def snapshot_info(node: ThisNode, reference: str, wait: Wait = None) -> SnapshotInfo:
+    """Describe a snapshot. With `wait`, answer once it is durable or published."""
+    sync = node.runtime.repository_sync
+    named = await sync.names.resolve(reference)
+    if wait == "published" and named.name == names.BASE:
+        raise InvalidRequest(f"'{names.BASE}' is never published: each node has its own")
+    await sync.wait(wait or "usable", named.snapshot_id, sync.names.backlog, named.template_id)
+    is_published = await sync.names.is_published(named)
+    storage = await storage_status(node.store, named.snapshot_id, is_published)
+    return {**describe_snapshot(named), **storage}
+
+
+@router.put("/snapshots/{reference:path}/expiry", status_code=204)
+async def set_expiry(node: ThisNode, reference: str, body: ExpiryRequest) -> None:
+    """Set when a snapshot is deleted."""
+    await node.runtime.repository_sync.names.resolve(reference)
+    await node.store.database.run(names.set_expiry, reference, _from_now(body.expires_in_seconds))
+    await node.runtime.repository_sync.publish_tags(reference)

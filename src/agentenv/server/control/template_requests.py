@@ -14,8 +14,8 @@ from agentenv.templates.oci.logins import Login
 from agentenv.templates.records import Build
 from agentenv.templates.steps import Step
 
-MOST_STEPS = 500
-MOST_STAGES = 100
+MAX_STEPS = 500
+MAX_STAGES = 100
 
 Name = Annotated[Text, Field(min_length=1, max_length=600)]
 Tags = Annotated[list[Name], Field(max_length=100)]
@@ -62,20 +62,20 @@ class StepRequest(StrictBody):
     args: list[Text] = Field(default_factory=list)
     force: bool | None = False
     files_hash: Name | None = None
-    # What the log calls it.
+    # What the build's log calls the step.
     label: Text | None = None
-    # The client's own business.
+    # The SDKs send these too, though they concern only the client.
     force_upload: bool | None = None
     resolve_symlinks: bool | None = None
     gzip: bool | None = None
 
 
-Steps = Annotated[list[StepRequest], Field(max_length=MOST_STEPS)]
+Steps = Annotated[list[StepRequest], Field(max_length=MAX_STEPS)]
 
 
 def _steps(requests: list[StepRequest], earlier_stages: int | None) -> tuple[Step, ...]:
     steps = [
-        Step(each.type.upper(), tuple(each.args), each.files_hash, each.label) for each in requests
+        Step(step.type.upper(), tuple(step.args), step.files_hash, step.label) for step in requests
     ]
     for number, step in enumerate(steps, 1):
         with prefix_errors(f"step {number}"):
@@ -92,10 +92,8 @@ class Dockerfile(StrictBody):
     """It is not E2B's. With it, steps follow Docker's rules."""
 
     escape: Literal["\\", "`"] = "\\"
-    # Those before the template's own.
-    stages: Annotated[list[StageRequest], Field(max_length=MOST_STAGES)] = Field(
-        default_factory=list
-    )
+    # The stages before the last, which is the template's own.
+    stages: list[StageRequest] = Field(default_factory=list, max_length=MAX_STAGES)
 
 
 class StartRequest(StrictBody):
@@ -116,11 +114,11 @@ class StartRequest(StrictBody):
 
     def recipe(self, login: Login | None, build: Build) -> Recipe:
         earlier = [
-            Stage(each.from_image, None, _steps(each.steps, number))
-            for number, each in enumerate(self.dockerfile.stages if self.dockerfile else ())
+            Stage(stage.from_image, None, _steps(stage.steps, number))
+            for number, stage in enumerate(self.dockerfile.stages if self.dockerfile else ())
         ]
         steps = _steps(self.steps, len(earlier) if self.dockerfile else None)
-        forced = [self.force, *(each.force for each in self.steps)]
+        forced = [self.force, *(step.force for step in self.steps)]
         return Recipe(
             stages=(*earlier, Stage(self.from_image, self.from_template, steps)),
             escape=self.dockerfile.escape if self.dockerfile else None,

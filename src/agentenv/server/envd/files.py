@@ -21,15 +21,18 @@ from agentenv.server.http.errors import plain_response
 
 log = logging.getLogger(__name__)
 
-_BYTES = "application/octet-stream"
+_OCTET_STREAM = "application/octet-stream"
 
 
 def _user(call: Call) -> str:
-    return call.request.query_params.get("username") or call.visit.user
+    return call.request.query_params.get("username") or call.default_user
 
 
 async def _range(call: Call, path: str) -> tuple[range, int] | None:
-    """The bytes that are asked for, and the file's size. Several ranges get the whole file."""
+    """Return the range that is asked for and the file's size, or None for the whole file.
+
+    A request for several ranges gets the whole file.
+    """
     found = re.fullmatch(
         r"bytes=([0-9]{0,18})-([0-9]{0,18})", call.request.headers.get("range", "")
     )
@@ -43,7 +46,7 @@ async def _range(call: Call, path: str) -> tuple[range, int] | None:
     return range(int(found[1]), min(entry.size, int(found[2] or entry.size) + 1)), entry.size
 
 
-async def _compressed(pieces: AsyncIterator[bytes], first: bytes) -> AsyncGenerator[bytes]:
+async def _gzipped(pieces: AsyncIterator[bytes], first: bytes) -> AsyncGenerator[bytes]:
     compressor = isal_zlib.compressobj(1, wbits=31)
     yield compressor.compress(first)
     async for piece in pieces:
@@ -51,15 +54,18 @@ async def _compressed(pieces: AsyncIterator[bytes], first: bytes) -> AsyncGenera
     yield compressor.flush()
 
 
-async def _again(pieces: AsyncIterator[bytes], first: bytes) -> AsyncGenerator[bytes]:
+async def _uncompressed(pieces: AsyncIterator[bytes], first: bytes) -> AsyncGenerator[bytes]:
     yield first
     async for piece in pieces:
         yield piece
 
 
 async def download(call: Call) -> ASGIApp:
-    path = call.request.query_params.get("path") or call.visit.workdir
-    headers, limits, rest = {"content-type": _BYTES, "accept-ranges": "bytes"}, [], _again
+    """Stream a file, or a range of it, out of the guest."""
+    path = call.request.query_params.get("path") or call.workdir
+    headers = {"content-type": _OCTET_STREAM, "accept-ranges": "bytes"}
+    offset_and_length = []
+    encode = _uncompressed
     if asked := await _range(call, path):
         part, size = asked
         if not part:
@@ -67,20 +73,21 @@ async def download(call: Call) -> ASGIApp:
             refusal.headers["content-range"] = f"bytes */{size}"
             return refusal
         headers["content-range"] = f"bytes {part.start}-{part.stop - 1}/{size}"
-        limits = [part.start, len(part)]
+        offset_and_length = [part.start, len(part)]
     # Clients list it among others by default, and on a fast link it would only slow them.
     elif call.request.headers.get("accept-encoding", "").strip().lower() == "gzip":
-        headers["content-encoding"], rest = "gzip", _compressed
-    pieces = files.read(call.envd, _user(call), path, *limits)
+        headers["content-encoding"] = "gzip"
+        encode = _gzipped
+    pieces = files.read(call.envd, _user(call), path, *offset_and_length)
     # Errors come before the first piece, while there can still be a status.
     first = await anext(pieces, None)
     if first is None:
-        return Response(media_type=_BYTES)
+        return Response(media_type=_OCTET_STREAM)
 
     async def respond(scope: Scope, receive: Receive, send: Send) -> None:
-        """Without a length: a file under /proc has none, and any other may grow."""
+        # No length is sent: a file under /proc has none, and any other may grow.
         start = {"status": 206 if asked else 200, "headers": Headers(headers).raw}
-        async with contextlib.aclosing(pieces), contextlib.aclosing(rest(pieces, first)) as body:
+        async with contextlib.aclosing(pieces), contextlib.aclosing(encode(pieces, first)) as body:
             await send({"type": "http.response.start", **start})
             try:
                 async for piece in body:
@@ -89,20 +96,23 @@ async def download(call: Call) -> ASGIApp:
                     await send({"type": "http.response.body", "body": piece, "more_body": True})
             except AenvError as error:
                 # Breaking the connection is the only way left to say that this is not the file.
-                log.warning("a download from sandbox %s failed: %s", call.visit.sandbox_id, error)
-                return abandon(scope)
-        return await send({"type": "http.response.body"})
+                log.warning("a download from sandbox %s failed: %s", call.sandbox.id, error)
+                abandon(scope)
+                return
+        await send({"type": "http.response.body"})
 
     return respond
 
 
 async def upload(call: Call) -> ASGIApp:
-    headers, named = call.request.headers, call.request.query_params.get("path")
+    """Stream one file, or several as multipart/form-data, into the guest."""
+    headers = call.request.headers
+    given_path = call.request.query_params.get("path")
     body = decoded(call.request.stream(), headers.get("content-encoding"))
     metadata = {
-        key: value.encode("latin-1").decode(errors="replace")
+        name.removeprefix("x-metadata-"): value.encode("latin-1").decode(errors="replace")
         for name, value in headers.items()
-        if (key := name.removeprefix("x-metadata-")) != name
+        if name.startswith("x-metadata-")
     }
     written: list[dict[str, object]] = []
 
@@ -110,23 +120,24 @@ async def upload(call: Call) -> ASGIApp:
         if not path:
             raise InvalidRequest("the file has no path")
         entry = await files.write(call.envd, _user(call), path, content, metadata.items())
-        names = {"name": posixpath.basename(entry.path), "path": entry.path, "type": "file"}
-        written.append({**names, **({"metadata": entry.metadata} if entry.metadata else {})})
+        written.append({"name": posixpath.basename(entry.path), "path": entry.path, "type": "file"})
+        if entry.metadata:
+            written[-1]["metadata"] = entry.metadata
 
-    kind, options = parse_options_header(headers.get("content-type", _BYTES))
-    if kind == _BYTES.encode():
-        await write(named, body)
+    kind, options = parse_options_header(headers.get("content-type", _OCTET_STREAM))
+    if kind == _OCTET_STREAM.encode():
+        await write(given_path, body)
     elif kind == b"multipart/form-data" and 0 < len(options.get(b"boundary", b"")) <= 70:
         parts = Multipart(options[b"boundary"], body)
         while part := await parts.next_part():
             if part.name != "file":
                 raise InvalidRequest(f"a part is named {part.name[:100]!r}, and not 'file'")
-            if named and written:
+            if given_path and written:
                 raise InvalidRequest("with several files, give each a filename and leave out path")
-            await write(named or part.filename, parts.content())
+            await write(given_path or part.filename, parts.content())
     else:
         raise InvalidRequest(
-            f"Content-Type must be {_BYTES}, or multipart/form-data with a boundary"
+            f"Content-Type must be {_OCTET_STREAM}, or multipart/form-data with a boundary"
         )
     return JSONResponse(written)
 

@@ -13,66 +13,69 @@ from starlette.types import Scope
 from agentenv.runtime.guest.commands import CommandSpec, CommandStream, ExitStatus, Output
 from agentenv.runtime.guest.history import CommandFinished, CommandStarted, Stall
 from agentenv.runtime.guest.protocol import Cause, Frame
-from agentenv.server.envd.acks import LINGER_SECONDS, AckTracker, Progress, Relayed
+from agentenv.server.envd.acks import LINGER_SECONDS, AckTracker, ClientProgress, RelayedClient
 from agentenv.server.envd.call import Call
 from agentenv.server.envd.streams import ServerStream
 from agentenv.server.http.connection import (
     ClientConnection,
-    arrival_of,
-    disconnection,
+    arrival_time,
     transport_of,
+    wait_for_disconnect,
 )
 from agentenv.server.http.errors import DeadlineExceeded
 from agentenv.storage.catalog.schema import now
 
 T = TypeVar("T")
 
-# Both are shares of a command's timeout.
-_STARVED, _LEAD = 0.1, 0.1
-_LONGEST_LEAD_SECONDS = 1
+# The host is blamed for a timeout if it stalled the sandbox for this share of it.
+_STARVED_SHARE = 0.1
+# Such a timeout is reported early by this share, while the client still listens.
+_LEAD_SHARE = 0.1
+_MAX_LEAD_SECONDS = 1
 _STARVATION_POLL_SECONDS = 0.1
-# Of a command, in its sandbox's history.
-_MOST_WORDS, _LONGEST_WORD = 16, 2000
+# How much of a command line its sandbox's history keeps.
+_MAX_WORDS = 16
+_MAX_WORD_LENGTH = 2000
 _STREAMS = {Frame.STDOUT: b"stdout", Frame.STDERR: b"stderr", Frame.TERMINAL: b"pty"}
 
 
-def end_event(ending: ExitStatus) -> dict[str, Any]:
-    exited = os.WIFEXITED(ending.wait_status)
-    code = os.WEXITSTATUS(ending.wait_status) if exited else -1
-    event = {"exitCode": code, "exited": exited, "status": ending.status}
-    return event | ({"error": str(ending)} if code else {})
+def end_event(exit_status: ExitStatus) -> dict[str, Any]:
+    """Describe a command's end as E2B's protocol does."""
+    exited = os.WIFEXITED(exit_status.wait_status)
+    code = os.WEXITSTATUS(exit_status.wait_status) if exited else -1
+    event = {"exitCode": code, "exited": exited, "status": exit_status.status}
+    return event | ({"error": str(exit_status)} if code else {})
 
 
 class ProcessStream(ServerStream):
-    """Ending it leaves the command running."""
+    """The stream of one command's output. If it ends early, the command runs on."""
 
     def __init__(
         self,
         call: Call,
         opening: contextlib.AbstractAsyncContextManager[CommandStream],
-        launch: CommandSpec | None,
+        spec: CommandSpec | None,
     ) -> None:
-        """`launch` is None if another request started the command."""
+        """`spec` is None if another request started the command."""
         super().__init__(call, {"event": {"keepalive": {}}})
         self._opening = opening
-        self._launch = launch
-        self._stalled_before = call.envd.stall - call.visit.stall
-        self._seconds = call.timeout_ms / 1000 if launch else 0
+        self._spec = spec
+        self._seconds = call.timeout_ms / 1000 if spec else 0
         # The SDKs count the timeout too, and once it is up they listen to nothing more.
-        lead = min(_LONGEST_LEAD_SECONDS, _LEAD * self._seconds)
-        self._last_call = arrival_of(call.request.scope) + self._seconds - lead
+        lead = min(_MAX_LEAD_SECONDS, _LEAD_SHARE * self._seconds)
+        self._report_by = arrival_time(call.request.scope) + self._seconds - lead
 
     @property
     def _stall(self) -> Stall:
-        return self._call.envd.stall - self._stalled_before
+        return self._call.envd.stall - self._call.earlier_stall
 
     @property
     def _is_starved(self) -> bool:
-        return self._stall.seconds >= _STARVED * self._seconds > 0
+        return self._stall.seconds >= _STARVED_SHARE * self._seconds > 0
 
     @property
     def _is_out_of_time(self) -> bool:
-        return bool(self._seconds) and time.monotonic() >= self._last_call
+        return bool(self._seconds) and time.monotonic() >= self._report_by
 
     def _timeout(self) -> DeadlineExceeded:
         error = super()._timeout()
@@ -82,16 +85,18 @@ class ProcessStream(ServerStream):
         return error
 
     async def _unless_starved(self, work: Awaitable[T]) -> T:
-        """Times out a little early if the host is to blame, while the client can still be told."""
+        """Await `work`, but time out a little early if the host is to blame.
+
+        At the real timeout the client would no longer listen to whose fault it was.
+        """
         if not self._seconds:
             return await work
 
         async def watch() -> None:
-            await asyncio.sleep(self._last_call - time.monotonic())
-            while True:
-                if self._is_starved:
-                    return limit.reschedule(0)
+            await asyncio.sleep(self._report_by - time.monotonic())
+            while not self._is_starved:  # noqa: ASYNC110 (stalls are sampled, so there is no event)
                 await asyncio.sleep(_STARVATION_POLL_SECONDS)
+            limit.reschedule(0)
 
         watching = asyncio.create_task(watch())
         try:
@@ -102,63 +107,64 @@ class ProcessStream(ServerStream):
         finally:
             watching.cancel()
 
-    def _note_finish(self, pid: int, ending: ExitStatus | None) -> None:
-        """Without an `ending`, it has timed out."""
+    def _note_finish(self, pid: int, exit_status: ExitStatus | None) -> None:
+        """Record the command's end in its sandbox's history. No status means a timeout."""
         seconds = self._stall.seconds
-        if not ending or Cause.TIMEOUT in ending.causes:
+        if not exit_status or Cause.TIMEOUT in exit_status.causes:
             finish = CommandFinished(pid, now(), "timed_out", None, seconds, self._is_starved)
-        elif os.WIFEXITED(ending.wait_status):
-            finish = CommandFinished(
-                pid, now(), "exited", os.WEXITSTATUS(ending.wait_status), seconds
-            )
+        elif os.WIFEXITED(exit_status.wait_status):
+            code = os.WEXITSTATUS(exit_status.wait_status)
+            finish = CommandFinished(pid, now(), "exited", code, seconds)
         else:
             finish = CommandFinished(pid, now(), "signalled", None, seconds)
         self._call.envd.note_command(finish)
 
     async def run(self, scope: Scope) -> None:
+        """Send the command's pid, output and end, and then wait for the client to have them."""
         if transport_of(scope).is_closing():
             return
         async with contextlib.AsyncExitStack() as stack:
-            client: Progress
+            client: ClientProgress
             if self._call.is_relayed:
-                client = relayed = Relayed(self._receive, lambda: self._written)
+                client = relayed = RelayedClient(self._receive, lambda: self._written)
                 self._receive = relayed.receive
             else:
-                client = stack.enter_context(
-                    contextlib.closing(ClientConnection(transport_of(scope)))
-                )
+                client = direct = ClientConnection(transport_of(scope))
+                stack.callback(direct.close)
             stream = await self._unless_starved(stack.enter_async_context(self._opening))
-            receipts, ended = AckTracker(client, stream.acknowledge), False
-            if launch := self._launch:
-                words = [word[:_LONGEST_WORD] for word in launch.arguments[:_MOST_WORDS]]
-                self._call.envd.note_command(
-                    CommandStarted(stream.pid, now(), words, launch.user[:100])
-                )
+            acks = AckTracker(client, stream.acknowledge)
+            ended = False
+            if spec := self._spec:
+                words = [word[:_MAX_WORD_LENGTH] for word in spec.arguments[:_MAX_WORDS]]
+                started = CommandStarted(stream.pid, now(), words, spec.user[:100])
+                self._call.envd.note_command(started)
             await self.send({"event": {"start": {"pid": stream.pid}}})
             try:
                 ended = await self._unless_starved(
-                    self.attend(self._pump(stream, receipts), receipts.keep_settling())
+                    self.run_while_connected(self._pump(stream, acks), acks.poll_forever())
                 )
             finally:
-                receipts.settle()
+                acks.poll()
                 if not ended and self._is_out_of_time:
                     self._note_finish(stream.pid, None)
             if ended:
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(LINGER_SECONDS):
                         if self._call.is_relayed:
-                            await disconnection(self._receive)
+                            await wait_for_disconnect(self._receive)
                         else:
-                            await receipts.settle_all()
-                receipts.settle()
+                            await acks.wait_for_all()
+                acks.poll()
 
-    async def _pump(self, stream: CommandStream, receipts: AckTracker) -> None:
-        while isinstance(event := await stream.next(), Output):
+    async def _pump(self, stream: CommandStream, acks: AckTracker) -> None:
+        event = await stream.next()
+        while isinstance(event, Output):
             parts = _STREAMS[event.stream], base64.b64encode(event.data)
             await self.send(b'{"event":{"data":{"%s":"%s"}}}' % parts)
-            receipts.note_sent(stream.position)
+            acks.note_sent(stream.position)
+            event = await stream.next()
         self._note_finish(stream.pid, event)
-        if self._launch and Cause.TIMEOUT in event.causes:
+        if self._spec and Cause.TIMEOUT in event.causes:
             raise self._timeout()
         await self.send({"event": {"end": end_event(event)}}, is_last=True)
-        receipts.note_sent(stream.position)
+        acks.note_sent(stream.position)

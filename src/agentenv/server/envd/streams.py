@@ -9,18 +9,19 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from agentenv.server.envd.call import END_OF_STREAM, Call, envelope
-from agentenv.server.http.connection import disconnection, transport_of
+from agentenv.server.http.connection import transport_of, wait_for_disconnect
 from agentenv.server.http.errors import DeadlineExceeded, connect_error
 from agentenv.tasks import cancel
 
 
 class ServerStream:
-    """An ASGI response."""
+    """An ASGI response that streams Connect messages. A subclass provides `run`."""
 
     def __init__(self, call: Call, keepalive: dict[str, Any]) -> None:
-        self._call, self._keepalive = call, keepalive
-        self._keepalive_seconds, seconds = call.keepalive_seconds, call.timeout_ms / 1000
-        self._deadline = time.monotonic() + seconds if seconds else None
+        self._call = call
+        self._keepalive = keepalive
+        self._keepalive_seconds = call.keepalive_seconds
+        self._deadline = time.monotonic() + call.timeout_ms / 1000 if call.timeout_ms else None
         self._last_sent = time.monotonic()
         self._is_complete = False
         self._written = 0
@@ -31,10 +32,13 @@ class ServerStream:
         return DeadlineExceeded(f"the timeout of {self._call.timeout_ms / 1000:g} s has passed")
 
     async def run(self, scope: Scope) -> None:
+        """Send the stream's messages. An error that this raises becomes the last frame."""
         raise NotImplementedError
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._receive, self._send = receive, send
+        """Begin the response, and run the stream."""
+        self._receive = receive
+        self._send = send
         if transport_of(scope).is_closing():
             return
         headers = [(b"content-type", f"application/connect+{self._call.codec}".encode())]
@@ -44,19 +48,23 @@ class ServerStream:
         except ClientDisconnect:
             return
         except Exception as error:
+            # This also logs an unexpected error, even if the stream has had its end.
+            failure = connect_error(error)
             if not self._is_complete:
-                await self._write(envelope({"error": connect_error(error)}, END_OF_STREAM), True)
+                await self._write(envelope({"error": failure}, END_OF_STREAM), True)
         if self._call.is_relayed:
             await send({"type": "http.response.body"})
 
     async def _write(self, data: bytes, is_last: bool) -> None:
-        # Receipts can be read only for as long as the answer is unfinished.
+        # A gateway's acknowledgements can be read only while the response is unfinished.
         has_more = not is_last or self._call.is_relayed
         await self._send({"type": "http.response.body", "body": data, "more_body": has_more})
         self._written += len(data)
-        self._last_sent, self._is_complete = time.monotonic(), is_last
+        self._last_sent = time.monotonic()
+        self._is_complete = is_last
 
     async def send(self, message: dict[str, Any] | bytes, *, is_last: bool = False) -> None:
+        """Send one message, and after the last one the frame that ends the stream."""
         data = envelope(self._call.encode(message))
         await self._write(data + envelope({}, END_OF_STREAM) if is_last else data, is_last)
 
@@ -66,10 +74,13 @@ class ServerStream:
             if time.monotonic() >= self._last_sent + self._keepalive_seconds:
                 await self.send(self._keepalive)
 
-    async def attend(self, *work: Coroutine[Any, Any, None]) -> bool:
-        """Runs the first, and the others beside it. False if the client goes before its end."""
-        chores = (*work, disconnection(self._receive), self._keep_alive())
-        tasks = list(map(asyncio.create_task, chores))
+    async def run_while_connected(self, *work: Coroutine[Any, Any, None]) -> bool:
+        """Run the first coroutine to its end, with the others and keepalives beside it.
+
+        Return False if the client goes first, and raise if its time limit passes.
+        """
+        coroutines = (*work, wait_for_disconnect(self._receive), self._keep_alive())
+        tasks = list(map(asyncio.create_task, coroutines))
         left = None if self._deadline is None else self._deadline - time.monotonic()
         try:
             done, _ = await asyncio.wait(tasks, timeout=left, return_when=asyncio.FIRST_COMPLETED)

@@ -1,37 +1,83 @@
-"""Answers the requests that go to a guest: commands, files and ports."""
+"""Recognises the requests that are meant for a sandbox, and finds the route of each."""
 
-from starlette.requests import ClientDisconnect, Request
+import re
+from dataclasses import dataclass
+
+from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import ASGIApp
 
-from agentenv.errors import Unsupported
-from agentenv.runtime.guest.client import EnvdClient
+from agentenv.errors import InvalidRequest, Unsupported
 from agentenv.runtime.guest.protocol import PORT
-from agentenv.server.envd import files, filesystem, process, tunnel, unpacking, watching
-from agentenv.server.envd.call import Call
-from agentenv.server.envd.ports import Forwarding
-from agentenv.server.envd.request import SandboxRequest
-from agentenv.server.http.errors import gateway_response
-from agentenv.server.routing import Target
+from agentenv.server.envd import files, filesystem, ports, process, unpacking
+from agentenv.server.envd.call import Route
+from agentenv.server.http.errors import sandbox_error_response
 
-ROUTES = process.ROUTES | filesystem.ROUTES | watching.ROUTES | files.ROUTES
-ROUTES |= tunnel.ROUTES | unpacking.ROUTES
+ROUTES = process.ROUTES | filesystem.ROUTES | files.ROUTES | ports.ROUTES | unpacking.ROUTES
+
+_HOST = re.compile(r"(\d{1,5})-([0-9a-f]{20})\.")
+_ID_AND_PORT_HEADERS = (
+    ("x-agentenv-sandbox-id", "x-agentenv-target-port"),
+    ("e2b-sandbox-id", "e2b-sandbox-port"),
+)
+_CONTROL_PATH = re.compile(rb"(/v\d)?/(sandboxes|snapshots|templates|volumes)")
+_PROXY_PREFIX = re.compile(rb"/proxy(/|$)")
 
 
-def refusal(error: Exception, target: Target | SandboxRequest) -> Response:
+@dataclass(frozen=True)
+class Target:
+    """The sandbox, port and path that a request is meant for."""
+
+    sandbox_id: str
+    port: int
+    # Still percent-encoded, and without the prefix /proxy.
+    path: bytes
+
+    def envd_route(self, method: str) -> tuple[str, str] | None:
+        """Return the method and the path, or None if the port is not envd's."""
+        return (method, self.path.decode(errors="replace")) if self.port == PORT else None
+
+
+def _checked_target(sandbox_id: str, port: str, path: bytes) -> Target:
+    if not re.fullmatch("[0-9]{1,5}", port) or not 0 < int(port) < 65536:
+        raise InvalidRequest(f"the sandbox's port must be from 1 to 65535, not {port[:20]!r}")
+    return Target(sandbox_id[:100], int(port), path)
+
+
+def named_target(request: Request) -> Target | None:
+    """Return the target that a request's host or headers name, if they name one."""
+    path: bytes = request.scope["raw_path"]
+    if host := _HOST.match(request.headers.get("host", "").lower()):
+        return _checked_target(host[2], host[1], path)
+    # Some SDKs send a sandbox's headers with the control plane's requests too.
+    names_envd = request.headers.get("e2b-sandbox-port") == str(PORT)
+    if names_envd and "x-api-key" in request.headers and _CONTROL_PATH.match(path):
+        return None
+    prefix = _PROXY_PREFIX.match(path)
+    for id_header, port_header in _ID_AND_PORT_HEADERS:
+        if sandbox_id := request.headers.get(id_header):
+            rest = b"/" + path[prefix.end() :] if prefix else path
+            return _checked_target(sandbox_id, request.headers.get(port_header, str(PORT)), rest)
+    if prefix:
+        raise InvalidRequest(f"/proxy needs the headers {' and '.join(_ID_AND_PORT_HEADERS[0])}")
+    return None
+
+
+def find_route(method: str, path: str) -> Route:
+    """Return a route of envd's port, or raise Unsupported."""
+    if (method, path) not in ROUTES:
+        raise Unsupported(f"{method} {path}"[:200])
+    return ROUTES[method, path]
+
+
+def operation_name(method: str, target: Target) -> str:
+    """Return the label under which the metrics count a request to a sandbox."""
+    key = target.envd_route(method)
+    if not key:
+        return "port"
+    return f"sandbox_{ROUTES[key].handle.__name__}" if key in ROUTES else "sandbox_other"
+
+
+def refusal(error: Exception, target: Target) -> Response:
+    """Render an error in the form that the target's protocol has for errors."""
     is_rpc = target.port == PORT and target.path.startswith((b"/process.", b"/filesystem."))
-    return gateway_response(error, target.sandbox_id, is_rpc=is_rpc)
-
-
-async def answer(request: Request, visit: SandboxRequest, envd: EnvdClient) -> ASGIApp:
-    if visit.port != PORT:
-        query = request.scope["query_string"]
-        return Forwarding(visit, envd, b"?".join((visit.path, query)) if query else visit.path)
-    try:
-        if (name := (request.method, visit.path.decode())) not in ROUTES:
-            raise Unsupported(" ".join(name)[:200])
-        return await ROUTES[name].handle(Call(request, visit, envd, ROUTES[name]))
-    except ClientDisconnect:
-        raise
-    except Exception as error:
-        return refusal(error, visit)
+    return sandbox_error_response(error, target.sandbox_id, is_rpc=is_rpc)

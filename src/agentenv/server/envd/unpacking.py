@@ -14,12 +14,12 @@ from agentenv.runtime.guest import files
 from agentenv.runtime.guest.files import Member
 from agentenv.server.envd.call import Call, Route
 
-_LONGEST_HEADER = 64 * 1024
-_LATEST_SECONDS = 1 << 33
+_MAX_HEADER_BYTES = 64 * 1024
+_MAX_TIMESTAMP = 1 << 33
 
 
-def _header(line: bytes) -> tuple[Member, int]:
-    """With the size of what follows it."""
+def _parse_header(line: bytes) -> tuple[Member, int]:
+    """Parse the line that begins a file, and return the file with its content's size."""
     with contextlib.suppress(ValueError, RecursionError):
         match json.loads(line):
             case {
@@ -35,12 +35,16 @@ def _header(line: bytes) -> tuple[Member, int]:
                 )
                 is_text = b"\0" not in (path + target).encode(errors="surrogateescape")
                 if path and is_text and (has_content or is_bare):
-                    return Member(path, mode, max(0, min(modified, _LATEST_SECONDS)), target), size
+                    return Member(path, mode, max(0, min(modified, _MAX_TIMESTAMP)), target), size
     raise InvalidRequest("each file begins with a line of JSON: path, mode, modified, target, size")
 
 
 async def _members(call: Call) -> AsyncIterator[Member | bytes]:
-    held, left, home = bytearray(), 0, ""
+    """Yield each file of the request's body, followed by the pieces of its content."""
+    buffer = bytearray()
+    home = ""
+    # The bytes of the current file that are yet to come.
+    left = 0
 
     async def absolute(path: str) -> str:
         nonlocal home
@@ -50,25 +54,26 @@ async def _members(call: Call) -> AsyncIterator[Member | bytes]:
         return posixpath.join(home, "." if path == "~" else path.removeprefix("~/"))
 
     async for piece in call.request.stream():
-        held += piece
-        while held and (left or b"\n" in held[:_LONGEST_HEADER]):
-            taken = bytes(held[: left or held.index(b"\n") + 1])
-            del held[: len(taken)]
+        buffer += piece
+        while buffer and (left or b"\n" in buffer[:_MAX_HEADER_BYTES]):
+            taken = bytes(buffer[: left or buffer.index(b"\n") + 1])
+            del buffer[: len(taken)]
             if left:
                 left -= len(taken)
                 yield taken
                 continue
-            member, left = _header(taken)
+            member, left = _parse_header(taken)
             if member.target and stat.S_ISREG(member.mode):
                 member = member._replace(target=await absolute(member.target))
             yield member._replace(path=await absolute(member.path))
-        if len(held) >= _LONGEST_HEADER:
+        if len(buffer) >= _MAX_HEADER_BYTES:
             break
-    if held or left:
+    if buffer or left:
         raise InvalidRequest("the tree is cut short, or a line of it is over 64 KiB")
 
 
 async def write_tree(call: Call) -> ASGIApp:
+    """Write the files, directories and links of the request's body into the guest."""
     await files.unpack(call.envd, call.user, _members(call))
     return Response(status_code=204)
 

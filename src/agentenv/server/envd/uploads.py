@@ -10,18 +10,19 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 
 from agentenv.errors import InvalidRequest, TooLarge, Unsupported
 
-_PIECE = 256 * 1024
-_LARGEST_PART_HEADERS = 32 * 1024
+_PIECE_BYTES = 256 * 1024
+_MAX_PART_HEADER_BYTES = 32 * 1024
 
 
 async def gunzip(compressed: AsyncIterator[bytes]) -> AsyncGenerator[bytes]:
+    """Decompress a gzip stream, in pieces of bounded size."""
     member = zlib.decompressobj(wbits=31)
     try:
         async for data in compressed:
             while data:
                 if member.eof:
                     member = zlib.decompressobj(wbits=31)
-                yield member.decompress(data, _PIECE)
+                yield member.decompress(data, _PIECE_BYTES)
                 data = member.unused_data if member.eof else member.unconsumed_tail
         yield member.flush()
     except zlib.error as error:
@@ -31,24 +32,29 @@ async def gunzip(compressed: AsyncIterator[bytes]) -> AsyncGenerator[bytes]:
 
 
 def decoded(content: AsyncIterator[bytes], encoding: str | None) -> AsyncIterator[bytes]:
-    if (encoding := (encoding or "identity").lower()) not in ("identity", "gzip"):
+    """Undo a Content-Encoding, which may be gzip or none."""
+    encoding = (encoding or "identity").lower()
+    if encoding not in ("identity", "gzip"):
         raise Unsupported(f"the encoding {encoding[:50]!r}")
     return gunzip(content) if encoding == "gzip" else content
 
 
 async def once(data: bytes) -> AsyncIterator[bytes]:
+    """Present bytes as a stream of one piece."""
     yield data
 
 
 @dataclass(frozen=True)
 class Part:
+    """The names of one part of a multipart body."""
+
     name: str
-    # Whole: a file's name here is its path.
+    # E2B's clients put a whole path here.
     filename: str
 
 
 class Multipart:
-    """Call `next_part`, then read `content` to its end, and again."""
+    """A streaming reader of multipart/form-data. Alternate `next_part` and `content`."""
 
     def __init__(self, boundary: bytes, body: AsyncIterator[bytes]) -> None:
         self._body = body
@@ -71,8 +77,8 @@ class Multipart:
 
     def _add_to_headers(self, data: bytes, start: int, end: int) -> None:
         self._headers += data[start:end]
-        if len(self._headers) > _LARGEST_PART_HEADERS:
-            raise TooLarge(f"a part's headers are over the limit of {_LARGEST_PART_HEADERS} bytes")
+        if len(self._headers) > _MAX_PART_HEADER_BYTES:
+            raise TooLarge(f"a part's headers are over the limit of {_MAX_PART_HEADER_BYTES} bytes")
 
     def _on_headers_finished(self) -> None:
         wanted = b"content-disposition"
@@ -99,9 +105,13 @@ class Multipart:
         return self._events.popleft() if self._events else None
 
     async def next_part(self) -> Part | None:
+        """Begin the next part, or return None after the last."""
         event = await self._next_event()
         return event if isinstance(event, Part) else None
 
     async def content(self) -> AsyncGenerator[bytes]:
-        while isinstance(event := await self._next_event(), bytes):
+        """Yield the current part's content, which must be read to its end."""
+        event = await self._next_event()
+        while isinstance(event, bytes):
             yield event
+            event = await self._next_event()

@@ -1,145 +1,175 @@
 """The routes that no single node can answer."""
 
 import collections
-import contextlib
 from typing import Annotated, Any
 from urllib.parse import quote
 
-from fastapi import APIRouter, Header, Query, Request, Response
+from fastapi import APIRouter, Depends, Header, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from sqlalchemy import Connection
-from starlette.responses import JSONResponse
 
 from agentenv import metrics
 from agentenv.cluster import catalog, nodes, ownership, placement
 from agentenv.cluster.client import NodeClient
 from agentenv.cluster.nodes import NodeRecord
-from agentenv.errors import AenvError, NodeError, NotFound
+from agentenv.errors import NodeError, NotFound
 from agentenv.runtime import endings
-from agentenv.runtime.endings import EndedSandbox
 from agentenv.runtime.records import Sandbox, SandboxFilter
-from agentenv.server.control.keys import FOR_THE_OPERATOR
-from agentenv.server.control.serialization import Several, words_of
-from agentenv.server.control.templates import describe_template
-from agentenv.server.control.tree import PruneRequest, describe_branch
+from agentenv.server.control.dependencies import OPERATOR_ONLY
+from agentenv.server.control.inspection import LatestMetrics
+from agentenv.server.control.lists import Lists
+from agentenv.server.control.nodes import ClusterId
+from agentenv.server.control.serialization import Repeated, split_commas
+from agentenv.server.control.templates import ListedTemplate, describe_template
+from agentenv.server.control.tree import BranchInfo, Pruned, PruneRequest, describe_branch
 from agentenv.storage.catalog.paging import Page, PageRequest
 from agentenv.storage.catalog.shared import SharedDatabase
 from agentenv.storage.snapshots import names, tree
 from agentenv.storage.snapshots.names import NamedSnapshot
 from agentenv.storage.snapshots.tree import Branch
-from agentenv.tasks import map_bounded
+from agentenv.tasks import logging_failure, map_bounded
 from agentenv.templates.records import SUMMARY
 
-_AT_ONCE = 16
+router = APIRouter()
 
-Key = Annotated[str, Header(alias="x-api-key")]
+_CONCURRENCY = 16
 
 
-class ClusterLists:
+class Cluster(Lists):
+    """The cluster as a gateway's own routes see it: its database, its nodes and its lists."""
+
     def __init__(self, database: SharedDatabase, peers: NodeClient) -> None:
-        self._run, self._peers = database.run, peers
+        super().__init__(database)
+        self.database = database
+        self.peers = peers
 
     async def sandboxes(self, wanted: SandboxFilter, request: PageRequest) -> Page[Sandbox]:
-        return await self._run(ownership.search, wanted, request)
-
-    async def endings(self, prefix: str, request: PageRequest) -> Page[EndedSandbox]:
-        return await self._run(endings.search, prefix, request)
+        """Read a page of all nodes' sandboxes."""
+        return await self.database.run(ownership.search, wanted, request)
 
     async def snapshots(
         self, sandbox_id: str | None, name: str | None, request: PageRequest
     ) -> Page[NamedSnapshot]:
-        return await self._run(catalog.list_user_snapshots, sandbox_id, name, request)
+        """Read a page of all nodes' snapshots."""
+        return await self.database.run(catalog.list_user_snapshots, sandbox_id, name, request)
 
-    async def templates(self, request: PageRequest) -> Page[dict[str, Any]]:
-        """Each node has a `base` of its own, and one of them stands for all."""
-        page = await self._run(catalog.list_templates, request)
-        items = [describe_template(SUMMARY.validate_python(each)) for each in page.items]
-        with contextlib.suppress(AenvError):
-            if not page.cursor:
-                member, key = await self._run(placement.any_node), self._peers.trust.key
-                items.append(await self._peers.call(member, "GET", f"/templates/{names.BASE}", key))
-                del items[-1]["builds"]
+    async def templates(self, request: PageRequest) -> Page[ListedTemplate]:
+        """Read a page of templates. Each node has its own `base`, and one stands for all."""
+        page = await self.database.run(catalog.list_templates, request)
+        items = [describe_template(SUMMARY.validate_python(summary)) for summary in page.items]
+        if not page.cursor:
+            with logging_failure("asking a node for its base template"):
+                node = await self.database.run(placement.any_node)
+                path = f"/templates/{names.BASE}"
+                # The response model drops its `builds`.
+                items.append(await self.peers.call(node, "GET", path, self.peers.trust.key))
         return Page(items, page.cursor)
 
 
-def _taken(db: Connection, reference: str) -> NamedSnapshot:
+async def _cluster(request: Request) -> Cluster:
+    cluster: Cluster = request.app.state.lists
+    return cluster
+
+
+ThisCluster = Annotated[Cluster, Depends(_cluster)]
+ApiKey = Annotated[str, Header(alias="x-api-key")]
+
+
+def _find_snapshot(db: Connection, reference: str) -> NamedSnapshot:
     if entry := catalog.find(db, reference):
         return catalog.tagged_of(entry)
     raise NotFound(f"there is no sandbox or snapshot {reference[:200]!r}")
 
 
-def _around(db: Connection, subject: str) -> list[Branch]:
+def _tree_around(db: Connection, subject: str) -> list[Branch]:
     if not subject:
         return catalog.tree(db, None)
     row = ownership.find(db, subject)
     found = catalog.tree(db, [row and row.ancestor], subject)
     if row or found or endings.find(db, subject):
         return found
-    return catalog.tree(db, [_taken(db, subject).snapshot_id])
+    return catalog.tree(db, [_find_snapshot(db, subject).snapshot_id])
 
 
-def _doomed(db: Connection, body: PruneRequest) -> list[tuple[NamedSnapshot, NodeRecord]]:
-    top, kept = _taken(db, body.snapshot_id), [_taken(db, each) for each in body.keep]
+def _locate_prunable(db: Connection, body: PruneRequest) -> list[tuple[NamedSnapshot, NodeRecord]]:
+    top = _find_snapshot(db, body.snapshot_id)
+    kept = [_find_snapshot(db, reference) for reference in body.keep]
     found = []
-    for tagged in tree.prunable(catalog.tree(db, [top.snapshot_id]), top, kept):
-        entry = catalog.find(db, tagged.template_id + tagged.suffix)
-        found.append((tagged, nodes.find(db, entry and entry.node_id) or placement.any_node(db)))
+    for named in tree.prunable(catalog.tree(db, [top.snapshot_id]), top, kept):
+        entry = catalog.find(db, named.template_id + named.suffix)
+        found.append((named, nodes.find(db, entry and entry.node_id) or placement.any_node(db)))
     return found
 
 
-def _by_node(db: Connection, sandbox_ids: list[str]) -> list[tuple[NodeRecord, list[str]]]:
+def _group_by_node(db: Connection, sandbox_ids: list[str]) -> list[tuple[NodeRecord, list[str]]]:
     found = collections.defaultdict(list)
-    for row in filter(None, (ownership.find(db, each) for each in sandbox_ids)):
-        found[row.node_id].append(row.id)
-    return [(member, ids) for key, ids in found.items() if (member := nodes.find(db, key))]
+    for sandbox_id in sandbox_ids:
+        if row := ownership.find(db, sandbox_id):
+            found[row.node_id].append(row.id)
+    groups = [(nodes.find(db, node_id), ids) for node_id, ids in found.items()]
+    return [(node, ids) for node, ids in groups if node]
 
 
-def overview_routes(database: SharedDatabase, peers: NodeClient) -> APIRouter:
-    router, run = APIRouter(), database.run
+@router.get("/nodes", dependencies=OPERATOR_ONLY)
+async def list_nodes(cluster: ThisCluster, cluster_id: ClusterId = "local") -> list[dict[str, Any]]:
+    """List each node's last report. A node that has only just joined has reported only its ID."""
+    return await cluster.database.run(nodes.reports) if cluster_id == "local" else []
 
-    @router.get("/nodes", dependencies=FOR_THE_OPERATOR)
-    async def list_nodes(cluster: Annotated[str, Query(alias="clusterID")] = "local") -> Response:
-        return JSONResponse(await run(nodes.reports) if cluster == "local" else [])
 
-    @router.get("/metrics")
-    async def scrape() -> Response:
-        return Response(generate_latest(metrics.REGISTRY), media_type=CONTENT_TYPE_LATEST)
+@router.get("/metrics", response_class=Response)
+async def scrape() -> Response:
+    """Return the gateway's own metrics for Prometheus."""
+    return Response(generate_latest(metrics.REGISTRY), media_type=CONTENT_TYPE_LATEST)
 
-    @router.get("/sandboxes/metrics")
-    async def latest_metrics(key: Key, sandbox_ids: Several = None) -> Response:
-        found: dict[str, Any] = {}
 
-        async def ask(group: tuple[NodeRecord, list[str]]) -> None:
-            # As with a guest that does not answer.
-            with contextlib.suppress(AenvError):
-                path = f"/sandboxes/metrics?sandbox_ids={','.join(group[1])}"
-                found.update((await peers.call(group[0], "GET", path, key))["sandboxes"])
+@router.get("/sandboxes/metrics")
+async def latest_metrics(
+    cluster: ThisCluster, key: ApiKey, sandbox_ids: Repeated = None
+) -> LatestMetrics:
+    """Measure several sandboxes. Those whose node does not answer are left out."""
+    found: LatestMetrics = {"sandboxes": {}}
 
-        await map_bounded(ask, await run(_by_node, words_of(sandbox_ids)), _AT_ONCE)
-        return JSONResponse({"sandboxes": found})
+    async def ask(group: tuple[NodeRecord, list[str]]) -> None:
+        node, ids = group
+        with logging_failure(f"asking {node} for metrics"):
+            path = f"/sandboxes/metrics?sandbox_ids={','.join(ids)}"
+            found["sandboxes"] |= (await cluster.peers.call(node, "GET", path, key))["sandboxes"]
 
-    @router.delete("/cache", dependencies=FOR_THE_OPERATOR, status_code=204)
-    async def prune(request: Request, key: Key) -> None:
-        path = f"/cache?{request.query_params}"
-        members = await run(nodes.present)
-        await map_bounded(lambda each: peers.call(each, "DELETE", path, key), members, _AT_ONCE)
+    groups = await cluster.database.run(_group_by_node, split_commas(sandbox_ids))
+    await map_bounded(ask, groups, _CONCURRENCY)
+    return found
 
-    @router.get("/snapshot-tree")
-    async def list_tree(of: str = "") -> Response:
-        return JSONResponse(list(map(describe_branch, await run(_around, of))))
 
-    @router.post("/snapshot-tree/prune")
-    async def prune_tree(body: PruneRequest, key: Key) -> Response:
-        async def delete(member: tuple[NamedSnapshot, NodeRecord]) -> None:
-            path = f"/templates/{quote(member[0].template_id + member[0].suffix)}"
-            try:
-                await peers.call(member[1], "DELETE", path, key)
-            except NodeError as error:
-                if error.status != 404:
-                    raise
+@router.delete("/cache", dependencies=OPERATOR_ONLY, status_code=204)
+async def prune(cluster: ThisCluster, request: Request, key: ApiKey) -> None:
+    """Prune the cache of every node."""
+    path = f"/cache?{request.query_params}"
+    present = await cluster.database.run(nodes.present)
+    await map_bounded(
+        lambda node: cluster.peers.call(node, "DELETE", path, key), present, _CONCURRENCY
+    )
 
-        doomed = await run(_doomed, body)
-        await map_bounded(delete, [] if body.dry_run else doomed, _AT_ONCE)
-        return JSONResponse({"deleted": [tagged.reference for tagged, _ in doomed]})
 
-    return router
+@router.get("/snapshot-tree")
+async def list_tree(cluster: ThisCluster, of: str = "") -> list[BranchInfo]:
+    """List the tree of all snapshots, or the part around one sandbox or snapshot."""
+    return list(map(describe_branch, await cluster.database.run(_tree_around, of)))
+
+
+@router.post("/snapshot-tree/prune")
+async def prune_tree(cluster: ThisCluster, body: PruneRequest, key: ApiKey) -> Pruned:
+    """Delete a snapshot and its descendants, each through the node that has it."""
+
+    async def delete(located: tuple[NamedSnapshot, NodeRecord]) -> None:
+        named, node = located
+        path = f"/templates/{quote(named.template_id + named.suffix)}"
+        try:
+            await cluster.peers.call(node, "DELETE", path, key)
+        except NodeError as error:
+            if error.status != 404:
+                raise
+
+    prunable = await cluster.database.run(_locate_prunable, body)
+    if not body.dry_run:
+        await map_bounded(delete, prunable, _CONCURRENCY)
+    return {"deleted": [named.reference for named, _ in prunable]}

@@ -17,8 +17,8 @@ from agentenv.errors import InvalidRequest, NoNode, NotFound
 from agentenv.runtime import endings, records
 from agentenv.runtime.endings import EndedSandbox
 from agentenv.storage.catalog import owners
-from agentenv.storage.catalog.cluster_schema import nodes as every_node
-from agentenv.storage.catalog.schema import endings as ended_sandboxes
+from agentenv.storage.catalog.cluster_schema import nodes as nodes_table
+from agentenv.storage.catalog.schema import endings as endings_table
 from agentenv.storage.snapshots import names
 
 _SANDBOX = re.compile(r"(?:/v2)?/sandboxes/([^/]+)(/.*)?")
@@ -31,14 +31,14 @@ _VOLUME = re.compile(r"/(?:volumes|volumecontent)/([^/]+).*")
 
 
 @dataclass
-class Route:
-    member: NodeRecord
+class Destination:
+    node: NodeRecord
     # What other nodes must publish first: each one, and the path that describes it there.
-    awaited: list[tuple[NodeRecord, str]] = field(default_factory=list)
+    must_publish: list[tuple[NodeRecord, str]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
-class Asked:
+class RoutedRequest:
     method: str
     path: str
     query: QueryParams
@@ -58,162 +58,190 @@ class Asked:
         return value if isinstance(value, str) and value.isprintable() else ""
 
 
-def _anywhere(db: Connection, asked: Asked, *preferred: str | None) -> Route:
-    found = next(filter(None, (nodes.find(db, each) for each in preferred)), None)
-    return Route(found or placement.any_node(db, asked.avoided))
+def _anywhere(db: Connection, request: RoutedRequest, *preferred: str | None) -> Destination:
+    found = next(filter(None, (nodes.find(db, node_id) for node_id in preferred)), None)
+    return Destination(found or placement.any_node(db, request.avoided))
 
 
-def _needing(db: Connection, route: Route, entry: Row[Any] | None) -> Route:
-    is_elsewhere = entry and not entry.is_published and entry.node_id != route.member.id
-    if entry and is_elsewhere and (holder := nodes.find(db, entry.node_id)):
-        tagged = catalog.tagged_of(entry)
-        route.awaited.append((holder, f"/snapshots/{tagged.template_id}{tagged.suffix}"))
-    return route
+def _awaiting_publication(
+    db: Connection, destination: Destination, entry: Row[Any] | None
+) -> Destination:
+    is_elsewhere = entry and not entry.is_published and entry.node_id != destination.node.id
+    holder = nodes.find(db, entry.node_id) if entry and is_elsewhere else None
+    if entry and holder:
+        named = catalog.tagged_of(entry)
+        destination.must_publish.append((holder, f"/snapshots/{named.template_id}{named.suffix}"))
+    return destination
 
 
-def _with_volumes(db: Connection, subject: str) -> NodeRecord | None:
-    if not (node_id := nodes.home_of(db, subject)):
+def _volume_home(db: Connection, subject: str) -> NodeRecord | None:
+    node_id = nodes.home_of(db, subject)
+    if not node_id:
         return None
-    if member := nodes.find(db, node_id):
-        return member
+    if node := nodes.find(db, node_id):
+        return node
     raise NoNode(f"the volumes are on node {node_id[:12]}, which is away; start it again")
 
 
-def _resumed(db: Connection, row: Row[Any], holder: NodeRecord | None, asked: Asked) -> Route:
-    if ownership.sandbox_of(row).spec.options.mounts and (
-        home := _with_volumes(db, f"volumes {row.owner}")
-    ):
-        return Route(home)
-    is_booted = asked.field("memory") is False or asked.path.endswith("/rewind")
-    need = Requirements(
-        row.template_id, row.node_id, None if is_booted else row.platform, asked.avoided
+def _for_resume(
+    db: Connection, row: Row[Any], holder: NodeRecord | None, request: RoutedRequest
+) -> Destination:
+    has_volumes = ownership.sandbox_of(row).spec.options.mounts
+    home = _volume_home(db, f"volumes {row.owner}") if has_volumes else None
+    if home:
+        return Destination(home)
+    is_booted = request.field("memory") is False or request.path.endswith("/rewind")
+    needs = Requirements(
+        row.template_id, row.node_id, None if is_booted else row.platform, request.avoided
     )
-    # Only its own node has all of it, and may not even have published it.
-    if holder and holder.state is NodeState.READY and holder.room > 0 and holder.id not in need.but:
-        return Route(holder)
-    route = Route(placement.choose(db, need))
-    if holder and holder.id != route.member.id and not row.is_published:
-        route.awaited.append((holder, f"/sandboxes/{row.id}"))
-    return route
+    # Only its last node has all its layers, and may not even have published them.
+    if (
+        holder
+        and holder.state is NodeState.READY
+        and holder.room > 0
+        and holder.id not in needs.but
+    ):
+        return Destination(holder)
+    destination = Destination(placement.choose(db, needs))
+    if holder and holder.id != destination.node.id and not row.is_published:
+        destination.must_publish.append((holder, f"/sandboxes/{row.id}"))
+    return destination
 
 
 def for_sandbox(
-    db: Connection, sandbox_id: str, asked: Asked, *, resumes: bool
-) -> Route | EndedSandbox:
-    if not (row := ownership.find(db, sandbox_id)):
-        if not (ended := endings.find(db, sandbox_id)):
-            return _anywhere(db, asked)
+    db: Connection, sandbox_id: str, request: RoutedRequest, *, resumes: bool
+) -> Destination | EndedSandbox:
+    row = ownership.find(db, sandbox_id)
+    if not row:
+        ended = endings.find(db, sandbox_id)
+        if not ended:
+            return _anywhere(db, request)
         # Its last node has its log too.
-        last = db.scalar(select(ended_sandboxes.c.node_id).filter_by(sandbox_id=sandbox_id))
-        member = None if last in asked.avoided else nodes.find(db, last)
-        return Route(member) if member else ended
+        last = db.scalar(select(endings_table.c.node_id).filter_by(sandbox_id=sandbox_id))
+        node = None if last in request.avoided else nodes.find(db, last)
+        return Destination(node) if node else ended
     holder = nodes.find(db, row.node_id)
     if holder and (row.state == records.State.RUNNING or row.is_moving):
-        return Route(holder)
+        return Destination(holder)
     if resumes:
-        return _resumed(db, row, holder, asked)
-    if holder and not (row.is_published and holder.id in asked.avoided):
-        return Route(holder)
-    return _anywhere(db, asked)
+        return _for_resume(db, row, holder, request)
+    if holder and not (row.is_published and holder.id in request.avoided):
+        return Destination(holder)
+    return _anywhere(db, request)
 
 
-def for_traffic(db: Connection, sandbox_id: str, asked: Asked) -> Route | EndedSandbox:
+def for_traffic(
+    db: Connection, sandbox_id: str, request: RoutedRequest
+) -> Destination | EndedSandbox:
     row = ownership.find(db, sandbox_id)
-    if row and row.state == records.State.RUNNING and (holder := nodes.find(db, row.node_id)):
-        return Route(holder)
+    holder = nodes.find(db, row.node_id) if row and row.state == records.State.RUNNING else None
+    if holder:
+        return Destination(holder)
     wakes = bool(row and ownership.sandbox_of(row).spec.options.wake_seconds)
-    return for_sandbox(db, sandbox_id, asked, resumes=wakes and asked.path != "/health")
+    return for_sandbox(db, sandbox_id, request, resumes=wakes and request.path != "/health")
 
 
-def _for_create(db: Connection, asked: Asked) -> Route:
-    earlier = asked.idempotency_key and ownership.with_key(db, owners.scoped(asked.idempotency_key))
-    if earlier and (holder := nodes.find(db, earlier.node_id)):
-        return Route(holder)
-    reference = asked.text("image") or asked.text("templateID") or names.BASE
+def _for_create(db: Connection, request: RoutedRequest) -> Destination:
+    key = request.idempotency_key
+    earlier = ownership.with_key(db, owners.scoped(key)) if key else None
+    holder = nodes.find(db, earlier.node_id) if earlier else None
+    if holder:
+        return Destination(holder)
+    reference = request.text("image") or request.text("templateID") or names.BASE
     entry = catalog.find(db, reference)
-    if asked.field("volumeMounts") and (
-        home := _with_volumes(db, f"volumes {owners.current.get()}")
-    ):
-        return _needing(db, Route(home), entry)
+    has_volumes = request.field("volumeMounts")
+    home = _volume_home(db, f"volumes {owners.current.get()}") if has_volumes else None
+    if home:
+        return _awaiting_publication(db, Destination(home), entry)
     if entry:
         # A template can be booted again on any node.
-        is_booted = entry.recipe or asked.field("memory") is False
-        need = Requirements(
-            entry.snapshot_id, entry.node_id, None if is_booted else entry.platform, asked.avoided
+        is_booted = entry.recipe or request.field("memory") is False
+        needs = Requirements(
+            entry.snapshot_id, entry.node_id, None if is_booted else entry.platform, request.avoided
         )
     else:
         is_base = reference in (names.BASE, names.id_for(names.BASE))
-        need = Requirements(None if is_base else owners.scoped(reference[:600]), but=asked.avoided)
-    return _needing(db, Route(placement.choose(db, need)), entry)
+        needs = Requirements(
+            None if is_base else owners.scoped(reference[:600]), but=request.avoided
+        )
+    return _awaiting_publication(db, Destination(placement.choose(db, needs)), entry)
 
 
-def _builds_of(reference: str) -> str:
+def _builds_key(reference: str) -> str:
     with contextlib.suppress(InvalidRequest):
         return f"builds {names.id_for(names.split(reference)[0])}"
     return "builds"
 
 
-def _for_build(db: Connection, asked: Asked) -> Route:
+def _for_build(db: Connection, request: RoutedRequest) -> Destination:
     """All of a template's builds are on one node, where equal ones are run once."""
-    subject = _builds_of(asked.text("name") or asked.text("alias"))
+    subject = _builds_key(request.text("name") or request.text("alias"))
     home_id = nodes.home_of(db, subject)
-    if (home := nodes.find(db, home_id)) and home.state is NodeState.READY:
-        return Route(home)
-    chosen = placement.choose(db, Requirements(subject, but=asked.avoided))
-    return _anywhere(db, asked, nodes.set_home(db, subject, chosen.id, instead_of=home_id))
+    home = nodes.find(db, home_id)
+    if home and home.state is NodeState.READY:
+        return Destination(home)
+    chosen = placement.choose(db, Requirements(subject, but=request.avoided))
+    return _anywhere(db, request, nodes.set_home(db, subject, chosen.id, instead_of=home_id))
 
 
-def _for_name(db: Connection, asked: Asked, reference: str, *, of_builds: bool = False) -> Route:
+def _for_name(
+    db: Connection, request: RoutedRequest, reference: str, *, of_builds: bool = False
+) -> Destination:
     entry = catalog.find(db, reference, any_tag=True)
     holder = entry and entry.node_id
-    if entry and entry.is_published and holder in asked.avoided:
+    if entry and entry.is_published and holder in request.avoided:
         holder = None
-    is_taken = entry and entry.recipe is None
-    builder = None if is_taken and not of_builds else nodes.home_of(db, _builds_of(reference))
-    return _needing(db, _anywhere(db, asked, builder, holder), entry)
+    is_snapshot = entry and entry.recipe is None
+    builder = None if is_snapshot and not of_builds else nodes.home_of(db, _builds_key(reference))
+    return _awaiting_publication(db, _anywhere(db, request, builder, holder), entry)
 
 
-def _for_node(db: Connection, prefix: str) -> Route:
-    query = nodes.MEMBERS.where(every_node.c.id.startswith(prefix, autoescape=True))
-    found = db.execute(query.where(every_node.c.state != NodeState.GONE).limit(2)).all()
+def _for_node(db: Connection, prefix: str) -> Destination:
+    query = nodes.MEMBERS.where(nodes_table.c.id.startswith(prefix, autoescape=True))
+    found = db.execute(query.where(nodes_table.c.state != NodeState.GONE).limit(2)).all()
     if len(found) != 1:
-        raise NotFound(f"node {prefix[:100]!r} not found" + ": several begin so" * bool(found))
-    return Route(NodeRecord.of(found[0]))
+        hint = ": several begin so" if found else ""
+        raise NotFound(f"node {prefix[:100]!r} not found{hint}")
+    return Destination(NodeRecord.of(found[0]))
 
 
-def for_control(db: Connection, asked: Asked) -> Route | EndedSandbox:
-    method, path = asked.method, asked.path
+def for_control(db: Connection, request: RoutedRequest) -> Destination | EndedSandbox:
+    method, path = request.method, request.path
     if method == "POST" and path in _CREATES:
-        return _for_create(db, asked)
+        return _for_create(db, request)
     if found := _SANDBOX.fullmatch(path):
         resumes = found[2] in ("/connect", "/resume", "/rewind")
-        route = for_sandbox(db, found[1], asked, resumes=resumes)
-        if isinstance(route, Route) and found[2] == "/rewind":
-            _needing(db, route, catalog.find(db, asked.text("snapshotID")))
-        return route
+        destination = for_sandbox(db, found[1], request, resumes=resumes)
+        if isinstance(destination, Destination) and found[2] == "/rewind":
+            _awaiting_publication(db, destination, catalog.find(db, request.text("snapshotID")))
+        return destination
     if path == "/v3/templates":
-        return _for_build(db, asked)
+        return _for_build(db, request)
     if path in ("/templates/tags", "/images/export"):
-        return _for_name(
-            db,
-            asked,
-            asked.text("target" if "tags" in path else "snapshotID") or asked.text("name"),
-        )
+        reference = request.text("target" if "tags" in path else "snapshotID")
+        return _for_name(db, request, reference or request.text("name"))
     if found := _TEMPLATE.fullmatch(path):
-        route = _for_name(db, asked, found[1], of_builds=bool(found[2]))
-        return _needing(db, route, catalog.find(db, asked.text("fromTemplate")))
+        destination = _for_name(db, request, found[1], of_builds=bool(found[2]))
+        return _awaiting_publication(
+            db, destination, catalog.find(db, request.text("fromTemplate"))
+        )
     if found := _SNAPSHOT.fullmatch(path):
-        return _for_name(db, asked, found[1])
+        return _for_name(db, request, found[1])
     if path == "/snapshot-diff":
-        route = _for_name(db, asked, asked.query.get("to", ""))
-        return _needing(db, route, catalog.find(db, asked.query.get("from", "")))
+        destination = _for_name(db, request, request.query.get("to", ""))
+        return _awaiting_publication(
+            db, destination, catalog.find(db, request.query.get("from", ""))
+        )
     if path == "/volumes":
         subject = f"volumes {owners.current.get()}"
         if method == "POST" and not nodes.home_of(db, subject):
-            nodes.set_home(db, subject, placement.choose(db, Requirements(but=asked.avoided)).id)
-        return Route(_with_volumes(db, subject) or placement.any_node(db, asked.avoided))
-    if (found := _VOLUME.fullmatch(path)) and (home := _with_volumes(db, f"volume {found[1]}")):
-        return Route(home)
+            nodes.set_home(db, subject, placement.choose(db, Requirements(but=request.avoided)).id)
+        return Destination(_volume_home(db, subject) or placement.any_node(db, request.avoided))
+    if found := _VOLUME.fullmatch(path):
+        home = _volume_home(db, f"volume {found[1]}")
+        return Destination(home) if home else _anywhere(db, request)
     if path.startswith("/nodes/") and owners.current.get() == owners.OPERATOR:
         return _for_node(db, path.split("/")[2])
-    return _anywhere(db, asked, asked.query.get("node") if path.startswith("/uploads/") else None)
+    return _anywhere(
+        db, request, request.query.get("node") if path.startswith("/uploads/") else None
+    )

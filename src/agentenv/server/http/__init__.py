@@ -1,1 +1,1 @@
-"""HTTP itself: uvicorn, TLS, request bodies and error responses."""
+"""HTTP itself: uvicorn, TLS, request bodies, error responses, monitoring and the proxy."""

@@ -14,12 +14,14 @@ M = TypeVar("M", bound=BaseModel)
 
 
 class Body(BaseModel):
+    """The base of all request models, whose fields are in camel case on the wire."""
+
     # A length limit also makes pydantic refuse text that is not valid Unicode.
     model_config = ConfigDict(alias_generator=to_camel, str_max_length=64 << 20)
 
 
 class StrictBody(Body):
-    """The control plane's: a field that would not be honoured is refused by name."""
+    """A request of the control plane, which refuses by name any field that it lacks."""
 
     model_config = ConfigDict(extra="forbid", strict=True)
 
@@ -41,6 +43,7 @@ Environment = dict[Annotated[Text, AfterValidator(_variable_name)], Text]
 
 
 async def read_whole(content: AsyncIterable[bytes], limit: int) -> bytes:
+    """Read a stream to its end, or raise TooLarge once it passes the limit."""
     body = bytearray()
     async for piece in content:
         body += piece
@@ -50,15 +53,16 @@ async def read_whole(content: AsyncIterable[bytes], limit: int) -> bytes:
 
 
 def parse(model: type[M], body: bytes) -> M:
+    """Validate JSON against a model. An empty body counts as an empty object."""
     try:
         return model.model_validate_json(body or b"{}")
     except ValidationError as error:
         raise invalid_input(error.errors()) from None
 
 
-def replaying(body: bytes | None, receive: Receive) -> Receive:
-    """For a request whose body may have been read already."""
-    waiting: list[Message] = [] if body is None else [{"type": "http.request", "body": body}]
+def replaying(body: bytes, receive: Receive) -> Receive:
+    """Wrap `receive` to give out again a body that has already been read."""
+    waiting: list[Message] = [{"type": "http.request", "body": body}]
 
     async def replay() -> Message:
         return waiting.pop() if waiting else await receive()

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from starlette.responses import JSONResponse
+from typing_extensions import TypedDict
 
 from agentenv import errors
 from agentenv.runtime.guest.protocol import NO_SUCH_USER
@@ -17,7 +18,14 @@ class DeadlineExceeded(errors.AenvError):
     """A stream reached the time limit that its client set."""
 
 
-# The first that fits: an HTTP status, and the Connect protocol's code.
+class ErrorBody(TypedDict):
+    """An error. Its code is the HTTP status."""
+
+    code: int
+    message: str
+
+
+# The HTTP status and the Connect protocol's code of each error. The first row that fits counts.
 _BY_TYPE: tuple[tuple[type[Exception], int, str], ...] = (
     (errors.Unsupported, 400, "unimplemented"),
     (errors.TooLarge, 413, "invalid_argument"),
@@ -60,6 +68,7 @@ _CONNECT_STATUS = {"unimplemented": 501, "internal": 500, "unavailable": 503}
 
 
 def _classify(error: Exception) -> tuple[int, str, str]:
+    """Return an error's HTTP status, Connect code and text. An internal one is logged."""
     if isinstance(error, errors.FileError):
         return *_BY_GUEST_CODE.get(error.code, (500, "internal")), str(error)
     if isinstance(error, errors.NodeError):
@@ -74,29 +83,38 @@ def _classify(error: Exception) -> tuple[int, str, str]:
     return 500, "internal", f"internal error ({type(error).__name__}); see the server's log"
 
 
-def error_body(error: Exception) -> dict[str, Any]:
+def error_body(error: Exception) -> ErrorBody:
+    """Describe an error in JSON, for a response that reports several outcomes."""
     status, _, message = _classify(error)
     return {"code": status, "message": message}
 
 
 def plain_response(status: int, message: str, **more: str) -> JSONResponse:
+    """Return a response in E2B's shape for errors."""
     # The SDKs would repeat even a POST, whose first attempt may have had its effect.
     headers = {"Should-Retry": "false"} if status in (502, 504) else None
     return JSONResponse({"code": status, "message": message, **more}, status, headers)
 
 
 def error_response(error: Exception) -> JSONResponse:
+    """Return the control plane's response to an error."""
     status, _, message = _classify(error)
     return plain_response(status, message)
 
 
 def connect_error(error: Exception) -> dict[str, str]:
+    """Describe an error as the last frame of a Connect stream does."""
     _, code, message = _classify(error)
     return {"code": code, "message": message}
 
 
-def gateway_response(error: Exception, sandbox_id: str, *, is_rpc: bool) -> JSONResponse:
-    """A 404 from here would read as a missing file, so a missing sandbox is a 502."""
+def sandbox_error_response(
+    error: Exception, sandbox_id: str, *, is_rpc: bool = False
+) -> JSONResponse:
+    """Return the data plane's response to an error.
+
+    A 404 from here would read as a missing file, so a missing sandbox is a 502.
+    """
     if isinstance(error, errors.NotRunning | errors.GuestUnreachable):
         return plain_response(502, str(error), sandboxId=sandbox_id)
     status, code, message = _classify(error)
@@ -106,7 +124,7 @@ def gateway_response(error: Exception, sandbox_id: str, *, is_rpc: bool) -> JSON
 
 
 def invalid_input(problems: Sequence[Mapping[str, Any]]) -> errors.InvalidRequest:
-    """From pydantic's list of problems."""
+    """Turn pydantic's list of problems into one error that names the fields."""
 
     def describe(problem: Mapping[str, Any]) -> str:
         if problem["type"] == "json_invalid":

@@ -1,0 +1,231 @@
+"""The routes that make templates, by a build or from an image, and that export them as images."""
+
+import contextlib
+import functools
+from collections.abc import AsyncIterator
+from typing import Annotated, NotRequired
+from urllib.parse import quote
+
+from fastapi import APIRouter, Query, Request, Response
+from starlette.concurrency import iterate_in_threadpool
+from starlette.responses import StreamingResponse
+from typing_extensions import TypedDict
+
+from agentenv.errors import (
+    Forbidden,
+    ImageError,
+    InvalidRequest,
+    RepositoryUnreachable,
+    prefix_errors,
+)
+from agentenv.runtime.booting import check_size
+from agentenv.server.clustered import gateway
+from agentenv.server.control import template_requests as bodies
+from agentenv.server.control.dependencies import Access, ThisNode
+from agentenv.server.control.serialization import raw_body, rfc3339
+from agentenv.server.node import Node
+from agentenv.storage.catalog import owners
+from agentenv.storage.snapshots import names
+from agentenv.storage.snapshots.manifest import MachineSize
+from agentenv.templates import records
+from agentenv.templates.oci import spec
+from agentenv.templates.records import BuildRequest, Status
+
+router = APIRouter()
+
+_MAX_LOG_LINES = 1000
+_TAR = "application/x-tar"
+
+
+class NewBuild(TypedDict):
+    """A build that has an ID, and waits for its steps."""
+
+    templateID: str
+    buildID: str
+    public: bool
+    names: list[str]
+    aliases: list[str]
+    tags: list[str]
+
+
+class UploadLocation(TypedDict):
+    """Whether the server has the files of a COPY step, and where to PUT them."""
+
+    present: bool
+    url: str
+
+
+class BuildLogEntry(TypedDict):
+    """A line of a build's log."""
+
+    timestamp: str
+    level: str
+    message: str
+
+
+class BuildStatus(TypedDict):
+    """How far a build has got. A failed one's `reason` has a `message` and a `step`."""
+
+    templateID: str
+    buildID: str
+    status: Status
+    logEntries: list[BuildLogEntry]
+    logs: list[str]
+    reason: NotRequired[dict[str, str]]
+
+
+class UploadedImage(TypedDict):
+    """The template that an uploaded image has become."""
+
+    templateID: str
+    names: list[str]
+
+
+class PushedImage(TypedDict):
+    """An image that has been pushed to a registry."""
+
+    image: str
+    digest: str
+
+
+@router.post("/v3/templates", status_code=202)
+async def request_build(node: ThisNode, body: bodies.BuildRequest) -> NewBuild:
+    """Record a build of a template, which begins once its steps are sent."""
+    reference = body.name or body.alias
+    if not reference:
+        raise InvalidRequest("name is missing")
+    name, tag = names.split(reference)
+    tags = list(dict.fromkeys(filter(None, [tag, *(body.tags or ())]))) or [names.DEFAULT_TAG]
+    names.check_tags(tags)
+    default = node.settings.machine
+    size = MachineSize(
+        vcpus=default.vcpu_count if body.cpu_count is None else body.cpu_count,
+        memory_mib=default.mem_size_mib if body.memory_mb is None else body.memory_mb,
+    )
+    check_size(node.runtime, size)
+    wanted = BuildRequest(tags, size.vcpus, size.memory_mib, body.min_free_disk_mb)
+    # The name may be another node's snapshot. If that cannot be known now, it is found out later.
+    with contextlib.suppress(RepositoryUnreachable):
+        await node.runtime.repository_sync.names.refresh_template(name, most=1)
+    build = await node.store.database.run(records.add, name, wanted)
+    return {
+        "templateID": build.template_id,
+        "buildID": build.id,
+        "public": False,
+        "names": [name],
+        "aliases": [name],
+        "tags": tags,
+    }
+
+
+@router.get("/templates/{template}/files/{key}", status_code=201)
+async def locate_files(
+    node: ThisNode, access: Access, request: Request, template: str, key: str
+) -> UploadLocation:
+    """Tell whether the files with this hash have been uploaded, and give a URL for them."""
+    await node.store.database.run(names.template, template)
+    if not key.isalnum() or not key.isascii():
+        raise InvalidRequest("a hash of files is letters and digits")
+    origin = node.settings.public_url or str(request.base_url).rstrip("/")
+    query = f"token={access.credentials.upload_token(owners.scoped(key))}"
+    if owner := owners.current.get():
+        query += f"&owner={quote(owner)}"
+    front = gateway.get()
+    if node.cluster and front:
+        origin = front.url
+        query += f"&node={node.cluster.id}"
+    return {
+        "present": bool(node.builds.uploads.find(key)),
+        "url": f"{origin}/uploads/{key}?{query}",
+    }
+
+
+@router.put("/uploads/{key}", response_class=Response)
+async def upload_files(
+    node: ThisNode, access: Access, request: Request, key: str, token: str, owner: str = ""
+) -> None:
+    """Receive the archive of a COPY step. The URL's token stands in for an API key."""
+    owners.current.set(owner)
+    access.credentials.check_upload_token(owners.scoped(key), token)
+    await node.builds.uploads.add(key, request.stream())
+
+
+@router.post("/v2/templates/{template}/builds/{build_id}", status_code=202, response_class=Response)
+async def start_build(
+    node: ThisNode, template: str, build_id: str, body: bodies.StartRequest
+) -> None:
+    """Give a build its steps, and start it in the background."""
+    registry = body.from_image_registry
+    login = await registry.login(body.from_image or "") if registry else None
+    await node.builds.start(template, build_id, functools.partial(body.recipe, login))
+
+
+@router.get("/templates/{template}/builds/{build_id}/status")
+async def build_status(
+    node: ThisNode,
+    template: str,
+    build_id: str,
+    offset: Annotated[int, Query(alias="logsOffset", ge=0)] = 0,
+) -> BuildStatus:
+    """Return a build's status, and its log from an offset in lines."""
+    build, lines = await node.builds.status(template, build_id)
+    if build.status is Status.READY:
+        await node.runtime.repository_sync.publish_tags(build.template_id)
+    shown = lines[offset : offset + _MAX_LOG_LINES]
+    status: BuildStatus = {
+        "templateID": build.template_id,
+        "buildID": build.id,
+        "status": build.status,
+        "logEntries": [
+            {"timestamp": rfc3339(line.time), "level": line.level, "message": line.text}
+            for line in shown
+        ],
+        "logs": [line.text for line in shown],
+    }
+    if build.reason:
+        status["reason"] = build.reason
+    return status
+
+
+@router.put("/images/{name:path}", status_code=201)
+async def upload(
+    node: ThisNode, request: Request, name: str, ref: str | None = None
+) -> UploadedImage:
+    """Make a template of an image's archive. `ref` chooses among several images in it."""
+    named = await node.images.upload(name, request.stream(), ref)
+    return {"templateID": named.template_id, "names": [named.reference]}
+
+
+async def _archive(node: Node, reference: str) -> AsyncIterator[bytes]:
+    """Yield an empty piece once the export is sure to begin, and then the image's archive."""
+    with contextlib.ExitStack() as refs:
+        named, _ = await node.templates.hold(reference, refs)
+        async with node.images.exported(named) as image:
+            yield b""
+            async for piece in iterate_in_threadpool(image.archive()):
+                yield piece
+
+
+@router.post(
+    "/images/export", status_code=201, response_model=PushedImage, responses={200: raw_body(_TAR)}
+)
+async def export(node: ThisNode, body: bodies.ExportRequest) -> PushedImage | Response:
+    """Push a snapshot's disk to a registry as an image, or without a target return an archive."""
+    if not body.target:
+        pieces = _archive(node, body.snapshot_id)
+        # Errors come before the first piece, while there can still be a status.
+        await anext(pieces)
+        return StreamingResponse(pieces, media_type=_TAR)
+    target = node.images.registries.candidates(body.target)[0]
+    if target.is_digest:
+        raise ImageError("the target is named with a tag, and not a digest")
+    if not body.registry and owners.current.get() != owners.OPERATOR:
+        raise Forbidden("only the operator pushes with the server's logins; give `registry`")
+    login = await body.registry.login(body.target) if body.registry else None
+    repository = node.images.registries.open(target, login)
+    with contextlib.ExitStack() as refs:
+        named, _ = await node.templates.hold(body.snapshot_id, refs)
+        async with node.images.exported(named) as image:
+            with prefix_errors(f"image {target}"):
+                await repository.push(image.blobs, image.manifest)
+    return {"image": str(target), "digest": spec.digest_of(image.manifest)}
