@@ -123,7 +123,7 @@ class StockGuest:
         await self.vm.resume()
         if not snapshot:
             await asyncio.wait_for(self._envd.wait_for_boot(), BOOT_SECONDS)
-        self._envd.handshake()
+        self._envd.begin_handshake(is_new_guest=True)
 
     async def start_from(self, snapshot: Path) -> Self:
         """Copy a snapshot's disk, and run from it."""

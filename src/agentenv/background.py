@@ -8,13 +8,14 @@ from contextvars import Context
 from typing import Any
 
 from agentenv.errors import AenvError, ShuttingDown
-from agentenv.tasks import cancel, log_failure
+from agentenv.tasks import cancel, log_failure, logging_failure
 
 log = logging.getLogger(__name__)
 
 _RESTART_SECONDS = 1
 # A restarted loop counts as healthy once it has run for this long.
 _PROBATION_SECONDS = 5
+_FIRST_CLEANUP_RETRY_SECONDS = 0.02
 
 _POLL_SECONDS = 1
 _FIRST_RETRY_SECONDS = 2
@@ -79,6 +80,11 @@ class Tasks:
         if error and not isinstance(error, ShuttingDown):
             log_failure(task.get_name(), error)
 
+    def cancel_soon(self) -> None:
+        """Cancel all tasks without waiting for them."""
+        for task in self._tasks:
+            task.cancel()
+
     async def join(self) -> None:
         """Wait until all tasks have ended by themselves."""
         while self._tasks:
@@ -127,6 +133,46 @@ async def _restart_on_error(loop: Callable[[], Awaitable[object]], name: str) ->
         finally:
             probation.cancel()
         await asyncio.sleep(_RESTART_SECONDS)
+
+
+class Cleanup:
+    """Runs steps that must happen in the end, such as freeing a resource, but must never raise."""
+
+    def __init__(self) -> None:
+        self._tasks = Tasks()
+        self._unfinished: list[tuple[Callable[[], Awaitable[object]], str]] = []
+
+    def __len__(self) -> int:
+        return len(self._unfinished)
+
+    async def insist(self, step: Callable[[], Awaitable[object]], name: str) -> None:
+        """Take a repeatable step now. If it fails, log that, and retry it until it succeeds."""
+        try:
+            await step()
+        except Exception as error:
+            log_failure(name, error)
+            self._unfinished.append((step, name))
+            self._tasks.start(self._retry(step, name, repr(error)), name, Context())
+
+    async def _retry(self, step: Callable[[], Awaitable[object]], name: str, previous: str) -> None:
+        seconds = _FIRST_CLEANUP_RETRY_SECONDS
+        while True:
+            await asyncio.sleep(seconds)
+            try:
+                await step()
+                break
+            except Exception as error:
+                previous = _note_failure(name, error, previous)
+                seconds = min(2 * seconds, _RESTART_SECONDS)
+        self._unfinished.remove((step, name))
+
+    async def finish(self) -> None:
+        """Try each unfinished step for the last time. The next server removes what is left."""
+        await self._tasks.cancel()
+        while self._unfinished:
+            step, name = self._unfinished.pop(0)
+            with logging_failure(name):
+                await step()
 
 
 class RetryQueue:

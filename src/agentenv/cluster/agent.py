@@ -26,8 +26,9 @@ from agentenv.host.jail import Jailer
 from agentenv.runtime import endings, records
 from agentenv.runtime.context import RuntimeContext
 from agentenv.runtime.endings import Ending
-from agentenv.runtime.ownership import Sender
+from agentenv.runtime.ownership import ForkTarget
 from agentenv.runtime.records import Sandbox
+from agentenv.runtime.repository_ownership import RepositoryOwnership
 from agentenv.runtime.service import SandboxService
 from agentenv.storage.catalog import owners
 from agentenv.storage.catalog.owners import Allowance, Quota
@@ -214,7 +215,7 @@ class ClusterAgent:
             await self.database.run(ownership.claim, self.id, standing, more)
             yield
 
-    async def spill(self, parent: Sandbox, count: int) -> list[Sender]:
+    async def spill(self, parent: Sandbox, count: int) -> list[ForkTarget]:
         return await self.migrator.spill(parent, count - self.room)
 
     async def allowance(self, owner: str) -> Allowance:
@@ -245,3 +246,20 @@ class ClusterAgent:
         await self.migrator.close()
         self.peers.close()
         self.database.close()
+
+
+class ClusterOwnership(RepositoryOwnership):
+    """Ownership in a cluster, whose database must agree before a sandbox runs."""
+
+    agent: ClusterAgent
+
+    def require_lease(self) -> None:
+        self.agent.require_lease()
+
+    def claim(
+        self, sandbox: Sandbox, needs: dict[Quota, int]
+    ) -> contextlib.AbstractAsyncContextManager[None]:
+        return self.agent.claimed(sandbox, needs)
+
+    async def targets_for_forks(self, parent: Sandbox, count: int) -> list[ForkTarget]:
+        return await self.agent.spill(parent, count)

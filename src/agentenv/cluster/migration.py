@@ -5,7 +5,8 @@ import contextlib
 import functools
 import math
 from collections.abc import AsyncIterator
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, cast
 
 from agentenv.cluster import placement
 from agentenv.cluster.client import NodeClient
@@ -15,8 +16,9 @@ from agentenv.cluster.placement import Requirements
 from agentenv.errors import AenvError, Conflict, NotRunning, OnAnotherNode
 from agentenv.runtime import records
 from agentenv.runtime.context import RuntimeContext
-from agentenv.runtime.ownership import Sender
+from agentenv.runtime.ownership import ForkTarget
 from agentenv.runtime.records import Sandbox
+from agentenv.runtime.repository_ownership import RepositoryOwnership
 from agentenv.runtime.service import SandboxService
 from agentenv.storage.catalog.schema import now
 from agentenv.storage.catalog.shared import SharedDatabase
@@ -80,7 +82,7 @@ class Migrator:
     async def _hand_over(self, target: NodeRecord, sandbox: Sandbox, seconds: int) -> None:
         """The catalog has it with no retention, since a short one could run out on the way."""
         path, kept = f"/sandboxes/{sandbox.id}", sandbox.spec.options.retention_seconds
-        await self._sandboxes.ownership.backlog.finish(sandbox.id)
+        await self._sandboxes.ownership.publish(sandbox.id)
         await self._outbox.flush()
         await self._call(target, "POST", f"{path}/connect", {"timeout": seconds})
         if kept is not None:
@@ -90,17 +92,18 @@ class Migrator:
         with contextlib.suppress(NotRunning):
             await self._sandboxes.ownership.refresh(sandbox.id)
 
-    async def spill(self, parent: Sandbox, count: int) -> list[Sender]:
+    async def spill(self, parent: Sandbox, count: int) -> list[ForkTarget]:
         """One for each of these forks that another node has room for."""
 
         async def send(target: NodeRecord, child: Sandbox, seconds: int) -> None:
             async with self._moving(child.id):
                 await self._hand_over(target, child, seconds)
 
-        senders: list[Sender] = []
+        senders: list[ForkTarget] = []
         with contextlib.suppress(AenvError):
             for _ in range(count):
-                senders.append(functools.partial(send, await self._target_for(parent)))
+                bound = functools.partial(send, await self._target_for(parent))
+                senders.append(cast(ForkTarget, SimpleNamespace(send=bound)))
         return senders
 
     async def _move(self, sandbox: Sandbox, grace: float) -> str:
@@ -145,8 +148,10 @@ class Migrator:
             # Again, for those that were being started.
             while left := [s for s in await self._local.run(records.running) if s.id not in stuck]:
                 await map_bounded(move, left, _AT_ONCE)
-            while paused := await self._sandboxes.ownership.unpublished():
-                await map_bounded(self._sandboxes.ownership.backlog.finish, paused, _AT_ONCE)
+            while paused := await cast(
+                RepositoryOwnership, self._sandboxes.ownership
+            ).unpublished():
+                await map_bounded(self._sandboxes.ownership.publish, paused, _AT_ONCE)
             await self._runtime.repository_sync.names.publish_all()
             return moved, stuck
 

@@ -1,4 +1,4 @@
-"""Turns a disk into a running guest's snapshot, by booting it once."""
+"""Guests that are no sandboxes: those that boot a disk into a snapshot, and those of builds."""
 
 import asyncio
 import contextlib
@@ -17,14 +17,14 @@ from agentenv.errors import (
     VmmError,
 )
 from agentenv.host import probes
+from agentenv.runtime.checkpoint import checkpoint_and_close
 from agentenv.runtime.context import RuntimeContext
 from agentenv.runtime.guest import files
 from agentenv.runtime.guest.protocol import Flush, Request
 from agentenv.runtime.microvm import MicroVm
 from agentenv.runtime.network.policy import Policy
 from agentenv.runtime.records import SandboxOptions
-from agentenv.runtime.scripts import run_script
-from agentenv.runtime.starting import start_up
+from agentenv.runtime.scripts import run_script, run_start_command
 from agentenv.storage.snapshots.manifest import MachineSize, Manifest
 from agentenv.storage.snapshots.refs import SnapshotRef
 from agentenv.storage.snapshots.store import ManifestChange, Record
@@ -44,21 +44,22 @@ _CONSOLE_TAIL = 2000
 
 
 async def while_vm_runs(machine: MicroVm, work: Coroutine[Any, Any, T], seconds: float | None) -> T:
-    """For a guest that is no sandbox, whose troubles nobody else attends to."""
+    """Run `work`, but raise if the guest stops or `seconds` pass. No supervisor watches it."""
     working = asyncio.create_task(work)
-    trouble = asyncio.create_task(machine.vm.wait_for_stop())
+    stop = asyncio.create_task(machine.vm.wait_for_stop())
     try:
-        await asyncio.wait([working, trouble], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([working, stop], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         if working.done():
             return working.result()
-        what = trouble.result().name.lower().replace("_", " ") if trouble.done() else "no answer"
+        what = stop.result().name.lower().replace("_", " ") if stop.done() else "no answer"
         console = (await machine.vm.console())[-_CONSOLE_TAIL:] or machine.vm.exit_summary()
-        raise VmmError(f"the guest did not get there ({what}): {console!r}")
+        raise VmmError(f"the guest did not finish its work ({what}): {console!r}")
     finally:
-        await cancel(working, trouble)
+        await cancel(working, stop)
 
 
 async def make_workdir(machine: MicroVm) -> None:
+    """Create the guest's default working directory, unless it exists."""
     try:
         await files.make_directory(machine.envd, machine.defaults.user, machine.defaults.workdir)
     except GuestError as error:
@@ -66,7 +67,7 @@ async def make_workdir(machine: MicroVm) -> None:
             raise
 
 
-async def _come_up(machine: MicroVm, manifest: Manifest) -> None:
+async def _finish_boot(machine: MicroVm, manifest: Manifest) -> None:
     await machine.envd.wait_for_boot()
     if manifest.boot.root_size:
         await machine.envd.call(Request.GROW, manifest.boot.root_size)
@@ -79,44 +80,55 @@ async def _come_up(machine: MicroVm, manifest: Manifest) -> None:
 async def running_vm(
     runtime: RuntimeContext, snapshot_id: str, *, online: bool = False, origin: str | None = None
 ) -> AsyncIterator[MicroVm]:
-    """Restored, or booted if it is only a disk. One that has been a sandbox is never `online`,
-    which would be a way around its policy."""
+    """Yield a running guest of a snapshot: restored, or booted if it is only a disk.
+
+    A snapshot that has been a sandbox is never run `online`, which would be a way around its
+    network policy.
+    """
     manifest = await runtime.store.manifest(snapshot_id)
     machine = await MicroVm.start(runtime, manifest, origin)
     try:
         await machine.network.apply(SandboxOptions(policy=Policy(internet=online)))
-        await machine.vm.resume()
+        await machine.resume()
         if manifest.platform is None:
-            await while_vm_runs(machine, _come_up(machine, manifest), BOOT_SECONDS)
+            await while_vm_runs(machine, _finish_boot(machine, manifest), BOOT_SECONDS)
         yield machine
     finally:
         await machine.close(AenvError("its work is over"))
 
 
-async def _get_ready(
+async def _prepare_for_snapshot(
     runtime: RuntimeContext, machine: MicroVm, manifest: Manifest, say: Callable[[str], None]
 ) -> None:
     if manifest.defaults.workdir != "~":
         await make_workdir(machine)
     await run_script(machine, _WAIT_FOR_SYSTEMD if manifest.runs_systemd else WARM_UP)
     if manifest.boot.start_command or manifest.boot.ready_command:
-        await start_up(machine, manifest.boot, runtime.settings.template.ready_timeout_secs, say)
+        await run_start_command(
+            machine, manifest.boot, runtime.settings.template.ready_timeout_secs, say
+        )
 
 
 async def boot_and_snapshot(
     runtime: RuntimeContext,
     disk_id: str,
-    record: Record,
+    record: Record | None = None,
     *,
     is_template: bool,
     online: bool = False,
     say: Callable[[str], None] = log.debug,
 ) -> SnapshotRef:
-    """`record` is told of the snapshot only once it is durable, so a name never outlives it."""
+    """Boot a disk, run its start command, and return a durable snapshot of the guest.
+
+    `record` is run in a transaction only once the snapshot is durable, so that a name never
+    outlives its data.
+    """
     manifest = await runtime.store.manifest(disk_id)
     async with running_vm(runtime, disk_id, online=online) as machine:
         try:
-            await while_vm_runs(machine, _get_ready(runtime, machine, manifest, say), None)
+            await while_vm_runs(
+                machine, _prepare_for_snapshot(runtime, machine, manifest, say), None
+            )
         except BuildError as error:
             # A sandbox whose user has broken its server must still come back.
             if is_template:
@@ -124,11 +136,11 @@ async def boot_and_snapshot(
             log.warning("a sandbox was booted again, and %s", error)
         # It leaves the snapshot's sandboxes no writes to repeat.
         await while_vm_runs(machine, machine.envd.call(Request.FLUSH, Flush.SYNC_AND_SCRUB), None)
-        over = AenvError("the boot is over")
-        snapshot = await machine.pause(lambda *_: None, over, is_template=is_template)
+        snapshot = await checkpoint_and_close(runtime, machine, is_template=is_template)
     try:
         await runtime.store.wait_until_durable(snapshot.id)
-        await runtime.store.database.run(record, snapshot.id)
+        if record:
+            await runtime.store.database.run(record, snapshot.id)
     except BaseException:
         snapshot.release()
         raise
@@ -136,9 +148,10 @@ async def boot_and_snapshot(
 
 
 def check_size(runtime: RuntimeContext, size: MachineSize) -> None:
-    most = runtime.drivers.default.max_vcpus
-    if not 1 <= size.vcpus <= most:
-        raise InvalidRequest(f"cpuCount must be from 1 to {most}, not {size.vcpus}")
+    """Raise unless this host can run a guest of this size."""
+    max_vcpus = runtime.drivers.default.max_vcpus
+    if not 1 <= size.vcpus <= max_vcpus:
+        raise InvalidRequest(f"cpuCount must be from 1 to {max_vcpus}, not {size.vcpus}")
     if not MIN_MEMORY_MIB <= size.memory_mib <= probes.memory_mib():
         raise InvalidRequest(
             f"memoryMB must be from {MIN_MEMORY_MIB} to this host's {probes.memory_mib()},"
@@ -150,14 +163,14 @@ async def reboot(
     runtime: RuntimeContext,
     source_id: str,
     size: MachineSize,
-    record: Record,
+    record: Record | None = None,
     *,
     is_template: bool,
     online: bool = False,
     change: ManifestChange = lambda manifest: manifest,
     say: Callable[[str], None] = log.debug,
 ) -> SnapshotRef:
-    """Boots a snapshot's disk, as after a power cut, on this host's best VMM."""
+    """Boot a snapshot's disk, as after a power cut, on this host's best VMM."""
     check_size(runtime, size)
     saved, here = (
         (await runtime.store.manifest(source_id)).platform,

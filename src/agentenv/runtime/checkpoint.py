@@ -1,122 +1,295 @@
-"""Pauses and snapshots, with what they change of a sandbox. Each expects to be in an operation."""
+"""Checkpoints: how a running guest becomes a snapshot, for a pause, a hibernation or a fork."""
 
 import asyncio
+import contextlib
 import functools
-from dataclasses import replace
+import time
+from dataclasses import dataclass, replace
+from enum import Enum, auto
 
-from sqlalchemy import Connection
-
-from agentenv.errors import GuestUnreachable, NotRunning, Unhealthy, VmmError
-from agentenv.runtime import records
-from agentenv.runtime.capacity.pools import Pools
-from agentenv.runtime.guest.protocol import Flush, Request
-from agentenv.runtime.hibernation import Hibernation
-from agentenv.runtime.hooks import Hooks
-from agentenv.runtime.instance import Instance, Supervisor
-from agentenv.runtime.microvm import Stranded
-from agentenv.runtime.records import Sandbox, State, VmBinding
-from agentenv.storage.catalog.schema import now
-from agentenv.storage.snapshots import names
+from agentenv.errors import AenvError
+from agentenv.runtime.context import RuntimeContext
+from agentenv.runtime.instance import (
+    HIBERNATED,
+    PAUSED,
+    RESTORING,
+    RUNNING,
+    Instance,
+    InstanceState,
+)
+from agentenv.runtime.microvm import MicroVm
+from agentenv.runtime.records import Sandbox, VmBinding
+from agentenv.runtime.restore import fall_back
+from agentenv.storage.layers.extents import ExtentTable, data_size
+from agentenv.storage.layers.store import Layer, new_layer_id
+from agentenv.storage.snapshots.manifest import Role
 from agentenv.storage.snapshots.refs import SnapshotRef
-from agentenv.storage.snapshots.store import Record, SnapshotStore
+from agentenv.storage.snapshots.store import CapturedState, PendingSnapshot
+from agentenv.storage.snapshots.views import FrozenPages, View
+from agentenv.storage.snapshots.writeback import FrozenVm
+from agentenv.tasks import gather_all, log_failure, logging_failure
 
-PAUSED = "it is paused"
-_HEALTH_SECONDS = 30
+
+class Then(Enum):
+    """What becomes of a sandbox after its checkpoint."""
+
+    CONTINUE = auto()
+    HIBERNATE = auto()
+    PAUSE = auto()
+    PAUSE_WITHOUT_MEMORY = auto()
 
 
-class Checkpoints:
-    def __init__(
-        self,
-        store: SnapshotStore,
-        supervisor: Supervisor,
-        hibernation: Hibernation,
-        pools: Pools,
-        hooks: Hooks,
-    ) -> None:
-        self._store, self._database, self._supervisor = store, store.database, supervisor
-        self._hibernation, self._pools, self._hooks = hibernation, pools, hooks
+class MemoryMode(Enum):
+    """How a checkpoint takes the memory that the guest has changed."""
 
-    async def flush(self, running: Instance) -> None:
-        """Has the guest write out what it holds for its disk."""
-        await self._hibernation.rouse(running)
+    # Nothing is copied. The stopped VMM becomes the snapshot's newest layer, and is written to a
+    # file in the background. A guest that is to go on needs a fresh VMM.
+    HAND_OVER = auto()
+    # The pages are written to a layer while the guest is stopped. The same VMM can go on.
+    COPY = auto()
+    # The snapshot is only a disk.
+    DISCARD = auto()
+
+
+@dataclass(frozen=True)
+class _Capture:
+    """A stopped guest's state, which the catalog does not have yet."""
+
+    snapshot: PendingSnapshot
+    mode: MemoryMode
+    # The disk's revision in the snapshot, and the empty layer for the writes that follow it.
+    disk_revision: int
+    next_upper: str | None
+
+
+async def checkpoint(
+    runtime: RuntimeContext, instance: Instance, then: Then, event: str | None = None
+) -> None:
+    """Make a new snapshot the head of a RUNNING sandbox, and move the sandbox on as `then` says.
+
+    One transaction adds the snapshot and saves the sandbox's new state. If anything fails before
+    it, this raises and the guest runs on. After it, nothing raises. The caller holds the lock.
+    """
+    machine, vm = instance.machine, instance.machine.vm
+    with machine.envd.held():
+        async with contextlib.AsyncExitStack() as undo:
+            capture = await _capture(runtime, machine, then, undo)
+            state, sandbox = _outcome(instance, then, capture)
+            # The console is in the VMM, so it must be read before that is given up.
+            telemetry = asyncio.ensure_future(_flush_telemetry(instance, state))
+            undo.push_async_callback(asyncio.wait, [telemetry])
+            await instance.transition(state, sandbox, event, snapshot=capture.snapshot)
+            undo.pop_all()
+
+        with capture.snapshot.committed():
+            await telemetry
+            unused_upper = _give_to_snapshot(machine, capture)
+            if state is PAUSED:
+                await instance.close_paused()
+            elif state is RUNNING:
+                await _continue_in_same_vm(instance, capture)
+            else:
+                await machine.hibernate(vm)
+            await _delete_layer(runtime, unused_upper)
+
+
+async def pause(runtime: RuntimeContext, instance: Instance, *, memory: bool = True) -> None:
+    """Move a live sandbox to PAUSED. Only a RUNNING one can leave its `memory` behind."""
+    if instance.state is RUNNING:
+        then = Then.PAUSE if memory else Then.PAUSE_WITHOUT_MEMORY
+        await checkpoint(runtime, instance, then, "paused")
+        return
+    # A sandbox without a VMM is exactly its head already.
+    sandbox = instance.sandbox
+    await instance.observer.record()
+    await instance.transition(
+        PAUSED, sandbox.as_paused(sandbox.binding, sandbox.received), "paused"
+    )
+    await instance.close_paused()
+
+
+async def checkpoint_and_close(
+    runtime: RuntimeContext, machine: MicroVm, *, is_template: bool = False
+) -> SnapshotRef:
+    """Turn a microVM that is no sandbox, such as a template's first boot, into a snapshot."""
+    with machine.envd.held():
+        async with contextlib.AsyncExitStack() as undo:
+            capture = await _capture(runtime, machine, Then.PAUSE, undo, is_template=is_template)
+            await runtime.store.database.run(capture.snapshot.insert)
+            undo.pop_all()
+
+        with capture.snapshot.committed() as ref:
+            unused_upper = _give_to_snapshot(machine, capture)
+            await machine.close(AenvError("the guest has become a snapshot"))
+            await _delete_layer(runtime, unused_upper)
+            return ref.clone()
+
+
+async def checkpoint_disk(runtime: RuntimeContext, machine: MicroVm) -> SnapshotRef:
+    """Snapshot the disk of a build's guest, which has frozen its file system.
+
+    The guest goes on, but its memory can never be checkpointed again.
+    """
+    disk, revision = await machine.files.seal_disk(machine.disk_size)
+    state = CapturedState(parent=machine.head, disk=disk, is_template=True)
+    next_upper = new_layer_id()
+    capture = _Capture(runtime.store.prepare(state), MemoryMode.DISCARD, revision, next_upper)
+    with contextlib.ExitStack() as undo:
+        undo.callback(capture.snapshot.discard)
+        await runtime.store.database.run(capture.snapshot.insert)
+        undo.pop_all()
+
+    with capture.snapshot.committed() as ref:
+        unused_upper = _give_to_snapshot(machine, capture)
         try:
-            async with asyncio.timeout(_HEALTH_SECONDS):
-                await running.machine.envd.call(Request.FLUSH, Flush.SYNC)
-        except (GuestUnreachable, TimeoutError):
-            raise Unhealthy(f"sandbox {running.sandbox.id} does not answer, and runs on") from None
+            await runtime.store.layers.create(next_upper)
+            await machine.files.attach_disk(machine.head, revision)
+        finally:
+            await _delete_layer(runtime, unused_upper)
+        return ref.clone()
 
-    async def pause(self, running: Instance, *, memory: bool = True) -> SnapshotRef:
-        sandbox = replace(running.sandbox.awake(), state=State.PAUSED, ends_at=now())
 
-        def record(db: Connection, binding: VmBinding, received: dict[int, int]) -> None:
-            records.save(db, replace(sandbox, binding=binding, received=received), "paused")
+async def _capture(
+    runtime: RuntimeContext,
+    machine: MicroVm,
+    then: Then,
+    undo: contextlib.AsyncExitStack,
+    *,
+    is_template: bool = False,
+) -> _Capture:
+    """Stop the guest and gather its state. Unwinding `undo` leaves it running as before."""
+    store = runtime.store
+    # Pages that equal the previous snapshot's need not be stored.
+    baseline = await store.views.open(machine.head, Role.MEMORY)
+    undo.callback(baseline.close)
+    stalled_disks = await store.layers.blockd.stalled()
+    if machine.files.disk_name in stalled_disks:
+        raise stalled_disks[machine.files.disk_name]
+    next_upper = None
+    if then is Then.CONTINUE:
+        next_upper = new_layer_id()
+        undo.push_async_callback(_delete_layer, runtime, next_upper)
+        await store.layers.create(next_upper)
 
-        if running.is_hibernating:
-            await self._database.run(records.save, sandbox, "paused")
-            snapshot = self._store.refs.take(sandbox.binding.head)
-            await running.machine.close(NotRunning(sandbox.id, PAUSED))
-        else:
-            snapshot = await running.machine.pause(record, NotRunning(sandbox.id, PAUSED))
-        self._supervisor.let_go(running)
-        await self._hooks.stop(sandbox)
-        if memory:
-            self._pools.expect(sandbox)
-            return snapshot
-        with snapshot:
-            move = functools.partial(records.move_paused, sandbox)
-            return await self._store.derive(snapshot.id, lambda manifest: manifest, move)
+    undo.push_async_callback(_resume_after_failure, machine)
+    await machine.stop()
+    device_state = await machine.vm.save_state()
+    # Memory is examined only now, because saving the devices can write to it.
+    choosing = asyncio.ensure_future(_choose_mode(runtime, machine, then, baseline))
+    sealing = asyncio.ensure_future(machine.files.seal_disk(machine.disk_size))
+    await gather_all(choosing, sealing)
+    mode, changed = choosing.result()
+    disk, disk_revision = sealing.result()
 
-    async def snapshot(self, running: Instance, also: Record) -> SnapshotRef:
-        """If it hibernates, that does not wake it."""
-        if running.is_hibernating:
-            return await self.snapshot_at_rest(running.sandbox, also, running)
+    state = CapturedState(parent=machine.head, disk=disk, is_template=is_template)
+    if mode is MemoryMode.HAND_OVER:
+        state = _hand_over_memory(state, machine, changed, baseline)
+    elif mode is MemoryMode.COPY:
+        assert changed
+        state = replace(state, memory=await _copy_memory(runtime, machine, changed, baseline, undo))
+    if mode is not MemoryMode.DISCARD:
+        state = replace(state, platform=machine.platform, device_state=device_state)
+    if mode is not MemoryMode.HAND_OVER:
+        baseline.close()
+    snapshot = store.prepare(state)
+    undo.callback(snapshot.discard)
+    return _Capture(snapshot, mode, disk_revision, next_upper)
 
-        sandbox = running.sandbox
 
-        def record(db: Connection, binding: VmBinding, received: dict[int, int]) -> None:
-            nonlocal sandbox
-            sandbox = replace(sandbox, binding=binding)
-            if not binding.vm_id:
-                sandbox = replace(sandbox, hibernated_at=now(), received=received)
-            records.save(db, sandbox)
-            also(db, binding.head)
+async def _choose_mode(
+    runtime: RuntimeContext, machine: MicroVm, then: Then, baseline: View
+) -> tuple[MemoryMode, ExtentTable | None]:
+    """Choose how to take the memory, and return the changed pages if the choice needed them."""
+    if then is Then.PAUSE_WITHOUT_MEMORY:
+        return MemoryMode.DISCARD, None
+    # A VMM that was handed over keeps all its memory, so a line of snapshots may have only one.
+    may_hand_over = runtime.store.views.frozen.keys().isdisjoint(baseline.layers)
+    if may_hand_over and then is not Then.CONTINUE:
+        # Finding the changed pages takes 20 ms for each GiB, and is left to the background.
+        return MemoryMode.HAND_OVER, None
+    changed = await machine.vm.changed_memory()
+    is_slow_to_copy = data_size(changed.extents) > runtime.copy_limit
+    if may_hand_over and is_slow_to_copy and machine.can_change_vmm:
+        return MemoryMode.HAND_OVER, changed
+    return MemoryMode.COPY, changed
 
-        try:
-            snapshot = await running.machine.snapshot(record)
-        except Stranded as error:
-            self._supervisor.let_go(running)
-            await running.machine.close(NotRunning(sandbox.id, PAUSED))
-            await self.mark_paused(await self._database.run(records.get, sandbox.id))
-            raise VmmError(
-                f"sandbox {sandbox.id} could not go on, and is paused with nothing lost: {error}"
-            ) from error
-        running.sandbox = sandbox
-        if running.is_hibernating:
-            self._hibernation.attend(running)
-        return snapshot
 
-    async def snapshot_at_rest(
-        self, sandbox: Sandbox, also: Record, running: Instance | None = None
-    ) -> SnapshotRef:
-        """It already is one. If that has a name, the tree needs a member for the next."""
-        with self._store.refs.take(sandbox.binding.head) as head:
-            if not await self._database.run(names.has_tag, head.id):
-                await self._database.run(also, head.id)
-                return head.clone()
+def _hand_over_memory(
+    state: CapturedState, machine: MicroVm, changed: ExtentTable | None, baseline: View
+) -> CapturedState:
+    layer = Layer(new_layer_id(), data_size(changed.extents) if changed else 0)
+    frozen_vm = FrozenVm(machine.vm, machine.size.memory_bytes, baseline)
+    return replace(state, memory=layer, frozen=(frozen_vm, FrozenPages(machine.vm, changed)))
 
-            def record(db: Connection, twin_id: str) -> None:
-                nonlocal sandbox
-                if running:
-                    sandbox = replace(sandbox, binding=replace(sandbox.binding, head=twin_id))
-                    records.save(db, sandbox)
-                also(db, twin_id)
 
-            twin = await self._store.duplicate(head.id, record)
-        if running:
-            running.sandbox = sandbox
-        return twin
+async def _copy_memory(
+    runtime: RuntimeContext,
+    machine: MicroVm,
+    changed: ExtentTable,
+    baseline: View,
+    undo: contextlib.AsyncExitStack,
+) -> Layer:
+    layer_id, began = new_layer_id(), time.monotonic()
+    undo.push_async_callback(_delete_layer, runtime, layer_id)
+    layer = await runtime.store.layers.pack(
+        layer_id, machine.size.memory_bytes, changed, baseline=baseline.name
+    )
+    runtime.copy_cost.note_copy(data_size(changed.extents), time.monotonic() - began)
+    return layer
 
-    async def mark_paused(self, sandbox: Sandbox) -> None:
-        binding = VmBinding(sandbox.binding.head)
-        paused = replace(sandbox, state=State.PAUSED, ends_at=now(), binding=binding)
-        await self._database.run(records.save, paused)
+
+def _outcome(instance: Instance, then: Then, capture: _Capture) -> tuple[InstanceState, Sandbox]:
+    """Return the state and the record that the sandbox has once the snapshot is its head."""
+    sandbox, head = instance.sandbox, capture.snapshot.id
+    origin, received = sandbox.binding.origin, instance.machine.envd.received
+    if then is Then.PAUSE_WITHOUT_MEMORY:
+        return PAUSED, sandbox.as_paused(VmBinding(head), {})
+    if then is Then.PAUSE:
+        return PAUSED, sandbox.as_paused(VmBinding(head, origin), received)
+    if then is Then.HIBERNATE:
+        return HIBERNATED, sandbox.as_hibernated(VmBinding(head, origin), received)
+    if capture.mode is MemoryMode.HAND_OVER:
+        # The supervisor sees this state, and restores the guest in a fresh VMM straight away.
+        return RESTORING, sandbox.as_restoring(head, received)
+    binding = replace(sandbox.binding, head=head, upper=capture.next_upper)
+    return RUNNING, replace(sandbox, binding=binding)
+
+
+async def _flush_telemetry(instance: Instance, next_state: InstanceState) -> None:
+    if next_state is not RUNNING:
+        await instance.observer.record()
+
+
+def _give_to_snapshot(machine: MicroVm, capture: _Capture) -> str | None:
+    """Make the microVM let go of what the committed snapshot owns. Return a layer that is left."""
+    old_upper = machine.files.upper
+    machine.head, machine.files.upper = capture.snapshot.id, capture.next_upper
+    if capture.mode is MemoryMode.HAND_OVER:
+        machine.hand_over_vm()
+    return None if capture.snapshot.state.disk else old_upper
+
+
+async def _continue_in_same_vm(instance: Instance, capture: _Capture) -> None:
+    machine = instance.machine
+    try:
+        await machine.files.attach_disk(machine.head, capture.disk_revision)
+        await machine.resume()
+    except AenvError as error:
+        # All of the guest is in the snapshot, so a fresh VMM can carry on from there.
+        log_failure("continuing in the same VMM after a snapshot", error)
+        restoring = instance.sandbox.as_restoring(machine.head, machine.envd.received)
+        await fall_back(instance, restoring, error)
+    else:
+        machine.envd.catch_up_clock()
+
+
+async def _resume_after_failure(machine: MicroVm) -> None:
+    # If this fails too, the supervisor tries again, or finds that the VMM has died.
+    with logging_failure("resuming a guest after a failed checkpoint"):
+        await machine.resume()
+
+
+async def _delete_layer(runtime: RuntimeContext, layer_id: str | None) -> None:
+    if layer_id:
+        delete = functools.partial(runtime.store.layers.remove, [layer_id])
+        await runtime.cleanup.insist(delete, "deleting an unused layer")

@@ -13,6 +13,8 @@ from agentenv.storage.catalog.schema import endings, now
 
 
 class Reason(StrEnum):
+    """What ended a sandbox."""
+
     KILLED = auto()
     EXPIRED = auto()
     GUEST_SHUTDOWN = auto()
@@ -22,11 +24,13 @@ class Reason(StrEnum):
     STORAGE_FAILURE = auto()
     NODE_LOST = auto()
     START_FAILURE = auto()
-    # Only of one that ended before reasons were kept.
+    # Catalogs 1 and 2 did not store a reason.
     UNKNOWN = auto()
 
 
 class Fault(StrEnum):
+    """Whose fault an ending is."""
+
     # What ran in the sandbox, or the client that drove it.
     WORKLOAD = auto()
     PLATFORM = auto()
@@ -34,17 +38,20 @@ class Fault(StrEnum):
 
 @dataclass(frozen=True)
 class Ending:
+    """Why a sandbox ended, and whose fault that is."""
+
     reason: Reason
     fault: Fault | None
     message: str
 
     @classmethod
     def of_loss(cls, error: AenvError, reason: Reason = Reason.VMM_CRASH) -> Self:
+        """Return the ending of a sandbox that the platform has lost through this error."""
         reason = Reason.STORAGE_FAILURE if isinstance(error, StorageError) else reason
         return cls(reason, Fault.PLATFORM, f"it was lost: {error}")
 
     def __str__(self) -> str:
-        """The SDKs pass on only an error's text."""
+        """Put the reason and the fault in the text, which is all that the SDKs pass on."""
         return f"{self.message} [reason: {self.reason}, fault: {self.fault or 'unknown'}]"
 
 
@@ -71,6 +78,8 @@ STORAGE_FAILED = Ending(
 
 @dataclass(frozen=True)
 class EndedSandbox:
+    """What is kept of a sandbox that has ended."""
+
     sandbox_id: str
     owner: str
     time: int
@@ -78,6 +87,7 @@ class EndedSandbox:
 
 
 def unknown(sandbox_id: str) -> NotRunning:
+    """Return the error for a sandbox that never was, or that is another owner's."""
     return NotRunning(sandbox_id, "this server knows no such sandbox")
 
 
@@ -89,17 +99,21 @@ def _ended(row: Row[Any]) -> EndedSandbox:
 def add(
     db: Connection, sandbox_id: str, owner: str, ending: Ending, node_id: str | None = None
 ) -> None:
+    """Record a sandbox's ending."""
     cause = {"kind": ending.reason, "fault": ending.fault, "reason": ending.message}
     values = {"sandbox_id": sandbox_id, "owner": owner, "ended_at": now(), "node_id": node_id}
     db.execute(insert(endings), values | cause)
 
 
 def find(db: Connection, sandbox_id: str) -> EndedSandbox | None:
+    """Return a sandbox's ending, if it has one that the caller may see."""
     query = select(endings).filter_by(sandbox_id=sandbox_id).where(owners.visible(endings.c.owner))
-    return _ended(row) if (row := db.execute(query).first()) else None
+    row = db.execute(query).first()
+    return _ended(row) if row else None
 
 
 def search(db: Connection, prefix: str, request: PageRequest) -> Page[EndedSandbox]:
+    """Return one page of the ended sandboxes whose IDs begin with `prefix`."""
     query = select(endings).where(owners.visible(endings.c.owner))
     if prefix:
         query = query.where(endings.c.sandbox_id.startswith(prefix, autoescape=True))

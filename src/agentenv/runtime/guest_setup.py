@@ -1,4 +1,4 @@
-"""What a guest is given beside its snapshot: a way out, volumes, a proxy and certificates."""
+"""What a guest is given beside its snapshot: volumes, a proxy's address and certificates."""
 
 import contextlib
 import functools
@@ -16,19 +16,24 @@ from agentenv.runtime.network.slot import WORKLOAD
 from agentenv.runtime.records import Mount
 from agentenv.runtime.volumes.nfs import MOUNT_OPTIONS
 
-# Not on the disk, so that no export has it.
+# The bundle is kept in memory, so that no export of the disk has it.
 _BUNDLE = "/dev/aenv-certificates.pem"
 _BUNDLE_VARIABLES = (
-    *("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"),
-    *("GIT_SSL_CAINFO", "PIP_CERT", "NODE_EXTRA_CA_CERTS"),
+    "SSL_CERT_FILE",
+    "REQUESTS_CA_BUNDLE",
+    "CURL_CA_BUNDLE",
+    "GIT_SSL_CAINFO",
+    "PIP_CERT",
+    "NODE_EXTRA_CA_CERTS",
 )
 
 
 @functools.cache
 def certificates(path: Path) -> bytes:
-    """The operator's, after those that the host trusts."""
+    """Return the certificates that the host trusts, followed by the operator's in `path`."""
     try:
-        ssl.create_default_context(cadata=(own := path.read_text(encoding="utf-8-sig")))
+        own = path.read_text(encoding="utf-8-sig")
+        ssl.create_default_context(cadata=own)
     except (OSError, ValueError, TypeError) as error:
         raise ConfigError(f"{path} is not a readable file of PEM certificates: {error}") from None
     if "PRIVATE KEY" in own:
@@ -39,6 +44,7 @@ def certificates(path: Path) -> bytes:
 
 
 def variables(settings: NetworkSettings) -> dict[str, str]:
+    """Return the variables that point a guest's programs to the proxy and the certificates."""
     found = dict.fromkeys(_BUNDLE_VARIABLES if settings.ca_certificates_path else (), _BUNDLE)
     if settings.proxy_url:
         opened = (str(place).removesuffix("/32") for place, _ in settings.egress.opened)
@@ -50,6 +56,8 @@ def variables(settings: NetworkSettings) -> dict[str, str]:
 
 
 async def install_certificates(envd: EnvdClient, path: Path) -> None:
+    """Write the bundle of certificates into a guest."""
+
     async def content() -> AsyncIterator[bytes]:
         yield certificates(path)
 
@@ -57,6 +65,7 @@ async def install_certificates(envd: EnvdClient, path: Path) -> None:
 
 
 async def mount(envd: EnvdClient, mounts: Iterable[Mount]) -> None:
+    """Mount volumes in a guest."""
     for each in mounts:
         with prefix_errors(f"volume {each.name}"):
             source = f"{WORKLOAD.host_address}:/{each.volume_id}"

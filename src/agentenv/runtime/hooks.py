@@ -15,6 +15,8 @@ log = logging.getLogger(__name__)
 
 
 class Hooks:
+    """The client of the operator's extension. Without `custom_extension.url`, it does nothing."""
+
     def __init__(self, settings: ExtensionSettings) -> None:
         self._settings = settings
 
@@ -36,11 +38,11 @@ class Hooks:
             raise HookFailed(f"the extension's {name} hook failed: {cause}") from None
 
     async def start(self, sandbox: Sandbox, vmm_pid: int, *, is_fresh: bool) -> None:
-        """Before the guest runs."""
+        """Tell the extension that a guest is about to run. It can refuse."""
         answer = await self._call(
             "start-fresh" if is_fresh else "start-resume",
             sandbox,
-            sandboxInstanceId=_instance(sandbox),
+            sandboxInstanceId=_instance_id(sandbox),
             networkNamespacePath=f"/proc/{vmm_pid}/ns/net",
             hostInteractionIp=WORKLOAD.guest_address,
             customExtensionParams=sandbox.spec.options.extension,
@@ -49,19 +51,22 @@ class Hooks:
             raise Unsupported("extraBootArgs from an extension's hook")
 
     async def stop(self, sandbox: Sandbox) -> None:
+        """Tell the extension that a guest has gone. A failure is only logged."""
         try:
-            await self._call("stop", sandbox, sandboxInstanceId=_instance(sandbox))
+            await self._call("stop", sandbox, sandboxInstanceId=_instance_id(sandbox))
         except HookFailed as error:
             log.warning("sandbox %s: %s", sandbox.id, error)
 
     async def patch(self, sandbox: Sandbox, patch: dict[str, Any]) -> dict[str, Any]:
+        """Ask the extension for a sandbox's parameters with `patch` applied."""
         if not self._settings.url:
             raise Unsupported("a patch without custom_extension.url")
         answer = await self._call("patch-params", sandbox, patch=patch)
-        if not isinstance(params := answer.get("customExtensionParams"), dict):
+        params = answer.get("customExtensionParams")
+        if not isinstance(params, dict):
             raise HookFailed("the extension's patch-params hook gave no customExtensionParams")
         return params
 
 
-def _instance(sandbox: Sandbox) -> str:
+def _instance_id(sandbox: Sandbox) -> str:
     return f"{sandbox.id}-{sandbox.resumed_at}"

@@ -1,60 +1,172 @@
-"""Watches running sandboxes for their deadlines and their troubles."""
+"""The owner of one sandbox's state: the only code that changes that state or ends the sandbox."""
 
 import asyncio
 import contextlib
 import functools
 import logging
-import re
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
-from contextvars import Context
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import AsyncIterator, Iterator
+from enum import Enum, auto
 
-from agentenv import logs
+from sqlalchemy import Connection
+
+from agentenv import metrics
 from agentenv.background import Tasks
-from agentenv.errors import AenvError, ShuttingDown, VmmError
-from agentenv.runtime import endings
+from agentenv.errors import NotRunning, SnapshotLost
+from agentenv.runtime import endings, records
+from agentenv.runtime.context import RuntimeContext
 from agentenv.runtime.endings import Ending
 from agentenv.runtime.microvm import MicroVm
-from agentenv.runtime.records import Sandbox
+from agentenv.runtime.records import Sandbox, State
+from agentenv.runtime.telemetry import journal
 from agentenv.runtime.telemetry.observer import Observer
-from agentenv.runtime.vmm.interface import StopReason
-from agentenv.storage.catalog.schema import now
+from agentenv.runtime.vmm.interface import Vm
+from agentenv.storage.catalog import owners
+from agentenv.storage.snapshots.store import PendingSnapshot
 from agentenv.tasks import KeyedExecutor
 
 log = logging.getLogger(__name__)
 
-_OUT_OF_MEMORY = re.compile(r"Kernel panic[^\n]*(Out of memory|deadlocked on memory)")
-_RETRY_SECONDS = 2
-_PANIC_CHARACTERS = 6000
+IS_PAUSED = "it is paused"
+# The SDKs recognize these words, with which E2B drops a request that is under way.
+_HAS_ENDED = "the sandbox was killed or reached its end of life"
 
 
-@dataclass
+class InstanceState(Enum):
+    """Where a sandbox is in its life. Clients see RUNNING, RESTORING and HIBERNATED as running."""
+
+    # It is new, and the catalog does not have it yet.
+    STARTING = auto()
+    # A VMM runs its guest.
+    RUNNING = auto()
+    # A snapshot has taken its VMM over, and it is about to get a fresh one.
+    RESTORING = auto()
+    # It has given up its VMM to save memory, and gets a fresh one at its next request.
+    HIBERNATED = auto()
+    # It is only a row of the catalog and a snapshot.
+    PAUSED = auto()
+    # Its guest is gone, and the catalog has yet to record that.
+    TERMINATING = auto()
+    TERMINATED = auto()
+
+    @classmethod
+    def of(cls, sandbox: Sandbox) -> "InstanceState":
+        """Return the state that a record of the catalog stands for."""
+        if sandbox.state is State.PAUSED:
+            return cls.PAUSED
+        if sandbox.hibernated_at is None:
+            return cls.RUNNING
+        return cls.RESTORING if sandbox.is_restoring else cls.HIBERNATED
+
+
+STARTING = InstanceState.STARTING
+RUNNING = InstanceState.RUNNING
+RESTORING = InstanceState.RESTORING
+HIBERNATED = InstanceState.HIBERNATED
+PAUSED = InstanceState.PAUSED
+TERMINATING = InstanceState.TERMINATING
+TERMINATED = InstanceState.TERMINATED
+
+# A move to the same state changes only the record, or swaps the guest, as a rewind does.
+LEGAL_MOVES: dict[InstanceState, set[InstanceState]] = {
+    STARTING: {RUNNING, PAUSED, TERMINATED},
+    RUNNING: {RUNNING, RESTORING, HIBERNATED, PAUSED, TERMINATING},
+    RESTORING: {RESTORING, RUNNING, PAUSED, TERMINATED},
+    HIBERNATED: {HIBERNATED, RUNNING, PAUSED, TERMINATED},
+    PAUSED: {PAUSED, RUNNING, TERMINATED},
+    TERMINATING: {TERMINATED},
+    TERMINATED: set(),
+}
+
+
 class Instance:
-    sandbox: Sandbox
-    machine: MicroVm
-    observer: Observer
-    chores: dict[str, asyncio.Task[None]] = field(default_factory=dict)
-    # Clients' requests to its guest that are open, and when the last one ended.
-    open_requests: int = 0
-    idle_since: float = field(default_factory=time.monotonic)
-    reclaimed_at: float = 0
-    # Its VMM has stopped, and waits for room on the host's disk.
-    lacks_room: bool = False
-    # Why its VMM is being killed.
-    fate: Ending | None = None
+    """One sandbox: its record, its state and its microVM.
+
+    `sandbox` always equals the catalog's row, because only `transition` and `terminate` write that
+    row, and they change this object only once their transaction has committed. Whoever calls them
+    holds the sandbox's lock, which is its key in `InstanceTable.operations`.
+    """
+
+    def __init__(
+        self,
+        runtime: RuntimeContext,
+        instances: "InstanceTable",
+        sandbox: Sandbox,
+        state: InstanceState,
+    ) -> None:
+        self._runtime = runtime
+        self._instances = instances
+        self._sandbox = sandbox
+        self._state = state
+        self._machine: MicroVm | None = None
+        self._observer: Observer | None = None
+        self._ending: Ending | None = None
+        # The loops that watch this sandbox. They are cancelled when it is paused or ends.
+        self.tasks = Tasks()
+        # This future is resolved, and replaced, at each change of the state or the record.
+        self.next_change: asyncio.Future[None] = asyncio.Future()
+        # Why the server has killed the VMM, if it had to do so without the lock.
+        self.kill_reason: Ending | None = None
+        # How many requests of clients to the guest are open, and when the last one ended.
+        self.open_requests = 0
+        self.idle_since = time.monotonic()
+        # When the guest was last asked to give back its file cache.
+        self.reclaimed_at = 0.0
+
+    @property
+    def id(self) -> str:
+        """The sandbox's ID."""
+        return self._sandbox.id
+
+    @property
+    def sandbox(self) -> Sandbox:
+        """The sandbox's record, as the catalog has it."""
+        return self._sandbox
+
+    @property
+    def state(self) -> InstanceState:
+        """The sandbox's state."""
+        return self._state
+
+    @property
+    def ending(self) -> Ending | None:
+        """Why the sandbox has ended, once it is TERMINATING or TERMINATED."""
+        return self._ending
+
+    @property
+    def machine(self) -> MicroVm:
+        """The microVM of a live sandbox. Once closed, it tells requests why they fail."""
+        assert self._machine
+        return self._machine
+
+    @property
+    def observer(self) -> Observer:
+        """What gathers the telemetry of `machine`."""
+        assert self._observer
+        return self._observer
+
+    @property
+    def is_live(self) -> bool:
+        """Whether clients see the sandbox as running."""
+        return self._state in (RUNNING, RESTORING, HIBERNATED)
 
     @property
     def is_hibernating(self) -> bool:
-        return self.sandbox.hibernated_at is not None
+        """Whether the sandbox is live but needs a VMM before it can answer."""
+        return self._state in (RESTORING, HIBERNATED)
 
     @property
     def idle_seconds(self) -> float:
+        """How long the guest has had no request open."""
         return 0 if self.open_requests else time.monotonic() - self.idle_since
+
+    def runs_on(self, vm: Vm) -> bool:
+        """Tell whether this VMM is the one that runs the guest now."""
+        return self._state is RUNNING and self.machine.has_vm(vm)
 
     @contextlib.contextmanager
     def serving_request(self) -> Iterator[None]:
+        """Count a client's request as open, so that the sandbox is not taken for idle."""
         self.open_requests += 1
         try:
             yield
@@ -62,105 +174,165 @@ class Instance:
             self.open_requests -= 1
             self.idle_since = time.monotonic()
 
+    def adopt(self, machine: MicroVm) -> None:
+        """Take charge of the microVM of a sandbox that an earlier server left live."""
+        self._attach(machine)
+        self._instances.by_id[self.id] = self
 
-async def _ending_for(trouble: StopReason, machine: MicroVm) -> Ending:
-    vm = machine.vm
-    if trouble is StopReason.GUEST_SHUT_DOWN:
-        return endings.SHUT_DOWN
-    if trouble is StopReason.GUEST_PANICKED:
-        console = (await vm.console())[-_PANIC_CHARACTERS:]
-        log.warning("a guest that panicked last printed %r", console)
-        return endings.GUEST_OUT_OF_MEMORY if _OUT_OF_MEMORY.search(console) else endings.PANICKED
-    if trouble is StopReason.STORAGE_FAILED:
-        return machine.explain(endings.STORAGE_FAILED)
-    if await asyncio.to_thread(vm.jail.was_killed_for_memory):
-        return endings.HOST_OUT_OF_MEMORY
-    return machine.explain(Ending.of_loss(VmmError(f"its VMM ended ({vm.exit_summary()})")))
-
-
-class Supervisor:
-    def __init__(
+    async def transition(
         self,
-        operations: KeyedExecutor,
-        running: dict[str, Instance],
-        expire: Callable[[Instance], Awaitable[None]],
-        end: Callable[[Instance, Ending], Awaitable[None]],
+        state: InstanceState,
+        sandbox: Sandbox,
+        event: str | None = None,
+        *,
+        snapshot: PendingSnapshot | None = None,
+        machine: MicroVm | None = None,
     ) -> None:
-        """The last two are called inside an operation."""
-        self._operations, self._running = operations, running
-        self._expire, self._end = expire, end
-        self._tasks = Tasks()
+        """Move to `state`, in one transaction. If this raises, nothing has changed.
 
-    async def close(self) -> None:
-        await self._tasks.cancel()
+        The transaction saves the record `sandbox`, notes `event` in the journal, and adds
+        `snapshot`. A `machine` becomes the sandbox's own, if the owner's quotas have room for it.
+        """
+        self._require_legal(state)
+        assert InstanceState.of(sandbox) is state
+        is_new = self._state is STARTING
 
-    def add(self, running: Instance, observing_seconds: float) -> None:
-        self._running[running.sandbox.id] = running
-        if not running.is_hibernating:
-            self.watch(running)
-        self.set_alarm(running)
-        self.begin_chore(running, "observer", running.observer.keep_observing(observing_seconds))
+        def commit(db: Connection) -> None:
+            if machine:
+                records.require_quota(db, sandbox, is_new=is_new)
+            if snapshot:
+                snapshot.insert(db)
+            if is_new:
+                records.add(db, sandbox)
+            else:
+                records.save(db, sandbox)
+            if event:
+                journal.note(db, sandbox.id, event)
 
-    def let_go(self, running: Instance) -> None:
-        self._running.pop(running.sandbox.id, None)
-        for task in running.chores.values():
-            task.cancel()
+        await self._runtime.store.database.run(commit)
+        self._sandbox = sandbox
+        if machine:
+            self._attach(machine)
+        self._move(state)
 
-    def is_current(self, running: Instance) -> bool:
-        return self._running.get(running.sandbox.id) is running
+    async def update(self, sandbox: Sandbox, event: str | None = None) -> None:
+        """Save a change of the record that leaves the state as it is."""
+        await self.transition(self._state, sandbox, event)
 
-    def end_chore(self, running: Instance, name: str) -> None:
-        if name in running.chores:
-            running.chores.pop(name).cancel()
+    async def close_paused(self) -> None:
+        """Free the microVM of a sandbox that has just moved to PAUSED. This never fails."""
+        await self.machine.close(NotRunning(self.id, IS_PAUSED))
+        await self._runtime.hooks.stop(self._sandbox)
 
-    def begin_chore(self, running: Instance, name: str, chore: Coroutine[Any, Any, None]) -> None:
-        self.end_chore(running, name)
-        # It is no part of the request that happens to begin it.
-        (context := Context()).run(logs.sandbox_id.set, running.sandbox.id)
-        running.chores[name] = self._tasks.start(chore, f"{name} of {running.sandbox.id}", context)
+    async def terminate(self, ending: Ending) -> None:
+        """End the sandbox for good.
 
-    def set_alarm(self, running: Instance) -> None:
-        async def expire() -> None:
-            if self.is_current(running) and running.sandbox.ends_at <= now():
-                await self._expire(running)
+        A running guest is killed first, because on a full disk that is what makes room for the
+        catalog. The sandbox is then TERMINATING until the catalog has recorded the end, which is
+        tried again until it succeeds, and this method does not fail. A sandbox without a VMM is
+        whole in its snapshot, so if the catalog cannot record its end, this raises and changes
+        nothing.
+        """
+        if self._state is RUNNING:
+            self._ending = ending
+            self._move(TERMINATING)
+            await self._close_ended(ending)
+            record = functools.partial(self._record_ending, ending)
+            await self._runtime.cleanup.insist(record, f"recording the end of sandbox {self.id}")
+            await self._runtime.hooks.stop(self._sandbox)
+        elif self.is_hibernating:
+            await self._record_ending(ending)
+            await self._close_ended(ending)
+            await self._runtime.hooks.stop(self._sandbox)
+        else:
+            await self._record_ending(ending)
 
-        async def wait() -> None:
-            while self.is_current(running):
-                await asyncio.sleep((running.sandbox.ends_at - now()) / 10**6)
-                try:
-                    await self._operations.run(running.sandbox.id, expire)
-                except AenvError as error:
-                    log.warning("sandbox %s is past its timeout: %s", running.sandbox.id, error)
-                    await asyncio.sleep(_RETRY_SECONDS)
+    @contextlib.asynccontextmanager
+    async def terminating_if_lost(self) -> AsyncIterator[None]:
+        """End the sandbox if the body finds that part of its snapshot is gone."""
+        try:
+            yield
+        except SnapshotLost as error:
+            ending = Ending.of_loss(error)
+            await self.terminate(ending)
+            raise NotRunning(self.id, str(ending)) from error
 
-        self.begin_chore(running, "deadline", wait())
+    async def _close_ended(self, ending: Ending) -> None:
+        # A sandbox that was lost while the server was down has no microVM.
+        if self._machine:
+            error = NotRunning(self.id, f"{ending} ({_HAS_ENDED})")
+            await self._machine.envd.abort(error)
+            await self.observer.record()
+            await self._machine.close(error)
 
-    def watch(self, running: Instance) -> None:
-        vm, sandbox_id = running.machine.vm, running.sandbox.id
+    async def _record_ending(self, ending: Ending) -> None:
+        self._require_legal(TERMINATED)
+        store = self._runtime.store
+        await store.database.run(records.end, self.id, ending, self._sandbox.spec.owner)
+        self._ending = ending
+        self._move(TERMINATED)
+        store.schedule_collection()
+        metrics.ENDINGS.labels(ending.reason, ending.fault).inc()
+        fields = {"sandboxID": self.id, "reason": ending.reason, "fault": ending.fault}
+        log.info("a sandbox ended: %s", ending.message, extra={"fields": fields})
 
-        async def react(trouble: StopReason) -> None:
-            if not self.is_current(running) or not running.machine.runs_on(vm):
-                return
-            if trouble is StopReason.STORAGE_FULL:
-                with contextlib.suppress(VmmError):
-                    await vm.resume()
-                await running.machine.envd.catch_up_clock()
-                return
-            ending = running.fate or await _ending_for(trouble, running.machine)
-            log.warning("sandbox %s ended: %s", sandbox_id, ending)
-            await self._end(running, ending)
+    def _attach(self, machine: MicroVm) -> None:
+        self._machine = machine
+        self._observer = Observer(self._runtime.store.database, self.id, machine)
 
-        async def watch() -> None:
-            with contextlib.suppress(ShuttingDown):
-                while self.is_current(running):
-                    trouble = await vm.wait_for_stop()
-                    if trouble is StopReason.STORAGE_FULL:
-                        log.warning("sandbox %s waits: the server's disk is full", sandbox_id)
-                        running.lacks_room = True
-                        try:
-                            await asyncio.sleep(_RETRY_SECONDS)
-                        finally:
-                            running.lacks_room = False
-                    await self._operations.run(sandbox_id, functools.partial(react, trouble))
+    def _require_legal(self, state: InstanceState) -> None:
+        if state not in LEGAL_MOVES[self._state]:
+            raise AssertionError(f"sandbox {self.id} cannot go from {self._state} to {state}")
 
-        self.begin_chore(running, "watcher", watch())
+    def _move(self, state: InstanceState) -> None:
+        self._require_legal(state)
+        self._state = state
+        if self.is_live or state is TERMINATING:
+            self._instances.by_id[self.id] = self
+        else:
+            self._instances.by_id.pop(self.id, None)
+        if not self.is_live:
+            self.tasks.cancel_soon()
+        self.next_change.set_result(None)
+        self.next_change = asyncio.Future()
+
+
+class InstanceTable:
+    """The instances of all sandboxes that the catalog has as running, and every sandbox's lock.
+
+    A paused sandbox takes no memory here: it has an instance only during an operation on it.
+    """
+
+    def __init__(self, runtime: RuntimeContext) -> None:
+        self._runtime = runtime
+        # Each instance enters and leaves this by itself, as its state changes.
+        self.by_id: dict[str, Instance] = {}
+        # Its keys are sandboxes' IDs. It opens once the node has recovered.
+        self.operations = KeyedExecutor(is_open=False)
+
+    def live(self) -> list[Instance]:
+        """List the sandboxes that clients see as running."""
+        return [instance for instance in self.by_id.values() if instance.is_live]
+
+    def running(self) -> list[Instance]:
+        """List the sandboxes that have a VMM."""
+        return [instance for instance in self.by_id.values() if instance.state is RUNNING]
+
+    def find(self, sandbox_id: str) -> Instance | None:
+        """Return a live sandbox's instance. Raise if it is another owner's, or is TERMINATING."""
+        instance = self.by_id.get(sandbox_id)
+        if instance and not owners.may_see(instance.sandbox.spec.owner):
+            raise endings.unknown(sandbox_id)
+        if instance and instance.ending:
+            raise NotRunning(sandbox_id, str(instance.ending))
+        return instance
+
+    async def load(self, sandbox_id: str) -> Instance:
+        """Return the instance of a live or a paused sandbox. The caller holds its lock."""
+        if instance := self.find(sandbox_id):
+            return instance
+        sandbox = await self._runtime.store.database.run(records.get, sandbox_id)
+        if sandbox.state is not State.PAUSED:
+            # Its head may be older than what its client has seen, and must never be restored.
+            raise NotRunning(sandbox_id, str(endings.NODE_LOST))
+        return Instance(self._runtime, self, sandbox, PAUSED)

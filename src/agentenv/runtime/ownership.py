@@ -1,37 +1,57 @@
-"""What a node's sandboxes need of its cluster, if it has one."""
+"""What a node's sandboxes need of whoever decides which node has each of them."""
 
-import contextlib
-from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
 from agentenv.runtime.records import Sandbox
 from agentenv.storage.catalog.owners import Quota
 
-# Has a paused sandbox resumed on another node, for so many seconds.
-Sender = Callable[[Sandbox, int], Awaitable[None]]
+
+class ForkTarget(Protocol):
+    """Another node, which has room for a fork."""
+
+    async def send(self, child: Sandbox, seconds: int) -> None:
+        """Have that node resume a child that is paused here. Raise only if it does not run there.
+
+        `child` has the options that it is to have there. The catalog has it with no retention.
+        """
 
 
-class Claims(Protocol):
+class Ownership(Protocol):
+    """The arbiter of which node has a sandbox. A live sandbox is always its own node's."""
+
+    def start(self) -> None:
+        """Begin to publish paused sandboxes in the background."""
+
+    async def stop(self) -> None:
+        """Stop the background work. What is left is taken up by the next server."""
+
+    async def refresh(self, sandbox_id: str) -> None:
+        """Bring the catalog up to date about a sandbox that is not live here, before it is read."""
+
+    async def acquire(self, sandbox_id: str) -> None:
+        """Make a sandbox this node's alone, before it is changed. The caller holds its lock."""
+
     def require_lease(self) -> None:
-        """Without one, a VMM would be stopped as it starts."""
+        """Raise unless this node may start guests."""
 
-    def claimed(
-        self, sandbox: Sandbox, more: dict[Quota, int]
-    ) -> contextlib.AbstractAsyncContextManager[None]:
-        """It is this node's alone, and uses `more` of its quotas. The body commits that here."""
+    def claim(self, sandbox: Sandbox, needs: dict[Quota, int]) -> AbstractAsyncContextManager[None]:
+        """Reserve a sandbox and its quotas for this node, while the body commits it here.
 
-    async def spill(self, parent: Sandbox, count: int) -> list[Sender]:
-        """One for each of these forks that is to run elsewhere."""
+        Leaving the context raises nothing of its own, since the commit cannot be undone.
+        """
 
+    async def publish(self, sandbox_id: str) -> None:
+        """Make a paused sandbox available to other nodes now, or raise."""
 
-class Alone:
-    def require_lease(self) -> None:
-        return None
+    async def publish_all(self) -> None:
+        """Publish every paused sandbox, as the node stops."""
 
-    def claimed(
-        self, sandbox: Sandbox, more: dict[Quota, int]
-    ) -> contextlib.AbstractAsyncContextManager[None]:
-        return contextlib.nullcontext()
+    async def is_published(self, sandbox_id: str) -> bool:
+        """Tell whether other nodes could resume a paused sandbox."""
 
-    async def spill(self, parent: Sandbox, count: int) -> list[Sender]:
-        return []
+    async def tidy(self) -> None:
+        """Forget the paused sandboxes that other nodes have taken."""
+
+    async def targets_for_forks(self, parent: Sandbox, count: int) -> list[ForkTarget]:
+        """Return a target for each of `count` forks that is to run on another node."""

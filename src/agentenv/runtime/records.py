@@ -1,4 +1,4 @@
-"""Sandboxes in the catalog. Each function is part of a transaction."""
+"""A sandbox's record, and the queries for it. Each function is part of a transaction."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields, replace
@@ -30,16 +30,16 @@ from agentenv.storage.catalog import owners
 from agentenv.storage.catalog.owners import Quota
 from agentenv.storage.catalog.paging import Page, PageRequest, fetch_page
 from agentenv.storage.catalog.schema import now, sandbox_metadata, sandboxes, templates
+from agentenv.storage.snapshots import names
+from agentenv.storage.snapshots.names import NamedSnapshot
 
-_LARGEST_METADATA = 1 << 20
+_MAX_METADATA_CHARACTERS = 1 << 20
 
 # Building a statement takes longer than running it, and these are in every operation.
 _BY_ID = sandboxes.c.id == bindparam("key")
-_GET, _SAVE, _ADD = (
-    select(sandboxes).where(_BY_ID),
-    update(sandboxes).where(_BY_ID),
-    insert(sandboxes),
-)
+_GET = select(sandboxes).where(_BY_ID)
+_SAVE = update(sandboxes).where(_BY_ID)
+_ADD = insert(sandboxes)
 _DELETE = delete(sandboxes).where(_BY_ID).returning(sandboxes.c.owner)
 _COUNT_SPAWN = (
     update(templates)
@@ -48,23 +48,12 @@ _COUNT_SPAWN = (
 )
 
 
-@dataclass(frozen=True)
-class VmBinding:
-    """The catalog's columns of the same names explain them."""
-
-    head: str
-    origin: str | None = None
-    upper: str | None = None
-    vm_id: str | None = None
-    disk: str | None = None
-
-
 class _Frozen(BaseModel):
     model_config = ConfigDict(frozen=True)
 
 
 class Ingress(_Frozen):
-    """For its ports, envd's aside."""
+    """Who may reach a sandbox's ports other than envd's, and how."""
 
     is_public: bool = True
     reaches_loopback: bool = True
@@ -73,28 +62,48 @@ class Ingress(_Frozen):
 
 
 class Mount(_Frozen):
+    """A volume, and where the guest has it."""
+
     volume_id: str
     name: str
     path: str
 
 
 class SandboxOptions(_Frozen):
+    """The settings of a sandbox beyond its template and its size."""
+
     policy: Policy = Policy()
     ingress: Ingress = Ingress()
     # Whether envd's port asks for the access token.
     is_secure: bool = True
-    # For how long traffic wakes it, or 0 if it does not.
+    # For how many seconds traffic resumes it when it is paused. With 0, traffic does not.
     wake_seconds: int = 0
-    # At its timeout.
+    # Whether the pause at its timeout keeps its memory.
     pause_keeps_memory: bool = True
-    # How long it may be idle before it hibernates. 0 for ever, and None as the server has it.
+    # How long it may be idle before it hibernates. 0 is for ever, and None the server's setting.
     hibernate_seconds: float | None = None
     retention_seconds: int | None = None
     mounts: tuple[Mount, ...] = ()
     extension: dict[str, Any] = Field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class VmBinding:
+    """Where a sandbox's state is: in a snapshot, and in a VMM if it has one."""
+
+    # The latest checkpoint. A sandbox without a VMM is exactly this snapshot.
+    head: str
+    # The snapshot whose memory the VMM maps, or the last VMM did.
+    origin: str | None = None
+    # While there is a VMM: the disk's writable layer, the VMM's ID, and the disk's name in blockd.
+    upper: str | None = None
+    vm_id: str | None = None
+    disk: str | None = None
+
+
 class State(StrEnum):
+    """A sandbox's state as clients and the catalog's `state` column have it."""
+
     RUNNING = "running"
     PAUSED = "paused"
 
@@ -115,58 +124,88 @@ class SandboxSpec:
     owner: str = owners.OPERATOR
 
     def with_metadata(self, more: Mapping[str, str]) -> "SandboxSpec":
+        """Return this spec with more metadata, as a fork gets it."""
         metadata = {**self.metadata, **more}
-        if sum(map(len, (*metadata, *metadata.values()))) > _LARGEST_METADATA:
+        if sum(map(len, (*metadata, *metadata.values()))) > _MAX_METADATA_CHARACTERS:
             raise TooLarge(
-                f"with its parent's, the metadata is over {_LARGEST_METADATA} characters"
+                f"with its parent's, the metadata is over {_MAX_METADATA_CHARACTERS} characters"
             )
         return replace(self, metadata=metadata)
 
 
 @dataclass(frozen=True)
 class Sandbox:
+    """A sandbox's row of the catalog. Times are Unix microseconds."""
+
     __pydantic_config__ = ConfigDict(serialize_by_alias=True)
 
     id: str
     spec: SandboxSpec
     state: State
     started_at: int
+    # The deadline of a running sandbox, or when a paused one was paused.
     ends_at: int
     # Repositories and the cluster's database store it under the name "placement".
     binding: Annotated[VmBinding, Field(alias="placement")]
     idempotency_key: str | None = None
+    # While there is no VMM: how many frames of each command's output have reached a client.
     received: dict[int, int] = field(default_factory=dict)
     resumed_at: int = 0
+    # Since when the sandbox hibernates, and for how long it had hibernated before that.
     hibernated_at: int | None = None
     hibernated_for: int = 0
 
     @property
     def environment(self) -> dict[str, str]:
+        """The variables that every command in this sandbox gets."""
         identity = {"E2B_SANDBOX_ID": self.id, "E2B_TEMPLATE_ID": self.spec.template_id}
         return {"E2B_SANDBOX": "true", **identity, **self.spec.environment}
 
     @property
     def expires_at(self) -> int | None:
-        """`ends_at` is when a paused one was paused."""
-        kept = self.spec.options.retention_seconds
-        return None if kept is None or self.state is State.RUNNING else self.ends_at + kept * 10**6
+        """When a paused sandbox is deleted, if it has a retention."""
+        retention = self.spec.options.retention_seconds
+        if retention is None or self.state is State.RUNNING:
+            return None
+        return self.ends_at + retention * 10**6
 
     @property
     def is_restoring(self) -> bool:
-        """A snapshot has taken its VMM over, and it hibernates only until it has a fresh one."""
+        """Whether it has no VMM only because a snapshot has taken that over."""
         return self.hibernated_at is not None and self.binding.origin is None
 
     def awake(self) -> "Sandbox":
+        """Return this record with its present hibernation ended, and added to the total."""
         slept = now() - self.hibernated_at if self.hibernated_at and not self.is_restoring else 0
         return replace(self, hibernated_at=None, hibernated_for=self.hibernated_for + slept)
 
+    def as_running(self, binding: VmBinding) -> "Sandbox":
+        """Return this record as it is once the VMM in `binding` runs the guest."""
+        return replace(self.awake(), state=State.RUNNING, binding=binding, received={})
+
+    def as_paused(self, binding: VmBinding, received: dict[int, int]) -> "Sandbox":
+        """Return this record as it is once the sandbox is paused."""
+        paused = replace(self.awake(), state=State.PAUSED, ends_at=now())
+        return replace(paused, binding=binding, received=received)
+
+    def as_hibernated(self, binding: VmBinding, received: dict[int, int]) -> "Sandbox":
+        """Return this record as it is once the sandbox hibernates. `binding` keeps its origin."""
+        return replace(self, hibernated_at=now(), binding=binding, received=received)
+
+    def as_restoring(self, head: str, received: dict[int, int]) -> "Sandbox":
+        """Return this record as it is while the sandbox waits for a fresh VMM."""
+        return self.as_hibernated(VmBinding(head), received)
+
     def with_options(self, **changes: object) -> "Sandbox":
+        """Return this record with some of its options changed."""
         options = self.spec.options.model_copy(update=changes)
         return replace(self, spec=replace(self.spec, options=options))
 
 
 @dataclass(frozen=True)
 class SandboxFilter:
+    """Which sandboxes a list is to have."""
+
     states: Collection[State] = tuple(State)
     metadata: Mapping[str, str] = field(default_factory=dict)
     template: str | None = None
@@ -175,10 +214,11 @@ class SandboxFilter:
 
 
 def deadline(seconds: int) -> int:
+    """Return the time that is so many seconds from now."""
     return now() + seconds * 10**6
 
 
-def _sandbox(row: Row[Any]) -> Sandbox:
+def _from_row(row: Row[Any]) -> Sandbox:
     values = {each.name: getattr(row, each.name) for each in fields(SandboxSpec)}
     values["options"] = SandboxOptions.model_validate(row.options)
     return Sandbox(
@@ -196,91 +236,109 @@ def _sandbox(row: Row[Any]) -> Sandbox:
     )
 
 
-def _changeable(sandbox: Sandbox) -> dict[str, Any]:
-    received = list(sandbox.received.items())
-    values = {"state": sandbox.state, "ends_at": sandbox.ends_at, "received": received}
-    times = {"resumed_at": sandbox.resumed_at, "expires_at": sandbox.expires_at}
-    times |= {"hibernated_at": sandbox.hibernated_at, "hibernated_for": sandbox.hibernated_for}
-    spec = vars(sandbox.spec) | {"options": sandbox.spec.options.model_dump(mode="json")}
-    return values | times | spec | vars(sandbox.binding)
+def _mutable_columns(sandbox: Sandbox) -> dict[str, Any]:
+    return {
+        **vars(sandbox.spec),
+        **vars(sandbox.binding),
+        "options": sandbox.spec.options.model_dump(mode="json"),
+        "state": sandbox.state,
+        "ends_at": sandbox.ends_at,
+        "received": list(sandbox.received.items()),
+        "resumed_at": sandbox.resumed_at,
+        "expires_at": sandbox.expires_at,
+        "hibernated_at": sandbox.hibernated_at,
+        "hibernated_for": sandbox.hibernated_for,
+    }
 
 
 def add(db: Connection, sandbox: Sandbox) -> None:
+    """Add a new sandbox, and count it as a use of its template."""
     values = {"started_at": sandbox.started_at, "idempotency_key": sandbox.idempotency_key}
-    values |= {"id": sandbox.id} | _changeable(sandbox)
-    db.execute(_ADD, values)
+    db.execute(_ADD, {"id": sandbox.id, **values, **_mutable_columns(sandbox)})
     db.execute(_COUNT_SPAWN, {"key": sandbox.spec.template_id, "time": sandbox.started_at})
     pairs = sandbox.spec.metadata.items()
     if rows := [{"sandbox_id": sandbox.id, "key": key, "value": value} for key, value in pairs]:
         db.execute(insert(sandbox_metadata), rows)
 
 
-def save(db: Connection, sandbox: Sandbox, *events: str) -> None:
-    db.execute(_SAVE, {"key": sandbox.id, **_changeable(sandbox)})
-    journal.note(db, sandbox.id, *events)
+def save(db: Connection, sandbox: Sandbox) -> None:
+    """Overwrite a sandbox's row."""
+    db.execute(_SAVE, {"key": sandbox.id, **_mutable_columns(sandbox)})
 
 
-def move_paused(sandbox: Sandbox, db: Connection, snapshot_id: str) -> None:
-    """To a snapshot that has none of its processes."""
-    save(db, replace(sandbox, binding=VmBinding(snapshot_id), received={}))
+def name_snapshot(
+    db: Connection, sandbox_id: str, snapshot_id: str, name: str | None, expires_at: int | None
+) -> NamedSnapshot:
+    """Make a snapshot of a sandbox known to its user, under `name` or else a new ID."""
+    named = names.bind(db, name, snapshot_id, sandbox_id=sandbox_id, expires_at=expires_at)
+    journal.note(db, sandbox_id, f"snapshot {named.reference} taken")
+    return named
 
 
-def needs_of(sandbox: Sandbox) -> dict[Quota, int]:
-    """For it to run."""
-    more = {
-        Quota.RUNNING: 1,
-        Quota.VCPUS: sandbox.spec.vcpus,
-        Quota.MEMORY: sandbox.spec.memory_mib,
-    }
-    return more | ({} if sandbox.resumed_at else {Quota.SANDBOXES: 1})
+def quota_needs(sandbox: Sandbox, *, is_new: bool) -> dict[Quota, int]:
+    """Return how much of its owner's quotas a sandbox takes when it starts to run."""
+    spec = sandbox.spec
+    needs = {Quota.RUNNING: 1, Quota.VCPUS: spec.vcpus, Quota.MEMORY: spec.memory_mib}
+    if is_new:
+        needs[Quota.SANDBOXES] = 1
+    return needs
 
 
-def require_quota(db: Connection, sandbox: Sandbox) -> None:
-    owners.require_room(db, sandbox.spec.owner, needs_of(sandbox), but_sandbox=sandbox.id)
+def require_quota(db: Connection, sandbox: Sandbox, *, is_new: bool) -> None:
+    """Raise unless the owner's quotas have room for the sandbox to run."""
+    needs = quota_needs(sandbox, is_new=is_new)
+    owners.require_room(db, sandbox.spec.owner, needs, but_sandbox=sandbox.id)
 
 
-def end(db: Connection, sandbox_id: str, ending: Ending) -> None:
-    owner = db.scalar(_DELETE, {"key": sandbox_id}) or owners.OPERATOR
+def end(db: Connection, sandbox_id: str, ending: Ending, owner: str = owners.OPERATOR) -> None:
+    """Replace a sandbox's row by its ending. `owner` is for one that never had a row."""
+    owner = db.scalar(_DELETE, {"key": sandbox_id}) or owner
     journal.note(db, sandbox_id, f"ended: {ending.message}")
     endings.add(db, sandbox_id, owner, ending)
 
 
 def get(db: Connection, sandbox_id: str) -> Sandbox:
-    if (row := db.execute(_GET, {"key": sandbox_id}).first()) and owners.may_see(row.owner):
-        return _sandbox(row)
+    """Return a sandbox's record, or raise NotRunning with the reason why there is none."""
+    row = db.execute(_GET, {"key": sandbox_id}).first()
+    if row and owners.may_see(row.owner):
+        return _from_row(row)
     if ended := endings.find(db, sandbox_id):
         raise NotRunning(sandbox_id, str(ended.ending))
     raise endings.unknown(sandbox_id)
 
 
 def with_key(db: Connection, idempotency_key: str) -> Sandbox | None:
+    """Return the sandbox that was created with this Idempotency-Key, if it still exists."""
     query = select(sandboxes).where(sandboxes.c.idempotency_key == idempotency_key)
     row = db.execute(query).first()
-    return _sandbox(row) if row else None
+    return _from_row(row) if row else None
 
 
 def running(db: Connection) -> list[Sandbox]:
+    """List the sandboxes that clients see as running."""
     query = select(sandboxes).where(sandboxes.c.state == State.RUNNING)
-    return [_sandbox(row) for row in db.execute(query)]
+    return [_from_row(row) for row in db.execute(query)]
 
 
 def expired(db: Connection) -> list[str]:
+    """List the IDs of the paused sandboxes whose retention has run out."""
     return list(db.scalars(select(sandboxes.c.id).where(sandboxes.c.expires_at <= now())))
 
 
 def ids(db: Connection) -> list[str]:
+    """List the IDs of all sandboxes."""
     return list(db.scalars(select(sandboxes.c.id)))
 
 
 def totals(db: Connection, state: State) -> tuple[int, int, int]:
-    """How many there are, their vCPUs, and their MiB of memory."""
+    """Return the number of sandboxes in a state, their vCPUs, and their MiB of memory."""
     sums = (func.coalesce(func.sum(sandboxes.c[name]), 0) for name in ("vcpus", "memory_mib"))
     count, vcpus, memory = db.execute(select(func.count(), *sums).filter_by(state=state)).one()
     return count, vcpus, memory
 
 
 def matching(wanted: SandboxFilter, table: Table, pairs: Table) -> Select[Any]:
-    """A cluster's tables have the same columns for this."""
+    """Build the query for a filter, on a node's tables or on a cluster's, which are alike."""
     columns = table.c
     query = select(table).where(owners.visible(columns.owner))
     if wanted.id_prefix:
@@ -302,5 +360,6 @@ def matching(wanted: SandboxFilter, table: Table, pairs: Table) -> Select[Any]:
 
 
 def search(db: Connection, wanted: SandboxFilter, request: PageRequest) -> Page[Sandbox]:
+    """Return one page of the sandboxes that match a filter."""
     query = matching(wanted, sandboxes, sandbox_metadata)
-    return fetch_page(db, query, (sandboxes.c.started_at, sandboxes.c.id), request, _sandbox)
+    return fetch_page(db, query, (sandboxes.c.started_at, sandboxes.c.id), request, _from_row)

@@ -9,6 +9,7 @@ import contextlib
 import random
 import re
 import weakref
+from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 from enum import StrEnum
 from functools import partial
@@ -17,11 +18,13 @@ from typing import Any
 from pydantic import TypeAdapter
 from sqlalchemy import Connection, Row, bindparam, delete, exists, insert, or_, select
 
-from agentenv.background import RetryQueue
+from agentenv.background import RetryQueue, Tasks
 from agentenv.errors import Conflict, NotFound, NotRunning, RepositoryUnreachable
 from agentenv.runtime import records
+from agentenv.runtime.ownership import ForkTarget
 from agentenv.runtime.records import Sandbox, State, VmBinding
 from agentenv.runtime.telemetry import journal
+from agentenv.storage.catalog.owners import Quota
 from agentenv.storage.catalog.schema import endings, now, offers, sandboxes, volumes
 from agentenv.storage.repository import documents
 from agentenv.storage.repository.documents import Commit, NodeDocument, OwnershipRecord
@@ -36,6 +39,7 @@ _ATTEMPTS = 6
 _BATCH = 1000
 _AT_ONCE = 8
 _CHECK_SECONDS = 2
+_TIDY_SECONDS = 3600
 
 
 class Offer(StrEnum):
@@ -93,8 +97,29 @@ class RepositoryOwnership:
         self._repository, self._member = exchange.repository, exchange.member
         self.backlog = RetryQueue("publishing sandbox", self._due, self._publish)
         self.clearing = RetryQueue("clearing up after sandbox", self._uncleared, self._clear_up)
+        self._tasks = Tasks()
         # Taken inside an operation, or outside any.
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
+
+    def start(self) -> None:
+        self._tasks.supervise(self.backlog.run, "publishing paused sandboxes")
+        self._tasks.supervise(self.clearing.run, "deleting old ownership records")
+        self._tasks.every(_TIDY_SECONDS, self.tidy, "forgetting sandboxes of other nodes")
+
+    async def stop(self) -> None:
+        await self._tasks.cancel()
+
+    async def publish(self, sandbox_id: str) -> None:
+        await self.backlog.finish(sandbox_id)
+
+    def require_lease(self) -> None:
+        return None
+
+    def claim(self, sandbox: Sandbox, needs: dict[Quota, int]) -> AbstractAsyncContextManager[None]:
+        return contextlib.nullcontext()
+
+    async def targets_for_forks(self, parent: Sandbox, count: int) -> list[ForkTarget]:
+        return []
 
     def _lock(self, sandbox_id: str) -> asyncio.Lock:
         return self._locks.setdefault(sandbox_id, asyncio.Lock())
@@ -261,7 +286,7 @@ class RepositoryOwnership:
                             limit.reschedule(None)
                             await self._catch_up(sandbox_id, turns)
 
-    async def take(self, sandbox_id: str) -> None:
+    async def acquire(self, sandbox_id: str) -> None:
         """Inside an operation, before it is changed. Afterwards no other node can resume it."""
         refusal: Exception = Conflict(f"other nodes are taking sandbox {sandbox_id}; try again")
         async with self._lock(sandbox_id):

@@ -1,179 +1,291 @@
-"""Makes a sandbox run: on a microVM from the pools, or on one that an earlier server left."""
+"""Restores: how a snapshot becomes a running guest, for a create, resume, fork, rewind or wake."""
 
 import asyncio
-import logging
-from collections.abc import Awaitable, Callable
-from dataclasses import replace
+import contextlib
+import functools
+import time
+from dataclasses import dataclass, replace
+from enum import Enum, auto
 
-from sqlalchemy import Connection
-
-from agentenv.errors import AenvError, Rewound, VmmError
-from agentenv.runtime import records
+from agentenv import metrics
+from agentenv.background import Tasks
+from agentenv.errors import AenvError, GuestError, Rewound, StorageError, VmmError
+from agentenv.runtime import guest_setup, records
 from agentenv.runtime.capacity.admission import Admission
 from agentenv.runtime.capacity.pools import Pools
 from agentenv.runtime.context import RuntimeContext
-from agentenv.runtime.endings import Ending
-from agentenv.runtime.hooks import Hooks
-from agentenv.runtime.instance import Instance, Supervisor
-from agentenv.runtime.microvm import MicroVm
-from agentenv.runtime.ownership import Alone, Claims, Sender
-from agentenv.runtime.records import Sandbox, State, VmBinding
-from agentenv.runtime.telemetry import journal
-from agentenv.runtime.telemetry.observer import Observer
-from agentenv.runtime.vmm.interface import Vm
-from agentenv.storage.catalog.owners import Quota
+from agentenv.runtime.endings import Ending, Fault, Reason
+from agentenv.runtime.instance import PAUSED, RUNNING, STARTING, Instance, InstanceState
+from agentenv.runtime.microvm import MicroVm, choose_origin
+from agentenv.runtime.ownership import Ownership
+from agentenv.runtime.records import Sandbox
 from agentenv.storage.catalog.schema import now
-from agentenv.storage.snapshots.manifest import Manifest
 from agentenv.storage.snapshots.records import is_durable
-from agentenv.tasks import gather_all, undone_on_failure
-
-log = logging.getLogger(__name__)
+from agentenv.tasks import gather_all, log_failure, logging_failure, undone_on_failure
 
 
-class Launcher:
+class Purpose(Enum):
+    """Why a snapshot is restored."""
+
+    CREATE = auto()
+    FORK = auto()
+    RESUME = auto()
+    # The sandbox goes on from its own head, in the network that it still has.
+    WAKE = auto()
+    # The sandbox leaves its own head for another snapshot, which may be a fresh boot of its disk.
+    REWIND = auto()
+
+
+@dataclass(frozen=True)
+class RestoreRequest:
+    """What to restore, and why."""
+
+    purpose: Purpose
+    # The record that the sandbox is to have. Its binding names the snapshot.
+    sandbox: Sandbox
+    event: str | None
+    # How long the sandbox may run from now on. With None, it keeps its deadline.
+    seconds: int | None = None
+    # A template's guest may have been run ahead of need. A user's snapshot must start exactly.
+    is_template: bool = False
+    # Whether the extension hears `start-fresh` rather than `start-resume`.
+    is_cold: bool = False
+    # The forks of one group wait for each other here, since a guest that runs would take the CPU
+    # from those that are still being restored.
+    siblings: asyncio.Barrier | None = None
+
+    @property
+    def mounts(self) -> tuple[records.Mount, ...]:
+        """The volumes to mount. A guest that goes on from its own past has them already."""
+        if self.purpose in (Purpose.CREATE, Purpose.REWIND):
+            return self.sandbox.spec.options.mounts
+        return ()
+
+    @property
+    def runs_before_commit(self) -> bool:
+        """Whether the guest must prove that it runs, with its volumes, before the commit.
+
+        Otherwise the catalog learns of the VMM first, so that a crash of the server never makes a
+        guest repeat its past.
+        """
+        return self.purpose is Purpose.REWIND or bool(self.mounts)
+
+
+class Restorer:
+    """The one path by which a sandbox gets a running guest."""
+
     def __init__(
-        self,
-        runtime: RuntimeContext,
-        supervisor: Supervisor,
-        admission: Admission,
-        pools: Pools,
-        hooks: Hooks,
-        end: Callable[[Instance, Ending], Awaitable[None]],
+        self, runtime: RuntimeContext, ownership: Ownership, admission: Admission, pools: Pools
     ) -> None:
-        self._runtime, self._database, self._supervisor = (
-            runtime,
-            runtime.store.database,
-            supervisor,
-        )
-        self._admission, self._pools, self._hooks, self._end = admission, pools, hooks, end
-        self.claims: Claims = Alone()
-        self._discards: set[asyncio.Task[None]] = set()
+        self._runtime = runtime
+        self._store = runtime.store
+        self._ownership = ownership
+        self._admission = admission
+        self._pools = pools
+        self._discards = Tasks()
 
-    async def obtain(
-        self, sandbox: Sandbox, *, may_be_warm: bool = False, siblings: int = 1
-    ) -> MicroVm:
-        async def restore() -> MicroVm:
-            async with self._admission.one():
-                return await self._pools.start(sandbox, may_be_warm=may_be_warm, users=siblings)
+    async def restore(self, instance: Instance, request: RestoreRequest) -> None:
+        """Give a sandbox a running guest, and move it to RUNNING. The caller holds the lock.
 
-        self.claims.require_lease()
+        If this raises, a new sandbox does not exist, and any other is as it was.
+        """
+        before, hooks = instance.sandbox, self._runtime.hooks
+        is_new, is_wake = instance.state is STARTING, request.purpose is Purpose.WAKE
+        old_machine = instance.machine if instance.is_live else None
+
+        async with contextlib.AsyncExitStack() as undo:
+            machine = await self._prepare_with_siblings(instance, request)
+            undo.push_async_callback(machine.drop_vm if is_wake else machine.abandon)
+            sandbox = request.sandbox.as_running(machine.binding)
+            must_announce = not machine.is_announced
+            if must_announce:
+                # The extension tells one run of a sandbox from the next by this time.
+                sandbox = replace(sandbox, resumed_at=now())
+                undo.push_async_callback(hooks.stop, sandbox)
+                await hooks.start(sandbox, machine.vm.jail.process.pid, is_fresh=request.is_cold)
+            if request.seconds is not None:
+                sandbox = replace(sandbox, ends_at=records.deadline(request.seconds))
+            if is_wake:
+                await instance.transition(RUNNING, sandbox, _wake_event(before, sandbox))
+            else:
+                await self._claim_and_commit(instance, request, sandbox, machine)
+            undo.pop_all()
+
+        machine.is_announced = True
+        instance.idle_since = time.monotonic()
+        if old_machine and old_machine is not machine:
+            self._discards.start(self._discard(old_machine, before), "discarding a rewound guest")
+        elif old_machine and must_announce:
+            self._discards.start(hooks.stop(before), "telling the extension of a stop")
+        if not request.runs_before_commit:
+            await self._run_committed(instance, before, is_new=is_new, is_wake=is_wake)
+        if is_new:
+            machine.envd.release()
+        else:
+            admit = functools.partial(self._admit_requests, machine, request.purpose)
+            instance.tasks.supervise(admit, "syncing a restored sandbox's record")
+
+    async def wake(self, instance: Instance) -> None:
+        """Give a hibernating sandbox a VMM again. The caller holds the lock.
+
+        If this raises, the sandbox sleeps on, unless its snapshot has been lost.
+        """
+        if instance.is_hibernating:
+            async with instance.terminating_if_lost():
+                with metrics.timing("wake"):
+                    request = RestoreRequest(Purpose.WAKE, instance.sandbox, None)
+                    await self.restore(instance, request)
+
+    async def require_room(self, sandbox: Sandbox, *, is_new: bool) -> None:
+        """Refuse a start early, before any work, if its commit would refuse it."""
+        self._ownership.require_lease()
         if sandbox.spec.owner:
-            await self._database.run(records.require_quota, sandbox)
-        # The next blockd starts only once those that run have been ended, which takes their locks.
-        if sandbox.state is not State.RUNNING:
-            await self._runtime.store.layers.blockd.wait_for_restart()
-        return await self._runtime.store.restoring(sandbox.binding.head, restore)
-
-    async def start(
-        self,
-        sandbox: Sandbox,
-        machine: MicroVm,
-        seconds: int,
-        event: str,
-        *,
-        is_fresh: bool = False,
-    ) -> Instance:
-        sandbox, could_go_back = await self._commit(sandbox, machine, seconds, event, is_fresh)
-        # Were that commit lost in a crash of the host, a resumed sandbox would come back paused,
-        # silently without its later work. So no request reaches the guest until it is synced. A
-        # snapshot that is not durable yet becomes so in a later commit, and would be lost too.
-        return await self.run(sandbox, machine, sync_first=could_go_back)
-
-    async def _commit(
-        self, before: Sandbox, machine: MicroVm, seconds: int | None, event: str, is_fresh: bool
-    ) -> tuple[Sandbox, bool]:
-        """The catalog learns of the VMM before it runs, so a crash never repeats a guest's past."""
-        is_new = not before.resumed_at
-
-        def commit(db: Connection) -> bool:
-            records.require_quota(db, before)
-            (records.add if is_new else records.save)(db, sandbox)
-            journal.note(db, sandbox.id, event)
-            return not is_new and is_durable(db, before.binding.head)
-
-        async with undone_on_failure(machine.abandon):
-            sandbox = replace(before, binding=machine.binding, received={}, resumed_at=now())
-            await self._hooks.start(sandbox, machine.vm.jail.process.pid, is_fresh=is_fresh)
-            ends_at = before.ends_at if seconds is None else records.deadline(seconds)
-            sandbox = replace(sandbox, state=State.RUNNING, ends_at=ends_at)
-            async with self.claims.claimed(sandbox, records.needs_of(before)):
-                return sandbox, await self._database.run(commit)
-
-    async def send(self, sandbox: Sandbox, sender: Sender, seconds: int, event: str) -> None:
-        """A new one, which is paused here only for as long as another node needs to take it."""
-
-        def commit(db: Connection) -> None:
-            records.add(db, paused)
-            journal.note(db, sandbox.id, event)
-
-        paused = replace(sandbox, ends_at=now(), resumed_at=now()).with_options(
-            retention_seconds=None
-        )
-        async with self.claims.claimed(paused, {Quota.SANDBOXES: 1}):
-            await self._database.run(commit)
-        await sender(sandbox, seconds)
-
-    async def rewind(
-        self,
-        sandbox: Sandbox,
-        old: Instance | None,
-        head: Manifest,
-        seconds: int | None,
-        event: str,
-    ) -> Instance:
-        """Gives it another guest. Until that is ready to run, the one it has is left as it is."""
-        spec = replace(sandbox.spec, vcpus=head.size.vcpus, memory_mib=head.size.memory_mib)
-        spec = replace(spec, disk_mib=head.root_size >> 20)
-        binding = VmBinding(head.id, sandbox.binding.origin)
-        target = replace(sandbox.awake(), spec=spec, binding=binding, received={})
-        last_look = asyncio.ensure_future(old.observer.record() if old else asyncio.sleep(0))
-        try:
-            machine = await self.obtain(target)
-            target, _ = await self._commit(target, machine, seconds, event, False)
-        finally:
-            await last_look
-        if old:
-            self._supervisor.let_go(old)
-            error = Rewound(f"sandbox {sandbox.id} was rewound while this was under way")
-            self._discards.add(task := asyncio.create_task(self._discard(old, error)))
-            task.add_done_callback(self._discards.discard)
-        return await self.run(target, machine, sync_first=True)
-
-    async def _discard(self, old: Instance, error: Rewound) -> None:
-        try:
-            await old.machine.discard(error)
-        except AenvError as failure:
-            log.warning("the guest that sandbox %s left is not gone: %s", old.sandbox.id, failure)
-        self._runtime.store.schedule_collection()
-        await self._hooks.stop(old.sandbox)
+            await self._store.database.run(records.require_quota, sandbox, is_new=is_new)
 
     async def close(self) -> None:
-        await gather_all(*self._discards)
+        """Wait until the guests that rewinds have left behind are gone."""
+        await self._discards.join()
 
-    async def run(self, sandbox: Sandbox, machine: MicroVm, *, sync_first: bool) -> Instance:
-        running = Instance(sandbox, machine, Observer(self._database, sandbox.id, machine))
-        machine.last_look = running.observer.record
-        if not running.is_hibernating:
-            try:
-                await machine.vm.resume()
-            except VmmError as error:
-                await self._end(running, Ending.of_loss(error))
+    async def _prepare_with_siblings(self, instance: Instance, request: RestoreRequest) -> MicroVm:
+        try:
+            return await self._prepare(instance, request)
+        finally:
+            if request.siblings:
+                await request.siblings.wait()
+
+    async def _prepare(self, instance: Instance, request: RestoreRequest) -> MicroVm:
+        """Return a stopped microVM that has the snapshot's state."""
+        if request.purpose is not Purpose.WAKE:
+            await self.require_room(request.sandbox, is_new=instance.state is STARTING)
+        # A dead blockd is replaced only after all that ran on it have ended, under their locks.
+        if instance.state is not RUNNING:
+            await self._store.layers.blockd.wait_for_restart()
+        frozen_layers = set(self._store.views.frozen)
+        try:
+            return await self._load(instance, request)
+        except (VmmError, StorageError) as error:
+            # A stopped VMM that held the snapshot's memory may have gone in the meantime.
+            if not await self._store.was_written_out(request.sandbox.binding.head, frozen_layers):
                 raise
-            machine.envd.handshake(self._database.sync if sync_first else None)
-        self._supervisor.add(running, self._runtime.settings.sandbox.metrics_interval_secs)
-        return running
+            log_failure("restoring from a stopped VMM's memory", error)
+        return await self._load(instance, request)
 
-    async def recover(self, sandbox: Sandbox, vms: dict[str, Vm]) -> MicroVm:
-        """Takes its VMM from `vms`, unless it hibernates."""
-        if (vm_id := sandbox.binding.vm_id) is None:
-            head = await self._runtime.store.manifest(sandbox.binding.head)
-            machine = MicroVm(self._runtime, await self._runtime.networks.create(), head)
+    async def _load(self, instance: Instance, request: RestoreRequest) -> MicroVm:
+        """Wait for admission, and load the snapshot into the readiest VMM that will do."""
+        runtime, sandbox = self._runtime, request.sandbox
+        options, is_wake = sandbox.spec.options, request.purpose is Purpose.WAKE
+        async with self._admission.slot(is_waking=is_wake):
+            head = await self._store.manifest(sandbox.binding.head)
+            runtime.driver_for(head.platform)  # It raises if no VMM here can restore the snapshot.
+            if is_wake:
+                # Pooled VMMs are in other networks, and this one has its clients' connections.
+                async with undone_on_failure(instance.machine.drop_vm):
+                    await instance.machine.restore(head, sandbox.binding.origin)
+                return instance.machine
+
+            # The extension must hear of a guest before it runs, so it rules out warm ones.
+            may_be_warm = request.is_template and not runtime.settings.custom_extension.url
+            machine = self._pools.take_warm(head, options.policy) if may_be_warm else None
+            if not machine:
+                guests = request.siblings.parties if request.siblings else 1
+                origin = await choose_origin(runtime, head, sandbox.binding.origin, guests)
+                machine = await self._pools.take_staged(origin, options, refill=not may_be_warm)
+                async with undone_on_failure(machine.abandon):
+                    await machine.load(head)
+            async with undone_on_failure(machine.abandon):
+                await machine.network.apply(options)
             machine.envd.resume_from(sandbox.received)
-            await machine.envd.hold()
-        elif vm_id in vms:
-            machine = await MicroVm.adopt(self._runtime, sandbox.binding, vms.pop(vm_id))
-        else:
-            raise VmmError("its VMM ended while the server was down, or the host restarted")
-        async with undone_on_failure(machine.abandon):
-            await machine.network.apply(sandbox.spec.options)
-        return machine
+            return machine
+
+    async def _claim_and_commit(
+        self, instance: Instance, request: RestoreRequest, sandbox: Sandbox, machine: MicroVm
+    ) -> None:
+        needs = records.quota_needs(sandbox, is_new=instance.state is STARTING)
+        async with self._ownership.claim(sandbox, needs):
+            if request.runs_before_commit:
+                await self._run_and_mount(instance, request, machine)
+            # Clients can find the guest from the commit on, but must not reach it yet.
+            machine.envd.hold()
+            await instance.transition(RUNNING, sandbox, request.event, machine=machine)
+
+    async def _run_and_mount(
+        self, instance: Instance, request: RestoreRequest, machine: MicroVm
+    ) -> None:
+        steps = [machine.resume()]
+        if instance.is_live:
+            # This is the last chance to read the console of the guest that is left behind.
+            steps.append(instance.observer.record())
+        try:
+            await gather_all(*steps)
+            machine.envd.begin_handshake(is_new_guest=True)
+            await guest_setup.mount(machine.envd, request.mounts)
+        except AenvError as error:
+            if instance.state is STARTING:
+                with logging_failure("recording a failed start"):
+                    await instance.terminate(_start_failure(error))
+            raise
+
+    async def _run_committed(
+        self, instance: Instance, before: Sandbox, *, is_new: bool, is_wake: bool
+    ) -> None:
+        machine = instance.machine
+        try:
+            await machine.resume()
+        except AenvError as error:
+            if is_new:
+                await instance.terminate(_start_failure(error))
+            else:
+                # The origin that it had before may have been deleted since the commit.
+                origin = before.binding.origin and machine.binding.origin
+                binding = replace(before.binding, origin=origin)
+                await fall_back(instance, replace(before, binding=binding), error)
+                # Where it hibernates again, it has taken a hold of its own on requests.
+                machine.envd.release()
+            raise
+        machine.envd.begin_handshake(is_new_guest=not is_wake)
+
+    async def _admit_requests(self, machine: MicroVm, purpose: Purpose) -> None:
+        """Let clients reach a restored guest once its commit would survive a crash of the host.
+
+        Otherwise the sandbox could come back as it was before, silently without its later work. A
+        snapshot that is not durable yet needs no sync: after such a crash it is reported as lost.
+        """
+        database = self._store.database
+        if purpose is Purpose.REWIND or await database.run(is_durable, machine.head):
+            await database.sync()
+        machine.envd.release()
+
+    async def _discard(self, machine: MicroVm, sandbox: Sandbox) -> None:
+        await machine.discard(Rewound(f"sandbox {sandbox.id} was rewound while this was under way"))
+        self._store.schedule_collection()
+        await self._runtime.hooks.stop(sandbox)
+
+
+async def fall_back(instance: Instance, sandbox: Sandbox, error: AenvError) -> None:
+    """Give up a VMM that would not run, for a record that names the snapshot of all its state.
+
+    No client has reached the guest since that snapshot, so nothing is lost, unless the catalog
+    cannot be written: then the sandbox ends.
+    """
+    state, vm = InstanceState.of(sandbox), instance.machine.vm
+    try:
+        await instance.transition(state, replace(sandbox, resumed_at=instance.sandbox.resumed_at))
+    except AenvError as second_error:
+        log_failure("recording that a VMM would not run", second_error)
+        await instance.terminate(Ending.of_loss(error))
+        return
+    if state is PAUSED:
+        await instance.close_paused()
+    else:
+        await instance.machine.hibernate(vm)
+
+
+def _start_failure(error: AenvError) -> Ending:
+    # A guest refuses a mount only at a path that its client should not have given.
+    fault = Fault.WORKLOAD if isinstance(error, GuestError) else Fault.PLATFORM
+    return Ending(Reason.START_FAILURE, fault, f"it did not start: {error}")
+
+
+def _wake_event(asleep: Sandbox, awake: Sandbox) -> str | None:
+    seconds = (awake.hibernated_for - asleep.hibernated_for) / 10**6
+    return f"woken after {seconds:.1f} s, in which its programs stood still" if seconds else None

@@ -1,153 +1,172 @@
-"""Create, pause, resume, snapshot, fork, rewind and kill."""
+"""What clients can do with sandboxes: create, resume, pause, snapshot, fork, rewind and kill."""
 
 import asyncio
 import contextlib
 import functools
 import logging
-import math
-from collections.abc import Container, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from sqlalchemy import Connection
-
-from agentenv import logs, metrics
-from agentenv.background import RetryQueue, Tasks
+from agentenv import logs
+from agentenv.background import Tasks
 from agentenv.config import Durability
-from agentenv.errors import (
-    AenvError,
-    Conflict,
-    GuestError,
-    InvalidRequest,
-    NotRunning,
-    SnapshotLost,
-    TooManyRequests,
-    Unhealthy,
-)
-from agentenv.host.jail import Jailer
-from agentenv.runtime import endings, guest_setup, records
-from agentenv.runtime.booting import reboot
+from agentenv.errors import AenvError, Conflict, InvalidRequest, NotRunning, prefix_errors
+from agentenv.runtime import booting, endings, records
 from agentenv.runtime.capacity.admission import Admission
 from agentenv.runtime.capacity.pools import Pools
 from agentenv.runtime.capacity.reclaim import MemoryReclaimer
-from agentenv.runtime.checkpoint import PAUSED, Checkpoints
+from agentenv.runtime.checkpoint import Then, checkpoint, pause
 from agentenv.runtime.context import RuntimeContext
 from agentenv.runtime.endings import EndedSandbox, Ending, Fault, Reason
-from agentenv.runtime.hibernation import Hibernation
-from agentenv.runtime.hooks import Hooks
-from agentenv.runtime.instance import Instance, Supervisor
-from agentenv.runtime.microvm import MicroVm
-from agentenv.runtime.ownership import Claims, Sender
+from agentenv.runtime.instance import IS_PAUSED, PAUSED, RUNNING, STARTING, Instance, InstanceTable
+from agentenv.runtime.ownership import ForkTarget, Ownership
 from agentenv.runtime.records import Sandbox, SandboxSpec, State, VmBinding
-from agentenv.runtime.repository_ownership import RepositoryOwnership
-from agentenv.runtime.restore import Launcher
-from agentenv.runtime.telemetry import journal, stalls
+from agentenv.runtime.recovery import recover
+from agentenv.runtime.restore import Purpose, Restorer, RestoreRequest
+from agentenv.runtime.supervisor import Supervisor
+from agentenv.runtime.telemetry.stalls import StallMeter
 from agentenv.runtime.vmm.interface import Vm
 from agentenv.storage.catalog import owners
+from agentenv.storage.catalog.owners import Quota
 from agentenv.storage.catalog.schema import now
 from agentenv.storage.snapshots import names
 from agentenv.storage.snapshots.manifest import MachineSize, Manifest
-from agentenv.storage.snapshots.refs import SnapshotRef
-from agentenv.tasks import ConcurrencyLimiter, KeyedExecutor, gather_all, undone_on_failure
+from agentenv.storage.snapshots.names import NamedSnapshot
+from agentenv.tasks import ConcurrencyLimiter, gather_all, logging_failure
 
 log = logging.getLogger(__name__)
 
-# As the SDKs word it when E2B drops a request that is under way.
-_OVER = "the sandbox was killed or reached its end of life"
-_SWEEP_SECONDS = 1
-# For a paused sandbox that is rewound, as for one that is connected to.
-_USUAL_SECONDS = 300
+T = TypeVar("T")
+P = ParamSpec("P")
+
+# The lifetime of a paused sandbox that is rewound without a timeout, as for a connect.
+_DEFAULT_SECONDS = 300
+_NOT_SENT = Ending(Reason.START_FAILURE, Fault.PLATFORM, "it did not start: no other node took it")
 
 
-def _new(binding: VmBinding, spec: SandboxSpec) -> Sandbox:
-    return Sandbox(names.new_id(), spec, State.PAUSED, now(), 0, binding)
+def _operation(
+    method: Callable[Concatenate["SandboxService", str, P], Awaitable[T]],
+) -> Callable[Concatenate["SandboxService", str, P], Coroutine[Any, Any, T]]:
+    """Make a method hold the lock that its first argument names, and outlast a cancelled caller."""
+
+    @functools.wraps(method)
+    async def run(self: "SandboxService", key: str, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return await self._operations.run(key, lambda: method(self, key, *args, **kwargs))
+
+    return run
 
 
 class SandboxService:
-    """A private method that changes a sandbox expects to be inside an operation on it."""
+    """A node's sandboxes. Each method that changes one either happens whole or changes nothing."""
 
-    def __init__(self, runtime: RuntimeContext, jailer: Jailer) -> None:
+    def __init__(
+        self,
+        runtime: RuntimeContext,
+        instances: InstanceTable,
+        admission: Admission,
+        ownership: Ownership,
+    ) -> None:
+        self.admission = admission
+        self.ownership = ownership
+        self.pools = Pools(runtime, admission)
+        self.reclaimer = MemoryReclaimer(runtime, instances, admission)
         self._runtime = runtime
         self._store = runtime.store
         self._database = runtime.store.database
-        self._running: dict[str, Instance] = {}
-        self._operations = KeyedExecutor(is_open=False)
+        self._instances = instances
+        self._operations = instances.operations
+        self._restorer = Restorer(runtime, ownership, admission, self.pools)
+        self._supervisor = Supervisor(runtime, instances, ownership, self._restorer, self.pools)
         self._tasks = Tasks()
-        self._opened_at = 0
-        self._hooks = Hooks(runtime.settings.custom_extension)
-        self._supervisor = Supervisor(self._operations, self._running, self._expire, self._end)
-        self.admission = Admission(runtime.settings.admission, jailer, runtime.load)
-        self.pools = Pools(runtime, self.admission)
-        self.hibernation = Hibernation(
-            runtime, self._operations, self._supervisor, self.admission, self._hooks, self._end
-        )
-        self._launcher = Launcher(
-            runtime, self._supervisor, self.admission, self.pools, self._hooks, self._end
-        )
-        self._checkpoints = Checkpoints(
-            runtime.store, self._supervisor, self.hibernation, self.pools, self._hooks
-        )
-        self._relief = MemoryReclaimer(runtime, self._running, self.admission, self.hibernation)
-        self.ownership = RepositoryOwnership(runtime.repository_sync.transfer, self._operations)
-        runtime.repository_sync.chores.append(self.ownership.tidy)
+
+    async def open(self, vms: Mapping[str, Vm]) -> None:
+        """Adopt the sandboxes that an earlier server left in `vms`, and let operations begin."""
+        await self.admission.measure()
+        await recover(self._runtime, self._instances, vms)
+        self._supervisor.start()
+        for instance in self._instances.live():
+            self._supervisor.watch(instance)
+        self.reclaimer.start()
+        self.ownership.start()
+        stalls = StallMeter(self._instances)
+        self._tasks.every(stalls.interval, stalls.measure, "measuring stalls")
+        self._operations.is_open.set()
+
+    # Looking sandboxes up.
 
     async def get(self, sandbox_id: str) -> Sandbox:
-        if sandbox_id not in self._running:
-            await self.ownership.refresh(sandbox_id)
-        return await self._database.run(records.get, sandbox_id)
-
-    async def _take(self, sandbox_id: str) -> Sandbox:
-        """To change it."""
-        if running := self._running.get(sandbox_id):
-            return running.sandbox
-        await self.ownership.take(sandbox_id)
+        """Return a sandbox's record, or raise NotRunning with the reason why there is none."""
+        if instance := self._instances.find(sandbox_id):
+            return instance.sandbox
+        await self.ownership.refresh(sandbox_id)
         return await self._database.run(records.get, sandbox_id)
 
     async def ending_of(self, sandbox_id: str) -> EndedSandbox | None:
-        """None while it lives. A client can hear of an end before the catalog does."""
-        if sandbox_id not in self._running:
+        """Return why a sandbox has ended, or None if it is live or paused."""
+        if not self.find_instance(sandbox_id):
+            # A client can hear of an end before the operation that causes it is over.
             async with self._operations.lock(sandbox_id):
+                instance = self._instances.by_id.get(sandbox_id)
+                if instance and instance.ending and owners.may_see(instance.sandbox.spec.owner):
+                    owner = instance.sandbox.spec.owner
+                    return EndedSandbox(sandbox_id, owner, now(), instance.ending)
                 if ended := await self._database.run(endings.find, sandbox_id):
                     return ended
         await self.get(sandbox_id)
         return None
 
-    def join(self, cluster: Claims) -> None:
-        self._launcher.claims = cluster
-
     @property
     def running_count(self) -> int:
-        return len(self._running)
+        """How many sandboxes clients see as running."""
+        return len(self._instances.by_id)
 
     def find_instance(self, sandbox_id: str) -> Instance | None:
-        return self._running.get(sandbox_id)
+        """Return a sandbox's instance if the sandbox is live."""
+        instance = self._instances.by_id.get(sandbox_id)
+        return instance if instance and instance.is_live else None
 
-    async def wake(self, instance: Instance) -> None:
-        await self.hibernation.wake(instance)
-
-    async def wait_for_pause(self, sandbox_id: str, snapshot_id: str, goal: Durability) -> None:
-        await self._runtime.repository_sync.wait(
-            goal, snapshot_id, self.ownership.backlog, sandbox_id
-        )
+    def instances_with_vmm(self) -> list[Instance]:
+        """List the sandboxes that are RUNNING."""
+        return self._instances.running()
 
     async def instance(self, sandbox_id: str, *, auto_resume: bool = False) -> Instance:
-        """With `wake`, one that asked for it is resumed."""
-        if auto_resume and sandbox_id not in self._running:
+        """Return a live sandbox's instance. With `auto_resume`, resume one that asked for that."""
+        if auto_resume and not self.find_instance(sandbox_id):
             paused = await self.get(sandbox_id)
             seconds = paused.spec.options.wake_seconds
             if seconds and (await self._store.manifest(paused.binding.head)).platform:
                 await self.connect(sandbox_id, seconds, True, {})
-        if sandbox_id not in self._running:
-            # It may be resuming.
-            async with self._operations.lock(sandbox_id):
-                return await self._require_running(sandbox_id)
-        return self._running[sandbox_id]
+        if instance := self.find_instance(sandbox_id):
+            return instance
+        # It may be resuming.
+        async with self._operations.lock(sandbox_id):
+            return await self._require_live(sandbox_id)
 
-    async def _require_running(self, sandbox_id: str) -> Instance:
-        if sandbox_id not in self._running:
-            await self.get(sandbox_id)
-            raise NotRunning(sandbox_id, PAUSED)
-        return self._running[sandbox_id]
+    async def _require_live(self, sandbox_id: str) -> Instance:
+        if instance := self.find_instance(sandbox_id):
+            return instance
+        await self.get(sandbox_id)
+        raise NotRunning(sandbox_id, IS_PAUSED)
+
+    async def _acquire(self, sandbox_id: str) -> Instance:
+        """Return a sandbox's instance in order to change it, taking it from other nodes."""
+        if sandbox_id not in self._instances.by_id:
+            await self.ownership.acquire(sandbox_id)
+        return await self._instances.load(sandbox_id)
+
+    def _new_instance(self, spec: SandboxSpec, binding: VmBinding, key: str | None) -> Instance:
+        sandbox = Sandbox(names.new_id(), spec, State.RUNNING, now(), 0, binding, key)
+        logs.sandbox_id.set(sandbox.id)
+        return Instance(self._runtime, self._instances, sandbox, STARTING)
+
+    async def _restore(self, instance: Instance, request: RestoreRequest) -> None:
+        was_live = instance.is_live
+        await self._restorer.restore(instance, request)
+        if not was_live:
+            self._supervisor.watch(instance)
+
+    # Starting them.
 
     async def create(
         self,
@@ -159,338 +178,322 @@ class SandboxService:
         is_cold: bool = False,
         is_template: bool = False,
     ) -> Sandbox:
-        # A hook comes before the guest runs, and a user's snapshot goes on from its instant.
-        may_be_warm = is_template and not self._runtime.settings.custom_extension.url
+        """Start a sandbox from a snapshot. A repeated `idempotency_key` gives the earlier one."""
+        key = owners.scoped(idempotency_key) if idempotency_key else None
+        instance = self._new_instance(spec, VmBinding(snapshot_id), key)
+        request = RestoreRequest(
+            Purpose.CREATE, instance.sandbox, "created", seconds, is_template, is_cold
+        )
+        return await self._create_once(f"create {key or instance.id}", instance, request)
 
-        idempotency_key = owners.scoped(idempotency_key) if idempotency_key else None
+    @_operation
+    async def _create_once(self, _: str, instance: Instance, request: RestoreRequest) -> Sandbox:
+        key = instance.sandbox.idempotency_key
+        earlier = await self._database.run(records.with_key, key) if key else None
+        if earlier:
+            if earlier.spec != instance.sandbox.spec:
+                raise Conflict("this Idempotency-Key was used for a different sandbox")
+            logs.sandbox_id.set(earlier.id)
+            return await self.get(earlier.id)
+        async with self._operations.lock(instance.id):
+            await self._restore(instance, request)
+        return instance.sandbox
 
-        async def work() -> Sandbox:
-            if idempotency_key and (
-                earlier := await self._database.run(records.with_key, idempotency_key)
-            ):
-                if earlier.spec != spec:
-                    raise Conflict("this Idempotency-Key was used for a different sandbox")
-                return earlier
-            sandbox = replace(_new(VmBinding(snapshot_id), spec), idempotency_key=idempotency_key)
-            logs.sandbox_id.set(sandbox.id)
-            async with self._operations.lock(sandbox.id):
-                machine = await self._launcher.obtain(sandbox, may_be_warm=may_be_warm)
-                running = await self._launcher.start(
-                    sandbox, machine, seconds, "created", is_fresh=is_cold
-                )
-                try:
-                    await guest_setup.mount(machine.envd, spec.options.mounts)
-                except AenvError as error:
-                    # A guest refuses a mount at a path that its client should not have given.
-                    fault = Fault.WORKLOAD if isinstance(error, GuestError) else Fault.PLATFORM
-                    why = f"it did not start: {error}"
-                    await self._end(running, Ending(Reason.START_FAILURE, fault, why))
-                    raise
-                return running.sandbox
-
-        return await self._operations.run(f"key {idempotency_key or names.new_id()}", work)
-
+    @_operation
     async def connect(
         self, sandbox_id: str, seconds: int, memory: bool, size: Mapping[str, int | None]
     ) -> tuple[Sandbox, bool]:
-        """Resumes it if need be, without `memory` from its disk alone, and says whether it did. Its
-        deadline only grows. `size` may have `vcpus` and `memory_mib`."""
+        """Resume a paused sandbox, or extend a live one's deadline. Say whether it was resumed.
 
-        async def work() -> tuple[Sandbox, bool]:
-            running, sandbox = self._running.get(sandbox_id), await self._take(sandbox_id)
-            saved = None if running else await self._store.manifest(sandbox.binding.head)
-            reboots = saved is not None and not (memory and saved.platform)
-            changes: dict[str, Any] = {name: n for name, n in size.items() if n is not None}
-            if (spec := replace(sandbox.spec, **changes)) != sandbox.spec and not reboots:
+        Without `memory`, or if none was kept, the sandbox boots from its disk. Only then may `size`
+        change its `vcpus` and `memory_mib`.
+        """
+        instance = await self._acquire(sandbox_id)
+        sandbox = instance.sandbox
+        changes: dict[str, Any] = {name: value for name, value in size.items() if value is not None}
+        spec = replace(sandbox.spec, **changes)
+        async with instance.terminating_if_lost():
+            must_boot = False
+            if instance.state is PAUSED:
+                has_memory = bool((await self._store.manifest(sandbox.binding.head)).platform)
+                must_boot = not (memory and has_memory)
+            if spec != sandbox.spec and not must_boot:
                 raise InvalidRequest("a sandbox changes its size only as it boots again")
-            if running:
-                await self._set_deadline(running, max(sandbox.ends_at, records.deadline(seconds)))
-                return running.sandbox, False
-            if reboots:
-                sandbox = await self._reboot(replace(sandbox, spec=spec))
-            event = "booted again" if reboots else "resumed"
-            machine = await self._launcher.obtain(sandbox)
-            sandbox = (await self._launcher.start(sandbox, machine, seconds, event)).sandbox
-            if reboots:
-                await guest_setup.mount(machine.envd, spec.options.mounts)
-            return sandbox, True
+            if instance.is_live:
+                ends_at = max(sandbox.ends_at, records.deadline(seconds))
+                await instance.update(replace(sandbox, ends_at=ends_at))
+                return instance.sandbox, False
+            if must_boot:
+                await self._boot_again(instance, spec, seconds)
+            else:
+                request = RestoreRequest(Purpose.RESUME, sandbox, "resumed", seconds)
+                await self._restore(instance, request)
+        return instance.sandbox, True
 
-        async def unless_lost() -> tuple[Sandbox, bool]:
-            try:
-                return await work()
-            except SnapshotLost as error:
-                await self._forget(sandbox_id, ending := Ending.of_loss(error))
-                raise NotRunning(sandbox_id, str(ending)) from error
+    async def _boot_again(self, instance: Instance, spec: SandboxSpec, seconds: int) -> None:
+        """Boot a paused sandbox's disk into a new snapshot, and rewind the sandbox to that."""
+        sandbox = replace(instance.sandbox, spec=spec, received={})
+        size = MachineSize(vcpus=spec.vcpus, memory_mib=spec.memory_mib)
+        await self._restorer.require_room(sandbox, is_new=False)
+        async with self.admission.slot():
+            booted = await booting.reboot(
+                self._runtime, sandbox.binding.head, size, is_template=False
+            )
+        with booted:
+            sandbox = replace(sandbox, binding=VmBinding(booted.id))
+            request = RestoreRequest(Purpose.REWIND, sandbox, "booted again", seconds)
+            await self._restore(instance, request)
 
-        return await self._operations.run(sandbox_id, unless_lost)
-
+    @_operation
     async def rewind(
         self, sandbox_id: str, head: Manifest, name: str, seconds: int | None
     ) -> Sandbox:
-        """The caller holds the snapshot. With no `seconds`, a running one keeps its deadline."""
-
-        async def work() -> Sandbox:
-            old, sandbox = self._running.get(sandbox_id), await self._take(sandbox_id)
-            lifetime = _USUAL_SECONDS if seconds is None and not old else seconds
-            new = await self._launcher.rewind(sandbox, old, head, lifetime, f"rewound to {name}")
-            await guest_setup.mount(new.machine.envd, sandbox.spec.options.mounts)
-            return new.sandbox
-
-        return await self._operations.run(sandbox_id, work)
-
-    async def _reboot(self, paused: Sandbox) -> Sandbox:
-        size = MachineSize(vcpus=paused.spec.vcpus, memory_mib=paused.spec.memory_mib)
-        head, record = paused.binding.head, functools.partial(records.move_paused, paused)
-        with await reboot(self._runtime, head, size, record, is_template=False):
-            return await self.get(paused.id)
-
-    async def reconfigure(self, sandbox_id: str, event: str, **changes: object) -> None:
-        """Changes its options, whether it runs or not."""
-
-        async def work() -> None:
-            running, sandbox = self._running.get(sandbox_id), await self._take(sandbox_id)
-            sandbox = sandbox.with_options(**changes)
-            # Recorded first: whoever adopts or resumes it applies what the catalog has.
-            await self._database.run(records.save, sandbox, event)
-            if running:
-                running.sandbox = sandbox
-                await running.machine.network.apply(sandbox.spec.options)
-
-        await self._operations.run(sandbox_id, work)
-
-    async def patch_extension(self, sandbox_id: str, patch: dict[str, Any]) -> dict[str, Any]:
-        params = await self._hooks.patch(await self.get(sandbox_id), patch)
-        await self.reconfigure(sandbox_id, "its extension's parameters changed", extension=params)
-        return params
-
-    async def set_timeout(self, sandbox_id: str, seconds: int, *, may_shorten: bool = True) -> None:
-        async def work() -> None:
-            running = await self._require_running(sandbox_id)
-            earliest = 0 if may_shorten else running.sandbox.ends_at
-            await self._set_deadline(running, max(earliest, records.deadline(seconds)))
-
-        await self._operations.run(sandbox_id, work)
-
-    async def _set_deadline(self, running: Instance, ends_at: int) -> None:
-        await self._database.run(records.save, sandbox := replace(running.sandbox, ends_at=ends_at))
-        running.sandbox = sandbox
-        self._supervisor.set_alarm(running)
-
-    async def pause(self, sandbox_id: str, *, memory: bool = True, checked: bool = False) -> None:
-        async def work() -> SnapshotRef:
-            if sandbox_id not in self._running:
-                await self.get(sandbox_id)
-                raise Conflict(f"sandbox {sandbox_id} is already paused")
-            if checked or not memory:
-                await self._checkpoints.flush(self._running[sandbox_id])
-            return await self._checkpoints.pause(self._running[sandbox_id], memory=memory)
-
-        with await self._operations.run(sandbox_id, work) as snapshot:
-            await self._wait_as_configured(snapshot.id, self.ownership.backlog, sandbox_id)
-
-    async def _expire(self, running: Instance) -> None:
-        if running.sandbox.spec.on_timeout == "kill":
-            was_served = running.sandbox.ends_at > self._opened_at
-            ending = endings.TIMED_OUT if was_served else endings.TIMED_OUT_UNSERVED
-            return await self._end(running, ending)
-        memory = running.sandbox.spec.options.pause_keeps_memory
-        try:
-            if not memory:
-                await self._checkpoints.flush(running)
-        except (Unhealthy, TooManyRequests):
-            memory = True
-        return (await self._checkpoints.pause(running, memory=memory)).release()
-
-    async def _wait_as_configured(
-        self, snapshot_id: str, backlog: RetryQueue, subject: str
-    ) -> None:
-        await self._runtime.repository_sync.wait(
-            self._store.settings.wait_for, snapshot_id, backlog, subject
+        """Swap a sandbox's guest for a snapshot's. Without `seconds`, it keeps its deadline."""
+        instance = await self._acquire(sandbox_id)
+        if seconds is None and instance.state is PAUSED:
+            seconds = _DEFAULT_SECONDS
+        spec = replace(
+            instance.sandbox.spec,
+            vcpus=head.size.vcpus,
+            memory_mib=head.size.memory_mib,
+            disk_mib=head.root_size >> 20,
         )
+        binding = VmBinding(head.id, instance.sandbox.binding.origin)
+        sandbox = replace(instance.sandbox.awake(), spec=spec, binding=binding, received={})
+        request = RestoreRequest(Purpose.REWIND, sandbox, f"rewound to {name}", seconds)
+        await self._restore(instance, request)
+        return instance.sandbox
 
-    async def snapshot(
-        self, sandbox_id: str, name: str | None, *, memory: bool, expires_at: int | None
-    ) -> names.NamedSnapshot:
-        tagged: list[names.NamedSnapshot] = []
-
-        def bind(db: Connection, snapshot_id: str) -> None:
-            made = names.bind(db, name, snapshot_id, sandbox_id=sandbox_id, expires_at=expires_at)
-            tagged.append(made)
-            journal.note(db, sandbox_id, f"snapshot {tagged[0].reference} taken")
-
-        async def work() -> SnapshotRef:
-            if name:
-                await self._database.run(names.check_usable, name)
-            if memory and sandbox_id not in self._running:
-                return await self._checkpoints.snapshot_at_rest(await self.get(sandbox_id), bind)
-            running = await self._require_running(sandbox_id)
-            if memory:
-                return await self._checkpoints.snapshot(running, bind)
-            await self._checkpoints.flush(running)
-            with await self._checkpoints.snapshot(running, lambda *_: None) as whole:
-                return await self._store.derive(whole.id, lambda manifest: manifest, bind)
-
-        with await self._operations.run(sandbox_id, work) as snapshot:
-            backlog = self._runtime.repository_sync.names.backlog
-            await self._wait_as_configured(snapshot.id, backlog, tagged[0].template_id)
-        return tagged[0]
+    async def wake(self, instance: Instance) -> None:
+        """Make sure that a live sandbox has a VMM, for a request to its guest."""
+        if instance.is_hibernating:
+            await self._operations.single_flight(instance.id, lambda: self._restorer.wake(instance))
 
     async def fork(
         self, sandbox_id: str, count: int, seconds: int, more_metadata: Mapping[str, str]
     ) -> list[Sandbox | AenvError]:
-        event = f"forked from {sandbox_id}"
+        """Checkpoint a live sandbox once, and start `count` children. Each can fail by itself."""
+        return await self._fork(f"fork {names.new_id()}", sandbox_id, count, seconds, more_metadata)
 
-        async def start(sandbox: Sandbox, restored: asyncio.Barrier) -> Sandbox:
-            try:
-                machine = await self._launcher.obtain(sandbox, siblings=restored.parties)
-            finally:
-                await restored.wait()
-            async with self._operations.lock(sandbox.id):
-                return (await self._launcher.start(sandbox, machine, seconds, event)).sandbox
+    @_operation
+    async def _fork(
+        self, _: str, parent_id: str, count: int, seconds: int, more_metadata: Mapping[str, str]
+    ) -> list[Sandbox | AenvError]:
+        with contextlib.ExitStack() as refs:
+            # The parent is locked only for its checkpoint, and goes on while its children start.
+            async with self._operations.lock(parent_id):
+                instance = await self._require_live(parent_id)
+                spec = instance.sandbox.spec.with_metadata(more_metadata)
+                if instance.state is RUNNING:
+                    await checkpoint(self._runtime, instance, Then.CONTINUE)
+                parent = instance.sandbox
+                head = refs.enter_context(self._store.refs.take(parent.binding.head))
+                origin = refs.enter_context(self._store.refs.take(parent.binding.origin or head.id))
+            binding, event = VmBinding(head.id, origin.id), f"forked from {parent_id}"
 
-        async def child(sandbox: Sandbox, way: asyncio.Barrier | Sender) -> Sandbox | AenvError:
-            logs.sandbox_id.set(sandbox.id)
-            try:
-                if isinstance(way, asyncio.Barrier):
-                    return await start(sandbox, way)
-                async with undone_on_failure(lambda: self._drop_unsent(sandbox.id)):
-                    await self._launcher.send(sandbox, way, seconds, event)
-                return sandbox
-            except AenvError as error:
-                return error
+            targets = await self.ownership.targets_for_forks(parent, count)
+            count_here = count - len(targets)
+            siblings = asyncio.Barrier(max(1, count_here))
+            starts = [
+                self._start_fork(spec, binding, event, seconds, siblings) for _ in range(count_here)
+            ]
+            starts += [self._send_fork(spec, binding, event, seconds, target) for target in targets]
+            return await gather_all(*map(_or_error, starts))
 
-        async def work() -> list[Sandbox | AenvError]:
-            with contextlib.ExitStack() as holds:
-                async with self._operations.lock(sandbox_id):
-                    parent = await self._require_running(sandbox_id)
-                    spec = parent.sandbox.spec.with_metadata(more_metadata)
-                    taken = await self._checkpoints.snapshot(parent, lambda *_: None)
-                    head = holds.enter_context(taken).id
-                    place = VmBinding(head, parent.sandbox.binding.origin or head)
-                    holds.enter_context(self._store.refs.take(place.origin or head))
-                senders = await self._launcher.claims.spill(parent.sandbox, count)
-                # A guest that runs takes the CPU from those that are still to be restored.
-                restored = asyncio.Barrier(max(1, here := count - len(senders)))
-                ways: list[asyncio.Barrier | Sender] = [*[restored] * here, *senders]
-                return await gather_all(*(child(_new(place, spec), way) for way in ways))
+    async def _start_fork(
+        self,
+        spec: SandboxSpec,
+        binding: VmBinding,
+        event: str,
+        seconds: int,
+        siblings: asyncio.Barrier,
+    ) -> Sandbox:
+        child = self._new_instance(spec, binding, None)
+        request = RestoreRequest(Purpose.FORK, child.sandbox, event, seconds, siblings=siblings)
+        async with self._operations.lock(child.id):
+            await self._restore(child, request)
+        return child.sandbox
 
-        return await self._operations.run(f"fork {names.new_id()}", work)
+    async def _send_fork(
+        self, spec: SandboxSpec, binding: VmBinding, event: str, seconds: int, target: ForkTarget
+    ) -> Sandbox:
+        """Record a child as paused, for as long as another node needs to resume it."""
+        child = self._new_instance(spec, binding, None)
+        wanted = child.sandbox
+        # A short retention could run out on the way.
+        paused = replace(wanted.as_paused(binding, {}), resumed_at=now())
+        paused = paused.with_options(retention_seconds=None)
+        claim = self.ownership.claim(paused, {Quota.SANDBOXES: 1})
+        async with self._operations.lock(child.id), claim:
+            await child.transition(PAUSED, paused, event)
+        try:
+            await target.send(wanted, seconds)
+        except AenvError:
+            with logging_failure("deleting a fork that no other node took"):
+                await self.kill(child.id, _NOT_SENT)
+            raise
+        return wanted
 
-    async def _drop_unsent(self, sandbox_id: str) -> None:
-        with contextlib.suppress(AenvError):
-            why = "it did not start: no other node took it"
-            await self.kill(sandbox_id, Ending(Reason.START_FAILURE, Fault.PLATFORM, why))
+    # Saving them.
 
+    async def pause(self, sandbox_id: str, *, memory: bool = True, checked: bool = False) -> None:
+        """Pause a live sandbox. If `checked`, or without `memory`, its guest must answer first."""
+        head = await self._pause(sandbox_id, memory, checked)
+        await self.wait_for_pause(sandbox_id, head, self._store.settings.wait_for)
+
+    @_operation
+    async def _pause(self, sandbox_id: str, memory: bool, checked: bool) -> str:
+        instance = self.find_instance(sandbox_id)
+        if not instance:
+            await self.get(sandbox_id)
+            raise Conflict(f"sandbox {sandbox_id} is already paused")
+        if checked or not memory:
+            await self._flush_disk(instance)
+        await pause(self._runtime, instance, memory=memory)
+        self.pools.expect_resume(instance.sandbox)
+        return instance.sandbox.binding.head
+
+    async def _flush_disk(self, instance: Instance) -> None:
+        await self._restorer.wake(instance)
+        await instance.machine.flush_disk()
+
+    async def wait_for_pause(self, sandbox_id: str, snapshot_id: str, goal: Durability) -> None:
+        """Wait until a paused sandbox's snapshot is as safe as `goal` says."""
+        if goal != "usable":
+            await self._store.wait_until_durable(snapshot_id)
+        if goal == "published":
+            with prefix_errors("the snapshot is durable but not yet published"):
+                await self.ownership.publish(sandbox_id)
+
+    async def snapshot(
+        self, sandbox_id: str, name: str | None, *, memory: bool, expires_at: int | None
+    ) -> NamedSnapshot:
+        """Save a sandbox's present state under a name. Without `memory`, only its disk is kept."""
+        named = await self._snapshot(sandbox_id, name, memory, expires_at)
+        sync, goal = self._runtime.repository_sync, self._store.settings.wait_for
+        await sync.wait(goal, named.snapshot_id, sync.names.backlog, named.template_id)
+        return named
+
+    @_operation
+    async def _snapshot(
+        self, sandbox_id: str, name: str | None, memory: bool, expires_at: int | None
+    ) -> NamedSnapshot:
+        if name:
+            await self._database.run(names.check_usable, name)
+        instance = self.find_instance(sandbox_id)
+        if not memory:
+            instance = await self._require_live(sandbox_id)
+            await self._flush_disk(instance)
+        is_fresh = bool(instance and instance.state is RUNNING)
+        if instance and is_fresh:
+            await checkpoint(self._runtime, instance, Then.CONTINUE)
+
+        # Whatever its state, the sandbox's head now has all of it.
+        sandbox = instance.sandbox if instance else await self.get(sandbox_id)
+        with contextlib.ExitStack() as refs:
+            ref = refs.enter_context(self._store.refs.take(sandbox.binding.head))
+            if not memory:
+                ref = refs.enter_context(await self._store.derive(ref.id))
+            elif not is_fresh and await self._database.run(names.has_tag, ref.id):
+                # Each member of the tree of snapshots has one name, so this one needs a copy.
+                ref = refs.enter_context(await self._store.duplicate(ref.id))
+                if instance:
+                    binding = replace(sandbox.binding, head=ref.id)
+                    await instance.update(replace(sandbox, binding=binding))
+            return await self._database.run(
+                records.name_snapshot, sandbox_id, ref.id, name, expires_at
+            )
+
+    # Changing and ending them.
+
+    @_operation
+    async def set_timeout(self, sandbox_id: str, seconds: int, *, may_shorten: bool = True) -> None:
+        """Set a live sandbox's deadline to so many seconds from now."""
+        instance = await self._require_live(sandbox_id)
+        ends_at = records.deadline(seconds)
+        if not may_shorten:
+            ends_at = max(ends_at, instance.sandbox.ends_at)
+        await instance.update(replace(instance.sandbox, ends_at=ends_at))
+
+    @_operation
+    async def reconfigure(self, sandbox_id: str, /, event: str, **changes: object) -> None:
+        """Change a sandbox's options, whether it is live or paused."""
+        instance = await self._acquire(sandbox_id)
+        changed = instance.sandbox.with_options(**changes)
+        if not instance.is_live:
+            await instance.update(changed, event)
+            return
+        # The policy is enforced first, so that the catalog never shows one that is not in force.
+        await instance.machine.network.apply(changed.spec.options)
+        try:
+            await instance.update(changed, event)
+        except AenvError as error:
+            await self._undo_policy(instance, error)
+            raise
+
+    async def _undo_policy(self, instance: Instance, cause: AenvError) -> None:
+        try:
+            await instance.machine.network.apply(instance.sandbox.spec.options)
+        except AenvError as error:
+            log.error("sandbox %s has a network policy that it must not: %s", instance.id, error)
+            await instance.terminate(Ending.of_loss(cause))
+
+    async def patch_extension(self, sandbox_id: str, patch: dict[str, Any]) -> dict[str, Any]:
+        """Have the operator's extension change a sandbox's parameters, and return the new ones."""
+        params = await self._runtime.hooks.patch(await self.get(sandbox_id), patch)
+        await self.reconfigure(sandbox_id, "its extension's parameters changed", extension=params)
+        return params
+
+    @_operation
     async def kill(self, sandbox_id: str, ending: Ending = endings.KILLED) -> None:
-        async def work() -> None:
-            if running := self._running.get(sandbox_id):
-                await self._end(running, ending)
-            else:
-                await self._take(sandbox_id)
-                await self._forget(sandbox_id, ending)
-
-        await self._operations.run(sandbox_id, work)
+        """End a sandbox, whether it is live or paused."""
+        instance = await self._acquire(sandbox_id)
+        await instance.terminate(ending)
 
     async def give_up(self, sandbox_id: str, ending: Ending) -> None:
-        """For one that its cluster has ended. Its VMM may be stopped, with an operation waiting."""
-        if (running := self._running.get(sandbox_id)) and running.machine.is_sound:
-            running.fate = ending
-            await running.machine.vm.jail.process.kill()
+        """End a sandbox that the cluster has already declared lost."""
+        instance = self.find_instance(sandbox_id)
+        if instance and instance.machine.is_alive:
+            # The VMM may be suspended, with an operation that holds the lock waiting for it.
+            instance.kill_reason = ending
+            await instance.machine.vm.jail.process.kill()
         async with self._operations.lock(sandbox_id):
-            if running := self._running.get(sandbox_id):
-                await self._end(running, ending)
-            elif sandbox_id in await self._database.run(records.ids):
-                await self._forget(sandbox_id, ending)
+            with contextlib.suppress(NotRunning):
+                instance = await self._instances.load(sandbox_id)
+                await instance.terminate(ending)
 
-    async def _forget(self, sandbox_id: str, ending: Ending) -> None:
-        await self._database.run(records.end, sandbox_id, ending)
-        metrics.ENDINGS.labels(ending.reason, ending.fault).inc()
-        cause = {"sandboxID": sandbox_id, "reason": ending.reason, "fault": ending.fault}
-        log.info("a sandbox ended: %s", ending.message, extra={"fields": cause})
-        self._store.schedule_collection()
-
-    async def _end(self, running: Instance, ending: Ending) -> None:
-        """The VMM goes first: on a full disk, that is what makes room for the catalog."""
-        self._supervisor.let_go(running)
-        await running.machine.close(NotRunning(running.sandbox.id, f"{ending} ({_OVER})"))
-        await self._forget(running.sandbox.id, ending)
-        await self._hooks.stop(running.sandbox)
-
-    async def _delete_if_expired(self, sandbox_id: str) -> None:
-        if ((await self._take(sandbox_id)).expires_at or math.inf) <= now():
-            await self._forget(sandbox_id, endings.NOT_RETAINED)
-
-    async def _sweep_forever(self) -> None:
-        while True:
-            await asyncio.sleep(_SWEEP_SECONDS)
-            with contextlib.suppress(AenvError):
-                await self._database.run(journal.prune)
-                for each in await self._database.run(records.expired):
-                    await self._operations.run(
-                        each, functools.partial(self._delete_if_expired, each)
-                    )
-
-    def instances_with_vmm(self, disk_names: Container[str] | None = None) -> list[Instance]:
-        """Those that have a VMM, or those of them that have these disks."""
-        everyone = (each for each in self._running.values() if not each.is_hibernating)
-        return [r for r in everyone if disk_names is None or r.machine.disk_name in disk_names]
-
-    async def lose(self, running: Instance) -> None:
-        """For when its disk has failed."""
-        async with self._operations.lock(running.sandbox.id):
-            if self._supervisor.is_current(running) and not running.is_hibernating:
-                await self._end(running, running.machine.explain(endings.STORAGE_FAILED))
-
-    async def adopt(self, vms: dict[str, Vm]) -> list[MicroVm]:
-        """Picks up where an earlier server stopped. Takes from `vms` those that are sandboxes."""
-        await self.admission.measure()
-        for sandbox in await self._database.run(records.running):
-            try:
-                await self._adopt(sandbox, vms)
-            except AenvError as error:
-                log.warning("sandbox %s was not adopted: %s", sandbox.id, error)
-        return [running.machine for running in self.instances_with_vmm()]
-
-    async def _adopt(self, sandbox: Sandbox, vms: dict[str, Vm]) -> None:
-        try:
-            machine = await self._launcher.recover(sandbox, vms)
-        except AenvError as error:
-            if sandbox.binding.vm_id or isinstance(error, SnapshotLost):
-                await self._forget(sandbox.id, Ending.of_loss(error, Reason.NODE_LOST))
-            else:
-                await self._checkpoints.mark_paused(sandbox.awake())
-            raise
-        if (running := await self._launcher.run(sandbox, machine, sync_first=True)).is_hibernating:
-            self.hibernation.attend(running)
-
-    def open(self) -> None:
-        """Lets operations begin, those of deadlines that passed while the server was down too."""
-        self._opened_at = now()
-        self._operations.is_open.set()
-        self._tasks.start(stalls.measure_forever(self._running), "measuring stalls")
-        self._relief.start()
-        self._tasks.start(self._sweep_forever(), "retention")
-        for backlog in (self.ownership.backlog, self.ownership.clearing):
-            self._tasks.start(backlog.run(), "publishing")
+    # Stopping the node.
 
     async def pause_all(self) -> None:
-        """For shutting down. Raises if one could not be paused, and leaves that one running."""
+        """Close the service and pause every live sandbox. One that cannot be paused runs on."""
+        limiter = ConcurrencyLimiter()
 
-        async def pause(running: Instance) -> None:
-            async with turns.slot():
-                (await self._checkpoints.pause(running)).release()
+        async def pause_one(instance: Instance) -> None:
+            async with limiter.slot(), self._operations.lock(instance.id):
+                if instance.is_live:
+                    await pause(self._runtime, instance)
 
-        turns = ConcurrencyLimiter()
         await self.close()
-        if self._running:
-            log.warning("pausing the sandboxes that run (%d), and storing them", len(self._running))
-        await gather_all(*map(pause, list(self._running.values())))
+        if live := self._instances.live():
+            log.warning("pausing the sandboxes that run (%d), and storing them", len(live))
+            await gather_all(*map(pause_one, live))
+            await self._runtime.cleanup.finish()
 
     async def close(self) -> None:
+        """Refuse new operations, finish those under way, and stop all background work."""
         self.admission.close()
         await self._operations.close()
-        await self._launcher.close()
-        await self._relief.close()
-        await self.pools.close()
-        await self._tasks.cancel()
+        await self._restorer.close()
+        await self.reclaimer.close()
         await self._supervisor.close()
+        await self._tasks.cancel()
+        await self.pools.close()
+        await self.ownership.stop()
+        await self._runtime.cleanup.finish()
+
+
+async def _or_error(start: Awaitable[Sandbox]) -> Sandbox | AenvError:
+    try:
+        return await start
+    except AenvError as error:
+        return error

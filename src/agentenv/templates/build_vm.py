@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import AsyncIterator
 
 from agentenv.runtime.booting import running_vm, while_vm_runs
+from agentenv.runtime.checkpoint import checkpoint_disk
 from agentenv.runtime.context import RuntimeContext
 from agentenv.runtime.guest.protocol import Flush, Request
 from agentenv.runtime.microvm import MicroVm
@@ -25,10 +26,10 @@ async def build_vm(
             yield machine
 
 
-async def seal(machine: MicroVm) -> SnapshotRef:
+async def seal(runtime: RuntimeContext, machine: MicroVm) -> SnapshotRef:
     """End the guest's processes, as Docker does after a step, and snapshot its clean disk."""
     await while_vm_runs(machine, machine.envd.call(Request.FLUSH, Flush.KILL_AND_FREEZE), None)
-    with await machine.seal_disk() as disk:
+    with await checkpoint_disk(runtime, machine) as disk:
         await machine.envd.call(Request.FLUSH, Flush.THAW)
         return disk.clone()
 
@@ -54,6 +55,6 @@ async def clean_disk(runtime: RuntimeContext, named: NamedSnapshot) -> SnapshotR
     else:
         opening = build_vm(runtime, manifest.id, manifest.size, online=False)
     async with opening as machine:
-        with await seal(machine) as disk:
+        with await seal(runtime, machine) as disk:
             await store.database.run(build_cache.put, key, disk.id)
             return disk.clone()

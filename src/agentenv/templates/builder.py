@@ -233,7 +233,7 @@ class Builder:
             await while_vm_runs(machine, work, seconds + _GRACE_SECONDS)
             defaults = machine.defaults.model_copy(update={"user": machine.defaults.user or USER})
             machine.defaults = defaults
-            with await build_vm.seal(machine) as sealed:
+            with await build_vm.seal(self._runtime, machine) as sealed:
                 result = await self._store.derive(
                     sealed.id,
                     lambda manifest: manifest.changed(defaults=defaults),

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from agentenv.errors import AenvError, GuestError, GuestUnreachable, HostError, VmmError
+from agentenv.errors import GuestError, GuestUnreachable, HostError, VmmError
 from agentenv.host import durable
 from agentenv.runtime.booting import boot_and_snapshot, running_vm
+from agentenv.runtime.checkpoint import checkpoint_and_close
 from agentenv.runtime.context import RuntimeContext
 from agentenv.runtime.scripts import run_script
 from agentenv.runtime.vmm.drivers import Drivers, Machine
@@ -73,11 +74,11 @@ async def _round_trip(runtime: RuntimeContext, dependencies: Dependencies) -> No
     word = secrets.token_hex(16)
     with (
         await base_disk(runtime.store, dependencies, _SIZE) as disk,
-        await boot_and_snapshot(runtime, disk.id, lambda *_: None, is_template=True) as booted,
+        await boot_and_snapshot(runtime, disk.id, is_template=True) as booted,
     ):
         async with running_vm(runtime, booted.id) as machine:
             await run_script(machine, f"echo {word} | tee /dev/shm/word >word; sync")
-            snapshot = await machine.pause(lambda *_: None, AenvError("it is paused"))
+            snapshot = await checkpoint_and_close(runtime, machine)
         with snapshot:
             # It is restored over the first snapshot's memory, where the VMM allows that.
             async with running_vm(runtime, snapshot.id, origin=booted.id) as machine:

@@ -1,132 +1,144 @@
-"""Takes memory back from sandboxes: their idle file cache, and then all of it, idlest first."""
+"""Takes memory back from sandboxes: first their idle file cache, and then all of it."""
 
 import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Mapping
 
+from agentenv import metrics
 from agentenv.background import Tasks
-from agentenv.errors import AenvError
+from agentenv.errors import AenvError, GuestError, GuestUnreachable, NotRunning, Rewound
 from agentenv.runtime.capacity.admission import Admission
+from agentenv.runtime.checkpoint import Then, checkpoint
 from agentenv.runtime.context import RuntimeContext
 from agentenv.runtime.guest import usage
-from agentenv.runtime.hibernation import Hibernation
-from agentenv.runtime.instance import Instance
+from agentenv.runtime.instance import RUNNING, Instance, InstanceTable
 
 log = logging.getLogger(__name__)
 
-_TICK_SECONDS = 0.2
+_INTERVAL_SECONDS = 0.2
 # Sooner than this, a sandbox is not idle but between two calls.
-_LEAST_IDLE_SECONDS = 2
+_MIN_IDLE_SECONDS = 2
 _RETRY_SECONDS = 5
-# About what a guest's cache has from its template, which is shared and costs nothing.
-_KEPT_CACHE = 48 << 20
-_GROWTH = 4 << 20
+# About this much of a guest's cache is its template's, which is shared and costs nothing.
+_KEPT_CACHE_BYTES = 48 << 20
+# A guest that has taken this much more since the last look is growing.
+_GROWTH_BYTES = 4 << 20
 
 
 class MemoryReclaimer:
+    """Shrinks and hibernates idle sandboxes, and busy ones too when the host is short of memory."""
+
     def __init__(
-        self,
-        runtime: RuntimeContext,
-        running: Mapping[str, Instance],
-        admission: Admission,
-        hibernation: Hibernation,
+        self, runtime: RuntimeContext, instances: InstanceTable, admission: Admission
     ) -> None:
-        self._settings, self._store = runtime.settings.sandbox, runtime.store
-        self._running, self._admission, self._hibernation = running, admission, hibernation
+        self._runtime = runtime
+        self._settings = runtime.settings.sandbox
+        self._instances = instances
+        self._admission = admission
         self._tasks = Tasks()
-        # Sandboxes that are being hibernated, and those for which that has just failed.
-        self._leaving: set[str] = set()
+        # The sandboxes that are being hibernated, and those for which that has just failed.
+        self._hibernating: set[str] = set()
         self._spared: set[str] = set()
+        # Each sandbox's private memory at the last look.
         self._sizes: dict[str, int] = {}
 
     def start(self) -> None:
-        self._tasks.start(self._run(), "relief")
+        """Begin to watch the host's memory. This also keeps admission's reading of it fresh."""
+        self._tasks.every(_INTERVAL_SECONDS, self._look, "measuring and reclaiming memory")
 
     async def close(self) -> None:
+        """Stop reclaiming memory."""
         await self._tasks.cancel()
 
-    async def _run(self) -> None:
-        while True:
-            await asyncio.sleep(_TICK_SECONDS)
-            await self._admission.measure()
-            self._attend_to_the_idle()
-            admission = self._admission
-            is_needed = admission.waiting_for_memory or admission.is_stalled
-            if is_needed or admission.free_bytes < admission.reserve:
-                await self._make_room()
+    async def hibernate(self, instance: Instance, why: str, *, even_if_busy: bool = False) -> None:
+        """Take a sandbox's VMM away until its next request. If this raises, the guest runs on."""
+        idle_since = instance.idle_since
 
-    def _awake(self) -> list[Instance]:
-        busy = self._leaving | self._spared
-        return [
-            each
-            for each in self._running.values()
-            if not each.is_hibernating and each.sandbox.id not in busy
-        ]
+        async def unless_used_meanwhile() -> None:
+            was_used = instance.open_requests or instance.idle_since != idle_since
+            if instance.state is RUNNING and (even_if_busy or not was_used):
+                with metrics.timing("hibernate"):
+                    await checkpoint(self._runtime, instance, Then.HIBERNATE, f"hibernated: {why}")
 
-    def _attend_to_the_idle(self) -> None:
+        await self._instances.operations.run(instance.id, unless_used_meanwhile)
+
+    async def _look(self) -> None:
+        admission = self._admission
+        await admission.measure()
+        self._reclaim_from_the_idle()
+        is_wanted = admission.waiting_for_memory or admission.is_stalled
+        if is_wanted or admission.free_bytes < admission.reserve:
+            await self._make_room()
+
+    def _candidates(self) -> list[Instance]:
+        left_alone = self._hibernating | self._spared
+        return [each for each in self._instances.running() if each.id not in left_alone]
+
+    def _reclaim_from_the_idle(self) -> None:
         reclaim_after = self._settings.reclaim_after_secs
         if self._admission.shortfall > 0 and reclaim_after:
-            reclaim_after = _LEAST_IDLE_SECONDS
-        for running in self._awake():
-            idle, limit = running.idle_seconds, running.sandbox.spec.options.hibernate_seconds
-            limit = self._settings.hibernate_after_secs if limit is None else limit
-            if 0 < limit <= idle:
-                self._hibernate(running, f"it was idle for {limit:g} s")
-            elif 0 < reclaim_after <= idle and running.reclaimed_at < running.idle_since:
-                running.reclaimed_at = time.monotonic()
-                self._tasks.start(self._reclaim(running), "reclaiming")
-
-    async def _reclaim(self, running: Instance) -> None:
-        # An old envd cannot, and a guest may not answer.
-        with contextlib.suppress(AenvError):
-            if running.machine.private_bytes > _KEPT_CACHE:
-                await usage.reclaim(running.machine.envd, _KEPT_CACHE)
+            reclaim_after = _MIN_IDLE_SECONDS
+        for instance in self._candidates():
+            hibernate_after = instance.sandbox.spec.options.hibernate_seconds
+            if hibernate_after is None:
+                hibernate_after = self._settings.hibernate_after_secs
+            idle = instance.idle_seconds
+            if 0 < hibernate_after <= idle:
+                self._begin_hibernation(instance, f"it was idle for {hibernate_after:g} s")
+            elif 0 < reclaim_after <= idle and instance.reclaimed_at < instance.idle_since:
+                instance.reclaimed_at = time.monotonic()
+                self._tasks.start(_drop_file_cache(instance), "reclaiming a guest's file cache")
 
     async def _make_room(self) -> None:
-        admission, everyone = self._admission, list(self._running.values())
-        frozen = self._store.frozen_processes()
+        """Hibernate sandboxes, the idlest first, until enough memory is on its way back."""
+        admission, earlier_sizes = self._admission, self._sizes
+        machines = {instance.id: instance.machine for instance in self._instances.live()}
+        frozen = self._runtime.store.frozen_processes()
 
         def measure() -> tuple[dict[str, int], int]:
-            sizes = {each.sandbox.id: each.machine.private_bytes for each in everyone}
+            sizes = {sandbox_id: machine.private_bytes for sandbox_id, machine in machines.items()}
             return sizes, sum(process.private_bytes() for process in frozen)
 
-        before, (self._sizes, draining) = self._sizes, await asyncio.to_thread(measure)
-        sizes = self._sizes
-        coming = draining + sum(sizes.get(each, 0) for each in self._leaving)
+        sizes, being_written_out = await asyncio.to_thread(measure)
+        self._sizes = sizes
+        coming_back = being_written_out + sum(sizes.get(each, 0) for each in self._hibernating)
         # A stall says that memory is short, but not by how much.
-        needed = max(admission.shortfall, int(admission.is_stalled)) - coming
+        needed = max(admission.shortfall, 1 if admission.is_stalled else 0) - coming_back
         is_urgent = admission.free_bytes < admission.reserve
-        is_dire = admission.free_bytes < admission.reserve // 2
+        is_critical = admission.free_bytes < admission.reserve // 2
 
-        def order(running: Instance) -> tuple[float, int]:
-            return running.idle_seconds, sizes.get(running.sandbox.id, 0)
+        def priority(instance: Instance) -> tuple[float, int]:
+            return instance.idle_seconds, sizes.get(instance.id, 0)
 
-        for running in sorted(self._awake(), key=order, reverse=True):
-            size = sizes.get(running.sandbox.id, 0)
-            # What is being drained is not free yet, so meanwhile nobody may take more.
-            must_stop = is_dire and size > before.get(running.sandbox.id, size) + _GROWTH
-            may_go = is_urgent or running.idle_seconds >= _LEAST_IDLE_SECONDS
-            if must_stop or (needed > 0 and may_go):
-                self._hibernate(running, "the host was short of memory", even_if_busy=is_urgent)
+        for instance in sorted(self._candidates(), key=priority, reverse=True):
+            size = sizes.get(instance.id, 0)
+            # What is being written out is not free yet, so meanwhile no guest may take more.
+            must_stop = is_critical and size > earlier_sizes.get(instance.id, size) + _GROWTH_BYTES
+            may_stop = is_urgent or instance.idle_seconds >= _MIN_IDLE_SECONDS
+            if must_stop or (needed > 0 and may_stop):
+                self._begin_hibernation(instance, "the host was short of memory", is_urgent)
                 needed -= size
 
-    def _hibernate(self, running: Instance, why: str, *, even_if_busy: bool = False) -> None:
-        sandbox_id = running.sandbox.id
-
-        async def work() -> None:
+    def _begin_hibernation(self, instance: Instance, why: str, even_if_busy: bool = False) -> None:
+        async def hibernate() -> None:
             try:
-                await self._hibernation.hibernate(running, why, even_if_busy=even_if_busy)
+                await self.hibernate(instance, why, even_if_busy=even_if_busy)
             except AenvError as error:
-                log.warning("sandbox %s was not hibernated: %s", sandbox_id, error)
-                self._spared.add(sandbox_id)
-                asyncio.get_running_loop().call_later(
-                    _RETRY_SECONDS, self._spared.discard, sandbox_id
-                )
+                log.warning("sandbox %s was not hibernated: %s", instance.id, error)
+                self._spared.add(instance.id)
+                loop = asyncio.get_running_loop()
+                loop.call_later(_RETRY_SECONDS, self._spared.discard, instance.id)
             finally:
-                self._leaving.remove(sandbox_id)
+                self._hibernating.remove(instance.id)
 
-        if running.machine.can_move:
-            self._leaving.add(sandbox_id)
-            self._tasks.start(work(), f"hibernating {sandbox_id}")
+        if instance.machine.can_change_vmm:
+            self._hibernating.add(instance.id)
+            self._tasks.start(hibernate(), f"hibernating sandbox {instance.id}")
+
+
+async def _drop_file_cache(instance: Instance) -> None:
+    # An old snapshot's envd cannot do it, a guest need not answer, and a sandbox may end.
+    with contextlib.suppress(GuestError, GuestUnreachable, NotRunning, Rewound):
+        if instance.machine.private_bytes > _KEPT_CACHE_BYTES:
+            await usage.reclaim(instance.machine.envd, _KEPT_CACHE_BYTES)

@@ -16,28 +16,12 @@ from agentenv.runtime.volumes.store import Volumes
 class SandboxNetwork:
     """One sandbox's network namespace, with its egress policy and its volumes' NFS exports."""
 
-    # A VMM that was started here ahead of need, and has no guest.
-    empty: Vm | None = None
-
     def __init__(self, slot: NetworkSlot, node_network: NodeNetwork, volumes: Volumes) -> None:
         self.slot = slot
         self._node_network = node_network
         self._volumes = volumes
         self._egress: Egress | None = None
         self._exported: set[str] = set()
-
-    @property
-    def is_sound(self) -> bool:
-        """Whether its pre-started VMM, if it has one, is alive."""
-        return not (self.empty and self.empty.jail.process.exited.is_set())
-
-    async def abandon(self) -> None:
-        """Kill the pre-started VMM, and close the network."""
-        try:
-            if self.empty:
-                await self.empty.kill()
-        finally:
-            await self.close()
 
     async def apply(self, options: SandboxOptions) -> None:
         """Enforce a sandbox's policy and export its volumes. Until then there is no way out."""

@@ -5,15 +5,15 @@ import contextlib
 import logging
 import time
 import uuid
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import dataclass
-from typing import Literal, TypeVar
+from typing import Literal
 
 from sqlalchemy import Connection
 
 from agentenv.background import Tasks
 from agentenv.config import SnapshotSettings
-from agentenv.errors import AenvError, NotFound, StorageError, VmmError
+from agentenv.errors import AenvError, NotFound, StorageError
 from agentenv.host.processes import Process
 from agentenv.storage.cache.eviction import Evictor
 from agentenv.storage.cache.fetching import Fetcher
@@ -37,6 +37,7 @@ from agentenv.storage.snapshots.records import LayerState
 from agentenv.storage.snapshots.refs import SnapshotRef, SnapshotRefs
 from agentenv.storage.snapshots.views import FrozenPages, StoppedVm, Views
 from agentenv.storage.snapshots.writeback import FrozenVm, Writeback
+from agentenv.tasks import log_failure
 from agentenv.wire import ENVD_PROTOCOL
 
 log = logging.getLogger(__name__)
@@ -46,7 +47,6 @@ _COLLECTION_DELAY_SECONDS = 0.5
 # Its search grows with the number of snapshots, and must still leave the catalog to others.
 _REST_PER_SEARCH = 50
 
-T = TypeVar("T")
 ManifestChange = Callable[[Manifest], Manifest]
 # Runs in the transaction that adds a snapshot, and is told its ID.
 Record = Callable[[Connection, str], object]
@@ -55,17 +55,84 @@ Durability = Literal["usable", "durable", "lost"]
 
 @dataclass(frozen=True)
 class CapturedState:
-    """What a VM adds to the snapshot that it last matched."""
+    """What a guest adds to the snapshot that it last matched."""
 
     parent: str
-    # This and `memory` are None if only the disk is kept.
-    platform: Platform | None
-    device_state: bytes
+    # It is None if nothing was written.
     disk: Layer | None
-    memory: Layer | None
-    # Set if `memory` has no file yet: its VMM, and where in there its pages are.
-    frozen: tuple[FrozenVm, FrozenPages] | None
-    is_template: bool
+    # A template's layers stay shared: compaction leaves them alone.
+    is_template: bool = False
+    # These three are left out if only the disk is kept.
+    platform: Platform | None = None
+    device_state: bytes = b""
+    memory: Layer | None = None
+    # If `memory` has no file yet: the stopped VMM that holds it, and where in there its pages are.
+    frozen: tuple[FrozenVm, FrozenPages] | None = None
+
+
+class PendingSnapshot:
+    """A snapshot that is ready to be added to the catalog, in a transaction of the caller's.
+
+    The caller runs `insert` in that transaction, and then either `committed` or `discard`.
+    """
+
+    def __init__(self, store: "SnapshotStore", state: CapturedState) -> None:
+        self.state = state
+        self._store = store
+        self._ref = store.refs.take(str(uuid.uuid4()))
+        self.id = self._ref.id
+        # From the commit on, others can find the snapshot, and must be able to read its memory.
+        if state.memory and state.frozen:
+            store.views.frozen[state.memory.id] = state.frozen[1]
+
+    def insert(self, db: Connection) -> None:
+        """Add the snapshot and its new layers to the catalog."""
+        state = self.state
+        if state.memory and state.frozen:
+            vm_id = state.frozen[0].vm.jail.directory.name
+            records.add_layer(db, state.memory, LayerState.FROZEN, vm_id)
+        elif state.memory:
+            records.add_layer(db, state.memory, LayerState.WRITTEN)
+        if state.disk:
+            records.add_layer(db, state.disk, LayerState.WRITTEN)
+        # The parent is read here, since compaction may have rewritten it a moment ago.
+        parent = records.intact_manifest_of(db, state.parent)
+        new_layers = {Role.MEMORY: state.memory, Role.DISK: state.disk}
+        stacks = {}
+        for role, stack in parent.stacks.items():
+            layer = new_layers.get(role)
+            stacks[role] = stack.with_layer(layer.id if layer else None, share=state.is_template)
+        manifest = parent.changed(
+            id=self.id, parent=parent.id, platform=state.platform, stacks=stacks
+        )
+        if not state.memory:
+            manifest = manifest.without_memory()
+        records.add_snapshot(db, manifest, state.device_state)
+
+    @contextlib.contextmanager
+    def committed(self) -> Iterator[SnapshotRef]:
+        """Take charge of the new layers. Their files and a frozen VMM are left alone in the body.
+
+        Afterwards they are made durable in the background, and the reference is released.
+        """
+        state, writeback = self.state, self._store.writeback
+        layers = [layer for layer in (state.memory, state.disk) if layer]
+        frozen_vm = state.frozen[0] if state.frozen else None
+        for layer in layers:
+            writeback.expect(layer.id, frozen_vm if layer is state.memory else None)
+        try:
+            with self._ref:
+                yield self._ref
+        finally:
+            for layer in layers:
+                writeback.begin(layer.id)
+            self._store.schedule_compaction(self.id)
+
+    def discard(self) -> None:
+        """Forget a snapshot whose transaction has failed. Its layers are still the caller's."""
+        if self.state.memory:
+            self._store.views.frozen.pop(self.state.memory.id, None)
+        self._ref.release()
 
 
 @dataclass(frozen=True)
@@ -89,7 +156,7 @@ class SnapshotStore:
         self.fetcher = Fetcher(self.cache, settings.fetch_patience_secs)
         self._evictor = Evictor(database, self.cache, self.views)
         self._fetching = Tasks()
-        self._settler = Writeback(database, layers, self.views)
+        self.writeback = Writeback(database, layers, self.views)
         self._collecting = asyncio.Lock()
         self._search_seconds = 0.0
         self._to_compact: asyncio.Queue[str] = asyncio.Queue()
@@ -106,12 +173,12 @@ class SnapshotStore:
         adopted = set()
         for layer_id, vm_id in (await self.database.run(records.unsettled_layers)).items():
             if vm_id is None:
-                self._settler.expect(layer_id, None)
+                self.writeback.expect(layer_id, None)
             elif vm := vms.get(vm_id):
                 adopted.add(vm_id)
                 self.views.frozen[layer_id] = FrozenPages(vm)
                 size = await self.database.run(records.memory_size_under, layer_id)
-                self._settler.expect(layer_id, FrozenVm(vm, size, None))
+                self.writeback.expect(layer_id, FrozenVm(vm, size, None))
             else:
                 await self.database.run(records.set_layer_state, layer_id, LayerState.LOST)
         return adopted
@@ -121,8 +188,8 @@ class SnapshotStore:
         known = await self.database.run(records.layer_ids)
         await self.layers.remove(self.layers.ids() - known - uppers)
         self._evictor.knows_all_views = True
-        for layer_id in self._settler.pending:
-            self._settler.begin(layer_id)
+        for layer_id in self.writeback.pending:
+            self.writeback.begin(layer_id)
         self._tasks.start(self._collect_forever(), "collection")
         self._tasks.start(self._compact_forever(), "compaction")
         self.schedule_collection()
@@ -131,12 +198,12 @@ class SnapshotStore:
         """Returns once every snapshot is durable, or raises."""
         await self._tasks.cancel()
         await self._collect()
-        await self._settler.wait(self._settler.pending)
+        await self.writeback.wait(self.writeback.pending)
         await self._collect()
 
     async def close(self) -> None:
         await self._tasks.cancel()
-        await self._settler.close()
+        await self.writeback.close()
         await self.traces.close()
         await self.fetcher.close()
         await self._fetching.cancel()
@@ -151,7 +218,7 @@ class SnapshotStore:
 
     def frozen_processes(self) -> list[Process]:
         """Stopped VMMs, whose memory is free once they have been drained."""
-        return self._settler.processes
+        return self.writeback.processes
 
     async def add_disk(
         self, files: Mapping[Role, Layer], size: MachineSize, defaults: GuestDefaults
@@ -180,25 +247,23 @@ class SnapshotStore:
         return await self._add(add)
 
     async def derive(
-        self, source_id: str, change: ManifestChange, record: Record | None = None
+        self, source_id: str, change: ManifestChange | None = None, record: Record | None = None
     ) -> SnapshotRef:
-        """A snapshot to be booted, with none of its source's memory."""
+        """Add a snapshot that has its source's disk, with `change` applied, and no memory."""
 
         def add(db: Connection, snapshot_id: str) -> None:
-            source = records.intact_manifest_of(db, source_id).without_memory()
-            manifest = change(source).changed(id=snapshot_id, parent=source_id)
-            records.add_snapshot(db, manifest, b"")
+            manifest = records.intact_manifest_of(db, source_id).without_memory()
+            if change:
+                manifest = change(manifest)
+            records.add_snapshot(db, manifest.changed(id=snapshot_id, parent=source_id), b"")
             if record:
                 record(db, snapshot_id)
 
         return await self._add(add)
 
-    async def duplicate(self, source_id: str, record: Record) -> SnapshotRef:
-        def add(db: Connection, snapshot_id: str) -> None:
-            records.add_twin(db, source_id, snapshot_id)
-            record(db, snapshot_id)
-
-        return await self._add(add)
+    async def duplicate(self, source_id: str) -> SnapshotRef:
+        """Add a child of a snapshot that is just the same."""
+        return await self._add(lambda db, copy_id: records.add_twin(db, source_id, copy_id))
 
     async def disk_of(
         self, source_id: str, size: MachineSize, change: ManifestChange
@@ -237,8 +302,8 @@ class SnapshotStore:
             record(db, snapshot_id)
 
         hold = await self._add(add)
-        self._settler.expect(layer_id, None)
-        self._settler.begin(layer_id)
+        self.writeback.expect(layer_id, None)
+        self.writeback.begin(layer_id)
         return hold
 
     async def _add(self, add: Callable[[Connection, str], None]) -> SnapshotRef:
@@ -250,55 +315,9 @@ class SnapshotStore:
             raise
         return hold
 
-    @contextlib.asynccontextmanager
-    async def committed(
-        self, checkpoint: CapturedState, record: Callable[[Connection, str], None]
-    ) -> AsyncIterator[SnapshotRef]:
-        """Adds a snapshot, and runs `record` in the same transaction. The layers' files and a
-        frozen VMM are left alone until the body ends. The hold is the caller's to release."""
-        memory, disk = checkpoint.memory, checkpoint.disk
-        frozen = checkpoint.frozen[0] if checkpoint.frozen else None
-
-        def add(db: Connection, snapshot_id: str) -> None:
-            if memory and frozen:
-                records.add_layer(db, memory, LayerState.FROZEN, frozen.vm.jail.directory.name)
-            elif memory:
-                records.add_layer(db, memory, LayerState.WRITTEN)
-            if disk:
-                records.add_layer(db, disk, LayerState.WRITTEN)
-            # Read here, since compaction may have rewritten it a moment ago.
-            parent = records.intact_manifest_of(db, checkpoint.parent)
-            new = {Role.MEMORY: memory.id if memory else None, Role.DISK: disk.id if disk else None}
-            stacks = {
-                role: stack.with_layer(new.get(role), share=checkpoint.is_template)
-                for role, stack in parent.stacks.items()
-            }
-            changes = {"id": snapshot_id, "parent": parent.id, "platform": checkpoint.platform}
-            manifest = parent.model_copy(update={**changes, "stacks": stacks})
-            manifest = manifest if memory else manifest.without_memory()
-            records.add_snapshot(db, manifest, checkpoint.device_state)
-            record(db, snapshot_id)
-
-        # Before the commit: from then on, others can find the snapshot by its name.
-        if memory and checkpoint.frozen:
-            self.views.frozen[memory.id] = checkpoint.frozen[1]
-        try:
-            hold = await self._add(add)
-        except BaseException:
-            self.views.frozen.pop(memory.id if memory else "", None)
-            raise
-        jobs = ({memory.id: frozen} if memory else {}) | ({disk.id: None} if disk else {})
-        for layer_id, source in jobs.items():
-            self._settler.expect(layer_id, source)
-        try:
-            yield hold
-        except BaseException:
-            hold.release()
-            raise
-        finally:
-            for layer_id in jobs:
-                self._settler.begin(layer_id)
-            self._to_compact.put_nowait(hold.id)
+    def prepare(self, state: CapturedState) -> PendingSnapshot:
+        """Begin a snapshot of a stopped guest."""
+        return PendingSnapshot(self, state)
 
     async def status(self, snapshot_id: str) -> SnapshotStatus:
         def read(db: Connection) -> tuple[Manifest, dict[str, tuple[LayerState, int]]]:
@@ -309,7 +328,7 @@ class SnapshotStore:
         durability: Durability = "usable"
         if LayerState.LOST in states:
             durability = "lost"
-        elif states == {LayerState.DURABLE} and layers.keys().isdisjoint(self._settler.pending):
+        elif states == {LayerState.DURABLE} and layers.keys().isdisjoint(self.writeback.pending):
             durability = "durable"
         depth = max(len(stack.layers) for stack in manifest.stacks.values())
         own = [layer for stack in manifest.stacks.values() for layer in stack.own_layers]
@@ -317,27 +336,30 @@ class SnapshotStore:
 
     async def wait_until_durable(self, snapshot_id: str) -> None:
         with self.refs.take(snapshot_id):
-            await self._settler.wait((await self.manifest(snapshot_id)).layers)
+            await self.writeback.wait((await self.manifest(snapshot_id)).layers)
             await self.manifest(snapshot_id)  # Raises if it was lost meanwhile.
 
-    async def restoring(self, snapshot_id: str, restore: Callable[[], Awaitable[T]]) -> T:
-        """The VMM that holds its memory may die meanwhile. Then it is lost, or had been copied out
-        already and is restored from the copy."""
-        frozen = set(self.views.frozen)
+    async def was_written_out(self, snapshot_id: str, frozen_layers: Set[str]) -> bool:
+        """Tell, after a failed restore, whether another attempt would read a file instead of a VMM.
+
+        `frozen_layers` are those that were read from stopped VMMs when the restore began. If such
+        a VMM has died before it was written out, this raises SnapshotLost.
+        """
+        manifest = await self.manifest(snapshot_id)
         try:
-            return await restore()
-        except (VmmError, StorageError):
-            manifest = await self.manifest(snapshot_id)
-            with contextlib.suppress(StorageError):
-                await self.wait_for_writeback(manifest)
-            await self.manifest(snapshot_id)
-            if frozen.isdisjoint(manifest.layers):
-                raise
-        return await restore()
+            await self.wait_for_writeback(manifest)
+        except StorageError as error:
+            log_failure("waiting for a snapshot's writeback", error)
+        await self.manifest(snapshot_id)  # It raises if the snapshot was lost meanwhile.
+        return not frozen_layers.isdisjoint(manifest.layers)
 
     async def wait_for_writeback(self, manifest: Manifest) -> None:
         """Unlike `wait_until_durable`, it does not keep the snapshot from being deleted."""
-        await self._settler.wait(manifest.layers)
+        await self.writeback.wait(manifest.layers)
+
+    def schedule_compaction(self, snapshot_id: str) -> None:
+        """Have a new snapshot's layers merged in the background, if they have become too many."""
+        self._to_compact.put_nowait(snapshot_id)
 
     def schedule_collection(self) -> None:
         self._may_have_garbage.set()
@@ -350,7 +372,7 @@ class SnapshotStore:
 
         async with self._collecting:
             snapshots, layers = await self.database.run(search)
-            await self._settler.abandon(layers)
+            await self.writeback.abandon(layers)
             await self.views.trim(snapshots)
             if layers:
                 # Or a crash could bring back a catalog that names deleted files.
