@@ -3,6 +3,7 @@ import contextlib
 import pytest
 from harness.buckets import Faults
 from harness.cluster import Cluster
+from harness.fake_cluster import FakeCluster
 
 
 @pytest.fixture(scope="module")
@@ -17,3 +18,10 @@ def new_cluster(scratch, prepared_home, postgres, minio):
                 yield cluster
 
     return running
+
+
+@pytest.fixture
+def fake_cluster(tmp_path):
+    """An empty cluster on SQLite, to which a test adds nodes with fake VMs."""
+    with contextlib.closing(FakeCluster(tmp_path)) as cluster:
+        yield cluster

@@ -7,10 +7,10 @@ from collections import OrderedDict
 from agentenv_bench.samples import Samples
 from sqlalchemy import Connection, insert, text, update
 
-from agentenv.cluster import nodes, ownership, placement
+from agentenv.cluster import assignments, nodes, scheduler
+from agentenv.cluster.assignments import SandboxStatus
 from agentenv.cluster.nodes import NodeState
-from agentenv.cluster.ownership import SandboxStatus
-from agentenv.cluster.placement import Requirements
+from agentenv.cluster.scheduler import Requirements
 from agentenv.runtime import records
 from agentenv.runtime.records import Sandbox, SandboxOptions, SandboxSpec, VmBinding
 from agentenv.storage.catalog.cluster_schema import holdings, placements
@@ -58,7 +58,7 @@ def _popular(draws: random.Random, count: int) -> list[str]:
 def _populate(db: Connection, count: int) -> None:
     ids, model = (
         add_nodes(db, count, 10**6),
-        ownership.values_of("", SandboxStatus(made_up_sandbox(0))),
+        assignments.values_of("", SandboxStatus(made_up_sandbox(0))),
     )
     draws = random.Random(0)
     for node_id in ids:
@@ -82,9 +82,9 @@ async def time_placement(
             standing = SandboxStatus(made_up_sandbox(number))
             with samples.timing(f"placement among {count}"):
                 member = await database.run(
-                    placement.choose, Requirements(subject, platform=PLATFORM)
+                    scheduler.choose, Requirements(subject, platform=PLATFORM)
                 )
-                await database.run(ownership.claim, member.id, standing, {})
+                await database.run(assignments.claim, member.id, standing, {})
 
 
 async def count_fetches(database: SharedDatabase, count: int, creates: int) -> tuple[int, int]:
@@ -104,7 +104,7 @@ async def count_fetches(database: SharedDatabase, count: int, creates: int) -> t
         )
 
     for number, subject in enumerate(_popular(random.Random(2), creates)):
-        chosen = (await database.run(placement.choose, Requirements(subject))).id
+        chosen = (await database.run(scheduler.choose, Requirements(subject))).id
         for side, node_id in enumerate((chosen, ids[number % count])):
             cache = caches[side][node_id]
             fetches[side] += subject not in cache

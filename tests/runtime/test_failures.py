@@ -154,7 +154,9 @@ def test_a_guest_that_a_failed_checkpoint_could_not_resume_runs_again(fake, fake
 
 def test_forks_that_a_quota_refuses_are_stopped_for_the_extension(own_fake, extension):
     server = own_fake(AENV_CUSTOM_EXTENSION_URL=extension.url)
-    made = server.request("POST", "/api-keys", json={"name": "team", "quotas": {"runningSandboxes": 4}})
+    made = server.request(
+        "POST", "/api-keys", json={"name": "team", "quotas": {"runningSandboxes": 4}}
+    )
     parent = Sandbox.create(**server.options | {"api_key": made.json()["key"]})
     children = post(server, parent, "fork", count=16).json()
     assert sum("sandbox" in child for child in children) == 3

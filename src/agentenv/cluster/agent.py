@@ -1,50 +1,47 @@
-"""A node's part in a cluster: it joins, holds its lease, and claims each sandbox that it runs."""
+"""A node's part in a cluster: it joins, holds its lease, reports on itself, and leaves."""
 
 import asyncio
-import contextlib
 import logging
 import os
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import replace
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from sqlalchemy import Connection, delete, make_url, select
 
 from agentenv.background import Tasks
-from agentenv.cluster import catalog, nodes, ownership, reaping
+from agentenv.cluster import catalog, nodes, reaping
 from agentenv.cluster.auth import ClusterAuth
 from agentenv.cluster.client import NodeClient
 from agentenv.cluster.lease import Lease
-from agentenv.cluster.migration import Migrator
 from agentenv.cluster.nodes import NodeState
-from agentenv.cluster.outbox import Outbox, status_of
+from agentenv.cluster.outbox import Outbox
 from agentenv.config import Settings
-from agentenv.errors import AenvError, ClusterUnreachable, ConfigError
+from agentenv.errors import ConfigError, OnAnotherNode
 from agentenv.host import probes
 from agentenv.host.jail import Jailer
 from agentenv.runtime import endings, records
+from agentenv.runtime.capacity.admission import Admission
 from agentenv.runtime.context import RuntimeContext
 from agentenv.runtime.endings import Ending
-from agentenv.runtime.ownership import ForkTarget
-from agentenv.runtime.records import Sandbox
-from agentenv.runtime.repository_ownership import RepositoryOwnership
-from agentenv.runtime.service import SandboxService
+from agentenv.runtime.instance import InstanceTable
 from agentenv.storage.catalog import owners
 from agentenv.storage.catalog.owners import Allowance, Quota
 from agentenv.storage.catalog.schema import api_keys
 from agentenv.storage.catalog.shared import SharedDatabase, upsert
 from agentenv.storage.repository.store import Repository
-from agentenv.tasks import map_bounded
+from agentenv.tasks import logging_failure, map_bounded
 
 log = logging.getLogger(__name__)
 
 # What a sandbox is taken to need, when room is counted.
 _USUAL_BYTES = 128 << 20
-_TELL_SECONDS, _REPORT_SECONDS = 0.25, 5
+_FLUSH_SECONDS = 0.25
+_FENCE_SECONDS = 0.1
+_MAX_RENEWAL_SECONDS = 2
 _AT_ONCE = 8
 # How many leases a server that is being restarted asks for.
-_RESTART = 4
+_RESTART_LEASES = 4
 _COUNTED_HERE = Quota.SNAPSHOTS, Quota.TEMPLATES
 
 
@@ -66,6 +63,7 @@ def _own_url(settings: Settings, port: int) -> str:
 
 
 async def require_same_repository(database: SharedDatabase, repository: Repository) -> None:
+    """Raise unless this is the repository that the rest of the cluster uses."""
     identities = await repository.identities(create=True)
     if await database.run(nodes.agree_on, "repository", identities[0]) not in identities:
         raise ConfigError(
@@ -79,147 +77,149 @@ def _endings_among(db: Connection, sandbox_ids: list[str]) -> dict[str, Ending]:
 
 
 class ClusterAgent:
+    """Keeps a node in its cluster, and the cluster's database informed of the node."""
+
     def __init__(
-        self, host: RuntimeContext, sandboxes: SandboxService, jailer: Jailer, port: int
+        self,
+        runtime: RuntimeContext,
+        instances: InstanceTable,
+        admission: Admission,
+        jailer: Jailer,
+        port: int,
     ) -> None:
-        settings = self._settings = host.settings
+        settings = runtime.settings
         assert settings.database_url
         assert settings.api_key
-        self.id, self.database = (
-            host.repository_sync.member.node_id,
-            SharedDatabase(settings.database_url),
-        )
-        self.peers, self.state = NodeClient(ClusterAuth(settings.api_key)), NodeState.DRAINING
+        self.id = runtime.repository_sync.member.node_id
+        self.state = NodeState.DRAINING
+        self.database = SharedDatabase(settings.database_url)
+        self.peers = NodeClient(ClusterAuth(settings.api_key))
         self.lease = Lease(self.database, self.id, settings.cluster.lease_secs)
-        self.outbox = Outbox(host.store.database, self.database, self.id)
-        self.migrator = Migrator(self.id, self.database, self.outbox, self.peers, sandboxes, host)
-        self._runtime, self._local, self._port = host, host.store.database, port
-        self._sandboxes, self._jailer = sandboxes, jailer
+        self.outbox = Outbox(runtime.store.database, self.database, self.id)
+        # For each sandbox that is moving to another node: an event that is set when that is over.
+        self.arrivals: dict[str, asyncio.Event] = {}
+        self._runtime = runtime
+        self._settings = settings
+        self._local = runtime.store.database
+        self._instances = instances
+        self._admission = admission
+        self._jailer = jailer
+        self._port = port
         self._reaper = reaping.Reaper(
-            self.database, host.repository_sync.repository, self.lease.seconds
+            self.database, runtime.repository_sync.repository, self.lease.seconds
         )
+        # The columns of the node's row that change seldom, and those that are yet to be written.
         self._identity: dict[str, Any] = {"authority": None, "report": {"id": self.id[:12]}}
-        self._fresh: dict[str, Any] = {}
+        self._unwritten: dict[str, Any] = {}
+        self._is_given_up = False
+        self._are_guests_stopped = False
         self._tasks = Tasks()
 
     async def join(self) -> None:
-        """Before the node adopts anything. Until it `serves`, it is sent nothing new."""
+        """Enter the cluster, before anything is adopted. Nothing is placed here until `serve`."""
         await self.database.open()
         await require_same_repository(self.database, self._runtime.repository_sync.repository)
         self._identity["url"] = await asyncio.to_thread(_own_url, self._settings, self._port)
         await self.outbox.open()
-        await self._hand_in_keys()
-
-        async def forget(sandbox_id: str, ending: Ending) -> None:
-            """Its VMM then belongs to nothing, and is killed."""
-            await self._local.run(records.end, sandbox_id, ending)
-
-        await self._enter(forget)
+        await self._move_keys_to_cluster()
+        await self._enter(self._forget)
         await self.lease.renew({})
-        self._tasks.start(self.lease.keep(self._report, self._enter_again), "the lease")
-        self._tasks.start(self.lease.guard(self._set_stopped), "the fence")
+        interval = min(_MAX_RENEWAL_SECONDS, self.lease.seconds / 10)
+        self._tasks.every(interval, self._renew_lease, "renewing the lease")
+        self._tasks.every(_FENCE_SECONDS, self._fence, "stopping guests without a lease")
 
-    async def _hand_in_keys(self) -> None:
+    async def _move_keys_to_cluster(self) -> None:
         def add(db: Connection) -> None:
             for row in rows:
                 db.execute(upsert(db, api_keys).values(row._asdict()).on_conflict_do_nothing())
 
-        if rows := await self._local.run(lambda db: db.execute(select(api_keys)).all()):
+        rows = await self._local.run(lambda db: db.execute(select(api_keys)).all())
+        if rows:
             await self.database.run(add)
             await self._local.run(Connection.execute, delete(api_keys))
 
+    async def _forget(self, sandbox_id: str, ending: Ending) -> None:
+        """End a sandbox that has no instance yet. Recovery kills its VMM as a stray."""
+        await self._local.run(records.end, sandbox_id, ending)
+
     async def _enter(self, end: Callable[[str, Ending], Awaitable[None]]) -> None:
-        """First in the database, so that nothing more is given up while the losses are counted."""
-        values = self._identity | self._report()
+        """Register the node, and `end` the sandboxes that the cluster gave up in its absence."""
+        # This comes first, so that nothing more is given up while the losses are counted.
+        values = self._identity | self._status()
         is_new = await self.database.run(nodes.enter, self.id, self.lease.seconds, values)
-        own = await self._local.run(records.ids)
-        lost = await self.database.run(_endings_among, own)
+        lost = await self.database.run(_endings_among, await self._local.run(records.ids))
         await map_bounded(lambda each: end(each, lost[each]), list(lost), _AT_ONCE)
         await self.outbox.note_everything(is_first_time=is_new)
 
-    async def _enter_again(self) -> None:
-        log.warning("the cluster had given this node up, with the sandboxes that it ran")
-        await self._enter(self._sandboxes.give_up)
+    async def _renew_lease(self) -> None:
+        while True:
+            # Until this has wholly succeeded, a renewal would let lost sandboxes go on.
+            if self._is_given_up:
+                log.warning("the cluster had given this node up, with the sandboxes that it ran")
+                await self._enter(self._instances.give_up)
+                self._is_given_up = False
+            if await self.lease.renew(self._status()):
+                return
+            self._is_given_up = True
 
-    async def serve(
-        self, authority: str | None, describe: Callable[[], Awaitable[dict[str, Any]]]
-    ) -> None:
-        async def report() -> None:
-            # They can be many, and `/nodes/{id}` has them.
-            self._identity |= {
-                "authority": authority,
-                "report": await describe() | {"cachedBuilds": []},
-            }
-            self._fresh = dict(self._identity)
+    async def _fence(self) -> None:
+        """Stop the guests while there is no lease. They live, as the database may just be away."""
+        must_stop = not self.lease.is_held
+        if must_stop and not self._are_guests_stopped:
+            log.warning("the lease has run out, and guests are stopped")
+        elif self._are_guests_stopped and not must_stop:
+            log.warning("guests go on")
+        # This is repeated, for the VMMs that were being started.
+        if must_stop or self._are_guests_stopped:
+            for process in self._jailer.processes():
+                process.set_suspended("no lease", must_stop)
+        self._are_guests_stopped = must_stop
 
-        async def report_forever() -> None:
-            while True:
-                await asyncio.sleep(_REPORT_SECONDS)
-                with contextlib.suppress(AenvError):
-                    await report()
+    def report(self, authority: str | None, description: Mapping[str, Any]) -> None:
+        """Have the next renewal carry the node's description, and its TLS authority."""
+        # The builds can be many, and `/nodes/{id}` has them.
+        self._identity |= {"authority": authority, "report": {**description, "cachedBuilds": []}}
+        self._unwritten = dict(self._identity)
 
-        await report()
+    async def serve(self) -> None:
+        """Tell the cluster that sandboxes may be placed here."""
         await self.outbox.flush()
         await self.set_state(NodeState.READY)
-        self._tasks.start(report_forever(), "reporting")
-        self._tasks.start(self._tell_forever(), "telling the cluster")
-        self._tasks.start(self._reaper.run(), "reaping")
+        self._tasks.every(_FLUSH_SECONDS, self.outbox.flush, "copying changes to the cluster")
+        self._tasks.supervise(self._reaper.run, "looking for lost nodes")
 
     async def set_state(self, state: NodeState) -> None:
+        """Tell the cluster whether this node is ready or draining."""
         self.state = state
-        await self.database.run(nodes.renew, self.id, self.lease.seconds, self._report())
-
-    async def _tell_forever(self) -> None:
-        while True:
-            await asyncio.sleep(_TELL_SECONDS)
-            with contextlib.suppress(ClusterUnreachable):
-                await self.outbox.flush()
+        await self.database.run(nodes.renew, self.id, self.lease.seconds, self._status())
 
     @property
     def room(self) -> int:
-        """How many more sandboxes it can start."""
-        admission, most = self._sandboxes.admission, self._settings.cluster.max_sandboxes
+        """How many more sandboxes the node can start."""
+        admission, limit = self._admission, self._settings.cluster.max_sandboxes
         if admission.shortfall > 0 or admission.is_stalled or self.state is not NodeState.READY:
             return 0
         room = 1 - admission.shortfall // _USUAL_BYTES
-        if most is not None:
-            room = min(room, most - self._sandboxes.running_count - admission.starting)
+        if limit is not None:
+            room = min(room, limit - len(self._instances.by_id) - admission.starting)
         return max(0, room - admission.waiting)
 
-    def _report(self) -> dict[str, Any]:
-        used = 1 - self._sandboxes.admission.free_bytes / (probes.memory_mib() << 20)
+    def _status(self) -> dict[str, Any]:
+        used = 1 - self._admission.free_bytes / (probes.memory_mib() << 20)
         load = max(used, os.getloadavg()[0] / (os.cpu_count() or 1))
         platforms = [each.model_dump() for each in self._runtime.drivers.platforms]
-        fresh, self._fresh = self._fresh, {}
-        return fresh | {
-            "state": self.state,
-            "room": self.room,
-            "load": load,
-            "platforms": platforms,
-        }
+        status = {"state": self.state, "room": self.room, "load": load, "platforms": platforms}
+        unwritten, self._unwritten = self._unwritten, {}
+        return unwritten | status
 
-    def _set_stopped(self, is_stopped: bool) -> None:
-        for process in self._jailer.processes():
-            process.set_suspended("no lease", is_stopped)
-
-    def require_lease(self) -> None:
-        if not self.lease.is_held:
-            raise ClusterUnreachable("this node has no lease, and starts nothing")
-
-    @contextlib.asynccontextmanager
-    async def claimed(self, sandbox: Sandbox, more: dict[Quota, int]) -> AsyncIterator[None]:
-        """The body commits it to the catalog. If that fails, the cluster is told so."""
-        self.require_lease()
-        async with self.outbox.withheld(sandbox.id):
-            standing = replace(await self._local.run(status_of, sandbox), is_published=False)
-            await self.database.run(ownership.claim, self.id, standing, more)
-            yield
-
-    async def spill(self, parent: Sandbox, count: int) -> list[ForkTarget]:
-        return await self.migrator.spill(parent, count - self.room)
+    async def redirect_if_migrating(self, sandbox_id: str) -> None:
+        """Wait for a sandbox's move to end, and then make the gateway ask again where it is."""
+        if arrival := self.arrivals.get(sandbox_id):
+            await arrival.wait()
+            raise OnAnotherNode(f"sandbox {sandbox_id} has been moved")
 
     async def allowance(self, owner: str) -> Allowance:
-        """For the quotas that the node's own transactions check."""
+        """Return an owner's limits on snapshots and templates, and its use on other nodes."""
 
         def read(db: Connection) -> tuple[dict[Quota, int], dict[Quota, int]]:
             quotas = db.scalar(select(api_keys.c.quotas).filter_by(name=owner)) or {}
@@ -231,35 +231,19 @@ class ClusterAgent:
         return Allowance(limits, {each: used[each] - here[each] for each in limits})
 
     async def leave(self, *, comes_back: bool) -> None:
-        """One that `comes_back` leaves its sandboxes running."""
-        with contextlib.suppress(AenvError):
+        """Leave the cluster. A node that `comes_back` keeps its sandboxes, on a longer lease."""
+        with logging_failure("leaving the cluster"):
             await self.outbox.flush()
             await self._tasks.cancel()
             if comes_back:
-                await self.lease.renew({"state": NodeState.DRAINING}, _RESTART * self.lease.seconds)
+                seconds = _RESTART_LEASES * self.lease.seconds
+                await self.lease.renew({"state": NodeState.DRAINING}, seconds)
             else:
                 await self.database.run(reaping.give_up, self.id)
                 await self._reaper.settle_orphans()
 
     async def close(self) -> None:
+        """Stop the background work, and close all connections."""
         await self._tasks.cancel()
-        await self.migrator.close()
         self.peers.close()
         self.database.close()
-
-
-class ClusterOwnership(RepositoryOwnership):
-    """Ownership in a cluster, whose database must agree before a sandbox runs."""
-
-    agent: ClusterAgent
-
-    def require_lease(self) -> None:
-        self.agent.require_lease()
-
-    def claim(
-        self, sandbox: Sandbox, needs: dict[Quota, int]
-    ) -> contextlib.AbstractAsyncContextManager[None]:
-        return self.agent.claimed(sandbox, needs)
-
-    async def targets_for_forks(self, parent: Sandbox, count: int) -> list[ForkTarget]:
-        return await self.agent.spill(parent, count)

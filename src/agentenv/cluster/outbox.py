@@ -13,13 +13,14 @@ from dataclasses import dataclass, field
 
 from sqlalchemy import Connection, delete, select, text
 
-from agentenv.cluster import catalog, nodes, ownership
+from agentenv.cluster import assignments, catalog, nodes
+from agentenv.cluster.assignments import SandboxStatus
 from agentenv.cluster.catalog import Entry
-from agentenv.cluster.ownership import SandboxStatus
 from agentenv.errors import NotFound, NotRunning
-from agentenv.runtime import endings, records, repository_ownership
+from agentenv.runtime import endings, records
 from agentenv.runtime.endings import Ending
 from agentenv.runtime.records import Sandbox, State
+from agentenv.runtime.repository_ownership import is_published
 from agentenv.storage.catalog.cluster_schema import homes
 from agentenv.storage.catalog.database import Database
 from agentenv.storage.catalog.schema import volumes
@@ -80,14 +81,21 @@ def _watch(db: Connection) -> None:
         db.execute(text(f"{trigger} BEGIN {_ADD} {_ON_A_NEW_NAME}; END"))
 
 
+def _note_and_count(db: Connection, sandbox_ids: set[str]) -> int:
+    """Add sandboxes to the outbox, and return the number of its last row."""
+    if sandbox_ids:
+        db.execute(_ADD_SANDBOX, [{"id": sandbox_id} for sandbox_id in sandbox_ids])
+    return int(db.scalar(text("SELECT max(id) FROM outbox")) or 0)
+
+
 def status_of(db: Connection, sandbox: Sandbox, is_moving: bool = False) -> SandboxStatus:
     """Return what the cluster records of a sandbox in this node's catalog."""
     head = sandbox.binding.head
     platform = manifest_of(db, head).platform
-    is_published = sandbox.state is State.PAUSED and repository_ownership.is_open(db, sandbox.id)
+    is_free = sandbox.state is State.PAUSED and is_published(db, sandbox.id)
     ancestor = tree.nearest_named(db, head)
     return SandboxStatus(
-        sandbox, is_published, is_moving, ancestor, platform.model_dump() if platform else None
+        sandbox, is_free, is_moving, ancestor, platform.model_dump() if platform else None
     )
 
 
@@ -100,11 +108,11 @@ def _write(db: Connection, node_id: str, batch: _Batch) -> None:
             catalog.remove(db, template_id, tag)
     for sandbox_id, status in sorted(batch.sandboxes.items()):
         if isinstance(status, SandboxStatus):
-            ownership.put(db, node_id, status)
+            assignments.put(db, node_id, status)
         elif status:
-            ownership.end(db, node_id, sandbox_id, status)
+            assignments.end(db, node_id, sandbox_id, status)
         else:
-            ownership.release(db, node_id, sandbox_id)
+            assignments.release(db, node_id, sandbox_id)
     for volume_id, owner in batch.volumes.items():
         if owner is None:
             db.execute(delete(homes).filter_by(subject=f"volume {volume_id}"))
@@ -124,23 +132,24 @@ class Outbox:
         # Sandboxes that are on their way to another node.
         self.moving: set[str] = set()
         self._claimed: Counter[str] = Counter()
+        self._unnoted: set[str] = set()
         self._flushing = asyncio.Lock()
+        self._noting = asyncio.Lock()
 
     async def open(self) -> None:
         """Start noting changes."""
         await self._local.run(_watch)
 
-    async def note(self, *sandbox_ids: str) -> None:
-        """Queue sandboxes to be copied, though the catalog may not have changed."""
-        if rows := [{"id": sandbox_id} for sandbox_id in sandbox_ids]:
-            await self._local.run(lambda db: db.execute(_ADD_SANDBOX, rows))
+    def note_later(self, *sandbox_ids: str) -> None:
+        """Have the next flush copy these sandboxes, though the catalog may not have changed."""
+        self._unnoted.update(sandbox_ids)
 
     async def note_everything(self, *, is_first_time: bool) -> None:
         """Queue all of the catalog. Only the first time adds tags: others may have deleted them."""
 
         for query in (_OWN_TAGS, *_EVERYTHING) if is_first_time else _EVERYTHING:
             await self._local.run(Connection.execute, text(f"{_ADD} {query}"))
-        await self.note(*await self._shared.run(ownership.ids, self._node_id))
+        self.note_later(*await self._shared.run(assignments.ids, self._node_id))
 
     @contextlib.asynccontextmanager
     async def withheld(self, sandbox_id: str) -> AsyncIterator[None]:
@@ -153,7 +162,7 @@ class Outbox:
             yield
         finally:
             self._claimed -= Counter([sandbox_id])
-            await self.note(sandbox_id)
+            self.note_later(sandbox_id)
 
     def _sandbox(self, db: Connection, sandbox_id: str) -> SandboxStatus | Ending | None:
         try:
@@ -199,7 +208,13 @@ class Outbox:
 
     async def flush(self) -> None:
         """Wait until the cluster has all that was committed before this call."""
-        last = await self._local.run(lambda db: db.scalar(text("SELECT max(id) FROM outbox")))
+        async with self._noting:
+            noted, self._unnoted = self._unnoted, set()
+            try:
+                last = await self._local.run(_note_and_count, noted)
+            except BaseException:
+                self._unnoted |= noted
+                raise
         if last:
             # The empty context makes it act as the node, and not as the owner of this request.
             flushing = self._flush_up_to(last)

@@ -6,7 +6,7 @@ import time
 from sqlalchemy import Connection, delete, select, update
 
 from agentenv.background import Tasks
-from agentenv.cluster import catalog, ownership, placement
+from agentenv.cluster import assignments, catalog, scheduler
 from agentenv.cluster.nodes import NodeState, lapsed
 from agentenv.errors import AenvError
 from agentenv.runtime import endings, records
@@ -34,7 +34,7 @@ def give_up(db: Connection, node_id: str) -> None:
     db.execute(update(nodes).filter_by(id=node_id).values(state=NodeState.GONE))
     running = select(placements.c.id).filter_by(node_id=node_id, state=records.State.RUNNING)
     for sandbox_id in db.scalars(running).all():
-        ownership.end(db, None, sandbox_id, endings.NODE_LOST)
+        assignments.end(db, None, sandbox_id, endings.NODE_LOST)
     db.execute(update(placements).filter_by(node_id=node_id).values(node_id=None, is_moving=False))
     db.execute(update(entries).filter_by(node_id=node_id).values(node_id=None))
     db.execute(delete(holdings).filter_by(node_id=node_id))
@@ -48,7 +48,7 @@ def _give_up_if_lapsed(db: Connection, node_id: str) -> bool:
 
 
 def _tidy(db: Connection) -> None:
-    placement.forget_old_holdings(db)
+    scheduler.forget_old_holdings(db)
     catalog.delete_stale(db)
     oldest = now() - journal.RETENTION_MICROSECONDS
     db.execute(delete(ended_sandboxes).where(ended_sandboxes.c.ended_at < oldest))
@@ -58,7 +58,7 @@ def _end_expired(db: Connection) -> None:
     """End the paused sandboxes whose retention is over, and that no node looks after."""
     query = select(placements.c.id).filter_by(node_id=None).where(placements.c.expires_at <= now())
     for sandbox_id in db.scalars(query).all():
-        ownership.end(db, None, sandbox_id, endings.NOT_RETAINED)
+        assignments.end(db, None, sandbox_id, endings.NOT_RETAINED)
 
 
 class Reaper:
@@ -81,7 +81,7 @@ class Reaper:
             if history and history[-1].kind == "paused":
                 db.execute(update(placements).filter_by(**orphan).values(is_published=True))
             elif db.scalar(select(placements.c.id).filter_by(**orphan).with_for_update()):
-                ownership.end(db, None, sandbox_id, endings.NODE_LOST)
+                assignments.end(db, None, sandbox_id, endings.NODE_LOST)
 
         await self._database.run(settle)
 

@@ -37,6 +37,8 @@ class Then(Enum):
     HIBERNATE = auto()
     PAUSE = auto()
     PAUSE_WITHOUT_MEMORY = auto()
+    # It is paused only so that another node can resume it.
+    PAUSE_FOR_TRANSIT = auto()
 
 
 class MemoryMode(Enum):
@@ -93,18 +95,17 @@ async def checkpoint(
             await _delete_layer(runtime, unused_upper)
 
 
-async def pause(runtime: RuntimeContext, instance: Instance, *, memory: bool = True) -> None:
-    """Move a live sandbox to PAUSED. Only a RUNNING one can leave its `memory` behind."""
+async def pause(runtime: RuntimeContext, instance: Instance, then: Then = Then.PAUSE) -> None:
+    """Move a live sandbox to PAUSED. Only a RUNNING one can leave its memory behind."""
     if instance.state is RUNNING:
-        then = Then.PAUSE if memory else Then.PAUSE_WITHOUT_MEMORY
         await checkpoint(runtime, instance, then, "paused")
         return
     # A sandbox without a VMM is exactly its head already.
-    sandbox = instance.sandbox
+    paused = instance.sandbox.as_paused(instance.sandbox.binding, instance.sandbox.received)
+    if then is Then.PAUSE_FOR_TRANSIT:
+        paused = paused.in_transit()
     await instance.observer.record()
-    await instance.transition(
-        PAUSED, sandbox.as_paused(sandbox.binding, sandbox.received), "paused"
-    )
+    await instance.transition(PAUSED, paused, "paused")
     await instance.close_paused()
 
 
@@ -246,6 +247,8 @@ def _outcome(instance: Instance, then: Then, capture: _Capture) -> tuple[Instanc
         return PAUSED, sandbox.as_paused(VmBinding(head), {})
     if then is Then.PAUSE:
         return PAUSED, sandbox.as_paused(VmBinding(head, origin), received)
+    if then is Then.PAUSE_FOR_TRANSIT:
+        return PAUSED, sandbox.as_paused(VmBinding(head, origin), received).in_transit()
     if then is Then.HIBERNATE:
         return HIBERNATED, sandbox.as_hibernated(VmBinding(head, origin), received)
     if capture.mode is MemoryMode.HAND_OVER:

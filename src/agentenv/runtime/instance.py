@@ -336,3 +336,15 @@ class InstanceTable:
             # Its head may be older than what its client has seen, and must never be restored.
             raise NotRunning(sandbox_id, str(endings.NODE_LOST))
         return Instance(self._runtime, self, sandbox, PAUSED)
+
+    async def give_up(self, sandbox_id: str, ending: Ending) -> None:
+        """End a sandbox that the cluster has already declared lost."""
+        instance = self.by_id.get(sandbox_id)
+        if instance and instance.machine.is_alive:
+            # The VMM may be suspended, with an operation that holds the lock waiting for it.
+            instance.kill_reason = ending
+            await instance.machine.vm.jail.process.kill()
+        async with self.operations.lock(sandbox_id):
+            with contextlib.suppress(NotRunning):
+                instance = await self.load(sandbox_id)
+                await instance.terminate(ending)

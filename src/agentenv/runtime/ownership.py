@@ -7,16 +7,6 @@ from agentenv.runtime.records import Sandbox
 from agentenv.storage.catalog.owners import Quota
 
 
-class ForkTarget(Protocol):
-    """Another node, which has room for a fork."""
-
-    async def send(self, child: Sandbox, seconds: int) -> None:
-        """Have that node resume a child that is paused here. Raise only if it does not run there.
-
-        `child` has the options that it is to have there. The catalog has it with no retention.
-        """
-
-
 class Ownership(Protocol):
     """The arbiter of which node has a sandbox. A live sandbox is always its own node's."""
 
@@ -45,7 +35,7 @@ class Ownership(Protocol):
         """Make a paused sandbox available to other nodes now, or raise."""
 
     async def publish_all(self) -> None:
-        """Publish every paused sandbox, as the node stops."""
+        """Publish every paused sandbox now, or raise."""
 
     async def is_published(self, sandbox_id: str) -> bool:
         """Tell whether other nodes could resume a paused sandbox."""
@@ -53,5 +43,8 @@ class Ownership(Protocol):
     async def tidy(self) -> None:
         """Forget the paused sandboxes that other nodes have taken."""
 
-    async def targets_for_forks(self, parent: Sandbox, count: int) -> list[ForkTarget]:
-        """Return a target for each of `count` forks that is to run on another node."""
+    async def nodes_for_forks(self, parent: Sandbox, count: int) -> list[str]:
+        """Return a node's ID for each of `count` forks that is to run on another node."""
+
+    async def send(self, sandbox_id: str, node_id: str, seconds: int) -> None:
+        """Have another node resume a sandbox that is paused here. Raise unless it runs there."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields, replace
 from enum import StrEnum
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 from sqlalchemy import (
     Connection,
     Row,
@@ -34,6 +34,8 @@ from agentenv.storage.snapshots import names
 from agentenv.storage.snapshots.names import NamedSnapshot
 
 _MAX_METADATA_CHARACTERS = 1 << 20
+# How long a sandbox has to reach another node, before its retention begins.
+TRANSIT_SECONDS = 300
 
 # Building a statement takes longer than running it, and these are in every operation.
 _BY_ID = sandboxes.c.id == bindparam("key")
@@ -188,6 +190,10 @@ class Sandbox:
         paused = replace(self.awake(), state=State.PAUSED, ends_at=now())
         return replace(paused, binding=binding, received=received)
 
+    def in_transit(self) -> "Sandbox":
+        """Return a paused record whose retention cannot run out on the way to another node."""
+        return replace(self, ends_at=deadline(TRANSIT_SECONDS))
+
     def as_hibernated(self, binding: VmBinding, received: dict[int, int]) -> "Sandbox":
         """Return this record as it is once the sandbox hibernates. `binding` keeps its origin."""
         return replace(self, hibernated_at=now(), binding=binding, received=received)
@@ -200,6 +206,9 @@ class Sandbox:
         """Return this record with some of its options changed."""
         options = self.spec.options.model_copy(update=changes)
         return replace(self, spec=replace(self.spec, options=options))
+
+
+SANDBOX_JSON = TypeAdapter(Sandbox)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import logging
+import math
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from dataclasses import replace
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -20,7 +21,7 @@ from agentenv.runtime.checkpoint import Then, checkpoint, pause
 from agentenv.runtime.context import RuntimeContext
 from agentenv.runtime.endings import EndedSandbox, Ending, Fault, Reason
 from agentenv.runtime.instance import IS_PAUSED, PAUSED, RUNNING, STARTING, Instance, InstanceTable
-from agentenv.runtime.ownership import ForkTarget, Ownership
+from agentenv.runtime.ownership import Ownership
 from agentenv.runtime.records import Sandbox, SandboxSpec, State, VmBinding
 from agentenv.runtime.recovery import recover
 from agentenv.runtime.restore import Purpose, Restorer, RestoreRequest
@@ -115,11 +116,6 @@ class SandboxService:
                     return ended
         await self.get(sandbox_id)
         return None
-
-    @property
-    def running_count(self) -> int:
-        """How many sandboxes clients see as running."""
-        return len(self._instances.by_id)
 
     def find_instance(self, sandbox_id: str) -> Instance | None:
         """Return a sandbox's instance if the sandbox is live."""
@@ -291,13 +287,13 @@ class SandboxService:
                 origin = refs.enter_context(self._store.refs.take(parent.binding.origin or head.id))
             binding, event = VmBinding(head.id, origin.id), f"forked from {parent_id}"
 
-            targets = await self.ownership.targets_for_forks(parent, count)
-            count_here = count - len(targets)
+            others = await self.ownership.nodes_for_forks(parent, count)
+            count_here = count - len(others)
             siblings = asyncio.Barrier(max(1, count_here))
             starts = [
                 self._start_fork(spec, binding, event, seconds, siblings) for _ in range(count_here)
             ]
-            starts += [self._send_fork(spec, binding, event, seconds, target) for target in targets]
+            starts += [self._send_fork(spec, binding, event, seconds, node) for node in others]
             return await gather_all(*map(_or_error, starts))
 
     async def _start_fork(
@@ -315,19 +311,17 @@ class SandboxService:
         return child.sandbox
 
     async def _send_fork(
-        self, spec: SandboxSpec, binding: VmBinding, event: str, seconds: int, target: ForkTarget
+        self, spec: SandboxSpec, binding: VmBinding, event: str, seconds: int, node_id: str
     ) -> Sandbox:
         """Record a child as paused, for as long as another node needs to resume it."""
         child = self._new_instance(spec, binding, None)
         wanted = child.sandbox
-        # A short retention could run out on the way.
-        paused = replace(wanted.as_paused(binding, {}), resumed_at=now())
-        paused = paused.with_options(retention_seconds=None)
+        paused = replace(wanted.as_paused(binding, {}), resumed_at=now()).in_transit()
         claim = self.ownership.claim(paused, {Quota.SANDBOXES: 1})
         async with self._operations.lock(child.id), claim:
             await child.transition(PAUSED, paused, event)
         try:
-            await target.send(wanted, seconds)
+            await self.ownership.send(child.id, node_id, seconds)
         except AenvError:
             with logging_failure("deleting a fork that no other node took"):
                 await self.kill(child.id, _NOT_SENT)
@@ -349,9 +343,19 @@ class SandboxService:
             raise Conflict(f"sandbox {sandbox_id} is already paused")
         if checked or not memory:
             await self._flush_disk(instance)
-        await pause(self._runtime, instance, memory=memory)
+        await pause(self._runtime, instance, Then.PAUSE if memory else Then.PAUSE_WITHOUT_MEMORY)
         self.pools.expect_resume(instance.sandbox)
         return instance.sandbox.binding.head
+
+    @_operation
+    async def pause_for_transit(self, sandbox_id: str) -> int | None:
+        """Pause a sandbox for a move, and return the seconds that it had left if it was live."""
+        instance = self.find_instance(sandbox_id)
+        if not instance:
+            return None
+        seconds = max(1, math.ceil((instance.sandbox.ends_at - now()) / 10**6))
+        await pause(self._runtime, instance, Then.PAUSE_FOR_TRANSIT)
+        return seconds
 
     async def _flush_disk(self, instance: Instance) -> None:
         await self._restorer.wake(instance)
@@ -449,18 +453,6 @@ class SandboxService:
         """End a sandbox, whether it is live or paused."""
         instance = await self._acquire(sandbox_id)
         await instance.terminate(ending)
-
-    async def give_up(self, sandbox_id: str, ending: Ending) -> None:
-        """End a sandbox that the cluster has already declared lost."""
-        instance = self.find_instance(sandbox_id)
-        if instance and instance.machine.is_alive:
-            # The VMM may be suspended, with an operation that holds the lock waiting for it.
-            instance.kill_reason = ending
-            await instance.machine.vm.jail.process.kill()
-        async with self._operations.lock(sandbox_id):
-            with contextlib.suppress(NotRunning):
-                instance = await self._instances.load(sandbox_id)
-                await instance.terminate(ending)
 
     # Stopping the node.
 

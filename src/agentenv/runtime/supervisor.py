@@ -11,8 +11,9 @@ from typing import Any
 from agentenv import logs
 from agentenv.background import RetryQueue, Tasks
 from agentenv.errors import NotRunning, StorageFull, TooManyRequests, Unhealthy, VmmError
-from agentenv.runtime import checkpoint, endings, records
+from agentenv.runtime import endings, records
 from agentenv.runtime.capacity.pools import Pools
+from agentenv.runtime.checkpoint import Then, pause
 from agentenv.runtime.context import RuntimeContext
 from agentenv.runtime.endings import Ending
 from agentenv.runtime.instance import RESTORING, RUNNING, Instance, InstanceTable
@@ -101,16 +102,16 @@ class Supervisor:
             ending = endings.TIMED_OUT if was_served else endings.TIMED_OUT_UNSERVED
             await instance.terminate(ending)
             return
-        memory = sandbox.spec.options.pause_keeps_memory
-        if not memory:
+        then = Then.PAUSE
+        if not sandbox.spec.options.pause_keeps_memory:
             try:
                 await self._restorer.wake(instance)
                 await instance.machine.flush_disk()
+                then = Then.PAUSE_WITHOUT_MEMORY
             except (Unhealthy, TooManyRequests) as error:
                 # The writes that the guest has not flushed are in its memory, so that is kept.
                 log_failure("flushing a guest's disk at its timeout", error)
-                memory = True
-        await checkpoint.pause(self._runtime, instance, memory=memory)
+        await pause(self._runtime, instance, then)
         self._pools.expect_resume(instance.sandbox)
 
     async def _watch_vmm(self, instance: Instance) -> None:

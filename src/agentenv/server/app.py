@@ -159,7 +159,7 @@ class App:
 
     async def _redirect_if_migrating(self, sandbox_id: str) -> None:
         if self._node.cluster and clustered.gateway.get():
-            await self._node.cluster.migrator.redirect_if_migrating(sandbox_id)
+            await self._node.cluster.redirect_if_migrating(sandbox_id)
 
     def _signed(self, response: ASGIApp) -> ASGIApp:
         """Let a gateway trust a redirect. Only for requests that have not reached a guest."""

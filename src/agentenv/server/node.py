@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from agentenv.background import Tasks
-from agentenv.cluster.agent import ClusterAgent, ClusterOwnership
+from agentenv.cluster.agent import ClusterAgent
+from agentenv.cluster.draining import Drainer
+from agentenv.cluster.ownership import ClusterOwnership
 from agentenv.config import Settings
 from agentenv.errors import AenvError, HostError
 from agentenv.host import durable, linux
@@ -54,7 +56,9 @@ class Node:
     builds: Builds
     sandboxes: SandboxService
     differences: SnapshotDiffs
+    # Only a cluster's node has these two.
     cluster: ClusterAgent | None
+    drainer: Drainer | None
     # When this is set, the node leaves its sandboxes running for the next server as it closes.
     restart: asyncio.Event
 
@@ -95,11 +99,12 @@ def _assemble(
     instances = InstanceTable(runtime)
     admission = Admission(settings.admission, jailer, runtime.load)
     transfer = runtime.repository_sync.transfer
-    agent = None
+    agent, drainer = None, None
     if settings.database_url and api_port is not None:
-        ownership = ClusterOwnership(transfer, instances.operations)
+        agent = ClusterAgent(runtime, instances, admission, jailer, api_port)
+        ownership = ClusterOwnership(agent, transfer, instances.operations)
         sandboxes = SandboxService(runtime, instances, admission, ownership)
-        agent = ownership.agent = ClusterAgent(runtime, sandboxes, jailer, api_port)
+        drainer = Drainer(runtime, sandboxes, ownership)
     else:
         alone = RepositoryOwnership(transfer, instances.operations)
         sandboxes = SandboxService(runtime, instances, admission, alone)
@@ -113,6 +118,7 @@ def _assemble(
         sandboxes=sandboxes,
         differences=SnapshotDiffs(runtime),
         cluster=agent,
+        drainer=drainer,
         restart=asyncio.Event(),
     )
 
@@ -202,7 +208,7 @@ async def open_node(
             await cancel_on(stop, repository_sync.open())
         if not was_running:
             await blockd.start()
-        await store.open(after_a_stop=not was_running)
+        await store.open(repository_sync.source_for, after_a_stop=not was_running)
         volumes = Volumes(
             settings.home_path / "volumes", database, settings.volume.max_size_mib << 20
         )
@@ -220,8 +226,9 @@ async def open_node(
         )
         node = _assemble(runtime, registries, host.jailer, api_port if joins else None)
         stack.push_async_callback(node.sandboxes.close)
-        if node.cluster:
+        if node.cluster and node.drainer:
             stack.push_async_callback(node.cluster.close)
+            stack.push_async_callback(node.drainer.close)
             try:
                 await node.sandboxes.admission.measure()
                 await cancel_on(stop, node.cluster.join())

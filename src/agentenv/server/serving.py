@@ -1,13 +1,16 @@
 """Serves a node over HTTP until it is told to stop."""
 
 import asyncio
+import contextlib
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 from urllib.parse import urlsplit
 
+from agentenv.background import Tasks
+from agentenv.cluster.agent import ClusterAgent
 from agentenv.cluster.nodes import NodeState
 from agentenv.config import Settings
 from agentenv.errors import HostError
@@ -21,6 +24,8 @@ from agentenv.server.http import tls
 from agentenv.server.http.connection import BACKLOG, HttpServer
 from agentenv.server.node import Node
 from agentenv.tasks import logging_failure
+
+_REPORT_SECONDS = 5
 
 
 def bind(settings: Settings) -> socket.socket:
@@ -81,8 +86,10 @@ def sdk_environment(settings: Settings, url: str, credentials: Credentials) -> d
     return {**variables, "E2B_API_KEY": credentials.api_key}
 
 
-async def _report(node: Node) -> dict[str, Any]:
-    return dict(await describe_node(node))
+async def _report(node: Node, agent: ClusterAgent) -> None:
+    settings = node.settings
+    authority = tls.authority_path(settings).read_text() if settings.tls.local_ca else None
+    agent.report(authority, await describe_node(node))
 
 
 async def serve(
@@ -97,10 +104,13 @@ async def serve(
     keys = Keys(agent.database if agent else catalog)
     authenticator = Authenticator(credentials, keys, lambda: catalog.run(records.ids))
     server = HttpServer.of(App(node, authenticator, front.domain), front.certificate, front.key)
-    async with server.running(front.listener):
+    tasks = Tasks()
+    async with server.running(front.listener), contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(tasks.cancel)
         if agent:
-            authority = tls.authority_path(settings).read_text() if settings.tls.local_ca else None
-            await agent.serve(authority, lambda: _report(node))
+            await _report(node, agent)
+            await agent.serve()
+            tasks.every(_REPORT_SECONDS, lambda: _report(node, agent), "reporting to the cluster")
         announce(sdk_environment(settings, front.url, credentials))
         await stop.wait()
         if agent:

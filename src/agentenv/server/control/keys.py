@@ -10,7 +10,7 @@ from pydantic import Field
 from sqlalchemy import Connection, Delete, Row, Update, bindparam, delete, insert, select, update
 from typing_extensions import TypedDict
 
-from agentenv.cluster import catalog, ownership
+from agentenv.cluster import assignments, catalog
 from agentenv.errors import Conflict, NotFound
 from agentenv.server.control.dependencies import OPERATOR_ONLY
 from agentenv.server.control.serialization import rfc3339
@@ -77,7 +77,7 @@ class Keys:
         if isinstance(self._database, Database):
             usage = owners.usage(db, row.name)
         else:
-            usage = ownership.usage(db, row.name) | catalog.usage(db, row.name)
+            usage = assignments.usage(db, row.name) | catalog.usage(db, row.name)
         return {
             "id": row.digest[:12],
             "name": row.name,

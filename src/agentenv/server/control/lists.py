@@ -1,6 +1,6 @@
 """The lists. A node has them from its own catalog, and a gateway from the cluster's."""
 
-from typing import Annotated, Any, Literal, Protocol
+from typing import Annotated, Literal
 from urllib.parse import parse_qsl, unquote
 
 from fastapi import APIRouter, Depends, Query, Request, Response
@@ -23,9 +23,9 @@ from agentenv.server.control.serialization import (
 )
 from agentenv.server.control.snapshots import ListedSnapshot, describe_snapshot
 from agentenv.server.control.templates import ListedTemplate, describe_template
-from agentenv.storage.catalog.shared import SharedDatabase
 from agentenv.storage.catalog.database import Database
 from agentenv.storage.catalog.paging import Page, PageRequest
+from agentenv.storage.catalog.shared import SharedDatabase
 from agentenv.storage.snapshots import names
 from agentenv.storage.snapshots.names import NamedSnapshot
 from agentenv.templates.records import page_of_templates
@@ -95,9 +95,7 @@ async def search(
     order: Literal["asc", "desc"] = "desc",
     limit: Limit = 100,
     cursor: Cursor = None,
-    id_prefix: router = APIRouter()
-
-Prefix = "",
+    id_prefix: Prefix = "",
 ) -> list[ListedSandbox]:
     """List a page of the sandboxes that pass every filter, running or paused."""
     since = microseconds_of(started_after) if started_after else None
@@ -109,16 +107,20 @@ Prefix = "",
 
 
 @router.get("/sandboxes")
-async def list_running(lists: ListSource, response: Response, metadata: str = "") -> list[ListedSandbox]:
+async def list_running(
+    lists: ListSource, response: Response, metadata: str = ""
+) -> list[ListedSandbox]:
     """List all running sandboxes."""
     return await search(lists, response, [State.RUNNING], metadata, limit=EVERYTHING)
 
 
 @router.get("/endings")
 async def list_endings(
-    lists: ListSource, response: Response, prefix: router = APIRouter()
-
-Prefix = "", limit: Limit = 100, cursor: Cursor = None
+    lists: ListSource,
+    response: Response,
+    prefix: Prefix = "",
+    limit: Limit = 100,
+    cursor: Cursor = None,
 ) -> list[EndingInfo]:
     """List a page of the sandboxes that have ended, with the reasons."""
     page = await lists.endings(prefix, PageRequest(limit, cursor))

@@ -193,13 +193,13 @@ async def find_node(node: ThisNode, node_id: str) -> NodeInfo:
 async def drain(node: ThisNode, node_id: str, body: DrainRequest | None = None) -> DrainResult:
     """Move a node's sandboxes to the rest of its cluster, and place no more on it."""
     _require_this_node(node, node_id)
-    if not node.cluster:
+    if not (node.cluster and node.drainer):
         raise InvalidRequest("this node is in no cluster; stopping it pauses its sandboxes")
     await node.cluster.set_state(NodeState.DRAINING)
-    moved, stuck = await node.cluster.migrator.drain((body or DrainRequest()).grace_seconds)
+    report = await node.drainer.drain((body or DrainRequest()).grace_seconds)
     return {
-        "moved": [{"sandboxID": key, "nodeID": to[:12]} for key, to in moved.items()],
-        "stuck": [{"sandboxID": key, "message": why} for key, why in stuck.items()],
+        "moved": [{"sandboxID": key, "nodeID": to[:12]} for key, to in report.moved.items()],
+        "stuck": [{"sandboxID": key, "message": why} for key, why in report.stuck.items()],
     }
 
 

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Response
 from typing_extensions import TypedDict
 
 from agentenv.errors import InvalidRequest
-from agentenv.runtime.repository_ownership import SANDBOX_JSON
+from agentenv.runtime.records import SANDBOX_JSON
 from agentenv.server.control.dependencies import OPERATOR_ONLY, ThisNode
 from agentenv.server.control.serialization import (
     Cursor,

@@ -31,13 +31,16 @@ class SandboxIdentity(TypedDict):
     envdVersion: str
 
 
-class SandboxHandle(SandboxIdentity):
+class _Tokens(TypedDict, total=False):
+    envdAccessToken: str
+    trafficAccessToken: str
+
+
+class SandboxHandle(SandboxIdentity, _Tokens):
     """What a client needs to use a sandbox. Each token is there only if it is asked for."""
 
     # Without a domain, the SDKs would make URLs under E2B's own.
     domain: str
-    envdAccessToken: NotRequired[str]
-    trafficAccessToken: NotRequired[str]
 
 
 class MountedVolume(TypedDict):
@@ -47,7 +50,11 @@ class MountedVolume(TypedDict):
     path: str
 
 
-class ListedSandbox(SandboxIdentity):
+class _Owner(TypedDict, total=False):
+    key: str
+
+
+class ListedSandbox(SandboxIdentity, _Owner):
     """A sandbox in a list. `key` names its owner, unless that is the operator."""
 
     state: State
@@ -57,7 +64,6 @@ class ListedSandbox(SandboxIdentity):
     memoryMB: int
     diskSizeMB: int
     metadata: dict[str, str]
-    key: NotRequired[str]
     pausedRetentionSeconds: int | None
     expiresAt: str | None
     hibernateAfterSeconds: float | None
@@ -118,19 +124,21 @@ def _identity(sandbox: Sandbox) -> SandboxIdentity:
 
 
 def _handle(sandbox: Sandbox, access: Access) -> SandboxHandle:
-    handle: SandboxHandle = {**_identity(sandbox), "domain": access.domain}
+    tokens: _Tokens = {}
     if sandbox.spec.options.is_secure:
-        handle["envdAccessToken"] = access.credentials.access_token(sandbox.id)
+        tokens["envdAccessToken"] = access.credentials.access_token(sandbox.id)
     if not sandbox.spec.options.ingress.is_public:
-        handle["trafficAccessToken"] = access.credentials.traffic_token(sandbox.id)
-    return handle
+        tokens["trafficAccessToken"] = access.credentials.traffic_token(sandbox.id)
+    return {**_identity(sandbox), **tokens, "domain": access.domain}
 
 
 def describe_sandbox(sandbox: Sandbox) -> ListedSandbox:
     """Describe a sandbox for a list."""
     spec, options = sandbox.spec, sandbox.spec.options
-    listed: ListedSandbox = {
+    owner: _Owner = {"key": spec.owner} if spec.owner else {}
+    return {
         **_identity(sandbox),
+        **owner,
         "state": sandbox.state,
         "startedAt": rfc3339(sandbox.started_at),
         "endAt": rfc3339(sandbox.ends_at),
@@ -145,9 +153,6 @@ def describe_sandbox(sandbox: Sandbox) -> ListedSandbox:
         "hibernatedSeconds": round(sandbox.awake().hibernated_for / 10**6, 3),
         "volumeMounts": [{"name": mount.name, "path": mount.path} for mount in options.mounts],
     }
-    if spec.owner:
-        listed["key"] = spec.owner
-    return listed
 
 
 def _info(sandbox: Sandbox, access: Access) -> SandboxInfo:

@@ -3,7 +3,6 @@
 A reference may hold slashes, so the routes that end in one come last.
 """
 
-from typing import NotRequired
 
 from fastapi import APIRouter, Response
 from sqlalchemy import Connection
@@ -57,7 +56,11 @@ class ListedBuild(_BuildBasics):
     tags: list[str]
 
 
-class ListedTemplate(_FinishedBuild):
+class _WithDefaultBuild(TypedDict, total=False):
+    defaultBuild: DefaultBuild
+
+
+class ListedTemplate(_FinishedBuild, _WithDefaultBuild):
     """A template in a list."""
 
     templateID: str
@@ -70,7 +73,6 @@ class ListedTemplate(_FinishedBuild):
     buildCount: int
     buildStatus: Status
     isDefault: bool
-    defaultBuild: NotRequired[DefaultBuild]
 
 
 class TemplateInfo(ListedTemplate):
@@ -113,8 +115,12 @@ def describe_template(summary: Summary) -> ListedTemplate:
         "createdAt": rfc3339(named.created_at),
         "updatedAt": rfc3339(named.created_at),
     }
-    listed: ListedTemplate = {
+    default: _WithDefaultBuild = {}
+    if named.tag == names.DEFAULT_TAG:
+        default["defaultBuild"] = {**build, "status": Status.READY}
+    return {
         **build,
+        **default,
         "templateID": row.id,
         "names": [row.name] if row.name else [],
         "aliases": [row.name] if row.name else [],
@@ -127,9 +133,6 @@ def describe_template(summary: Summary) -> ListedTemplate:
         "buildStatus": Status.READY,
         "isDefault": row.name == names.BASE,
     }
-    if named.tag == names.DEFAULT_TAG:
-        listed["defaultBuild"] = {**build, "status": Status.READY}
-    return listed
 
 
 def _describe_build(build: Build, tags: list[names.NamedSnapshot]) -> ListedBuild:
@@ -147,7 +150,7 @@ def _describe_build(build: Build, tags: list[names.NamedSnapshot]) -> ListedBuil
 def _read_tags(db: Connection, reference: str) -> list[TagInfo]:
     """List tags, also those of unfinished builds, which is how Harbor finds a build under way."""
     template_id = names.template(db, reference).id
-    found = {}
+    found: dict[str, tuple[str, int]] = {}
     for build in records.builds_of(db, template_id, [Status.WAITING, Status.BUILDING]):
         found |= dict.fromkeys(build.wanted.tags, (build.id, build.created_at))
     for named in names.tags_of(db, template_id):

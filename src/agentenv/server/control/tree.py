@@ -75,7 +75,8 @@ async def _tree_around(node: Node, subject: str) -> list[Branch]:
         return await run(tree.around, head, subject)
     # A sandbox's snapshots outlast it, and even the record of its end.
     found = await run(tree.around, None, subject)
-    if found or await run(endings.find, subject):
+    ended = await run(endings.find, subject)
+    if found or ended:
         return found
     try:
         named = await node.runtime.repository_sync.names.resolve(subject)

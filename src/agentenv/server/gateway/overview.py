@@ -9,7 +9,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from sqlalchemy import Connection
 
 from agentenv import metrics
-from agentenv.cluster import catalog, nodes, ownership, placement
+from agentenv.cluster import assignments, catalog, nodes, scheduler
 from agentenv.cluster.client import NodeClient
 from agentenv.cluster.nodes import NodeRecord
 from agentenv.errors import NodeError, NotFound
@@ -45,7 +45,7 @@ class Cluster(Lists):
 
     async def sandboxes(self, wanted: SandboxFilter, request: PageRequest) -> Page[Sandbox]:
         """Read a page of all nodes' sandboxes."""
-        return await self.database.run(ownership.search, wanted, request)
+        return await self.database.run(assignments.search, wanted, request)
 
     async def snapshots(
         self, sandbox_id: str | None, name: str | None, request: PageRequest
@@ -59,7 +59,7 @@ class Cluster(Lists):
         items = [describe_template(SUMMARY.validate_python(summary)) for summary in page.items]
         if not page.cursor:
             with logging_failure("asking a node for its base template"):
-                node = await self.database.run(placement.any_node)
+                node = await self.database.run(scheduler.any_node)
                 path = f"/templates/{names.BASE}"
                 # The response model drops its `builds`.
                 items.append(await self.peers.call(node, "GET", path, self.peers.trust.key))
@@ -84,7 +84,7 @@ def _find_snapshot(db: Connection, reference: str) -> NamedSnapshot:
 def _tree_around(db: Connection, subject: str) -> list[Branch]:
     if not subject:
         return catalog.tree(db, None)
-    row = ownership.find(db, subject)
+    row = assignments.find(db, subject)
     found = catalog.tree(db, [row and row.ancestor], subject)
     if row or found or endings.find(db, subject):
         return found
@@ -97,14 +97,14 @@ def _locate_prunable(db: Connection, body: PruneRequest) -> list[tuple[NamedSnap
     found = []
     for named in tree.prunable(catalog.tree(db, [top.snapshot_id]), top, kept):
         entry = catalog.find(db, named.template_id + named.suffix)
-        found.append((named, nodes.find(db, entry and entry.node_id) or placement.any_node(db)))
+        found.append((named, nodes.find(db, entry and entry.node_id) or scheduler.any_node(db)))
     return found
 
 
 def _group_by_node(db: Connection, sandbox_ids: list[str]) -> list[tuple[NodeRecord, list[str]]]:
     found = collections.defaultdict(list)
     for sandbox_id in sandbox_ids:
-        if row := ownership.find(db, sandbox_id):
+        if row := assignments.find(db, sandbox_id):
             found[row.node_id].append(row.id)
     groups = [(nodes.find(db, node_id), ids) for node_id, ids in found.items()]
     return [(node, ids) for node, ids in groups if node]

@@ -10,9 +10,9 @@ from typing import Any
 from sqlalchemy import Connection, Row, select
 from starlette.datastructures import QueryParams
 
-from agentenv.cluster import catalog, nodes, ownership, placement
+from agentenv.cluster import assignments, catalog, nodes, scheduler
 from agentenv.cluster.nodes import NodeRecord, NodeState
-from agentenv.cluster.placement import Requirements
+from agentenv.cluster.scheduler import Requirements
 from agentenv.errors import InvalidRequest, NoNode, NotFound
 from agentenv.runtime import endings, records
 from agentenv.runtime.endings import EndedSandbox
@@ -60,7 +60,7 @@ class RoutedRequest:
 
 def _anywhere(db: Connection, request: RoutedRequest, *preferred: str | None) -> Destination:
     found = next(filter(None, (nodes.find(db, node_id) for node_id in preferred)), None)
-    return Destination(found or placement.any_node(db, request.avoided))
+    return Destination(found or scheduler.any_node(db, request.avoided))
 
 
 def _awaiting_publication(
@@ -86,7 +86,7 @@ def _volume_home(db: Connection, subject: str) -> NodeRecord | None:
 def _for_resume(
     db: Connection, row: Row[Any], holder: NodeRecord | None, request: RoutedRequest
 ) -> Destination:
-    has_volumes = ownership.sandbox_of(row).spec.options.mounts
+    has_volumes = assignments.sandbox_of(row).spec.options.mounts
     home = _volume_home(db, f"volumes {row.owner}") if has_volumes else None
     if home:
         return Destination(home)
@@ -102,7 +102,7 @@ def _for_resume(
         and holder.id not in needs.but
     ):
         return Destination(holder)
-    destination = Destination(placement.choose(db, needs))
+    destination = Destination(scheduler.choose(db, needs))
     if holder and holder.id != destination.node.id and not row.is_published:
         destination.must_publish.append((holder, f"/sandboxes/{row.id}"))
     return destination
@@ -111,7 +111,7 @@ def _for_resume(
 def for_sandbox(
     db: Connection, sandbox_id: str, request: RoutedRequest, *, resumes: bool
 ) -> Destination | EndedSandbox:
-    row = ownership.find(db, sandbox_id)
+    row = assignments.find(db, sandbox_id)
     if not row:
         ended = endings.find(db, sandbox_id)
         if not ended:
@@ -133,17 +133,17 @@ def for_sandbox(
 def for_traffic(
     db: Connection, sandbox_id: str, request: RoutedRequest
 ) -> Destination | EndedSandbox:
-    row = ownership.find(db, sandbox_id)
+    row = assignments.find(db, sandbox_id)
     holder = nodes.find(db, row.node_id) if row and row.state == records.State.RUNNING else None
     if holder:
         return Destination(holder)
-    wakes = bool(row and ownership.sandbox_of(row).spec.options.wake_seconds)
+    wakes = bool(row and assignments.sandbox_of(row).spec.options.wake_seconds)
     return for_sandbox(db, sandbox_id, request, resumes=wakes and request.path != "/health")
 
 
 def _for_create(db: Connection, request: RoutedRequest) -> Destination:
     key = request.idempotency_key
-    earlier = ownership.with_key(db, owners.scoped(key)) if key else None
+    earlier = assignments.with_key(db, owners.scoped(key)) if key else None
     holder = nodes.find(db, earlier.node_id) if earlier else None
     if holder:
         return Destination(holder)
@@ -164,7 +164,7 @@ def _for_create(db: Connection, request: RoutedRequest) -> Destination:
         needs = Requirements(
             None if is_base else owners.scoped(reference[:600]), but=request.avoided
         )
-    return _awaiting_publication(db, Destination(placement.choose(db, needs)), entry)
+    return _awaiting_publication(db, Destination(scheduler.choose(db, needs)), entry)
 
 
 def _builds_key(reference: str) -> str:
@@ -180,7 +180,7 @@ def _for_build(db: Connection, request: RoutedRequest) -> Destination:
     home = nodes.find(db, home_id)
     if home and home.state is NodeState.READY:
         return Destination(home)
-    chosen = placement.choose(db, Requirements(subject, but=request.avoided))
+    chosen = scheduler.choose(db, Requirements(subject, but=request.avoided))
     return _anywhere(db, request, nodes.set_home(db, subject, chosen.id, instead_of=home_id))
 
 
@@ -235,8 +235,8 @@ def for_control(db: Connection, request: RoutedRequest) -> Destination | EndedSa
     if path == "/volumes":
         subject = f"volumes {owners.current.get()}"
         if method == "POST" and not nodes.home_of(db, subject):
-            nodes.set_home(db, subject, placement.choose(db, Requirements(but=request.avoided)).id)
-        return Destination(_volume_home(db, subject) or placement.any_node(db, request.avoided))
+            nodes.set_home(db, subject, scheduler.choose(db, Requirements(but=request.avoided)).id)
+        return Destination(_volume_home(db, subject) or scheduler.any_node(db, request.avoided))
     if found := _VOLUME.fullmatch(path):
         home = _volume_home(db, f"volume {found[1]}")
         return Destination(home) if home else _anywhere(db, request)

@@ -5,7 +5,7 @@ import contextlib
 from collections.abc import Callable
 
 from agentenv.background import Tasks
-from agentenv.cluster import nodes, ownership
+from agentenv.cluster import assignments, nodes
 from agentenv.cluster.agent import require_same_repository
 from agentenv.cluster.auth import ClusterAuth
 from agentenv.cluster.client import NodeClient
@@ -53,7 +53,7 @@ async def serve(
         await cancel_on(stop, require_same_repository(database, repository))
         credentials = await Credentials.of_cluster(settings, database)
         authenticator = Authenticator(
-            credentials, Keys(database), lambda: database.run(ownership.ids)
+            credentials, Keys(database), lambda: database.run(assignments.ids)
         )
         gateway = Gateway(settings.public_url or "", front.domain)
         app = App(Cluster(database, peers), authenticator, gateway)

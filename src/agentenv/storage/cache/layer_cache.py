@@ -21,6 +21,9 @@ from agentenv.tasks import gather_all
 _WRITERS = 4
 _HIGH_WATER = 0.9
 
+# Returns the reader of a layer, given the place where it is kept.
+SourceFactory = Callable[[Packed | Row[Any]], Source]
+
 
 def _places(db: Connection, layer_ids: Iterable[str]) -> dict[str, Packed | Row[Any]]:
     """Return where each layer can be fetched, if anywhere: an object, or a `remote_layers` row."""
@@ -46,7 +49,7 @@ class LayerCache:
         self.pressure = asyncio.Event()
         self.swept: asyncio.Future[bool] = asyncio.Future()
         self.is_open = self.disk_is_full = False
-        self.source_for: Callable[[Packed | Row[Any]], Source]
+        self._source_for: SourceFactory
         self._database = database
         self._layers = layers
         self._sizes: dict[str, int] = {}
@@ -68,11 +71,12 @@ class LayerCache:
     def _lock(self, layer_id: str) -> asyncio.Lock:
         return self._locks.setdefault(layer_id, asyncio.Lock())
 
-    async def open(self, *, after_a_stop: bool) -> None:
+    async def open(self, source_for: SourceFactory, *, after_a_stop: bool) -> None:
         """Find the copies on disk. `after_a_stop` of blockd, unsynced chunks are not trusted."""
+        self._source_for = source_for
         ids = [each for each in self._layers.ids() if self._layers.path(each).exists()]
         for layer_id, place in (await self._database.run(_places, ids)).items():
-            copy = self._add(layer_id, self.source_for(place))
+            copy = self._add(layer_id, source_for(place))
             copy.is_dirty = True
             if not copy.count:  # A crash came as it was being made.
                 await self._remove(layer_id)
@@ -127,7 +131,7 @@ class LayerCache:
                 places = await self._database.run(_places, [layer_id])
                 if not places:
                     raise StorageError(f"layer {layer_id} is not here, and was never published")
-                source = self.source_for(places[layer_id])
+                source = self._source_for(places[layer_id])
                 path = self._layers.path(layer_id)
                 if not path.exists():
                     await CachedLayer.make_empty(path, source)

@@ -91,7 +91,8 @@ class Traces:
         self._database = database
         self._cache = cache
         self._views = views
-        self.on_recorded: Callable[[str, bytes], Awaitable[None]]
+        # Each new trace with its snapshot's ID, for whoever publishes them.
+        self.recorded: asyncio.Queue[tuple[str, bytes]] = asyncio.Queue()
         self._under_way: set[str] = set()
         self._tasks = Tasks()
         self._warming = asyncio.Semaphore(max(1, CPUS // 4))
@@ -189,4 +190,4 @@ class Traces:
             await self._database.run(
                 lambda db: db.execute(change.values(trace=trace, has_own_trace=True))
             )
-            await self.on_recorded(snapshot_id, trace)
+            self.recorded.put_nowait((snapshot_id, trace))

@@ -65,7 +65,6 @@ class Blockd:
 
     # The keeper, whose child does the work. If this ends, all devices have gone.
     process: Process
-    can_overlay = True
 
     def __init__(self, directory: Path, settings: BlockdSettings) -> None:
         self._uses_ublk = settings.transport == "ublk"

@@ -17,7 +17,7 @@ from agentenv.errors import AenvError, NotFound, StorageError
 from agentenv.host.processes import Process
 from agentenv.storage.cache.eviction import Evictor
 from agentenv.storage.cache.fetching import Fetcher
-from agentenv.storage.cache.layer_cache import LayerCache
+from agentenv.storage.cache.layer_cache import LayerCache, SourceFactory
 from agentenv.storage.cache.traces import Traces
 from agentenv.storage.catalog.database import Database
 from agentenv.storage.layers.extents import data_size
@@ -137,6 +137,8 @@ class PendingSnapshot:
 
 @dataclass(frozen=True)
 class SnapshotStatus:
+    """How safe a snapshot is, and how much it stores."""
+
     durability: Durability
     # What its layers hold beyond its template's. It may share them with other snapshots.
     stored_bytes: int
@@ -144,6 +146,8 @@ class SnapshotStatus:
 
 
 class SnapshotStore:
+    """A node's snapshots: their catalog, their layers, and the background work on both."""
+
     def __init__(self, database: Database, layers: LayerStore, settings: SnapshotSettings) -> None:
         self.database = database
         self.layers = layers
@@ -162,10 +166,10 @@ class SnapshotStore:
         self._to_compact: asyncio.Queue[str] = asyncio.Queue()
         self._tasks = Tasks()
 
-    async def open(self, *, after_a_stop: bool) -> None:
-        """The first step. Guests that an earlier server left running may be waiting for it."""
-        await self.cache.open(after_a_stop=after_a_stop)
-        self._fetching.start(self._evictor.run(), "eviction")
+    async def open(self, source_for: SourceFactory, *, after_a_stop: bool) -> None:
+        """Begin to fetch layers. Guests that an earlier server left running may be waiting."""
+        await self.cache.open(source_for, after_a_stop=after_a_stop)
+        self._fetching.supervise(self._evictor.run, "evicting cached layers")
         await self.fetcher.start(self.layers.blockd.fetcher_socket)
 
     async def adopt_frozen(self, vms: Mapping[str, StoppedVm]) -> set[str]:
@@ -184,24 +188,25 @@ class SnapshotStore:
         return adopted
 
     async def start(self, uppers: Set[str]) -> None:
-        """The last step. Deletes files that are neither layers nor running sandboxes' `uppers`."""
+        """Delete files that are neither layers nor guests' `uppers`, and start background work."""
         known = await self.database.run(records.layer_ids)
         await self.layers.remove(self.layers.ids() - known - uppers)
         self._evictor.knows_all_views = True
         for layer_id in self.writeback.pending:
             self.writeback.begin(layer_id)
-        self._tasks.start(self._collect_forever(), "collection")
-        self._tasks.start(self._compact_forever(), "compaction")
+        self._tasks.supervise(self._collect_forever, "deleting unused snapshots")
+        self._tasks.supervise(self._compact_forever, "compacting snapshots")
         self.schedule_collection()
 
     async def shut_down(self) -> None:
-        """Returns once every snapshot is durable, or raises."""
+        """Make every snapshot durable, or raise."""
         await self._tasks.cancel()
         await self._collect()
         await self.writeback.wait(self.writeback.pending)
         await self._collect()
 
     async def close(self) -> None:
+        """Stop all background work."""
         await self._tasks.cancel()
         await self.writeback.close()
         await self.traces.close()
@@ -211,19 +216,21 @@ class SnapshotStore:
         await self._evictor.sync()
 
     async def manifest(self, snapshot_id: str) -> Manifest:
+        """Return a snapshot's manifest, or raise SnapshotLost if a layer of it is gone."""
         return await self.database.run(records.intact_manifest_of, snapshot_id)
 
     async def device_state(self, snapshot_id: str) -> bytes:
+        """Return the state of a snapshot's virtual devices."""
         return await self.database.run(records.device_state_of, snapshot_id)
 
     def frozen_processes(self) -> list[Process]:
-        """Stopped VMMs, whose memory is free once they have been drained."""
+        """List the stopped VMMs whose memory has yet to be written to layers."""
         return self.writeback.processes
 
     async def add_disk(
         self, files: Mapping[Role, Layer], size: MachineSize, defaults: GuestDefaults
     ) -> SnapshotRef:
-        """A snapshot to be booted, made of layers that are new to the catalog."""
+        """Add a snapshot without memory, made of layers that are new to the catalog."""
         stacks = {Role.MEMORY: Stack(size=size.memory_bytes)}
         for role, layer in files.items():
             await self.layers.sync(layer.id)
@@ -268,8 +275,11 @@ class SnapshotStore:
     async def disk_of(
         self, source_id: str, size: MachineSize, change: ManifestChange
     ) -> SnapshotRef:
-        """One that is about to be booted, by today's kernel, and so has today's modules. Its memory
-        begins as `base`'s, as after a warm reset, so that only the difference is stored."""
+        """Add a snapshot that has its source's disk, and is about to be booted by today's kernel.
+
+        It gets today's modules. Its memory begins as that of `base`, as after a warm reset, so that
+        only the difference is stored.
+        """
         base = (await self.base_manifest()).stacks
         memory = base[Role.MEMORY].model_copy(update={"size": size.memory_bytes})
 
@@ -282,6 +292,7 @@ class SnapshotStore:
         return await self.derive(source_id, prepare)
 
     async def base_manifest(self) -> Manifest:
+        """Return the manifest of the template `base`."""
         return await self.database.run(
             lambda db: records.manifest_of(db, names.resolve(db, names.BASE).snapshot_id)
         )
@@ -289,7 +300,7 @@ class SnapshotStore:
     async def add_disk_layer(
         self, source_id: str | None, layer_id: str, record: Record
     ) -> SnapshotRef:
-        """Puts a finished file on top of a disk, or begins a disk with it."""
+        """Add a snapshot that has a finished file on top of its source's disk, if it has one."""
         index = await asyncio.to_thread(self.layers.index, layer_id)
         source = await (self.manifest(source_id) if source_id else self.base_manifest())
         lower = source.stacks[Role.DISK] if source_id else Stack(size=0)
@@ -301,25 +312,27 @@ class SnapshotStore:
             records.add_snapshot(db, manifest.without_memory(), b"")
             record(db, snapshot_id)
 
-        hold = await self._add(add)
+        ref = await self._add(add)
         self.writeback.expect(layer_id, None)
         self.writeback.begin(layer_id)
-        return hold
+        return ref
 
     async def _add(self, add: Callable[[Connection, str], None]) -> SnapshotRef:
-        hold = self.refs.take(str(uuid.uuid4()))
+        ref = self.refs.take(str(uuid.uuid4()))
         try:
-            await self.database.run(add, hold.id)
+            await self.database.run(add, ref.id)
         except BaseException:
-            hold.release()
+            ref.release()
             raise
-        return hold
+        return ref
 
     def prepare(self, state: CapturedState) -> PendingSnapshot:
         """Begin a snapshot of a stopped guest."""
         return PendingSnapshot(self, state)
 
     async def status(self, snapshot_id: str) -> SnapshotStatus:
+        """Return a snapshot's durability and size."""
+
         def read(db: Connection) -> tuple[Manifest, dict[str, tuple[LayerState, int]]]:
             return records.manifest_of(db, snapshot_id), records.layers_of(db, snapshot_id)
 
@@ -335,6 +348,7 @@ class SnapshotStore:
         return SnapshotStatus(durability, sum(layers[layer][1] for layer in own), depth)
 
     async def wait_until_durable(self, snapshot_id: str) -> None:
+        """Wait until a snapshot would survive a loss of power, or raise."""
         with self.refs.take(snapshot_id):
             await self.writeback.wait((await self.manifest(snapshot_id)).layers)
             await self.manifest(snapshot_id)  # Raises if it was lost meanwhile.
@@ -354,7 +368,7 @@ class SnapshotStore:
         return not frozen_layers.isdisjoint(manifest.layers)
 
     async def wait_for_writeback(self, manifest: Manifest) -> None:
-        """Unlike `wait_until_durable`, it does not keep the snapshot from being deleted."""
+        """Wait until a snapshot's layers are written, without keeping it from being deleted."""
         await self.writeback.wait(manifest.layers)
 
     def schedule_compaction(self, snapshot_id: str) -> None:
@@ -362,6 +376,7 @@ class SnapshotStore:
         self._to_compact.put_nowait(snapshot_id)
 
     def schedule_collection(self) -> None:
+        """Have the snapshots that nothing refers to deleted in the background."""
         self._may_have_garbage.set()
 
     async def _collect(self) -> None:

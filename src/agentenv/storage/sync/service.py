@@ -4,10 +4,10 @@ import asyncio
 import logging
 import random
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import Any
 
-from sqlalchemy import Row, exists, select
+from sqlalchemy import Connection, Row, exists, select
 
 from agentenv.background import RetryQueue, Tasks
 from agentenv.config import Durability, Settings
@@ -44,9 +44,11 @@ class RepositorySync:
     """A node's connection to its repository."""
 
     def __init__(
-        self, store: SnapshotStore, settings: Settings, registry: Callable[[Row[Any]], Source]
+        self,
+        store: SnapshotStore,
+        settings: Settings,
+        open_in_registry: Callable[[Row[Any]], Source],
     ) -> None:
-        """`registry` opens a layer that is in one."""
         self._store = store
         self._settings = settings
         self.repository = Repository.of(settings)
@@ -54,12 +56,14 @@ class RepositorySync:
         self.sources = Sources(store, self.repository)
         self.transfer = SnapshotTransfer(store, self.repository, self.member, self.sources)
         self.names = SharedNames(self.transfer)
-        self.chores: list[Callable[[], Awaitable[None]]] = [self.member.join, self.tidy]
+        self._open_in_registry = open_in_registry
         self._tasks = Tasks()
-        store.cache.source_for = lambda place: (
-            PackedSource(self.sources, place) if isinstance(place, Packed) else registry(place)
-        )
-        store.traces.on_recorded = self._publish_trace
+
+    def source_for(self, place: Packed | Row[Any]) -> Source:
+        """Return the reader of a layer that is in the repository, or in a registry."""
+        if isinstance(place, Packed):
+            return PackedSource(self.sources, place)
+        return self._open_in_registry(place)
 
     async def open(self) -> None:
         """Join the repository. If it is only unreachable, the node starts without it."""
@@ -85,8 +89,9 @@ class RepositorySync:
         ):
             self._tasks.supervise(queue.run, queue.name)
         self._tasks.every(jittered(_EXPIRY_SECONDS), self.names.expire, "expiring snapshots")
-        for chore in self.chores:
+        for chore in (self.member.join, self.tidy):
             self._tasks.every(jittered(TIDY_SECONDS), chore, "tidying the repository")
+        self._tasks.supervise(self._publish_traces, "publishing traces")
         if seconds := self._settings.snapshot.gc_interval_secs:
             self._tasks.every(jittered(seconds), self._collect_if_due, "collecting the repository")
 
@@ -140,7 +145,9 @@ class RepositorySync:
         query = query.order_by(layers.c.stored_bytes.desc()).limit(_OFFLOADED_AT_ONCE)
         return await self._store.database.run(lambda db: list(db.scalars(query)))
 
-    async def _publish_trace(self, snapshot_id: str, units: bytes) -> None:
-        query = select(exists().where(tags.c.snapshot_id == snapshot_id, tags.c.edition != ""))
-        if await self._store.database.run(lambda db: db.scalar(query)):
-            await self.repository.save(documents.TRACES + snapshot_id, Trace(units=units))
+    async def _publish_traces(self) -> None:
+        while True:
+            snapshot_id, units = await self._store.traces.recorded.get()
+            is_published = exists().where(tags.c.snapshot_id == snapshot_id, tags.c.edition != "")
+            if await self._store.database.run(Connection.scalar, select(is_published)):
+                await self.repository.save(documents.TRACES + snapshot_id, Trace(units=units))

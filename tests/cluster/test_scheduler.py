@@ -9,12 +9,12 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from harness.fleet import PLATFORM, add_nodes, made_up_sandbox
 
-from agentenv.cluster import nodes, ownership, placement, reaping
+from agentenv.cluster import assignments, nodes, reaping, scheduler
+from agentenv.cluster.assignments import SandboxStatus
 from agentenv.cluster.auth import ClusterAuth
 from agentenv.cluster.client import NodeClient
 from agentenv.cluster.nodes import NodeRecord, NodeState
-from agentenv.cluster.ownership import SandboxStatus
-from agentenv.cluster.placement import Requirements
+from agentenv.cluster.scheduler import Requirements
 from agentenv.errors import (
     ClusterUnreachable,
     IncompatibleSnapshot,
@@ -48,7 +48,7 @@ async def test_the_migrations_make_the_tables_that_the_schema_describes(database
 
 async def test_a_node_that_has_the_data_is_preferred_while_it_fits_and_has_room(database):
     async def choose(need, **options):
-        return (await database.run(placement.choose, need, **options)).id
+        return (await database.run(scheduler.choose, need, **options)).id
 
     async def report(node_id, **values):
         assert await database.run(nodes.renew, node_id, 60, values)
@@ -81,20 +81,20 @@ async def test_of_nodes_that_claim_a_sandbox_at_once_one_wins_and_a_lost_node_ne
 
     async def claim(node_id):
         with contextlib.suppress(OnAnotherNode):
-            await database.run(ownership.claim, node_id, running, {})
+            await database.run(assignments.claim, node_id, running, {})
             return node_id
 
     assert await claim(first)
-    assert await database.run(ownership.put, first, paused)
+    assert await database.run(assignments.put, first, paused)
     assert not any(await asyncio.gather(*map(claim, rivals)))
-    assert await database.run(ownership.put, first, replace(paused, is_published=True))
+    assert await database.run(assignments.put, first, replace(paused, is_published=True))
     (winner,) = filter(None, await asyncio.gather(*map(claim, rivals)))
-    assert not await database.run(ownership.put, first, replace(paused, is_published=True))
+    assert not await database.run(assignments.put, first, replace(paused, is_published=True))
 
     await database.run(reaping.give_up, winner)
     assert not await database.run(nodes.renew, winner, 60, {})
     with pytest.raises(ClusterUnreachable):
-        await database.attempt(lambda db: ownership.claim(db, winner, running, {}))
+        await database.attempt(lambda db: assignments.claim(db, winner, running, {}))
     with pytest.raises(NotRunning, match="node_lost"):
         await claim(first)
 
