@@ -61,7 +61,11 @@ def test_a_sandbox_is_free_again_if_its_taker_loses_the_repository(fake_cluster,
     first, second = fake_cluster.add_node(), fake_cluster.add_node()
     sandbox_id = first.create().sandbox_id
     count_and_publish(first, sandbox_id)
-    with failing(f"repository.write.sandboxes{suffix}", RepositoryUnreachable("injected")):
+    away = RepositoryUnreachable("injected")
+    with (
+        failing(f"repository.write.sandboxes{suffix}", away),
+        failing("repository.delete.sandboxes", away, times=None),
+    ):
         assert resume(second, sandbox_id) == 502
     eventually(lambda: resume(first, sandbox_id) == 201, 10)
     assert count_and_publish(first, sandbox_id) == 2

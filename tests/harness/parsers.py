@@ -227,7 +227,9 @@ class _Recorded(EnvdClient):
         self._reader = asyncio.StreamReader()
         self._reader.feed_data(said)
         self._reader.feed_eof()
-        self.skip_greeting()
+
+    async def wait_for_handshake(self):
+        return None
 
     @contextlib.asynccontextmanager
     async def connected(self, *_):

@@ -6,6 +6,7 @@ The model knows which version each sandbox's client last saw, and what state the
 
 import asyncio
 import contextlib
+import functools
 import itertools
 import logging
 import os
@@ -18,13 +19,12 @@ import uvloop
 from fakes import FakeHost
 from fakes.host import Crashed
 from harness.extension import Extension
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
     initialize,
     invariant,
-    precondition,
     rule,
     run_state_machine_as_test,
 )
@@ -35,7 +35,7 @@ from agentenv.errors import AenvError, HostError, NotRunning, StorageFull, VmmEr
 from agentenv.runtime import records
 from agentenv.runtime.endings import Fault
 from agentenv.runtime.guest import files
-from agentenv.runtime.instance import RUNNING, InstanceState
+from agentenv.runtime.instance import HIBERNATED, RUNNING, InstanceState
 from agentenv.runtime.network.policy import Policy
 from agentenv.runtime.records import Mount, SandboxOptions, SandboxSpec
 from agentenv.storage.catalog.schema import templates
@@ -107,6 +107,20 @@ async def until(condition):
     async with asyncio.timeout(_BACKGROUND_SECONDS):
         while not await condition():  # noqa: ASYNC110
             await asyncio.sleep(0.002)
+
+
+def only_if(condition):
+    """Skip a rule. Hypothesis's own preconditions must not depend on timing, as the model does."""
+
+    def decorate(method):
+        @functools.wraps(method)
+        def run(self, *args, **kwargs):
+            if condition(self):
+                method(self, *args, **kwargs)
+
+        return run
+
+    return decorate
 
 
 class Unexpected(logging.Handler):
@@ -185,9 +199,8 @@ class Sandboxes(RuleBasedStateMachine):
         """Wait for the work that operations have left to the background."""
 
         async def is_quiet():
-            live = filter(None, map(self.service.find_instance, self.model))
-            is_restoring = any(each.state is InstanceState.RESTORING for each in live)
-            return not is_restoring and not len(self.node.runtime.cleanup)
+            states = {each.state for each in self.service.instances.by_id.values()}
+            return states <= {RUNNING, HIBERNATED} and not len(self.node.runtime.cleanup)
 
         await until(is_quiet)
 
@@ -298,8 +311,8 @@ class Sandboxes(RuleBasedStateMachine):
 
     # Operations.
 
-    @precondition(lambda self: len(self.model) < 4)
     @rule(has_volume=st.booleans(), failure=failures)
+    @only_if(lambda self: len(self.model) < 4)
     def create(self, has_volume, failure):
         base = self.run(self.store.base_manifest())
         mounts = (Mount(volume_id=self.volume.id, name="volume", path="/data"),) * has_volume
@@ -312,16 +325,16 @@ class Sandboxes(RuleBasedStateMachine):
         if is_made:
             self.run(self.write(outcome.id))
 
-    @precondition(has_live)
     @rule(choice=choices)
+    @only_if(has_live)
     def work(self, choice):
         sandbox_id = self.pick(choice, live=True)
         self.run(self.guest_of(sandbox_id))
         assert self.run(self.matches(sandbox_id, self.model[sandbox_id]))
         self.run(self.write(sandbox_id))
 
-    @precondition(has_live)
     @rule(choice=choices, memory=st.booleans(), failure=failures)
+    @only_if(has_live)
     def pause(self, choice, memory, failure):
         sandbox_id = self.pick(choice, live=True)
         after = replace(self.model[sandbox_id], is_paused=True)
@@ -330,8 +343,8 @@ class Sandboxes(RuleBasedStateMachine):
             sandbox_id, lambda: self.service.pause(sandbox_id, memory=memory), failure, after
         )
 
-    @precondition(lambda self: self.model)
     @rule(choice=choices, memory=st.sampled_from([True, True, False]), failure=failures)
+    @only_if(lambda self: self.model)
     def connect(self, choice, memory, failure):
         paused = [key for key, each in self.model.items() if each.is_paused]
         sandbox_id = paused[choice % len(paused)] if paused else self.pick(choice)
@@ -344,8 +357,8 @@ class Sandboxes(RuleBasedStateMachine):
             after,
         )
 
-    @precondition(lambda self: self.model)
     @rule(choice=choices, failure=failures)
+    @only_if(lambda self: self.model)
     def snapshot(self, choice, failure):
         sandbox_id = self.pick(choice)
         state = self.model[sandbox_id]
@@ -362,8 +375,8 @@ class Sandboxes(RuleBasedStateMachine):
         elif outcome is not Crashed:
             assert self.run(self.store.database.run(_count_names)) == before
 
-    @precondition(lambda self: self.has_live() and len(self.model) < 4)
     @rule(choice=choices, count=st.integers(1, 2), failure=failures)
+    @only_if(lambda self: self.has_live() and len(self.model) < 4)
     def fork(self, choice, count, failure):
         parent_id = self.pick(choice, live=True)
         state = self.model[parent_id]
@@ -375,8 +388,8 @@ class Sandboxes(RuleBasedStateMachine):
         assert len(started) == count or self.was_injected, outcome
         self.note_new(outcome, started, state)
 
-    @precondition(lambda self: self.model and self.snapshots)
     @rule(choice=choices, which=choices, failure=failures)
+    @only_if(lambda self: self.model and self.snapshots)
     def rewind(self, choice, which, failure):
         sandbox_id = self.pick(choice)
         snapshot_id, saved = self.snapshots[which % len(self.snapshots)]
@@ -386,8 +399,8 @@ class Sandboxes(RuleBasedStateMachine):
             sandbox_id, lambda: self.service.rewind(sandbox_id, head, "it", SECONDS), failure, after
         )
 
-    @precondition(has_live)
     @rule(choice=choices, failure=failures)
+    @only_if(has_live)
     def hibernate_or_wake(self, choice, failure):
         sandbox_id = self.pick(choice, live=True)
 
@@ -400,8 +413,8 @@ class Sandboxes(RuleBasedStateMachine):
 
         self.change(sandbox_id, operation, failure, self.model[sandbox_id])
 
-    @precondition(lambda self: self.model)
     @rule(choice=choices, failure=failures)
+    @only_if(lambda self: self.model)
     def change_policy(self, choice, failure):
         sandbox_id = self.pick(choice)
         policy = Policy(internet=not self.model[sandbox_id].policy.internet)
@@ -412,14 +425,14 @@ class Sandboxes(RuleBasedStateMachine):
             replace(self.model[sandbox_id], policy=policy),
         )
 
-    @precondition(lambda self: len(self.model) > 1)
     @rule(choice=choices, failure=failures)
+    @only_if(lambda self: len(self.model) > 1)
     def kill(self, choice, failure):
         sandbox_id = self.pick(choice)
         self.change(sandbox_id, lambda: self.service.kill(sandbox_id), failure, None)
 
-    @precondition(lambda self: len(self.model) > 1 and self.has_live())
     @rule(choice=choices, how=st.sampled_from(["crash", "panic", "expire"]), failure=failures)
+    @only_if(lambda self: len(self.model) > 1 and self.has_live())
     def end_by_itself(self, choice, how, failure):
         sandbox_id = self.pick(choice, live=True)
         self.run(self.guest_of(sandbox_id))
@@ -432,6 +445,7 @@ class Sandboxes(RuleBasedStateMachine):
                 getattr(instance.machine.vm, how)()
             while instance.is_live and not self.node.restart.is_set():  # noqa: ASYNC110
                 await asyncio.sleep(0.001)
+            await self.service.ending_of(sandbox_id)
 
         # A deadline that was committed before a crash would end it at some later step.
         if how == "expire" and failure and failure.kind == "crash":
@@ -465,7 +479,7 @@ class Sandboxes(RuleBasedStateMachine):
     def the_catalog_and_memory_agree(self):
         assert set(self.run(self.store.database.run(records.ids))) == self.model.keys()
         rows = {row.id: row for row in self.run(self.store.database.run(records.running))}
-        assert len(rows) == len(self.service._instances.by_id)
+        assert len(rows) == len(self.service.instances.by_id)
         for sandbox_id, row in rows.items():
             instance = self.service.find_instance(sandbox_id)
             assert (instance.sandbox, instance.state) == (row, InstanceState.of(row))
@@ -536,9 +550,9 @@ def _delete_names(db):
 def test_any_operation_may_fail_at_any_step(examples):
     with Extension.running() as Sandboxes.extension:
         Sandboxes.covered = set()
-        run_state_machine_as_test(
-            Sandboxes, settings=settings(max_examples=examples, stateful_step_count=25)
-        )
+        # Background work makes a replay differ, so shrinking would lose the failure.
+        options = settings(max_examples=examples, stateful_step_count=30, phases=[Phase.generate])
+        run_state_machine_as_test(Sandboxes, settings=options)
     print(sorted(Sandboxes.covered))
     kinds = {name.partition(".")[0] for name in Sandboxes.covered}
     assert kinds >= {"blockd", "catalog", "layer", "network", "vmm"}

@@ -78,6 +78,11 @@ def present(db: Connection) -> list[NodeRecord]:
     return list(map(NodeRecord.of, db.execute(MEMBERS.where(nodes.c.state != NodeState.GONE))))
 
 
+def known_among(db: Connection, node_ids: Collection[str]) -> list[str]:
+    """Return those of some nodes that have ever joined the cluster."""
+    return list(db.scalars(select(nodes.c.id).where(nodes.c.id.in_(node_ids))))
+
+
 def gone_among(db: Connection, node_ids: Collection[str]) -> list[str]:
     """Return those of the nodes that are gone."""
     query = select(nodes.c.id).filter_by(state=NodeState.GONE).where(nodes.c.id.in_(node_ids))

@@ -22,6 +22,7 @@ from agentenv.runtime import records
 from agentenv.runtime.records import Sandbox, State
 from agentenv.runtime.repository_ownership import Contested, RepositoryOwnership
 from agentenv.storage.catalog.owners import Quota
+from agentenv.storage.repository.documents import OwnershipRecord
 from agentenv.storage.sync.transfer import SnapshotTransfer
 from agentenv.tasks import KeyedExecutor, log_failure, logging_failure
 
@@ -64,13 +65,24 @@ class ClusterOwnership(RepositoryOwnership):
         async with self._lock(sandbox_id):
             if not await self._may_be_elsewhere(sandbox_id):
                 return
+            history = await self._history(sandbox_id)
             try:
-                await self._catch_up(sandbox_id, await self._history(sandbox_id))
+                await self._catch_up(sandbox_id, history)
             except Contested:
                 await self._shared.run(assignments.require_free, self._agent.id, sandbox_id)
-                raise
+                await self._catch_up(sandbox_id, await self._without_members_bids(history))
         async with self.claim(await self._database.run(records.get, sandbox_id), {}):
+            # The claim shows that no other member has the sandbox, so their bids have failed.
+            for bid in set(history) - set(await self._without_members_bids(history)):
+                await self._repository.objects.delete(bid.key)
             await super().acquire(sandbox_id)
+
+    async def _without_members_bids(self, history: list[OwnershipRecord]) -> list[OwnershipRecord]:
+        """Drop the records by which the cluster's nodes have tried to take the latest offer."""
+        offered = max((each.generation for each in history if each.kind == "paused"), default=0)
+        bidders = {each.node_id for each in history if each.generation > offered}
+        members = await self._shared.run(nodes.known_among, bidders) if bidders else []
+        return [e for e in history if e.generation <= offered or e.node_id not in members]
 
     async def choose_node(self, sandbox: Sandbox) -> str:
         """Return another node that has room for a sandbox and can restore it, or raise."""

@@ -105,7 +105,7 @@ class Reaper:
         tags = select(*columns).filter_by(**_ORPHAN)
         ids = await self._database.run(lambda db: db.scalars(sandboxes).all())
         await map_bounded(self._settle_sandbox, ids, _AT_ONCE)
-        found = await self._database.run(lambda db: db.execute(tags).tuples().all())
+        found = await self._database.run(lambda db: db.execute(tags).all())
         await map_bounded(self._settle_tag, found, _AT_ONCE)
 
     async def _reap(self) -> None:

@@ -29,7 +29,7 @@ from agentenv.storage.repository import documents
 from agentenv.storage.repository.documents import Commit, NodeDocument, OwnershipRecord
 from agentenv.storage.snapshots.records import is_lost
 from agentenv.storage.sync.transfer import SnapshotTransfer
-from agentenv.tasks import KeyedExecutor, log_failure, map_bounded
+from agentenv.tasks import KeyedExecutor, log_failure, map_bounded, undone_on_failure
 
 _ID = re.compile("[0-9a-f]{20}")
 _ATTEMPTS = 6
@@ -331,8 +331,9 @@ class RepositoryOwnership:
         """Write the record that follows an offer, and return whether it has no rival."""
         mine = OwnershipRecord(sandbox_id, generation + 1, "taken", self._member.node_id)
         await self._member.ready()
-        await self._repository.objects.write(mine.key, b"")
-        history = await self._history(sandbox_id)
+        async with undone_on_failure(partial(self._repository.objects.delete, mine.key)):
+            await self._repository.objects.write(mine.key, b"")
+            history = await self._history(sandbox_id)
         offer = await self._database.run(_offer, sandbox_id)
         is_offered = any((each.generation, each.kind) == (generation, "paused") for each in history)
         has_rival = any(each.generation > generation and each != mine for each in history)

@@ -75,7 +75,7 @@ class SandboxService:
         self._runtime = runtime
         self._store = runtime.store
         self._database = runtime.store.database
-        self._instances = instances
+        self.instances = instances
         self._operations = instances.operations
         self._restorer = Restorer(runtime, ownership, admission, self.pools)
         self._supervisor = Supervisor(runtime, instances, ownership, self._restorer, self.pools)
@@ -84,13 +84,13 @@ class SandboxService:
     async def open(self, vms: Mapping[str, Vm]) -> None:
         """Adopt the sandboxes that an earlier server left in `vms`, and let operations begin."""
         await self.admission.measure()
-        await recover(self._runtime, self._instances, vms)
+        await recover(self._runtime, self.instances, vms)
         self._supervisor.start()
-        for instance in self._instances.live():
+        for instance in self.instances.live():
             self._supervisor.watch(instance)
         self.reclaimer.start()
         self.ownership.start()
-        stalls = StallMeter(self._instances)
+        stalls = StallMeter(self.instances)
         self._tasks.every(stalls.interval, stalls.measure, "measuring stalls")
         self._operations.is_open.set()
 
@@ -98,7 +98,7 @@ class SandboxService:
 
     async def get(self, sandbox_id: str) -> Sandbox:
         """Return a sandbox's record, or raise NotRunning with the reason why there is none."""
-        if instance := self._instances.find(sandbox_id):
+        if instance := self.instances.find(sandbox_id):
             return instance.sandbox
         await self.ownership.refresh(sandbox_id)
         return await self._database.run(records.get, sandbox_id)
@@ -108,7 +108,7 @@ class SandboxService:
         if not self.find_instance(sandbox_id):
             # A client can hear of an end before the operation that causes it is over.
             async with self._operations.lock(sandbox_id):
-                instance = self._instances.by_id.get(sandbox_id)
+                instance = self.instances.by_id.get(sandbox_id)
                 if instance and instance.ending and owners.may_see(instance.sandbox.spec.owner):
                     owner = instance.sandbox.spec.owner
                     return EndedSandbox(sandbox_id, owner, now(), instance.ending)
@@ -119,12 +119,8 @@ class SandboxService:
 
     def find_instance(self, sandbox_id: str) -> Instance | None:
         """Return a sandbox's instance if the sandbox is live."""
-        instance = self._instances.by_id.get(sandbox_id)
+        instance = self.instances.by_id.get(sandbox_id)
         return instance if instance and instance.is_live else None
-
-    def instances_with_vmm(self) -> list[Instance]:
-        """List the sandboxes that are RUNNING."""
-        return self._instances.running()
 
     async def instance(self, sandbox_id: str, *, auto_resume: bool = False) -> Instance:
         """Return a live sandbox's instance. With `auto_resume`, resume one that asked for that."""
@@ -147,14 +143,14 @@ class SandboxService:
 
     async def _acquire(self, sandbox_id: str) -> Instance:
         """Return a sandbox's instance in order to change it, taking it from other nodes."""
-        if sandbox_id not in self._instances.by_id:
+        if sandbox_id not in self.instances.by_id:
             await self.ownership.acquire(sandbox_id)
-        return await self._instances.load(sandbox_id)
+        return await self.instances.load(sandbox_id)
 
     def _new_instance(self, spec: SandboxSpec, binding: VmBinding, key: str | None) -> Instance:
         sandbox = Sandbox(names.new_id(), spec, State.RUNNING, now(), 0, binding, key)
         logs.sandbox_id.set(sandbox.id)
-        return Instance(self._runtime, self._instances, sandbox, STARTING)
+        return Instance(self._runtime, self.instances, sandbox, STARTING)
 
     async def _restore(self, instance: Instance, request: RestoreRequest) -> None:
         was_live = instance.is_live
@@ -466,7 +462,7 @@ class SandboxService:
                     await pause(self._runtime, instance)
 
         await self.close()
-        if live := self._instances.live():
+        if live := self.instances.live():
             log.warning("pausing the sandboxes that run (%d), and storing them", len(live))
             await gather_all(*map(pause_one, live))
             await self._runtime.cleanup.finish()

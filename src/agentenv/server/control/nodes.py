@@ -236,7 +236,7 @@ class _Readings(Collector):
 
 async def _take_readings(node: Node) -> _Readings:
     admission, cache = node.sandboxes.admission, node.store.cache
-    awake = node.sandboxes.instances_with_vmm()
+    awake = node.sandboxes.instances.running()
     running, vcpus, memory_mib = await node.store.database.run(records.totals, State.RUNNING)
     paused, _, _ = await node.store.database.run(records.totals, State.PAUSED)
     private = await asyncio.to_thread(sum, (instance.machine.private_bytes for instance in awake))

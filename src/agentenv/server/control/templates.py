@@ -3,7 +3,6 @@
 A reference may hold slashes, so the routes that end in one come last.
 """
 
-
 from fastapi import APIRouter, Response
 from sqlalchemy import Connection
 from typing_extensions import TypedDict

@@ -108,7 +108,7 @@ def _build_tree(db: Connection, seeds: Select[tuple[str]] | Collection[str]) -> 
     children = defaultdict[str, list[str]](list)
     sandboxes_at = defaultdict[str, list[str]](list)
     links = select(snapshots.c.id, snapshots.c.parent_id).where(snapshots.c.id.in_(ids))
-    parents = dict(db.execute(links).tuples().all())
+    parents = dict(db.execute(links).all())
     for snapshot_id, parent_id in parents.items():
         children[parent_id].append(snapshot_id)
     alive = select(sandboxes.c.id, sandboxes.c.head).where(owners.visible(sandboxes.c.owner))
