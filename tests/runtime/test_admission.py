@@ -16,6 +16,7 @@ from harness.waiting import eventually
 
 from agentenv.host import pressure
 from agentenv.host.cgroups import Cgroups, Limits
+from agentenv.host.load import HostLoad
 
 SMALL = {
     "AENV_ADMISSION_MEMORY_LIMIT_MIB": 768,
@@ -72,37 +73,46 @@ def test_guests_that_outgrow_the_node_take_turns_and_their_clients_notice_nothin
     eventually(lambda: sum(map(memory_of, server.vmms())) < 768 << 20)
 
 
-def test_with_no_room_a_start_queues_and_then_gets_429(own_server):
-    server = own_server(**SMALL, AENV_ADMISSION_QUEUE_SECS=5, AENV_ADMISSION_QUEUE_LENGTH=1)
-    busy = server.create()
-    fill = "dd if=/dev/zero bs=400M count=1 iflag=fullblock | (head -c 1; sleep 900)"
-    handle = busy.commands.run(fill, background=True, timeout=0)
-    next(iter(handle))
-    time.sleep(1)
-    with ThreadPoolExecutor(1) as pool:
-        refused = pool.submit(server.request, "POST", "/v2/sandboxes")
-        eventually(lambda: server.node()["admission"]["waiting"])
-        with pytest.raises(RateLimitException, match="1 sandboxes are waiting"):
-            server.create()
-        assert refused.result().status_code == 429
-        assert "MiB of memory are free" in refused.result().json()["message"]
-        assert server.sandbox_ids() == [busy.sandbox_id]
+def test_with_no_room_a_start_queues_and_then_gets_429(own_fake):
+    server = own_fake(AENV_ADMISSION_QUEUE_SECS=0.2, AENV_POOL_HIGH_WATERMARK=0)
+    server.host.load.free_bytes = 0
+    eventually(lambda: server.node()["admission"]["freeBytes"] == 0)
+    with pytest.raises(RateLimitException, match="0 MiB of memory are free"):
+        server.create()
+    assert server.sandbox_ids() == []
 
+
+def test_a_queued_start_goes_on_when_there_is_room_and_a_full_queue_refuses_at_once(own_fake):
+    server = own_fake(AENV_ADMISSION_QUEUE_SECS=900, AENV_ADMISSION_QUEUE_LENGTH=1)
+    server.host.load.free_bytes = 0
+    eventually(lambda: server.node()["admission"]["freeBytes"] == 0)
+    with ThreadPoolExecutor(1) as pool:
         queued = pool.submit(server.create)
         eventually(lambda: server.node()["admission"]["waiting"])
-        busy.kill()
+        try:
+            with pytest.raises(RateLimitException, match="1 sandboxes are waiting"):
+                server.create()
+        finally:
+            del server.host.load.free_bytes
         assert output(queued.result(), "echo ok") == "ok"
 
 
-def test_nothing_starts_while_the_cpus_are_overloaded(own_server):
-    server = own_server(AENV_ADMISSION_RUNNABLE_PER_CPU=0, AENV_ADMISSION_QUEUE_SECS=1)
-    with subprocess.Popen(["sh", "-c", "echo; while :; do :; done"], stdout=subprocess.PIPE) as hog:
-        hog.stdout.readline()
-        refusal = server.request("POST", "/v2/sandboxes")
-        hog.kill()
+def test_nothing_starts_while_the_cpus_are_overloaded(own_fake):
+    server = own_fake(AENV_ADMISSION_QUEUE_SECS=0.2)
+    server.host.load.runnable = 1000
+    refusal = server.request("POST", "/v2/sandboxes")
     assert (refusal.status_code, "CPUs are overloaded" in refusal.text) == (429, True)
 
 
+def test_a_busy_process_counts_as_load_on_the_cpus():
+    with subprocess.Popen(["sh", "-c", "echo; while :; do :; done"], stdout=subprocess.PIPE) as hog:
+        hog.stdout.readline()
+        runnable = HostLoad(None).runnable_per_cpu()
+        hog.kill()
+    assert runnable > 0
+
+
+@pytest.mark.root
 def test_a_containers_limit_counts_and_its_file_cache_does_not(tmp_path):
     code = "import sys; input(); kept = b'x' * (100 << 20); open(sys.argv[1], 'wb').write(kept)"
     arguments = [sys.executable, "-uc", f"{code}; print(); input()", tmp_path / "cached"]

@@ -179,7 +179,8 @@ def test_a_second_snapshot_stores_only_what_changed(server, sandbox):
     assert 1 << 20 < second - first < 16 << 20
 
 
-def test_operations_that_race_on_one_sandbox_each_happen_whole(server, sandbox):
+def test_operations_that_race_on_one_sandbox_each_happen_whole(fake, fake_sandbox):
+    server, sandbox = fake, fake_sandbox
     sandbox.files.write("f", "kept")
 
     def call(action):

@@ -126,6 +126,24 @@ def test_a_pause_stands_if_clearing_up_after_it_fails(fake, fake_sandbox, step, 
     assert fake_sandbox.connect().files.read("f") == "work"
 
 
+def test_a_pause_whose_writes_the_hosts_disk_has_dropped_is_reported_lost(fake, fake_sandbox):
+    fake_sandbox.commands.run("echo work >f; sync")
+    with failing("layer.sync", StorageError("Input/output error"), times=None) as failed:
+        post(fake, fake_sandbox, "pause", memory=False).raise_for_status()
+        eventually(lambda: failed and fake.info(fake_sandbox)["durability"] == "lost")
+    assert "fault: platform" in post(fake, fake_sandbox, "connect", timeout=60).text
+    assert sdk.ending(fake_sandbox).reason == "storage_failure"
+
+
+@pytest.mark.parametrize("step", ["vmm.changed_memory", "layer.pack", "vmm.kill"])
+def test_a_pause_becomes_durable_although_a_step_in_the_background_fails(fake, fake_sandbox, step):
+    fake_sandbox.files.write("/dev/shm/f", "memory")
+    with failing(step, VmmError("injected")) as failed:
+        fake_sandbox.pause()
+        eventually(lambda: failed and fake.info(fake_sandbox)["durability"] == "durable")
+    assert fake_sandbox.connect().files.read("/dev/shm/f") == "memory"
+
+
 def test_a_snapshot_whose_vmm_cannot_go_on_gives_its_sandbox_another(fake, fake_sandbox):
     fake_sandbox.files.write("f", "work")
     vm = fake.vm_of(fake_sandbox)

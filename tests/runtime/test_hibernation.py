@@ -6,7 +6,7 @@ import time
 
 import pytest
 from e2b import SandboxException, SandboxState
-from harness.guest import REREAD, Keeper, fork, output, serve_files
+from harness.guest import Keeper, fork, output, serve_files
 from harness.waiting import eventually
 
 
@@ -40,16 +40,18 @@ def test_an_idle_sandbox_gives_up_its_vmm_and_any_request_wakes_it(server, sandb
     assert logs.count("hibernated: it was idle") == logs.count("its programs stood still") == 4
 
 
-def test_one_whose_client_waits_for_a_command_is_not_idle(server):
-    body = {"hibernateAfterSeconds": 3, "timeout": 900}
-    sandbox = server.connect(server.request("POST", "/v2/sandboxes", json=body).json()["sandboxID"])
-    assert output(sandbox, "sleep 5; echo done") == "done"
-    ended = time.time()
-    info = eventually(lambda: (found := server.info(sandbox))["hibernatedAt"] and found)
-    assert info["hibernatedSeconds"] < time.time() - ended
+def test_one_whose_client_waits_for_a_command_is_not_idle(fake, fake_sandbox):
+    handle = fake_sandbox.commands.run("sleep 1.5; echo done", background=True)
+    path = f"/sandboxes/{fake_sandbox.sandbox_id}/hibernation"
+    fake.request("PUT", path, json={"hibernateAfterSeconds": 0.1}).raise_for_status()
+    assert handle.wait().stdout == "done\n"
+    info = eventually(lambda: (found := fake.info(fake_sandbox))["hibernatedAt"] and found)
+    logs = fake.request("GET", f"/v2/sandboxes/{fake_sandbox.sandbox_id}/logs").text
+    assert (info["state"], "its programs stood still" in logs) == ("running", False)
 
 
-def test_every_operation_works_on_one_that_hibernates(server, sandbox):
+def test_every_operation_works_on_one_that_hibernates(fake, fake_sandbox):
+    server, sandbox = fake, fake_sandbox
     output(sandbox, "echo memory >/dev/shm/f; echo disk >f")
     server.hibernate(sandbox)
     copies = [*fork(sandbox), server.create(sandbox.create_snapshot().snapshot_id)]
@@ -57,7 +59,7 @@ def test_every_operation_works_on_one_that_hibernates(server, sandbox):
     assert sandbox.pause()
     assert (server.info(sandbox)["state"], server.info(sandbox)["hibernatedAt"]) == ("paused", None)
     for each in (*copies, sandbox.connect()):
-        assert output(each, f"{REREAD}; cat /dev/shm/f f") == "memory\ndisk"
+        assert output(each, "cat /dev/shm/f f") == "memory\ndisk"
 
     for each in (*copies, sandbox):
         server.hibernate(each)

@@ -1,16 +1,12 @@
 """VMMs that are prepared ahead of need."""
 
-import os
-import signal
 import time
 from pathlib import Path
 
 from harness.guest import output
 from harness.waiting import eventually
 
-from agentenv.runtime.capacity import pools as shelves
-from agentenv.runtime.capacity.pools import WARM_AFTER_CREATES
-from agentenv.runtime.network.policy import Policy
+from agentenv.runtime.capacity.pools import WARM_AFTER_CREATES, Demand
 
 
 def make_busy(server, template=None, **arguments):
@@ -46,7 +42,8 @@ def test_a_warm_vm_becomes_a_sandbox_like_any_other(server):
     assert len({output(each, "head -c 16 /dev/urandom | base64") for each in (closed, opened)}) == 2
 
 
-def test_a_users_snapshot_is_staged_but_never_run_ahead_nor_kept_once_deleted(server, sandbox):
+def test_a_users_snapshot_is_staged_but_never_run_ahead_nor_kept_once_deleted(fake, fake_sandbox):
+    server, sandbox = fake, fake_sandbox
     snapshot = sandbox.create_snapshot().snapshot_id
     server.durable(snapshot)
     sandbox.kill()
@@ -54,7 +51,7 @@ def test_a_users_snapshot_is_staged_but_never_run_ahead_nor_kept_once_deleted(se
     assert (pools["warm"], pools["staged"] > 0) == (0, True)
 
     for pid in (dead := server.vmms()):
-        os.kill(pid, signal.SIGKILL)
+        server.kill_vmm(pid)
     eventually(lambda: dead.isdisjoint(server.vmms()))
     child = server.create(snapshot)
     assert output(child, "echo ok") == "ok"
@@ -66,12 +63,11 @@ def test_a_users_snapshot_is_staged_but_never_run_ahead_nor_kept_once_deleted(se
     assert server.node()["pools"]["staged"] == 0
 
 
-def test_a_shelf_is_sized_by_the_largest_burst_that_it_remembers(monkeypatch):
-    shelf, sizes = shelves.Pool(None, 60), []
+def test_a_pool_is_sized_by_the_largest_burst_that_it_remembers():
+    demand, sizes = Demand(), []
     for now, count in ((0, 1), (10, 5), (20, 2), (65, 1), (75, 0), (85, 0), (130, 0)):
-        monkeypatch.setattr(shelves, "time", type("Clock", (), {"monotonic": lambda now=now: now}))
         for _ in range(count):
-            shelf.note_demand(Policy())
-        shelf.forget_demand()
-        sizes.append(shelf.peak)
+            demand.note(now)
+        demand.forget(now - 60)
+        sizes.append(demand.peak)
     assert sizes == [1, 5, 5, 5, 2, 1, 0]

@@ -66,7 +66,8 @@ def test_a_rewind_over_a_later_snapshots_memory_is_exact_and_outlasts_the_server
     assert parents(sandbox)[early] is None
 
 
-def test_the_tree_follows_forks_and_rewinds_and_closes_over_what_is_deleted(server, sandbox):
+def test_the_tree_follows_forks_and_rewinds_and_closes_over_what_is_deleted(fake, fake_sandbox):
+    server, sandbox = fake, fake_sandbox
     ((before,),) = server.query("select count(*) from snapshots")
     root = snapshot(sandbox, name="root")
     (child,) = fork(sandbox)

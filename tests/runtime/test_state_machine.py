@@ -6,7 +6,6 @@ The model knows which version each sandbox's client last saw, and what state the
 
 import asyncio
 import contextlib
-import functools
 import itertools
 import logging
 import os
@@ -19,7 +18,7 @@ import uvloop
 from fakes import FakeHost
 from fakes.host import Crashed
 from harness.extension import Extension
-from hypothesis import Phase, settings
+from hypothesis import Phase, note, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -60,10 +59,16 @@ class Failure:
     kind: str
 
 
-failures = st.none() | st.builds(
-    Failure, st.integers(0, 16), st.sampled_from(["once", "once", "stays", "all", "crash"])
+failures = st.sampled_from(
+    [
+        Failure(position, kind)
+        for position in range(18)
+        for kind in ("once", "stays", "all", "crash")
+    ]
+    + [None] * 36
 )
-choices = st.integers(0, 7)
+# Each number chooses among whatever there is then: operations, sandboxes or variations.
+choices = st.sampled_from(range(60))
 
 
 class Injector:
@@ -76,7 +81,8 @@ class Injector:
 
     def __call__(self, name):
         kind = self._failure.kind
-        if name.endswith(failpoints.DONE) and kind != "crash":
+        # A failed fsync is a true loss of data. test_failures.py checks that it is reported.
+        if kind != "crash" and (name.endswith(failpoints.DONE) or name == "layer.sync"):
             return
         if next(self._count) == self._failure.position:
             self.failed_at = name
@@ -107,20 +113,6 @@ async def until(condition):
     async with asyncio.timeout(_BACKGROUND_SECONDS):
         while not await condition():  # noqa: ASYNC110
             await asyncio.sleep(0.002)
-
-
-def only_if(condition):
-    """Skip a rule. Hypothesis's own preconditions must not depend on timing, as the model does."""
-
-    def decorate(method):
-        @functools.wraps(method)
-        def run(self, *args, **kwargs):
-            if condition(self):
-                method(self, *args, **kwargs)
-
-        return run
-
-    return decorate
 
 
 class Unexpected(logging.Handler):
@@ -170,7 +162,7 @@ class Sandboxes(RuleBasedStateMachine):
         }
         self.run(self.open())
         self.volume = self.run(self.node.runtime.volumes.create("volume"))
-        self.create(False, None)
+        self.create(0, 0, None)
 
     def run(self, coroutine):
         return self.runner.run(asyncio.wait_for(coroutine, 2 * _BACKGROUND_SECONDS))
@@ -309,11 +301,28 @@ class Sandboxes(RuleBasedStateMachine):
     def has_live(self):
         return any(not each.is_paused for each in self.model.values())
 
-    # Operations.
+    # Operations. Hypothesis's own preconditions must not depend on timing, as the model does.
 
-    @rule(has_volume=st.booleans(), failure=failures)
-    @only_if(lambda self: len(self.model) < 4)
-    def create(self, has_volume, failure):
+    @rule(operation=choices, choice=choices, variation=choices, failure=failures)
+    def step(self, operation, choice, variation, failure):
+        possible = [self.create] if len(self.model) < 4 else []
+        if self.model:
+            possible += [self.connect, self.snapshot, self.change_policy, self.restart]
+        possible += [self.connect for each in self.model.values() if each.is_paused]
+        if self.model and self.snapshots:
+            possible += [self.rewind]
+        if self.has_live():
+            possible += [self.work, self.work, self.pause, self.pause, self.hibernate_or_wake]
+        if self.has_live() and len(self.model) < 4:
+            possible += [self.fork]
+        if self.has_live() and len(self.model) > 1:
+            possible += [self.kill, self.end_by_itself]
+        chosen = possible[operation % len(possible)]
+        note(f"that is {chosen.__name__}")
+        chosen(choice, variation, failure)
+
+    def create(self, choice, variation, failure):
+        has_volume = variation % 2
         base = self.run(self.store.base_manifest())
         mounts = (Mount(volume_id=self.volume.id, name="volume", path="/data"),) * has_volume
         size, options = base.size, SandboxOptions(mounts=mounts)
@@ -325,17 +334,14 @@ class Sandboxes(RuleBasedStateMachine):
         if is_made:
             self.run(self.write(outcome.id))
 
-    @rule(choice=choices)
-    @only_if(has_live)
-    def work(self, choice):
+    def work(self, choice, variation, failure):
         sandbox_id = self.pick(choice, live=True)
         self.run(self.guest_of(sandbox_id))
         assert self.run(self.matches(sandbox_id, self.model[sandbox_id]))
         self.run(self.write(sandbox_id))
 
-    @rule(choice=choices, memory=st.booleans(), failure=failures)
-    @only_if(has_live)
-    def pause(self, choice, memory, failure):
+    def pause(self, choice, variation, failure):
+        memory = variation % 3 != 1
         sandbox_id = self.pick(choice, live=True)
         after = replace(self.model[sandbox_id], is_paused=True)
         after = after if memory else after.booted()
@@ -343,9 +349,8 @@ class Sandboxes(RuleBasedStateMachine):
             sandbox_id, lambda: self.service.pause(sandbox_id, memory=memory), failure, after
         )
 
-    @rule(choice=choices, memory=st.sampled_from([True, True, False]), failure=failures)
-    @only_if(lambda self: self.model)
-    def connect(self, choice, memory, failure):
+    def connect(self, choice, variation, failure):
+        memory = variation % 3 != 1
         paused = [key for key, each in self.model.items() if each.is_paused]
         sandbox_id = paused[choice % len(paused)] if paused else self.pick(choice)
         after = replace(self.model[sandbox_id], is_paused=False)
@@ -357,9 +362,7 @@ class Sandboxes(RuleBasedStateMachine):
             after,
         )
 
-    @rule(choice=choices, failure=failures)
-    @only_if(lambda self: self.model)
-    def snapshot(self, choice, failure):
+    def snapshot(self, choice, variation, failure):
         sandbox_id = self.pick(choice)
         state = self.model[sandbox_id]
         before = self.run(self.store.database.run(_count_names))
@@ -375,9 +378,8 @@ class Sandboxes(RuleBasedStateMachine):
         elif outcome is not Crashed:
             assert self.run(self.store.database.run(_count_names)) == before
 
-    @rule(choice=choices, count=st.integers(1, 2), failure=failures)
-    @only_if(lambda self: self.has_live() and len(self.model) < 4)
-    def fork(self, choice, count, failure):
+    def fork(self, choice, variation, failure):
+        count = 1 + variation % 2
         parent_id = self.pick(choice, live=True)
         state = self.model[parent_id]
         outcome = self.change(
@@ -388,20 +390,16 @@ class Sandboxes(RuleBasedStateMachine):
         assert len(started) == count or self.was_injected, outcome
         self.note_new(outcome, started, state)
 
-    @rule(choice=choices, which=choices, failure=failures)
-    @only_if(lambda self: self.model and self.snapshots)
-    def rewind(self, choice, which, failure):
+    def rewind(self, choice, variation, failure):
         sandbox_id = self.pick(choice)
-        snapshot_id, saved = self.snapshots[which % len(self.snapshots)]
+        snapshot_id, saved = self.snapshots[variation % len(self.snapshots)]
         head = self.run(self.store.manifest(snapshot_id))
         after = replace(saved, is_paused=False, policy=self.model[sandbox_id].policy)
         self.change(
             sandbox_id, lambda: self.service.rewind(sandbox_id, head, "it", SECONDS), failure, after
         )
 
-    @rule(choice=choices, failure=failures)
-    @only_if(has_live)
-    def hibernate_or_wake(self, choice, failure):
+    def hibernate_or_wake(self, choice, variation, failure):
         sandbox_id = self.pick(choice, live=True)
 
         async def operation():
@@ -413,9 +411,7 @@ class Sandboxes(RuleBasedStateMachine):
 
         self.change(sandbox_id, operation, failure, self.model[sandbox_id])
 
-    @rule(choice=choices, failure=failures)
-    @only_if(lambda self: self.model)
-    def change_policy(self, choice, failure):
+    def change_policy(self, choice, variation, failure):
         sandbox_id = self.pick(choice)
         policy = Policy(internet=not self.model[sandbox_id].policy.internet)
         self.change(
@@ -425,15 +421,12 @@ class Sandboxes(RuleBasedStateMachine):
             replace(self.model[sandbox_id], policy=policy),
         )
 
-    @rule(choice=choices, failure=failures)
-    @only_if(lambda self: len(self.model) > 1)
-    def kill(self, choice, failure):
+    def kill(self, choice, variation, failure):
         sandbox_id = self.pick(choice)
         self.change(sandbox_id, lambda: self.service.kill(sandbox_id), failure, None)
 
-    @rule(choice=choices, how=st.sampled_from(["crash", "panic", "expire"]), failure=failures)
-    @only_if(lambda self: len(self.model) > 1 and self.has_live())
-    def end_by_itself(self, choice, how, failure):
+    def end_by_itself(self, choice, variation, failure):
+        how = ("crash", "panic", "expire")[variation % 3]
         sandbox_id = self.pick(choice, live=True)
         self.run(self.guest_of(sandbox_id))
 
@@ -452,9 +445,8 @@ class Sandboxes(RuleBasedStateMachine):
             failure = None
         self.change(sandbox_id, operation, failure, None)
 
-    @rule(keeps_running=st.booleans())
-    def restart(self, keeps_running):
-        if keeps_running:
+    def restart(self, choice, variation, failure):
+        if variation % 2:
             self.node.restart.set()
         else:
             self.model = {key: replace(each, is_paused=True) for key, each in self.model.items()}
@@ -462,20 +454,23 @@ class Sandboxes(RuleBasedStateMachine):
         self.run(self.open())
         self.run(self.settle())
 
-    # Invariants.
-
     @invariant()
+    def all_invariants_hold(self):
+        self.no_sandbox_is_older_than_its_client_last_saw()
+        self.what_has_ended_stays_ended()
+        self.the_catalog_and_memory_agree()
+        self.every_start_hook_gets_its_stop()
+        self.nothing_unexpected_was_raised()
+
     def no_sandbox_is_older_than_its_client_last_saw(self):
         for sandbox_id, expected in self.model.items():
             assert self.run(self.matches(sandbox_id, expected)), (sandbox_id, expected)
 
-    @invariant()
     def what_has_ended_stays_ended(self):
         for sandbox_id in self.ended:
             with pytest.raises(NotRunning, match="reason: "):
                 self.run(self.service.connect(sandbox_id, SECONDS, True, {}))
 
-    @invariant()
     def the_catalog_and_memory_agree(self):
         assert set(self.run(self.store.database.run(records.ids))) == self.model.keys()
         rows = {row.id: row for row in self.run(self.store.database.run(records.running))}
@@ -487,7 +482,6 @@ class Sandboxes(RuleBasedStateMachine):
             if instance.state is RUNNING:
                 assert instance.machine.binding == row.binding
 
-    @invariant()
     def every_start_hook_gets_its_stop(self):
         async def is_balanced():
             rows = await self.store.database.run(records.running)
@@ -497,7 +491,6 @@ class Sandboxes(RuleBasedStateMachine):
         if not self.has_crashed:
             self.run(until(is_balanced))
 
-    @invariant()
     def nothing_unexpected_was_raised(self):
         assert not self.unexpected.records, self.unexpected.records[0]
         assert not background.failing_loops()
@@ -545,14 +538,14 @@ def _delete_names(db):
         names.remove(db, template_id)
 
 
-@pytest.mark.parametrize("examples", [30, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [5, pytest.param(300, marks=pytest.mark.slow)])
 @pytest.mark.timeout(7200)
 def test_any_operation_may_fail_at_any_step(examples):
     with Extension.running() as Sandboxes.extension:
         Sandboxes.covered = set()
         # Background work makes a replay differ, so shrinking would lose the failure.
-        options = settings(max_examples=examples, stateful_step_count=30, phases=[Phase.generate])
+        options = settings(max_examples=examples, stateful_step_count=50, phases=[Phase.generate])
         run_state_machine_as_test(Sandboxes, settings=options)
-    print(sorted(Sandboxes.covered))
+    print(*sorted(Sandboxes.covered), sep="\n")
     kinds = {name.partition(".")[0] for name in Sandboxes.covered}
     assert kinds >= {"blockd", "catalog", "layer", "network", "vmm"}

@@ -107,11 +107,13 @@ def claim(db: Connection, node_id: str, status: SandboxStatus, more: dict[Quota,
         )
 
 
-def require_free(db: Connection, node_id: str, sandbox_id: str) -> None:
-    """Raise if another node has claimed a sandbox."""
-    is_claimed = placements.c.id == sandbox_id, placements.c.node_id != node_id, ~_IS_FREE
-    if db.scalar(select(exists().where(*is_claimed))):
+def is_available(db: Connection, node_id: str, sandbox_id: str) -> bool:
+    """Tell whether the cluster has a sandbox that this node may claim. Raise if another has it."""
+    may_claim = or_(placements.c.node_id.is_not_distinct_from(node_id), _IS_FREE)
+    found = db.execute(select(may_claim).where(placements.c.id == sandbox_id)).first()
+    if found and not found[0]:
         raise OnAnotherNode(f"sandbox {sandbox_id} is on another node")
+    return found is not None
 
 
 def end(db: Connection, node_id: str | None, sandbox_id: str, ending: Ending) -> None:

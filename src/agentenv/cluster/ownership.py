@@ -69,7 +69,8 @@ class ClusterOwnership(RepositoryOwnership):
             try:
                 await self._catch_up(sandbox_id, history)
             except Contested:
-                await self._shared.run(assignments.require_free, self._agent.id, sandbox_id)
+                if not await self._shared.run(assignments.is_available, self._agent.id, sandbox_id):
+                    raise
                 await self._catch_up(sandbox_id, await self._without_members_bids(history))
         async with self.claim(await self._database.run(records.get, sandbox_id), {}):
             # The claim shows that no other member has the sandbox, so their bids have failed.

@@ -40,10 +40,14 @@ def _refuse_unsupported(features: dict[str, object]) -> None:
 
 
 class AutoResume(StrictBody):
+    """Whether traffic resumes a paused sandbox."""
+
     enabled: bool = False
 
 
 class Egress(StrictBody):
+    """What a sandbox may reach."""
+
     allow_out: Rules = None
     deny_out: Rules = None
     dns_servers: list[Text] | None = None
@@ -51,6 +55,7 @@ class Egress(StrictBody):
     rules: dict[str, Any] | None = None
 
     def policy(self, internet: bool | None) -> Policy:
+        """Check the rules, and return them as a policy."""
         _refuse_unsupported({"network.egressProxy": self.egress_proxy, "network.rules": self.rules})
         # As in E2B, a DNS server is simply allowed. The guest's own resolver needs no rule.
         allow = (*(self.allow_out or ()), *(self.dns_servers or ()))
@@ -63,16 +68,21 @@ class Egress(StrictBody):
 
 
 class NetworkUpdate(Egress):
+    """A request to replace a sandbox's network policy."""
+
     allow_internet_access: Internet = None
 
 
 class Network(Egress):
+    """What a new sandbox may reach, and how its ports are reached."""
+
     allow_public_traffic: bool | None = None
     expose_localhost_ports: bool | None = None
     mask_request_host: Annotated[str | None, Field(pattern=r"^[!-~]{1,255}$")] = None
     https_ports: list[Annotated[int, Field(ge=1, le=65535)]] | None = None
 
     def ingress(self) -> Ingress:
+        """Return the rules for reaching the sandbox's ports."""
         if PORT in (self.https_ports or ()):
             raise InvalidRequest(f"network.httpsPorts cannot hold envd's port, {PORT}")
         return Ingress(
@@ -84,14 +94,19 @@ class Network(Egress):
 
 
 class VolumeMount(StrictBody):
+    """A volume, and where a sandbox is to have it."""
+
     name: Text
     path: MountPath
 
     def mount(self, volume_id: str) -> Mount:
+        """Return the mount as a sandbox's record has it."""
         return Mount(volume_id=volume_id, name=self.name, path=posixpath.normpath(self.path))
 
 
 class CreateRequest(StrictBody):
+    """A request to create a sandbox from a template or a snapshot."""
+
     template_id: Annotated[Text, Field(alias="templateID")] = "base"
     timeout: Seconds = 300
     metadata: dict[Text, Text] | None = None
@@ -128,9 +143,11 @@ class CreateRequest(StrictBody):
         return self.template_id
 
     def shape(self, settings: Settings) -> ShapeRequest:
+        """Return the size and the drives that the sandbox is to have."""
         return ShapeRequest(self.cpu_count, self.memory_mb, self.disk_size_mb)
 
     def options(self, mounts: Sequence[Mount]) -> SandboxOptions:
+        """Check the sandbox's options, and return them as its record has them."""
         _refuse_unsupported({"mcp": self.mcp is not None, "iam": self.iam})
         network = self.network or Network()
         wakes = self.auto_resume and self.auto_resume.enabled
@@ -152,17 +169,21 @@ class CreateRequest(StrictBody):
 
 
 class CreateRequestV1(CreateRequest):
-    """The route that SDKs up to 2.45 use."""
+    """A request to create a sandbox, with the defaults of SDKs up to 2.45."""
 
     timeout: Seconds = 15
     secure: bool = False
 
 
 class DriveSource(StrictBody):
+    """The image that a drive holds."""
+
     image: Text
 
 
 class AttachedDrive(StrictBody):
+    """An image that a sandbox is to have as a further drive."""
+
     drive_id: Annotated[str, Field(alias="driveID", pattern=r"^[\w-]{1,64}$")]
     source: DriveSource
     read_only: bool = True
@@ -171,6 +192,7 @@ class AttachedDrive(StrictBody):
     disk_size_mb: DiskSize = None
 
     def attachment(self) -> Attachment:
+        """Check the drive's paths, and return it as templates have it."""
         mount_path = self.mount_path or f"/mnt/{self.drive_id}"
         if ".." in f"{mount_path}/{self.sub_path}".split("/"):
             raise InvalidRequest(f"a path of drive {self.drive_id} has '..' in it")
@@ -179,7 +201,7 @@ class AttachedDrive(StrictBody):
 
 
 class ColdCreateRequest(CreateRequestV1):
-    """AgentENV's create from an image."""
+    """A request to create a sandbox from an image, as AgentENV has it."""
 
     image: Text
     auto_pause: bool = True
@@ -193,6 +215,7 @@ class ColdCreateRequest(CreateRequestV1):
         return self.image
 
     def shape(self, settings: Settings) -> ShapeRequest:
+        """Return the size, the drives and the kernel arguments that the sandbox is to have."""
         for word in self.extra_boot_args.split():
             if not word.startswith(settings.firecracker.allowed_extra_boot_args_prefixes):
                 setting = "firecracker.allowed_extra_boot_args_prefixes"
@@ -205,6 +228,8 @@ class ColdCreateRequest(CreateRequestV1):
 
 
 class ConnectRequest(StrictBody):
+    """A request to connect. Without `memory`, a paused sandbox boots, and may change its size."""
+
     timeout: Seconds = 300
     memory: bool = True
     cpu_count: int | None = None
@@ -212,32 +237,46 @@ class ConnectRequest(StrictBody):
 
 
 class ResumeRequest(ConnectRequest):
+    """A request to resume a paused sandbox."""
+
     timeout: Seconds = 15
     auto_pause: bool | None = None
 
 
 class TimeoutRequest(StrictBody):
+    """The seconds that a sandbox is to have left."""
+
     timeout: Seconds
 
 
 class RefreshRequest(StrictBody):
+    """The seconds that a sandbox is to have left at least."""
+
     duration: Annotated[int, Field(ge=0, le=3600)] = 15
 
 
 class RetentionRequest(StrictBody):
+    """For how long a paused sandbox is kept. Null is for ever."""
+
     paused_retention_seconds: Seconds | None
 
 
 class HibernationRequest(StrictBody):
+    """How long a sandbox may be idle. 0 is for ever, and null is the server's setting."""
+
     hibernate_after_seconds: IdleSeconds
 
 
 class PauseRequest(StrictBody):
+    """A request to pause. Without `memory`, only the disk is kept."""
+
     memory: bool = True
     require_healthy_guest: bool = False
 
 
 class ForkRequest(StrictBody):
+    """A request to start copies of a running sandbox."""
+
     count: Annotated[int, Field(ge=1, le=MAX_FORKS)] = 1
     timeout: Seconds = 15
     # E2B has no such field. Each child gets it on top of its parent's metadata.
@@ -245,6 +284,8 @@ class ForkRequest(StrictBody):
 
 
 class RewindRequest(StrictBody):
+    """A request to put a sandbox in a snapshot's state."""
+
     snapshot_id: Annotated[Text, Field(alias="snapshotID")]
     timeout: Seconds | None = None
 
@@ -253,10 +294,14 @@ Expiry = Annotated[int, Field(ge=1, le=10**10)] | None
 
 
 class ExpiryRequest(StrictBody):
+    """When a snapshot is to be deleted. Null is never."""
+
     expires_in_seconds: Expiry
 
 
 class SnapshotRequest(StrictBody):
+    """A request to take a snapshot. Without `memory`, only the disk is kept."""
+
     expires_in_seconds: Expiry = None
     name: Text | None = None
     memory: bool = True

@@ -22,6 +22,8 @@ Tags = Annotated[list[Name], Field(max_length=100)]
 
 
 class BuildRequest(StrictBody):
+    """A request to announce a build, with its template's name and size."""
+
     name: Name | None = None
     alias: Name | None = None
     tags: Tags | None = None
@@ -34,6 +36,8 @@ class BuildRequest(StrictBody):
 
 
 class RegistryLogin(StrictBody):
+    """Credentials for a registry."""
+
     type: Literal["registry", "aws", "gcp"] = "registry"
     username: Text = ""
     password: Text = ""
@@ -43,6 +47,7 @@ class RegistryLogin(StrictBody):
     service_account_json: Text = ""
 
     async def login(self, image: str) -> Login | None:
+        """Return the user name and the password for an image's registry."""
         if self.type == "aws":
             variables = {
                 "AWS_ACCESS_KEY_ID": self.aws_access_key_id,
@@ -58,6 +63,8 @@ class RegistryLogin(StrictBody):
 
 
 class StepRequest(StrictBody):
+    """One step of a build."""
+
     type: Text
     args: list[Text] = Field(default_factory=list)
     force: bool | None = False
@@ -84,12 +91,14 @@ def _steps(requests: list[StepRequest], earlier_stages: int | None) -> tuple[Ste
 
 
 class StageRequest(StrictBody):
+    """A stage of a Dockerfile before the last."""
+
     from_image: Name
     steps: Steps = Field(default_factory=list)
 
 
 class Dockerfile(StrictBody):
-    """It is not E2B's. With it, steps follow Docker's rules."""
+    """An addition to E2B's API, which makes a build's steps follow Docker's rules."""
 
     escape: Literal["\\", "`"] = "\\"
     # The stages before the last, which is the template's own.
@@ -97,6 +106,8 @@ class Dockerfile(StrictBody):
 
 
 class StartRequest(StrictBody):
+    """A request to start an announced build."""
+
     from_image: Name | None = None
     from_template: Name | None = None
     from_image_registry: RegistryLogin | None = None
@@ -113,6 +124,7 @@ class StartRequest(StrictBody):
         return self
 
     def recipe(self, login: Login | None, build: Build) -> Recipe:
+        """Check the steps, and return what the builder needs."""
         earlier = [
             Stage(stage.from_image, None, _steps(stage.steps, number))
             for number, stage in enumerate(self.dockerfile.stages if self.dockerfile else ())
@@ -132,16 +144,22 @@ class StartRequest(StrictBody):
 
 
 class AssignTags(StrictBody):
+    """A request to point tags at a build."""
+
     target: Name
     tags: Tags
 
 
 class RemoveTags(StrictBody):
+    """A request to delete some of a template's tags."""
+
     name: Name
     tags: Tags
 
 
 class ExportRequest(StrictBody):
+    """A request to export a snapshot's disk as an OCI image."""
+
     snapshot_id: Annotated[Name, Field(alias="snapshotID")]
     # An image's name in a registry. Without it, the answer is an archive.
     target: Name | None = None

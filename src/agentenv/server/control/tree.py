@@ -22,6 +22,8 @@ router = APIRouter()
 
 
 class PruneRequest(StrictBody):
+    """A request to delete a snapshot and its descendants, but for those in `keep`."""
+
     snapshot_id: Annotated[Name, Field(alias="snapshotID")]
     keep: list[Name] = Field(default_factory=list, max_length=tree.MAX_LISTED)
     dry_run: bool = False
@@ -55,6 +57,7 @@ class ChangedPath(TypedDict):
 
 
 def describe_branch(branch: Branch) -> BranchInfo:
+    """Describe a snapshot in the tree."""
     first = branch.tags[0]
     return {
         "snapshotID": first.reference,

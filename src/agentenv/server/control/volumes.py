@@ -38,10 +38,14 @@ Mode = Annotated[int | None, Field(ge=0, le=0o7777)]
 
 
 class NewVolume(StrictBody):
+    """A request to create a volume."""
+
     name: Text
 
 
 class Attributes(StrictBody):
+    """A file's owner, group and mode. Each that is left out stays as it is."""
+
     uid: Id = None
     gid: Id = None
     mode: Mode = None

@@ -32,6 +32,8 @@ _VOLUME = re.compile(r"/(?:volumes|volumecontent)/([^/]+).*")
 
 @dataclass
 class Destination:
+    """The node that is to get a request."""
+
     node: NodeRecord
     # What other nodes must publish first: each one, and the path that describes it there.
     must_publish: list[tuple[NodeRecord, str]] = field(default_factory=list)
@@ -39,6 +41,8 @@ class Destination:
 
 @dataclass(frozen=True)
 class RoutedRequest:
+    """What a gateway reads of a request in order to choose its node."""
+
     method: str
     path: str
     query: QueryParams
@@ -48,12 +52,13 @@ class RoutedRequest:
     avoided: Collection[str]
 
     def field(self, name: str) -> Any:
-        """Whatever is wrong with the body, the node will say."""
+        """Return a field of the JSON body, or None. The node reports a malformed body."""
         with contextlib.suppress(ValueError, AttributeError, RecursionError):
             return json.loads(self.body).get(name)
         return None
 
     def text(self, name: str) -> str:
+        """Return a field of the JSON body if it is printable text, or else an empty string."""
         value = self.field(name)
         return value if isinstance(value, str) and value.isprintable() else ""
 
@@ -111,6 +116,7 @@ def _for_resume(
 def for_sandbox(
     db: Connection, sandbox_id: str, request: RoutedRequest, *, resumes: bool
 ) -> Destination | EndedSandbox:
+    """Route a request about a sandbox, or return its ending if no node knows more."""
     row = assignments.find(db, sandbox_id)
     if not row:
         ended = endings.find(db, sandbox_id)
@@ -133,6 +139,7 @@ def for_sandbox(
 def for_traffic(
     db: Connection, sandbox_id: str, request: RoutedRequest
 ) -> Destination | EndedSandbox:
+    """Route a request to a sandbox's guest, which may resume the sandbox."""
     row = assignments.find(db, sandbox_id)
     holder = nodes.find(db, row.node_id) if row and row.state == records.State.RUNNING else None
     if holder:
@@ -174,7 +181,7 @@ def _builds_key(reference: str) -> str:
 
 
 def _for_build(db: Connection, request: RoutedRequest) -> Destination:
-    """All of a template's builds are on one node, where equal ones are run once."""
+    """Route a build. All of a template's builds go to one node, where equal ones run once."""
     subject = _builds_key(request.text("name") or request.text("alias"))
     home_id = nodes.home_of(db, subject)
     home = nodes.find(db, home_id)
@@ -206,6 +213,7 @@ def _for_node(db: Connection, prefix: str) -> Destination:
 
 
 def for_control(db: Connection, request: RoutedRequest) -> Destination | EndedSandbox:
+    """Route a request to the control plane."""
     method, path = request.method, request.path
     if method == "POST" and path in _CREATES:
         return _for_create(db, request)

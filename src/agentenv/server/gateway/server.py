@@ -40,6 +40,7 @@ async def serve(
     stop: asyncio.Event,
     announce: Callable[[dict[str, str]], None],
 ) -> None:
+    """Serve a gateway until `stop` is set. Once it is ready, `announce` gets SDKs' variables."""
     if not settings.database_url or not settings.api_key:
         raise ConfigError(
             "a gateway needs AENV_DATABASE_URL and AENV_API_KEY, as its nodes have them"

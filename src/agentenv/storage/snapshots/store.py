@@ -163,6 +163,9 @@ class SnapshotStore:
         self.writeback = Writeback(database, layers, self.views)
         self._collecting = asyncio.Lock()
         self._search_seconds = 0.0
+        # These have left the catalog, and may still have views or files.
+        self._deleted_snapshots: set[str] = set()
+        self._deleted_layers: set[str] = set()
         self._to_compact: asyncio.Queue[str] = asyncio.Queue()
         self._tasks = Tasks()
 
@@ -387,12 +390,17 @@ class SnapshotStore:
 
         async with self._collecting:
             snapshots, layers = await self.database.run(search)
-            await self.writeback.abandon(layers)
-            await self.views.trim(snapshots)
-            if layers:
+            # If a step fails, the next collection repeats it.
+            self._deleted_snapshots |= snapshots
+            self._deleted_layers |= layers
+            await self.writeback.abandon(self._deleted_layers)
+            await self.views.trim(self._deleted_snapshots)
+            self._deleted_snapshots = set()
+            if self._deleted_layers:
                 # Or a crash could bring back a catalog that names deleted files.
                 await self.database.sync()
-                await self.cache.remove(layers)
+                await self.cache.remove(self._deleted_layers)
+                self._deleted_layers = set()
 
     async def _collect_forever(self) -> None:
         while True:

@@ -1,12 +1,11 @@
 """Makes new layers durable in the background: drains frozen ones to files, and syncs files."""
 
 import asyncio
-import contextlib
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from agentenv.background import Tasks
+from agentenv.background import Cleanup, Tasks
 from agentenv.errors import AenvError, StorageError
 from agentenv.host.processes import Process
 from agentenv.storage.catalog.database import Database
@@ -18,7 +17,8 @@ from agentenv.tasks import cancel
 
 log = logging.getLogger(__name__)
 
-_RETRY_SECONDS = 2
+_FIRST_RETRY_SECONDS = 0.1
+_MAX_RETRY_SECONDS = 2
 _AT_ONCE = 2
 
 
@@ -49,6 +49,7 @@ class Writeback:
         self._views = views
         self._jobs: dict[str, _Job] = {}
         self._tasks = Tasks()
+        self._cleanup = Cleanup()
         # Or a burst of pauses would fill the threads that every operation needs.
         self._slots = asyncio.Semaphore(_AT_ONCE)
 
@@ -79,7 +80,8 @@ class Writeback:
             job = self._jobs.get(layer_id)
             error = await asyncio.shield(job.outcome) if job else None
             if error:
-                raise type(error)(f"the snapshot is usable but not yet durable: {error}")
+                kind = type(error) if isinstance(error, StorageError) else StorageError
+                raise kind(f"the snapshot is usable but not yet durable: {error}")
 
     async def abandon(self, layer_ids: Iterable[str]) -> None:
         """Cancel the jobs of layers that nothing needs any more, and kill their VMMs."""
@@ -92,17 +94,19 @@ class Writeback:
     async def close(self) -> None:
         """Cancel all jobs. Frozen VMMs stay, for the next server to drain."""
         await self._tasks.cancel()
+        await self._cleanup.finish()
 
     async def _finish(self, layer_id: str, job: _Job) -> None:
         self._views.frozen.pop(layer_id, None)
         if job.frozen:
-            await job.frozen.vm.kill()
+            await self._cleanup.insist(job.frozen.vm.kill, "killing a VMM that was a layer")
             if job.frozen.baseline:
                 job.frozen.baseline.close()
         if self._jobs.pop(layer_id, None):
             job.outcome.set_result(None)
 
     async def _write_back(self, layer_id: str, job: _Job) -> None:
+        seconds = _FIRST_RETRY_SECONDS
         while True:
             try:
                 async with self._slots:
@@ -112,11 +116,12 @@ class Writeback:
                         await self._sync(layer_id)
                 await self._database.sync()
                 break
-            except StorageError as error:
+            except AenvError as error:
                 log.warning("layer %s is not durable yet: %s", layer_id, error)
                 job.outcome.set_result(error)
                 job.outcome = asyncio.Future()
-                await asyncio.sleep(_RETRY_SECONDS)
+                await asyncio.sleep(seconds)
+                seconds = min(2 * seconds, _MAX_RETRY_SECONDS)
         await self._finish(layer_id, job)
 
     async def _sync(self, layer_id: str) -> None:
@@ -139,13 +144,12 @@ class Writeback:
                 layer = await self._layers.pack(
                     layer_id, frozen.memory_bytes, table, baseline=baseline, background=True
                 )
-            except StorageError:
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(frozen.vm.jail.process.exited.wait(), _RETRY_SECONDS)
-                    log.error("layer %s is lost: its VMM was killed", layer_id)
-                    await self._database.run(records.set_layer_state, layer_id, LayerState.LOST)
-                    return
-                raise
+            except AenvError:
+                if not await frozen.vm.jail.process.ends_soon():
+                    raise
+                log.error("layer %s is lost: its VMM was killed", layer_id)
+                await self._database.run(records.set_layer_state, layer_id, LayerState.LOST)
+                return
             await self._layers.sync(layer_id)
             await self._database.run(
                 records.set_layer_state,
