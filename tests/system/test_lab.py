@@ -46,6 +46,16 @@ def test_an_ordinary_user_runs_the_main_job_on_kvm():
     assert re.search(r"Sandboxes run on .* on KVM", result.stdout)
 
 
+@slow
+@needs_firecracker
+def test_forks_of_a_real_project_are_scored_on_firecracker():
+    pytest_there = "python", "-m", "pytest", "-s", "tests/system/test_real_repository.py"
+    result = lab(*pytest_there, **FIRECRACKER, AENV_TEST_GROUP_SIZE=2, AENV_TEST_SHORT=1)
+    print(result.stdout, result.stderr)
+    assert result.returncode == 0
+    assert "1 passed" in result.stdout
+
+
 @pytest.mark.parametrize(
     ("paths", "selection", "variables"),
     [
