@@ -8,7 +8,7 @@ import threading
 
 
 class Extension(http.server.ThreadingHTTPServer):
-    """It accepts every hook."""
+    """It accepts every hook, and takes a patch for the sandbox's new parameters."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -40,6 +40,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         self.server.heard.append((self.path.removeprefix("/sandbox-hook/"), body))
         self.send_response(200)
         self.end_headers()
+        if "patch" in body:
+            self.wfile.write(json.dumps({"customExtensionParams": body["patch"]}).encode())
 
     def log_message(self, *_):
         pass

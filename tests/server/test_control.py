@@ -52,13 +52,13 @@ def test_another_size_can_be_asked_for(server):
     assert 190 << 10 < int(kib) < 256 << 10
 
 
-def test_lists_are_paged_newest_first_and_filtered(server):
+def test_lists_are_paged_newest_first_and_filtered(fake):
     odd = "a&b=c %25+€"
-    ids = [server.create(metadata={odd: odd, "n": str(n % 2)}).sandbox_id for n in range(5)]
-    Sandbox.pause(ids[0], **server.options)
+    ids = [fake.create(metadata={odd: odd, "n": str(n % 2)}).sandbox_id for n in range(5)]
+    Sandbox.pause(ids[0], **fake.options)
 
     def listed(limit=None, **query):
-        paginator = Sandbox.list(SandboxQuery(**query), limit=limit, **server.options)
+        paginator = Sandbox.list(SandboxQuery(**query), limit=limit, **fake.options)
         return [[ids.index(each.sandbox_id) for each in page] for page in pages(paginator)]
 
     assert listed(limit=2) == [[4, 3], [2, 1], [0]]
@@ -83,14 +83,14 @@ def test_a_killed_sandbox_is_gone_and_says_why(server, sandbox):
         sandbox.connect()
 
 
-def test_a_timeout_can_be_set_either_way_and_connect_only_lengthens_it(sandbox):
-    sandbox.set_timeout(5000)
-    sandbox.connect(timeout=100)
-    assert 4900 < seconds_left(sandbox) <= 5000
-    sandbox.set_timeout(200)
-    assert 100 < seconds_left(sandbox) <= 200
-    sandbox.connect(timeout=1000)
-    assert 900 < seconds_left(sandbox) <= 1000
+def test_a_timeout_can_be_set_either_way_and_connect_only_lengthens_it(fake_sandbox):
+    fake_sandbox.set_timeout(5000)
+    fake_sandbox.connect(timeout=100)
+    assert 4900 < seconds_left(fake_sandbox) <= 5000
+    fake_sandbox.set_timeout(200)
+    assert 100 < seconds_left(fake_sandbox) <= 200
+    fake_sandbox.connect(timeout=1000)
+    assert 900 < seconds_left(fake_sandbox) <= 1000
 
 
 def test_a_sandbox_is_killed_at_its_timeout(server):
@@ -108,32 +108,32 @@ def test_a_sandbox_can_be_paused_at_its_timeout(server):
     assert sandbox.connect().files.read("kept") == "yes"
 
 
-def test_snapshots_are_named_listed_and_deleted(server, sandbox):
-    sandbox.files.write("n", "1")
-    unnamed = sandbox.create_snapshot()
-    assert sandbox.create_snapshot(name="team/task:v1").snapshot_id == "team/task:v1"
-    sandbox.files.write("n", "2")
-    sandbox.create_snapshot(name="team/task:v1")
-    found = [[each.snapshot_id for each in page] for page in pages(sandbox.list_snapshots(limit=1))]
+def test_snapshots_are_named_listed_and_deleted(fake, fake_sandbox):
+    fake_sandbox.files.write("n", "1")
+    unnamed = fake_sandbox.create_snapshot()
+    assert fake_sandbox.create_snapshot(name="team/task:v1").snapshot_id == "team/task:v1"
+    fake_sandbox.files.write("n", "2")
+    fake_sandbox.create_snapshot(name="team/task:v1")
+    found = [[each.snapshot_id for each in page] for page in pages(fake_sandbox.list_snapshots(limit=1))]
     assert found == [["team/task:v1"], [unnamed.snapshot_id]]
 
-    sandbox.kill()
-    child = server.create("team/task:v1")
-    assert Sandbox.delete_snapshot("team/task:v1", **server.options) is True
-    assert Sandbox.delete_snapshot("team/task:v1", **server.options) is False
+    fake_sandbox.kill()
+    child = fake.create("team/task:v1")
+    assert Sandbox.delete_snapshot("team/task:v1", **fake.options) is True
+    assert Sandbox.delete_snapshot("team/task:v1", **fake.options) is False
     assert child.files.read("n") == "2"
-    assert server.create(unnamed.snapshot_id).files.read("n") == "1"
+    assert fake.create(unnamed.snapshot_id).files.read("n") == "1"
 
 
-def test_a_create_that_is_retried_with_its_key_makes_one_sandbox(server):
+def test_a_create_that_is_retried_with_its_key_makes_one_sandbox(fake):
     def create(body):
-        headers = {"X-API-Key": server.key, "Idempotency-Key": "once"}
-        return server.request("POST", "/v2/sandboxes", headers, json=body)
+        headers = {"X-API-Key": fake.key, "Idempotency-Key": "once"}
+        return fake.request("POST", "/v2/sandboxes", headers, json=body)
 
     with ThreadPoolExecutor(4) as pool:
         ids = {response.json()["sandboxID"] for response in pool.map(create, [{}] * 4)}
     assert create({"metadata": {"other": "sandbox"}}).status_code == 409
-    assert server.sandbox_ids() == list(ids)
+    assert fake.sandbox_ids() == list(ids)
 
 
 @pytest.mark.parametrize("count", [20, pytest.param(150, marks=pytest.mark.slow)])

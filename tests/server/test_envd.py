@@ -99,15 +99,15 @@ def test_metadata_is_kept_and_replaced(sandbox):
     ]
 
 
-def test_signed_urls_open_one_file_of_one_sandbox_for_a_time(server, sandbox):
-    server.create().files.write("f", "another's")
-    up, down = sandbox.upload_url("f"), sandbox.download_url("f", use_signature_expiration=600)
+def test_signed_urls_open_one_file_of_one_sandbox_for_a_time(fake, fake_sandbox):
+    fake.create().files.write("f", "another's")
+    up, down = fake_sandbox.upload_url("f"), fake_sandbox.download_url("f", use_signature_expiration=600)
     assert httpx.post(up, files={"file": ("ignored", b"mine")}).status_code == 200
     assert httpx.get(down).text == "mine"
-    assert httpx.get(down, headers={"Host": sandbox.get_host(49983)}).text == "mine"
-    for url in (up, down.replace("path=f", "path=g"), f"{server.url}/files?path=f"):
+    assert httpx.get(down, headers={"Host": fake_sandbox.get_host(49983)}).text == "mine"
+    for url in (up, down.replace("path=f", "path=g"), f"{fake.url}/files?path=f"):
         assert httpx.get(url).status_code == 401
-    expired = httpx.get(sandbox.download_url("f", use_signature_expiration=-10))
+    expired = httpx.get(fake_sandbox.download_url("f", use_signature_expiration=-10))
     assert "signature is already expired" in expired.json()["message"]
 
 

@@ -83,42 +83,42 @@ def test_a_sandboxs_port_refuses_bad_requests(server, sandbox, subtests):
     assert output(sandbox, "ls") == ""
 
 
-def test_a_wrong_key_opens_nothing(server):
+def test_a_wrong_key_opens_nothing(fake):
     with pytest.raises(AuthenticationException, match="X-API-Key header is wrong"):
-        server.create(api_key="e2b_0bad")
+        fake.create(api_key="e2b_0bad")
     for headers in ({}, {"X-API-Key": "é".encode()}):
-        assert server.request("POST", "/v2/sandboxes", headers).json()["code"] == 401
-    assert server.sandbox_ids() == []
+        assert fake.request("POST", "/v2/sandboxes", headers).json()["code"] == 401
+    assert fake.sandbox_ids() == []
 
 
-def test_a_token_opens_only_its_own_sandbox(server, sandbox):
-    (child,) = sandbox.fork(timeout=300)
+def test_a_token_opens_only_its_own_sandbox(fake, fake_sandbox):
+    (child,) = fake_sandbox.fork(timeout=300)
     own = {"E2b-Sandbox-Id": child.sandbox_id}
-    parents = server.guest_headers(sandbox) | own
-    for headers in (own, parents, own | {"X-API-Key": server.key}):
-        response = server.request("POST", "/files?path=f", headers, content="x")
+    parents = fake.guest_headers(fake_sandbox) | own
+    for headers in (own, parents, own | {"X-API-Key": fake.key}):
+        response = fake.request("POST", "/files?path=f", headers, content="x")
         assert response.json()["code"] == 401
         assert "X-Access-Token" in response.json()["message"]
     assert not child.files.exists("f")
 
 
-def test_a_token_alone_finds_its_sandbox(server, sandbox):
-    token = {"X-Access-Token": server.guest_headers(sandbox)["X-Access-Token"]}
-    assert server.request("POST", "/files?path=f", token, content="x").is_success
-    assert sandbox.files.read("f") == "x"
-    assert server.request("GET", "/files?path=f", {"X-Access-Token": "0" * 64}).status_code == 502
-    sandbox.kill()
-    assert server.request("GET", "/health", token).status_code == 502
+def test_a_token_alone_finds_its_sandbox(fake, fake_sandbox):
+    token = {"X-Access-Token": fake.guest_headers(fake_sandbox)["X-Access-Token"]}
+    assert fake.request("POST", "/files?path=f", token, content="x").is_success
+    assert fake_sandbox.files.read("f") == "x"
+    assert fake.request("GET", "/files?path=f", {"X-Access-Token": "0" * 64}).status_code == 502
+    fake_sandbox.kill()
+    assert fake.request("GET", "/health", token).status_code == 502
 
 
-def test_a_snapshot_cannot_start_at_another_size(server, sandbox):
-    body = {"templateID": sandbox.create_snapshot().snapshot_id, "memoryMB": 1024}
-    response = server.request("POST", "/v2/sandboxes", json=body)
+def test_a_snapshot_cannot_start_at_another_size(fake, fake_sandbox):
+    body = {"templateID": fake_sandbox.create_snapshot().snapshot_id, "memoryMB": 1024}
+    response = fake.request("POST", "/v2/sandboxes", json=body)
     assert (response.status_code, "another size" in response.text) == (400, True)
 
 
-def test_a_paused_sandbox_says_so(sandbox):
-    assert (sandbox.pause(), sandbox.pause(), sandbox.is_running()) == (True, False, False)
-    for call in (lambda: sandbox.commands.run("true"), sandbox.fork):
+def test_a_paused_sandbox_says_so(fake_sandbox):
+    assert (fake_sandbox.pause(), fake_sandbox.pause(), fake_sandbox.is_running()) == (True, False, False)
+    for call in (lambda: fake_sandbox.commands.run("true"), fake_sandbox.fork):
         with pytest.raises(SandboxException, match="paused"):
             call()

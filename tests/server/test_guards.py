@@ -34,12 +34,12 @@ def test_every_route_of_the_control_plane_refuses_a_missing_or_wrong_key(server,
     assert sandbox.is_running()
 
 
-def test_every_route_into_a_sandbox_refuses_a_missing_or_foreign_token(server, sandbox):
-    foreign = server.guest_headers(server.create())["X-Access-Token"]
+def test_every_route_into_a_sandbox_refuses_a_missing_or_foreign_token(fake, fake_sandbox):
+    foreign = fake.guest_headers(fake.create())["X-Access-Token"]
     assert len(traffic.ROUTES) > 15
-    for headers in ({}, {"X-Access-Token": foreign}, {"X-API-Key": server.key}):
+    for headers in ({}, {"X-Access-Token": foreign}, {"X-API-Key": fake.key}):
         for method, path in traffic.ROUTES:
-            answer = server.port(sandbox, 49983, method, f"{path}?path=/f", headers, json={})
+            answer = fake.port(fake_sandbox, 49983, method, f"{path}?path=/f", headers, json={})
             assert answer.status_code == 401, (method, path, answer.text)
 
 

@@ -118,8 +118,9 @@ def test_a_key_builds_with_its_own_files_and_no_guest_is_shown_it(server, keys, 
     assert ("passes" in seen, ann.key in seen) == (True, False)
 
 
-def test_quotas_hold_under_a_race_and_refuse_by_name(server, keys):
-    ann = keys("ann", runningSandboxes=3, sandboxes=4, snapshots=1)
+def test_quotas_hold_under_a_race_and_refuse_by_name(own_fake):
+    fake = own_fake()
+    ann = as_key(fake, "ann", runningSandboxes=3, sandboxes=4, snapshots=1)
     parent = ann.create(retries=0)
     forks = parent.fork(count=4, timeout=900)
     refused = [each for each in forks if isinstance(each, Exception)]
@@ -138,9 +139,9 @@ def test_quotas_hold_under_a_race_and_refuse_by_name(server, keys):
     last.pause()
     with pytest.raises(RateLimitException, match="quota of 4 sandboxes"):
         ann.create(retries=0)
-    (listed,) = server.request("GET", "/api-keys").json()
+    (listed,) = fake.request("GET", "/api-keys").json()
     assert list(listed["usage"].values()) == [2, 4, 4, 1024, 1, 0]
-    server.request("PUT", "/api-keys/ann/quotas", json={"memoryMB": 1500}).raise_for_status()
+    fake.request("PUT", "/api-keys/ann/quotas", json={"memoryMB": 1500}).raise_for_status()
     with pytest.raises(RateLimitException, match="1024 of its quota of 1500 memoryMB"):
         parent.connect()
-    assert server.request("PUT", "/api-keys/ann/quotas", json={"cpus": 1}).status_code == 400
+    assert fake.request("PUT", "/api-keys/ann/quotas", json={"cpus": 1}).status_code == 400

@@ -86,12 +86,12 @@ def test_a_paused_sandbox_is_deleted_after_its_retention(server, sandbox):
     assert "longer than its retention" in server.request("GET", path).json()["message"]
 
 
-def test_the_openapi_document_has_the_routes_and_secrets_are_refused(server):
-    document = server.request("GET", "/openapi.json", {}).json()
+def test_the_openapi_document_has_the_routes_and_secrets_are_refused(fake):
+    document = fake.request("GET", "/openapi.json", {}).json()
     assert {"/v2/sandboxes", "/v3/templates", "/volumes"} <= document["paths"].keys()
-    assert "secrets are not supported" in server.request("GET", "/secrets").json()["message"]
+    assert "secrets are not supported" in fake.request("GET", "/secrets").json()["message"]
     for feature in ("mcp", "iam"):
-        refusal = server.request("POST", "/v2/sandboxes", json={feature: {"a": {}}}).json()
+        refusal = fake.request("POST", "/v2/sandboxes", json={feature: {"a": {}}}).json()
         assert refusal["message"] == f"{feature} is not supported by this server"
 
 

@@ -5,7 +5,7 @@ import os
 import platform
 import shutil
 from collections.abc import Iterator, Mapping
-from typing import Annotated
+from typing import Annotated, NotRequired
 
 from fastapi import APIRouter, Query, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -87,9 +87,10 @@ class AdmissionStatus(TypedDict):
 
 
 class NodeInfo(TypedDict):
-    """A node's report on itself."""
+    """A node's report on itself. Only a gateway's list has its `url`."""
 
     id: str
+    url: NotRequired[str]
     host: str
     clusterID: str
     status: str
