@@ -11,9 +11,9 @@ from agentenv.host import probes
 from agentenv.runtime.vmm.drivers import find_vmms
 from agentenv.runtime.vmm.qemu_machine import QemuMachine
 from agentenv.storage.snapshots.manifest import MachineSize
-from agentenv.templates.dependencies.cache import Dependencies
-from agentenv.templates.dependencies.tools import Progress
-from agentenv.templates.self_test import SelfTestResults
+from agentenv.templates.base import SelfTestResults
+from agentenv.templates.dependencies import Dependencies
+from agentenv.templates.tools import Progress
 from agentenv_bench import Part, report, scenarios, server_scenarios
 from agentenv_bench.samples import Samples, scaled, scratch_directory
 from agentenv_bench.scenarios import Subject

@@ -15,7 +15,7 @@ from agentenv.config import CPUS, Settings
 from agentenv.errors import HostError
 from agentenv.host.processes import marked_under
 from agentenv.tasks import gather_all
-from agentenv.templates.dependencies.tools import Progress
+from agentenv.templates.tools import Progress
 from agentenv_bench.report import print_table
 from agentenv_bench.samples import scratch_directory
 from agentenv_bench.server import Server, ServerGuest, own_variables

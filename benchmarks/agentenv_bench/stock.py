@@ -24,7 +24,7 @@ from agentenv.runtime.vmm.interface import BootFiles, Vm
 from agentenv.storage.layers.conversion import raw_from_layer
 from agentenv.tasks import gather_all
 from agentenv.templates.base import DEFAULTS
-from agentenv.templates.dependencies.cache import Dependencies
+from agentenv.templates.dependencies import Dependencies
 from agentenv_bench.scenarios import QUIET_SECONDS
 from agentenv_bench.stock_vmms import StockVmm
 from agentenv_bench.unconfined import Unconfined

@@ -11,8 +11,8 @@ from pathlib import Path
 from agentenv.cli.terminal import progress
 from agentenv.config.loading import load_settings
 from agentenv.host import durable
-from agentenv.templates.dependencies import tools
-from agentenv.templates.dependencies.cache import Dependencies
+from agentenv.templates import tools
+from agentenv.templates.dependencies import Dependencies
 
 ROOT = Path(__file__).parents[2]
 # The lab names its own.

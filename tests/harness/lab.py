@@ -34,7 +34,7 @@ from agentenv.runtime.vmm.qemu_machine import QemuMachine
 from agentenv.storage.layers.conversion import raw_from_layer
 from agentenv.storage.snapshots.manifest import MachineSize
 from agentenv.tasks import cancel, cancel_on
-from agentenv.templates.dependencies import tools
+from agentenv.templates import tools
 from harness.fetch import ROOT, dependencies
 
 # With a second CPU, QEMU 7.2 now and then misses a change to the kernel's code, or gives the lab an

@@ -13,7 +13,8 @@ from pathlib import Path
 from agentenv.cli import interpreter
 from agentenv.cli.terminal import progress
 from agentenv.host import durable, linux
-from agentenv.templates.dependencies import debian, kernel, tools
+from agentenv.templates import tools
+from agentenv.templates.dependencies import BASE_PACKAGES, kernel_package
 from harness.account import as_user, give
 from harness.deploying import fetch_for_deploying
 from harness.fetch import (
@@ -127,7 +128,7 @@ def fetch_bare(root):
 
 def fetch_mirror(mirror):
     mirror.mkdir(0o755)
-    wanted = debian.PACKAGES, "fakeroot", kernel.package_for(platform.machine())
+    wanted = BASE_PACKAGES, "fakeroot", kernel_package(platform.machine())
     keep = f'--extract-hook=cp "$1"/var/cache/apt/archives/*.deb "{mirror}"'
     with tempfile.TemporaryDirectory(dir=CACHE) as root:
         extract(Path(root), " ".join(wanted), "--include=?or(?essential,?priority(required))", keep)

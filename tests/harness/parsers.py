@@ -26,10 +26,9 @@ from agentenv.storage.layers.extents import LENGTH, OFFSET, POSITION, SOURCE, ZE
 from agentenv.storage.repository.documents import Commit, blake3
 from agentenv.storage.snapshots.manifest import Manifest
 from agentenv.templates.dockerfile.plans import plan
-from agentenv.templates.ext4 import library, streams
-from agentenv.templates.ext4.draft import Draft
-from agentenv.templates.ext4.unpacking import unpack
-from agentenv.templates.ext4.writing import Writer
+from agentenv.templates.ext4 import reading, streams
+from agentenv.templates.ext4.layers import unpack
+from agentenv.templates.ext4.writing import Draft, Writer
 from agentenv.templates.oci import spec, workers
 from agentenv.templates.oci.archives import Archive
 from harness import overlaybd
@@ -171,7 +170,7 @@ def _tars():
 
 @functools.cache
 def _empty_disk():
-    library.load()
+    reading.load_library()
     workers.make_empty(path := Path(_directory().name, "empty"), DISK >> 20)
     fd, extents = os.open(path, os.O_RDONLY), lsmt.read_index(path).extents.tolist()
     return [(offset, length, fd, position) for offset, length, _, position in extents]

@@ -15,7 +15,7 @@ from agentenv.runtime.telemetry import journal
 from agentenv.runtime.volumes import store
 from agentenv.storage.catalog.database import Database
 from agentenv.templates import copying, records
-from agentenv.templates.oci.staging import Staging
+from agentenv.templates.oci.archives import Staging
 
 
 def test_a_line_of_forks_cannot_pile_up_metadata(fake):
@@ -95,7 +95,7 @@ async def test_an_upload_with_too_many_members_is_refused(tmp_path, monkeypatch)
     async def archive():
         yield tar_of(*map(entry, "abc"))
 
-    monkeypatch.setattr(copying, "_MOST_MEMBERS", 2)
+    monkeypatch.setattr(copying, "_MAX_MEMBERS", 2)
     uploads = copying.Uploads(tmp_path / "uploads", Staging(tmp_path / "staging"), 1 << 20)
     with pytest.raises(TooLarge, match="over 2 members"):
         await uploads.add("key", archive())

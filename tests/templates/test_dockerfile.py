@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from agentenv.errors import BuildError
 from agentenv.templates.dockerfile.plans import plan
-from agentenv.templates.dockerfile.variables import Variables
+from agentenv.templates.dockerfile.stages import Variables
 from agentenv.templates.steps import Scope, Step
 
 

@@ -22,10 +22,10 @@ from agentenv.runtime import guest_setup
 from agentenv.runtime.network import nftables
 from agentenv.runtime.vmm.drivers import EMULATION_WARNING, find_vmms
 from agentenv.storage.repository.store import Repository
-from agentenv.templates.dependencies import tools
-from agentenv.templates.dependencies.cache import Dependencies
-from agentenv.templates.ext4 import library as ext4_library
-from agentenv.templates.self_test import SelfTestResults
+from agentenv.templates import tools
+from agentenv.templates.base import SelfTestResults
+from agentenv.templates.dependencies import Dependencies
+from agentenv.templates.ext4.reading import load_library
 
 _MIN_KERNEL = (6, 8)
 _MIN_FREE_GIB = 5
@@ -178,7 +178,7 @@ def _programs(settings: Settings) -> Finding:
 
 def _images(settings: Settings) -> Iterator[Finding]:
     try:
-        ext4_library.load()
+        load_library()
     except HostError:
         text = f"no image can be converted without libext2fs; {probes.install_hint('e2fsprogs')}"
         yield Finding("warning", "images", text)

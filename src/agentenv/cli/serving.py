@@ -18,8 +18,8 @@ from agentenv.server import serving
 from agentenv.server.gateway import server as gateway_server
 from agentenv.server.node import claimed, open_node
 from agentenv.tasks import cancel_on
-from agentenv.templates.dependencies.cache import Dependencies
-from agentenv.templates.self_test import SelfTestResults
+from agentenv.templates.base import SelfTestResults
+from agentenv.templates.dependencies import Dependencies
 
 T = TypeVar("T")
 

@@ -16,10 +16,9 @@ from agentenv.runtime.vmm.interface import BootFiles, Vm
 from agentenv.runtime.volumes.store import Volumes
 from agentenv.storage.layers.blockd import Blockd
 from agentenv.tasks import gather_all
-from agentenv.templates.base import ensure_base
-from agentenv.templates.dependencies.cache import Dependencies
-from agentenv.templates.dependencies.tools import Progress
-from agentenv.templates.self_test import choose_driver
+from agentenv.templates.base import choose_driver, ensure_base
+from agentenv.templates.dependencies import Dependencies
+from agentenv.templates.tools import Progress
 
 log = logging.getLogger(__name__)
 

@@ -31,13 +31,12 @@ from agentenv.storage.sync.service import RepositorySync
 from agentenv.tasks import cancel_on, gather_all
 from agentenv.templates.builds import Builds
 from agentenv.templates.copying import Uploads
-from agentenv.templates.dependencies.tools import Progress
-from agentenv.templates.diffs import SnapshotDiffs
+from agentenv.templates.disks import SnapshotDiffs
 from agentenv.templates.images import Images
-from agentenv.templates.oci.origins import RegistrySource
-from agentenv.templates.oci.registry import Registries
-from agentenv.templates.oci.staging import Staging
+from agentenv.templates.oci.archives import Staging
+from agentenv.templates.oci.registry import Registries, RegistrySource
 from agentenv.templates.resolver import TemplateResolver
+from agentenv.templates.tools import Progress
 
 log = logging.getLogger(__name__)
 

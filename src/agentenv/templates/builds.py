@@ -1,28 +1,47 @@
-"""Runs builds in the background, and commits each whole or not at all."""
+"""Runs builds in the background, and commits each whole or not at all.
+
+A build prepares each stage's base, runs the steps that are not cached, and ends with a last boot.
+"""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from sqlalchemy import Connection
 
 from agentenv import metrics
 from agentenv.background import Tasks
-from agentenv.errors import AenvError
+from agentenv.errors import AenvError, prefix_errors
+from agentenv.host.programs import ARCHITECTURES
+from agentenv.runtime.booting import reboot, while_vm_runs
 from agentenv.runtime.context import RuntimeContext
+from agentenv.runtime.guest import usage
+from agentenv.runtime.microvm import MicroVm
 from agentenv.storage.catalog import owners
 from agentenv.storage.catalog.schema import now
 from agentenv.storage.layers.store import as_storage_errors
-from agentenv.storage.snapshots import build_cache
+from agentenv.storage.snapshots import build_cache, names
+from agentenv.storage.snapshots.manifest import MachineSize, Manifest
 from agentenv.storage.snapshots.refs import SnapshotRef
-from agentenv.templates import records
-from agentenv.templates.builder import Builder, Log, Recipe
+from agentenv.storage.snapshots.store import ManifestChange
+from agentenv.templates import disks, records
 from agentenv.templates.copying import Uploads
+from agentenv.templates.dependencies import USER
 from agentenv.templates.images import Images
+from agentenv.templates.oci.distribution import Login
 from agentenv.templates.records import Build, Line
-from agentenv.templates.resolver import TemplateResolver
+from agentenv.templates.resolver import TemplateResolver, grown
+from agentenv.templates.steps import Scope, Step, StepExecutor, ensure_user
 
+_E2B_BASES = ("e2bdev/base", "e2bdev/base:latest", "docker.io/e2bdev/base:latest")
+_MAX_OUTPUT_BYTES = 4 << 20
+# What a line counts for, besides its text.
+_LINE_COST = 50
+# Allowed beyond a step's own limit, for a guest that does not enforce it.
+_GRACE_SECONDS = 60
 log = logging.getLogger(__name__)
 
 _PRUNE_SECONDS = 600
@@ -30,12 +49,247 @@ _RETRY_SECONDS = 2
 _DAY = 24 * 3600
 
 
+@dataclass(frozen=True)
+class Stage:
+    """An image or a template, and the steps to apply to it."""
+
+    image: str | None
+    template: str | None
+    steps: tuple[Step, ...]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that decides a build's result. Builds with equal recipes run once."""
+
+    # The last becomes the template. The others are only copied from.
+    stages: tuple[Stage, ...]
+    # A Dockerfile's escape character. With one, the steps follow Docker's rules, and not E2B's.
+    escape: str | None
+    login: Login | None
+    # The first step that may not come from the cache, counting the base as 0.
+    forced_from: int | None
+    start_command: str | None
+    ready_command: str | None
+    size: MachineSize
+    free_disk_mib: int
+
+
+@dataclass
+class Log:
+    """A build's log, and the step that it has reached."""
+
+    lines: list[Line] = field(default_factory=list)
+    # As E2B names it: "base", a number from 1, or "finalize".
+    step: str = "base"
+    _output: int = 0
+
+    def note(self, text: str, level: str = "info") -> None:
+        """Add a line of the server's own."""
+        self.lines.append(Line(now(), level, text))
+
+    def output(self, text: str) -> None:
+        """Add a line of a command's output, unless the log has too much of that."""
+        before = self._output
+        self._output += len(text) + _LINE_COST
+        if self._output <= _MAX_OUTPUT_BYTES:
+            self.note(f"  {text}")
+        elif before <= _MAX_OUTPUT_BYTES:
+            self.note(f"Output past {_MAX_OUTPUT_BYTES >> 20} MiB is left out", "warn")
+
+
+def _capitalized(text: str) -> str:
+    """Raise the first letter. Unlike `str.capitalize`, it leaves the others as they are."""
+    return text[0].upper() + text[1:]
+
+
 @dataclass
 class _Job:
     """One run of a recipe, which serves all the equal builds that are started meanwhile."""
 
+    _runtime: RuntimeContext
+    _images: Images
+    _templates: TemplateResolver
+    _uploads: Uploads
+    recipe: Recipe
     builds: list[Build] = field(default_factory=list)
     log: Log = field(default_factory=Log)
+    _refs: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
+    _guest: contextlib.AsyncExitStack = field(default_factory=contextlib.AsyncExitStack)
+    # Started for a stage's first step that is not cached.
+    _machine: MicroVm | None = None
+    _disk_id: str = ""
+    _stage_disks: list[str] = field(default_factory=list)
+    _stage_archives: dict[str, Path] = field(default_factory=dict)
+    # The keys of the steps that have run. Stages that share steps share them even if forced.
+    _fresh: set[str] = field(default_factory=set)
+
+    async def build(self) -> SnapshotRef:
+        """Build each stage, boot the last one's disk, and return that snapshot."""
+        *earlier, last = self.recipe.stages
+        with self._refs:
+            for number, stage in enumerate(earlier, 1):
+                title = f"stage {number} of {len(self.recipe.stages)}"
+                self.log.note(title.capitalize())
+                with prefix_errors(title):
+                    async with self._guest:
+                        await self._build_stage(stage, is_source=True)
+                self._stage_disks.append(self._disk_id)
+                self._machine = None
+                self._stage_archives = {}
+            if earlier:
+                self.log.note("The last stage")
+            async with self._guest:
+                await self._build_stage(last, is_source=False)
+                self.log.step = "finalize"
+                missing_bytes = await self._missing_free_bytes()
+            with prefix_errors("the last boot"):
+                return await self._finish(missing_bytes)
+
+    async def _build_stage(self, stage: Stage, *, is_source: bool) -> None:
+        self.log.step = "base"
+        escape = self.recipe.escape
+        await self._prepare_base(stage, is_source=is_source)
+        if escape:
+            await self._assume_dockers_defaults()
+        architecture = ARCHITECTURES[self._runtime.settings.machine.architecture].debian_name
+        scope = Scope(escape, architecture) if escape else None
+        for number, step in enumerate(stage.steps, 1):
+            self.log.step = str(number)
+            title = f"step {number} of {len(stage.steps)} ({step})"
+            with prefix_errors(title):
+                resolved = await self._resolved(scope, step) if scope else step
+                if resolved:
+                    await self._apply_step(number, title, resolved)
+                else:
+                    self.log.note(_capitalized(title))
+
+    async def _resolved(self, scope: Scope, step: Step) -> Step | None:
+        if step.kind == "COPY_FROM":
+            step = replace(step, files_key=self._stage_disks[int(step.argument(0))])
+        return await scope.resolve(
+            step, (await self._runtime.store.manifest(self._disk_id)).defaults.environment
+        )
+
+    async def _stage_archive(self, disk_id: str) -> Path:
+        if disk_id not in self._stage_archives:
+            packing = self._uploads.packed(self._runtime.store, disk_id)
+            self._stage_archives[disk_id] = await self._guest.enter_async_context(packing)
+        return self._stage_archives[disk_id]
+
+    async def _cached(self, number: int, key: str) -> SnapshotRef | None:
+        """Return a step's cached result, unless it is forced or an earlier step has had to run."""
+        forced = self.recipe.forced_from
+        if self._machine or (forced is not None and number >= forced and key not in self._fresh):
+            return None
+        return await build_cache.find(self._runtime.store, key)
+
+    async def _prepare_base(self, stage: Stage, *, is_source: bool) -> None:
+        """Make the stage's image or template the current disk."""
+        image, template = stage.image, stage.template
+        if image in _E2B_BASES:
+            image, template = self._runtime.settings.image.resolver.e2b_base_image, names.BASE
+        if image:
+            self.log.note(f"Pulling {image}")
+            # The login was given for one image, and other stages' may be in other registries.
+            login = None if is_source else self.recipe.login
+            disk = await self._images.disk(image, login, self.log.output)
+            self._disk_id = self._refs.enter_context(disk).id
+            if not self.recipe.escape:
+                with prefix_errors(f"image {image}"):
+                    await self._apply_step(0, f"adding the account '{USER}'", None)
+            return
+        named, _ = await self._templates.hold(template or names.BASE, self._refs)
+        self.log.note(f"Starting from {named.reference}")
+        self._disk_id = named.snapshot_id
+        if named.recipe is None or is_source:
+            disk = await disks.clean_disk(self._runtime, named)
+            self._disk_id = self._refs.enter_context(disk).id
+        if self.recipe.escape and not stage.template:
+            # The image that `base` stands in for names no user.
+            await self._derive("rooted", lambda manifest: manifest.with_user({USER: ""}))
+
+    async def _derive(self, name: str, change: ManifestChange) -> None:
+        key = build_cache.key_of(name, self._disk_id)
+        result = await disks.derive_cached(self._runtime.store, key, self._disk_id, change)
+        self._disk_id = self._refs.enter_context(result).id
+
+    async def _assume_dockers_defaults(self) -> None:
+        def change(manifest: Manifest) -> Manifest:
+            defaults = manifest.with_user({"": "root"}).defaults
+            workdir = "/" if defaults.workdir == "~" else defaults.workdir
+            return manifest.changed(defaults=defaults.model_copy(update={"workdir": workdir}))
+
+        await self._derive("docker", change)
+
+    async def _running_guest(self) -> MicroVm:
+        self._machine = self._machine or await self._guest.enter_async_context(
+            disks.build_vm(self._runtime, self._disk_id, self.recipe.size, online=True)
+        )
+        return self._machine
+
+    async def _apply_step(self, number: int, title: str, step: Step | None) -> None:
+        """Move on to the disk after a step, cached or new. No step means adding E2B's user."""
+        key = build_cache.key_of("step", self._disk_id, step and step.facts)
+        result = await self._cached(number, key)
+        self.log.note(_capitalized(f"{title}: cached" if result else title))
+        if not result:
+            machine = await self._running_guest()
+            seconds = self._runtime.settings.template.step_timeout_secs
+            if step:
+                work = StepExecutor(
+                    machine, self._uploads, seconds, self.log.output, self._stage_archive
+                ).perform(step)
+            else:
+                work = ensure_user(machine.envd, USER)
+            await while_vm_runs(machine, work, seconds + _GRACE_SECONDS)
+            defaults = machine.defaults.model_copy(update={"user": machine.defaults.user or USER})
+            machine.defaults = defaults
+            with await disks.seal(self._runtime, machine) as sealed:
+                result = await self._runtime.store.derive(
+                    sealed.id,
+                    lambda manifest: manifest.changed(defaults=defaults),
+                    lambda db, snapshot_id: build_cache.put(db, key, snapshot_id),
+                )
+            self._fresh.add(key)
+        self._disk_id = self._refs.enter_context(result).id
+
+    async def _missing_free_bytes(self) -> int:
+        if not self.recipe.free_disk_mib:
+            return 0
+        free = (await usage.measure((await self._running_guest()).envd)).disk_available
+        return max(0, (self.recipe.free_disk_mib << 20) - free)
+
+    async def _finish(self, missing_bytes: int) -> SnapshotRef:
+        """Grow the disk, boot it with its start command, and return the snapshot."""
+        recipe = self.recipe
+        base = await self._runtime.store.base_manifest()
+        commands = {"start_command": recipe.start_command, "ready_command": recipe.ready_command}
+        key = build_cache.key_of(
+            "boot", self._disk_id, commands, recipe.size, missing_bytes, base.id
+        )
+        if found := await self._cached(len(recipe.stages[-1].steps) + 1, key):
+            self.log.note("The last boot: cached")
+            return found
+
+        def change(manifest: Manifest) -> Manifest:
+            # With neither command, it starts as the template that it is built on does.
+            manifest = manifest.with_boot(**commands) if any(commands.values()) else manifest
+            # The file system keeps a part of what it grows by for itself.
+            more = missing_bytes + missing_bytes // 16 + (1 << 30) if missing_bytes else 0
+            return grown(manifest, (manifest.disk_size + more) >> 20)
+
+        self.log.note("The last boot")
+        return await reboot(
+            self._runtime,
+            self._disk_id,
+            recipe.size,
+            lambda db, snapshot_id: build_cache.put(db, key, snapshot_id),
+            is_template=True,
+            online=True,
+            change=change,
+            say=self.log.output,
+        )
 
 
 class Builds:
@@ -47,7 +301,8 @@ class Builds:
         self.uploads = uploads
         self._runtime = runtime
         self._database = runtime.store.database
-        self._sources = images, templates, uploads
+        self._images = images
+        self._templates = templates
         self._jobs: dict[tuple[str, Recipe], _Job] = {}
         self._logs: dict[str, Log] = {}
         self._slots = asyncio.Semaphore(runtime.settings.template.max_builds)
@@ -56,7 +311,8 @@ class Builds:
     async def open(self) -> None:
         """Fail the builds that an earlier server was running, and start pruning the cache."""
         await self._database.run(records.abandon)
-        self._tasks.every(_PRUNE_SECONDS, self._prune_expired, "pruning the build cache")
+        days = self._runtime.settings.template.cache_days
+        self._tasks.every(_PRUNE_SECONDS, lambda: self.prune(days), "pruning the build cache")
 
     async def close(self) -> None:
         """Cancel the builds under way, which the next server reports as failed."""
@@ -68,8 +324,10 @@ class Builds:
         build = await self._database.run(records.begin, template, build_id)
         key = owners.current.get(), recipe
         if key not in self._jobs:
-            self._jobs[key] = _Job()
-            self._tasks.start(self._run(recipe, self._jobs[key]), f"build {build.id}")
+            self._jobs[key] = _Job(
+                self._runtime, self._images, self._templates, self.uploads, recipe
+            )
+            self._tasks.start(self._run(self._jobs[key]), f"build {build.id}")
         self._jobs[key].builds.append(build)
         self._logs[build.id] = self._jobs[key].log
 
@@ -80,18 +338,18 @@ class Builds:
         build = await self._database.run(records.get, template, build_id)
         return build, live.lines if live else await self._database.run(records.log_of, build_id)
 
-    async def _build(self, recipe: Recipe, job: _Job) -> SnapshotRef:
+    async def _build(self, job: _Job) -> SnapshotRef:
         try:
             async with self._slots:
                 with metrics.timing("build"):
-                    return await Builder(self._runtime, self._sources, recipe, job.log).build()
+                    return await job.build()
         finally:
             # From here on, an equal build starts a job of its own.
-            del self._jobs[owners.current.get(), recipe]
+            del self._jobs[owners.current.get(), job.recipe]
 
-    async def _run(self, recipe: Recipe, job: _Job) -> None:
+    async def _run(self, job: _Job) -> None:
         try:
-            snapshot = await self._build(recipe, job)
+            snapshot = await self._build(job)
         except Exception as error:
             message = str(error)
             if not isinstance(error, AenvError):
@@ -137,6 +395,3 @@ class Builds:
         with as_storage_errors("prune the uploads"):
             await asyncio.to_thread(self.uploads.prune, moment / 10**6)
         self._runtime.store.schedule_collection()
-
-    async def _prune_expired(self) -> None:
-        await self.prune(self._runtime.settings.template.cache_days)

@@ -21,12 +21,14 @@ from agentenv.storage.snapshots.build_cache import key_of
 from agentenv.storage.snapshots.manifest import Role
 from agentenv.storage.snapshots.store import SnapshotStore
 from agentenv.templates.ext4 import streams
+from agentenv.templates.ext4.streams import normal_path
 from agentenv.templates.oci import workers
-from agentenv.templates.oci.staging import Staging, receive
+from agentenv.templates.oci.archives import Staging, receive
 
 _BATCH_BYTES = 1 << 20
 _MAX_LINKS_FOLLOWED = 40
-_MOST_MEMBERS, _MAX_INDEX_BYTES = 2_000_000, 256 << 20
+_MAX_MEMBERS = 2_000_000
+_MAX_INDEX_BYTES = 256 << 20
 
 
 class _Entry(NamedTuple):
@@ -60,7 +62,7 @@ class Uploads:
 
     async def add(self, key: str, content: AsyncIterable[bytes]) -> None:
         """Receive an archive, check that it can be read, and store it."""
-        async with self._staging.room() as directory:
+        async with self._staging.directory() as directory:
             await receive(content, directory / "upload", self.limit)
             await asyncio.to_thread(_index_of, directory / "upload", self.limit)
             await asyncio.to_thread(durable.sync, directory / "upload")
@@ -69,7 +71,7 @@ class Uploads:
     @contextlib.asynccontextmanager
     async def packed(self, store: SnapshotStore, disk_id: str) -> AsyncIterator[Path]:
         """Yield a temporary archive of a clean disk's files, as if they had been uploaded."""
-        async with self._staging.room() as directory:
+        async with self._staging.directory() as directory:
             with contextlib.closing(await store.views.open(disk_id, Role.DISK)) as view:
                 await workers.pack(view.path, directory / "stage")
             yield directory / "stage"
@@ -81,10 +83,6 @@ class Uploads:
                 path.unlink()
 
 
-def _normal(name: str) -> str:
-    return posixpath.normpath(f"/{name.lstrip('/')}")
-
-
 def _index_of(archive: Path, limit: int) -> Index:
     """Read the names in an archive. It blocks."""
     index = Index()
@@ -92,15 +90,15 @@ def _index_of(archive: Path, limit: int) -> Index:
     with open(archive, "rb") as file, contextlib.closing(streams.Stream(file, limit)) as stream:
         for member in streams.members(stream):
             size += len(member.name) + len(member.linkname)
-            if len(index) == _MOST_MEMBERS or size > _MAX_INDEX_BYTES:
+            if len(index) == _MAX_MEMBERS or size > _MAX_INDEX_BYTES:
                 raise TooLarge(
-                    f"the archive has over {_MOST_MEMBERS} members,"
+                    f"the archive has over {_MAX_MEMBERS} members,"
                     f" or over {_MAX_INDEX_BYTES >> 20} MiB of names; copy it in parts"
                 )
-            index[_normal(member.name)] = _Entry(
+            index[normal_path(member.name)] = _Entry(
                 member.isdir(),
                 member.linkname if member.issym() else None,
-                _normal(member.linkname if member.islnk() else member.name),
+                normal_path(member.linkname if member.islnk() else member.name),
             )
     return index
 
@@ -111,7 +109,7 @@ def _follow_links(index: Index, path: str) -> str | None:
     parts = path.split("/")[::-1]
     links = 0
     while parts:
-        there = _normal(f"{here}/{parts.pop()}")
+        there = normal_path(f"{here}/{parts.pop()}")
         if there not in index or links > _MAX_LINKS_FOLLOWED:
             return None
         target = index[there].symbolic_target
@@ -128,7 +126,7 @@ def _matches(index: Index, source: str) -> list[tuple[str, str]]:
     """Return the last name of each match of `source`, and the member that it leads to."""
     found = [("", "/")]
     has_wildcard = False
-    for part in filter(None, _normal(source).split("/")):
+    for part in filter(None, normal_path(source).split("/")):
         candidates = [(part, parent) for _, parent in found]
         if set(part) & set("*?["):
             has_wildcard = True
@@ -156,9 +154,11 @@ def _place_matches(
     for name, top in tops:
         if index[top].is_directory:
             below = (each for each in index if f"{each}/".startswith(f"{top.rstrip('/')}/"))
-            places |= {_normal(f"{destination}/{each[len(top) :]}"): each for each in below}
+            places |= {normal_path(f"{destination}/{each[len(top) :]}"): each for each in below}
         else:
-            places[_normal(f"{destination}/{name}") if into or len(tops) > 1 else destination] = top
+            places[
+                normal_path(f"{destination}/{name}") if into or len(tops) > 1 else destination
+            ] = top
     return places
 
 
@@ -175,7 +175,7 @@ def _place_everything(index: Index, destination: str, into: bool) -> dict[str, s
         lineage = [name, *map(str, Path(name).parents)]
         top = next(each for each in reversed(lineage) if each in index)
         rest = name[len(top if index[top].is_directory else posixpath.dirname(top)) :]
-        places[_normal(f"{destination}/{rest}")] = name
+        places[normal_path(f"{destination}/{rest}")] = name
     return places
 
 
@@ -189,7 +189,7 @@ def _member(found: tarfile.TarInfo, path: str, mode: int | None) -> Member:
     raise BuildError(f"{found.name[:200]!r} is neither a file, a directory nor a link")
 
 
-class Placing(NamedTuple):
+class CopyOptions(NamedTuple):
     """Where a COPY puts its files, and whose they become."""
 
     # An absolute path.
@@ -200,7 +200,7 @@ class Placing(NamedTuple):
 
 
 def _batches(
-    archive: Path, limit: int, places: dict[str, list[str]], how: Placing
+    archive: Path, limit: int, places: dict[str, list[str]], how: CopyOptions
 ) -> Generator[list[tuple[str, Member | bytes]]]:
     """Yield what to send to the guest, each item with its owner. It blocks."""
     with open(archive, "rb") as file, contextlib.closing(streams.Stream(file, limit)) as stream:
@@ -209,7 +209,7 @@ def _batches(
         hard_links: list[tuple[str, Member | bytes]] = []
         began = 0
         for found in streams.members(stream):
-            paths = places.get(_normal(found.name))
+            paths = places.get(normal_path(found.name))
             if not paths:
                 continue
             owner = how.owner or f"{found.uid}:{found.gid}"
@@ -251,14 +251,18 @@ async def is_directory(envd: EnvdClient, destination: str) -> bool:
 
 
 async def copy(
-    envd: EnvdClient, archive: Path, limit: int, how: Placing, sources: Sequence[str] | None = None
+    envd: EnvdClient,
+    archive: Path,
+    limit: int,
+    how: CopyOptions,
+    sources: Sequence[str] | None = None,
 ) -> None:
     """Copy `sources` from an archive into the guest, or with no `sources`, all of it."""
     into = await is_directory(envd, how.destination)
     index = await asyncio.to_thread(_index_of, archive, limit)
     if not index:
         raise BuildError("its archive is empty")
-    places = await asyncio.to_thread(_places, index, sources, _normal(how.destination), into)
+    places = await asyncio.to_thread(_places, index, sources, normal_path(how.destination), into)
     batches = _batches(archive, limit, places, how)
     held: collections.deque[tuple[str, Member | bytes]] = collections.deque()
 

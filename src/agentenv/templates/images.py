@@ -14,15 +14,14 @@ from agentenv.storage.snapshots import build_cache, names
 from agentenv.storage.snapshots.manifest import Role
 from agentenv.storage.snapshots.refs import SnapshotRef
 from agentenv.tasks import KeyedExecutor
-from agentenv.templates.build_vm import clean_disk, derive_cached
-from agentenv.templates.dependencies.tools import Progress
+from agentenv.templates.disks import clean_disk, derive_cached
 from agentenv.templates.oci import spec
-from agentenv.templates.oci.archives import Archive, Export
+from agentenv.templates.oci.archives import Archive, Export, Staging, receive
 from agentenv.templates.oci.converter import Converter
-from agentenv.templates.oci.logins import Login
+from agentenv.templates.oci.distribution import Login
 from agentenv.templates.oci.references import Reference
 from agentenv.templates.oci.registry import Registries
-from agentenv.templates.oci.staging import Staging, receive
+from agentenv.templates.tools import Progress
 
 log = logging.getLogger(__name__)
 
@@ -135,7 +134,7 @@ class Images:
         limit = self._runtime.settings.max_upload_bytes
         if reference.is_digest:
             raise ImageError("an uploaded image is named with a tag, and not a digest")
-        async with self._staging.room() as directory:
+        async with self._staging.directory() as directory:
             await receive(content, directory / "upload", limit)
             with prefix_errors(f"image {reference}"):
                 archive = await asyncio.to_thread(
@@ -148,7 +147,7 @@ class Images:
     @contextlib.asynccontextmanager
     async def exported(self, named: names.NamedSnapshot) -> AsyncIterator[Export]:
         """Yield a snapshot's disk as an image. The caller has a reference to the snapshot."""
-        async with self._staging.room() as directory:
+        async with self._staging.directory() as directory:
             with await clean_disk(self._runtime, named) as disk:
                 defaults = (await self._store.manifest(disk.id)).defaults
                 view = await self._store.views.open(disk.id, Role.DISK)

@@ -141,8 +141,7 @@ class TemplateResolver:
                     raise outage from None
                 await shared.refresh_template(reference, most=1)
                 if not await run(_may_be_an_image, reference):
-                    # This raises an error whose text depends on
-                    # whether the template has other tags.
+                    # This raises an error whose text depends on the template's other tags.
                     return await run(names.resolve, reference)
         with prefix_errors(f"template '{reference[:200]}' not found"):
             return await self._images.template(reference)

@@ -2,11 +2,11 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 import posixpath
 import re
 import stat
-import sys
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -14,13 +14,16 @@ from pathlib import Path
 
 from e2b_dockerfile_utils import ShellLex
 
-from agentenv.errors import BuildError, InvalidRequest, Unsupported
+from agentenv.errors import BuildError, GuestError, InvalidRequest, Unsupported
 from agentenv.runtime.booting import make_workdir
 from agentenv.runtime.guest import commands, files
+from agentenv.runtime.guest.client import EnvdClient
+from agentenv.runtime.guest.files import Member
 from agentenv.runtime.microvm import MicroVm
 from agentenv.runtime.scripts import OutputLog, printable, shell_command
 from agentenv.templates import copying
-from agentenv.templates.accounts import ensure_user
+from agentenv.templates.dependencies import USER
+from agentenv.templates.oci.workers import run_python
 
 # How many arguments each takes. The last three only describe, and change nothing.
 _ARGUMENT_COUNTS = {
@@ -58,6 +61,8 @@ except ValueError as error:
     json.dump([None, str(error)], sys.stdout)
 """
 _VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{(\w+)(?:(:?[-+])((?:[^{}]|\{[^{}]*\})*))?\})")
+_FIRST_UID = 1000
+_ROOT_ENTRIES = {"passwd": b"root:x:0:0:root:/root:/bin/sh\n", "group": b"root:x:0:\n"}
 
 
 @dataclass(frozen=True)
@@ -126,20 +131,11 @@ def expand(text: str, variables: Mapping[str, str]) -> str:
 
 async def _expand_in_subprocess(word: str, options: Mapping[str, object]) -> str:
     """Expand a word in a process with limits, since a pattern can take any time and memory."""
-    pipes = asyncio.subprocess.PIPE
-    process = await asyncio.create_subprocess_exec(
-        sys.executable, "-P", "-c", _EXPANDER, stdin=pipes, stdout=pipes, stderr=pipes
-    )
-    try:
+    status, output = 0, b""
+    with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(_EXPANSION_SECONDS):
-            output, _ = await process.communicate(json.dumps([word, options]).encode())
-    except TimeoutError:
-        output = b""
-    finally:
-        with contextlib.suppress(ProcessLookupError):
-            process.kill()
-        await process.wait()
-    if process.returncode or not output:
+            status, output, _ = await run_python(["-c", _EXPANDER], [word, options])
+    if status or not output:
         raise ValueError(f"{word[:100]!r} takes too much time or memory to expand")
     text, problem = json.loads(output)
     if problem:
@@ -247,7 +243,7 @@ class StepExecutor:
         elif owner.isdecimal():
             owner = f"{owner}:{owner}"
         mode = int(step.argument(3), 8) if step.argument(3) else None
-        how = copying.Placing(await self._absolute(self._word(step, 1)), owner or None, mode)
+        how = copying.CopyOptions(await self._absolute(self._word(step, 1)), owner or None, mode)
         if step.kind == "WRITE":
             await self._write(step.argument(0), step.argument(4), how)
         elif step.kind == "COPY_FROM":
@@ -258,7 +254,7 @@ class StepExecutor:
         else:
             raise BuildError("its files have not been uploaded")
 
-    async def _write(self, name: str, text: str, how: copying.Placing) -> None:
+    async def _write(self, name: str, text: str, how: copying.CopyOptions) -> None:
         envd = self.machine.envd
         path = how.destination
         path = posixpath.join(path, name) if await copying.is_directory(envd, path) else path
@@ -285,3 +281,51 @@ class StepExecutor:
             status = await output_log.follow(stream)
             if status.wait_status:
                 raise BuildError(output_log.explain(f"it failed with {status}"))
+
+
+async def _append_to_etc(envd: EnvdClient, name: str, content: bytes | None, line: str) -> None:
+    """Add a line to a file in /etc, whose present `content` is None if it is missing."""
+    path, owner, mode = f"/etc/{name}", "root", 0o100644
+    if content is not None:
+        entry = await files.stat(envd, "root", path)
+        owner, mode = f"{entry.owner}:{entry.group}", entry.target_mode
+    lines = (content or _ROOT_ENTRIES.get(name, b"")).splitlines()
+    await files.put(envd, owner, Member(path, mode, 0), b"\n".join([*lines, line.encode(), b""]))
+
+
+async def ensure_user(envd: EnvdClient, user: str) -> None:
+    """Add an account with a home, unless it exists. The image needs no program for that.
+
+    E2B's own user also gets sudo without a password, for wherever sudo is or will be.
+    """
+    name = user.partition(":")[0]
+    if name.isdecimal() or name == "root":
+        return
+    if not re.fullmatch(r"[A-Za-z_][\w.-]{0,31}", name, re.ASCII):
+        raise BuildError(f"{user[:100]!r} is not a user's name")
+    found = {
+        each: await files.read_small(envd, f"/etc/{each}") for each in (*_ROOT_ENTRIES, "shadow")
+    }
+    users, groups = (
+        dict(re.findall(rb"^([^:\n]+):[^:\n]*:(\d+)", found[each] or b"", re.MULTILINE))
+        for each in _ROOT_ENTRIES
+    )
+    if name.encode() not in users:
+        taken = set(map(int, (*users.values(), *groups.values())))
+        uid = next(each for each in itertools.count(_FIRST_UID) if each not in taken)
+        gid = int(groups.get(name.encode(), uid))
+        shell = "/bin/sh"
+        with contextlib.suppress(GuestError):
+            shell = (await files.stat(envd, "root", "/bin/bash")).path
+        await _append_to_etc(
+            envd, "passwd", found["passwd"], f"{name}:x:{uid}:{gid}::/home/{name}:{shell}"
+        )
+        if name.encode() not in groups:
+            await _append_to_etc(envd, "group", found["group"], f"{name}:x:{gid}:")
+        if found["shadow"] is not None:
+            await _append_to_etc(envd, "shadow", found["shadow"], f"{name}:!:::::::")
+        await files.put(envd, "root", Member("/home", 0o40755, 0))
+        await files.put(envd, name, Member(f"/home/{name}", 0o40755, 0))
+    if name == USER:
+        rule = f"{name} ALL=(ALL:ALL) NOPASSWD: ALL\n".encode()
+        await files.put(envd, "root", Member(f"/etc/sudoers.d/{name}", 0o100440, 0), rule)

@@ -12,7 +12,7 @@ from harness.registries import Registry, free_port
 from agentenv.config import ImageSettings
 from agentenv.errors import AenvError, ImageError, ImageNotFound, RegistryUnreachable
 from agentenv.templates.oci import references, spec
-from agentenv.templates.oci.logins import Login
+from agentenv.templates.oci.distribution import Login
 from agentenv.templates.oci.registry import Registries
 
 LOGIN = "trainer", "se:cret"

@@ -8,9 +8,8 @@ from agentenv.config import MAX_DISK_MIB
 from agentenv.errors import prefix_errors
 from agentenv.server.http.bodies import StrictBody, Text
 from agentenv.storage.snapshots.manifest import MachineSize
-from agentenv.templates.builder import Recipe, Stage
-from agentenv.templates.oci import logins
-from agentenv.templates.oci.logins import Login
+from agentenv.templates.builds import Recipe, Stage
+from agentenv.templates.oci.distribution import Login, login_from_helper
 from agentenv.templates.records import Build
 from agentenv.templates.steps import Step
 
@@ -56,7 +55,7 @@ class RegistryLogin(StrictBody):
                 "AWS_SESSION_TOKEN": "",
                 "AWS_ECR_DISABLE_CACHE": "true",
             }
-            return await logins.from_helper("ecr-login", image.partition("/")[0], variables)
+            return await login_from_helper("ecr-login", image.partition("/")[0], variables)
         if self.type == "gcp":
             return Login("_json_key", self.service_account_json)
         return Login(self.username, self.password)

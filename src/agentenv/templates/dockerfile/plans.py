@@ -10,8 +10,16 @@ from dataclasses import dataclass, field
 from e2b_dockerfile_utils import DockerfileInstruction, DockerfileSyntaxError, parse_dockerfile_ast
 
 from agentenv.errors import BuildError
-from agentenv.templates.dockerfile.stages import Stage, Step, Translator, declarations, flags_of
-from agentenv.templates.dockerfile.variables import PLATFORM_ARGUMENTS, Unknown, Variables
+from agentenv.templates.dockerfile.stages import (
+    PLATFORM_ARGUMENTS,
+    Stage,
+    Step,
+    Translator,
+    Unknown,
+    Variables,
+    declarations,
+    flags_of,
+)
 
 _MAX_STAGES = 50
 # Docker passes these to every stage, with no ARG.

@@ -7,9 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from agentenv.errors import ImageError
-from agentenv.templates.ext4.inodes import BLOCK, HAS_EXTENTS, ROOT, Inode
-from agentenv.templates.ext4.library import Device
-from agentenv.templates.ext4.reading import Reader
+from agentenv.templates.ext4.reading import BLOCK, HAS_EXTENTS, ROOT, Device, Inode, Reader
 
 _KINDS = {stat.S_IFREG: "file", stat.S_IFDIR: "directory", stat.S_IFLNK: "symlink"}
 _MAX_EXTENT_TREE_DEPTH = 5

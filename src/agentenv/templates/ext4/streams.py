@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import io
+import posixpath
 import queue
 import tarfile
 import threading
@@ -119,6 +120,11 @@ class _Member(tarfile.TarInfo):
             if any(buffer):
                 raise ImageError(f"it is no tar archive, or a damaged one: {error}") from None
             raise
+
+
+def normal_path(name: str) -> str:
+    """Return a member's name as an absolute path that cannot lead above the root."""
+    return posixpath.normpath(f"/{name.lstrip('/')}")
 
 
 def members(stream: Stream) -> Iterator[tarfile.TarInfo]:

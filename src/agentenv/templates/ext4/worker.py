@@ -18,15 +18,11 @@ from isal import igzip
 
 from agentenv.errors import ImageError
 from agentenv.host import confinement, probes, seccomp
-from agentenv.templates.ext4 import library
 from agentenv.templates.ext4.comparing import Comparison
-from agentenv.templates.ext4.draft import Draft
-from agentenv.templates.ext4.inodes import ROOT
-from agentenv.templates.ext4.packing import pack
-from agentenv.templates.ext4.reading import Reader
+from agentenv.templates.ext4.layers import pack, unpack
+from agentenv.templates.ext4.reading import ROOT, Reader, load_library
 from agentenv.templates.ext4.streams import Stream
-from agentenv.templates.ext4.unpacking import unpack
-from agentenv.templates.ext4.writing import Writer
+from agentenv.templates.ext4.writing import Draft, Writer
 
 _NOBODY = 65534
 _MAX_MEMORY_BYTES = 4 << 30
@@ -107,7 +103,7 @@ def _give_up_privileges() -> None:
 def main() -> None:
     """Give up all privileges, do the job, and print the answer."""
     job = json.load(sys.stdin)
-    library.load()
+    load_library()
     resource.setrlimit(resource.RLIMIT_DATA, (_MAX_MEMORY_BYTES, _MAX_MEMORY_BYTES))
     _give_up_privileges()
     try:

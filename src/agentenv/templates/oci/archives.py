@@ -1,4 +1,4 @@
-"""Reads and writes images in archives: a tar of an OCI layout, or what `docker save` writes."""
+"""Receives, reads and writes archives: a tar of an OCI layout, or what `docker save` writes."""
 
 import asyncio
 import contextlib
@@ -6,23 +6,61 @@ import hashlib
 import json
 import posixpath
 import re
+import secrets
+import shutil
 import tarfile
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from pydantic import BaseModel, Field, RootModel
 
-from agentenv.errors import ImageError
+from agentenv.errors import ImageError, TooLarge
+from agentenv.storage.layers.store import as_storage_errors
 from agentenv.storage.snapshots.manifest import GuestDefaults
 from agentenv.templates.ext4 import streams
 from agentenv.templates.oci import spec, workers
 
+_CHUNK_BYTES = 1 << 20
 T = TypeVar("T")
 
 _MAX_MEMBERS = 100_000
-_CHUNK_BYTES = 1 << 20
+
+
+class Staging:
+    """The parent of the temporary directories for work on images. It is emptied at each start."""
+
+    def __init__(self, directory: Path) -> None:
+        shutil.rmtree(directory, ignore_errors=True)
+        directory.mkdir(0o700)
+        self._directory = directory
+
+    @contextlib.asynccontextmanager
+    async def directory(self) -> AsyncIterator[Path]:
+        """Yield a new directory, and remove it afterwards. An OSError becomes a StorageError."""
+        path = self._directory / secrets.token_hex(8)
+        try:
+            with as_storage_errors("stage an image"):
+                path.mkdir()
+                yield path
+        finally:
+            await asyncio.to_thread(shutil.rmtree, path, ignore_errors=True)
+
+
+async def receive(content: AsyncIterable[bytes], path: Path, limit: int) -> None:
+    """Write an upload to a file, or raise TooLarge past `limit` bytes."""
+    with await asyncio.to_thread(path.open, "wb") as file:
+        held, size = bytearray(), 0
+        async for chunk in content:
+            size += len(chunk)
+            if size > limit:
+                raise TooLarge(f"the upload is over {limit >> 20} MiB (machine.disk_size_mib)")
+            held += chunk
+            if len(held) >= _CHUNK_BYTES:
+                await asyncio.to_thread(file.write, held)
+                held.clear()
+        await asyncio.to_thread(file.write, held)
 
 
 class _SavedImage(BaseModel):
@@ -31,10 +69,6 @@ class _SavedImage(BaseModel):
     config: str = Field(alias="Config")
     names: list[str] | None = Field(default=None, alias="RepoTags")
     layers: list[str] | None = Field(default=None, alias="Layers")
-
-
-def _normal(name: str) -> str:
-    return posixpath.normpath(f"/{name.lstrip('/')}")[1:]
 
 
 def _choose(offered: Sequence[tuple[Sequence[str], T]], wanted: str | None) -> list[T]:
@@ -46,6 +80,11 @@ def _choose(offered: Sequence[tuple[Sequence[str], T]], wanted: str | None) -> l
             f"choose one of the archive's images with ref: {listed or 'it names none'}"
         )
     return [each for _, each in chosen]
+
+
+async def _read_document(path: Path) -> bytes:
+    with await asyncio.to_thread(path.open, "rb") as file:
+        return await asyncio.to_thread(file.read, spec.MAX_DOCUMENT_BYTES + 1)
 
 
 class Archive:
@@ -67,7 +106,7 @@ class Archive:
         links = {}
         with open(archive, "rb") as file, contextlib.closing(streams.Stream(file, limit)) as stream:
             for number, member in enumerate(streams.members(stream)):
-                name = _normal(member.name)
+                name = streams.normal_path(member.name)
                 if number > _MAX_MEMBERS or member.issparse():
                     raise ImageError("it has too many members, or a sparse one")
                 if member.isreg():
@@ -76,50 +115,45 @@ class Archive:
                         copy.writelines(data for _, data in streams.content(stream, member))
                 elif member.issym() or member.islnk():
                     directory = posixpath.dirname(name) if member.issym() else ""
-                    links[name] = _normal(posixpath.join(directory, member.linkname))
+                    links[name] = streams.normal_path(posixpath.join(directory, member.linkname))
         self._files |= {name: self._files[to] for name, to in links.items() if to in self._files}
         return self
 
     def _file(self, name: str) -> Path:
-        if _normal(name) not in self._files:
+        if streams.normal_path(name) not in self._files:
             raise ImageError(f"the archive lacks {name[:200]!r}")
-        return self._files[_normal(name)]
+        return self._files[streams.normal_path(name)]
 
     def _blob(self, blob: spec.Descriptor) -> Path:
         return self._file(f"blobs/{blob.digest.replace(':', '/')}")
 
-    @staticmethod
-    async def _document(path: Path) -> bytes:
-        def read() -> bytes:
-            with open(path, "rb") as file:
-                return file.read(spec.MAX_DOCUMENT_BYTES + 1)
-
-        return await asyncio.to_thread(read)
-
     async def image(self, architecture: str) -> spec.Image:
         """Read the description of the image for this architecture."""
-        if "index.json" not in self._files and "manifest.json" not in self._files:
+        if "/index.json" not in self._files and "/manifest.json" not in self._files:
             raise ImageError(
                 "the archive has neither index.json nor manifest.json at its top; send a tar of an"
                 " OCI layout, or what `docker save` writes"
             )
-        if "index.json" not in self._files:
+        if "/index.json" not in self._files:
             return await self._saved_image(architecture)
-        index = spec.parse(spec.Manifest, await self._document(self._file("index.json")), "index")
+        index = spec.parse(spec.Manifest, await _read_document(self._file("index.json")), "index")
         offered = [
-            (list(filter(None, map(each.note, (spec.NAME, "io.containerd.image.name")))), each)
+            (
+                list(filter(None, map(each.annotation, (spec.NAME, "io.containerd.image.name")))),
+                each,
+            )
             for each in index.manifests or ()
         ]
         top = spec.Manifest(manifests=_choose(offered, self._wanted))
         return await spec.resolve(
-            top, lambda blob, _: self._document(self._blob(blob)), architecture
+            top, lambda blob, _: _read_document(self._blob(blob)), architecture
         )
 
     async def _saved_image(self, architecture: str) -> spec.Image:
-        document = await self._document(self._file("manifest.json"))
+        document = await _read_document(self._file("manifest.json"))
         listed = spec.parse(RootModel[list[_SavedImage]], document, "manifest").root
         saved = _choose([(each.names or (), each) for each in listed], self._wanted)[0]
-        document = await self._document(self._file(saved.config))
+        document = await _read_document(self._file(saved.config))
         named = re.search("[0-9a-f]{64}", saved.config)
         if named and spec.digest_of(document) != f"sha256:{named[0]}":
             raise ImageError(f"its configuration is damaged: its digest is not {named[0]}")

@@ -21,10 +21,10 @@ from agentenv.storage.snapshots.manifest import Role
 from agentenv.storage.snapshots.refs import SnapshotRef
 from agentenv.storage.snapshots.store import SnapshotStore
 from agentenv.tasks import cancel
-from agentenv.templates.dependencies.tools import Progress
-from agentenv.templates.oci import origins, spec, workers
-from agentenv.templates.oci.registry import Repository
-from agentenv.templates.oci.staging import Staging
+from agentenv.templates.oci import spec, workers
+from agentenv.templates.oci.archives import Staging
+from agentenv.templates.oci.registry import Repository, record_origin
+from agentenv.templates.tools import Progress
 
 # Raise it when a change should reach images that are already converted.
 _REVISION = 1
@@ -32,12 +32,12 @@ _DOWNLOADS_AT_ONCE = 3
 
 
 def _is_overlaybd(layer: spec.Descriptor) -> bool:
-    if "turbo" in layer.note(f"{spec.OVERLAYBD}version"):
+    if "turbo" in layer.annotation(f"{spec.OVERLAYBD}version"):
         raise ImageError("it is a TurboOCI image; use the ordinary one that it was made from")
-    named = layer.note(f"{spec.OVERLAYBD}blob-digest")
+    named = layer.annotation(f"{spec.OVERLAYBD}blob-digest")
     if named and named != layer.digest:
         raise ImageError(f"its layer {layer.digest} only points to another overlaybd blob")
-    kind = layer.note(f"{spec.OVERLAYBD}blob-fs-type")
+    kind = layer.annotation(f"{spec.OVERLAYBD}blob-fs-type")
     if kind not in ("", "ext4"):
         raise ImageError(f"its file system is {kind[:50]!r}, and only ext4 is supported")
     return bool(named) or "overlaybd" in layer.media_type or "zfile" in layer.media_type
@@ -64,7 +64,7 @@ class Converter:
         pairs = [
             (layer, diff_id)
             for layer, diff_id in zip(image.layers, image.diff_ids, strict=True)
-            if not layer.note(f"{spec.OVERLAYBD}acceleration-layer")
+            if not layer.annotation(f"{spec.OVERLAYBD}acceleration-layer")
         ]
         kinds = {_is_overlaybd(layer) for layer, _ in pairs}
         if len(kinds) > 1:
@@ -84,7 +84,7 @@ class Converter:
         keys = list(itertools.accumulate(facts, build_cache.key_of, initial="layers"))[1:]
 
         async with contextlib.AsyncExitStack() as stack:
-            directory = await stack.enter_async_context(self._staging.room())
+            directory = await stack.enter_async_context(self._staging.directory())
             top, locks = await self._claim(keys, stack)
             missing = range(len(keys) - len(locks), len(keys))
             wanted = {at: blob for at, blob in enumerate(layers) if blob and at in missing}
@@ -157,7 +157,7 @@ class Converter:
         def record(db: Connection, snapshot_id: str) -> None:
             build_cache.put(db, key, snapshot_id)
             if origin and blob:
-                origins.record_origin(db, layer_id, origin, blob)
+                record_origin(db, layer_id, origin, blob)
 
         try:
             await make(self._store.layers.path(layer_id))

@@ -1,28 +1,104 @@
-"""HTTP to one repository of one registry: authentication, redirects and retries."""
+"""HTTP to one repository of one registry: credentials, authentication, redirects and retries."""
 
 import asyncio
+import base64
 import contextlib
 import json
+import os
 import random
 import re
+import subprocess
 import urllib.request
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 import aiohttp
 from yarl import URL
 
-from agentenv.errors import ImageError, ImageNotFound, RegistryUnreachable
-from agentenv.templates.oci.logins import TOKEN, Login
+from agentenv.errors import ConfigError, ImageError, ImageNotFound, RegistryUnreachable
+from agentenv.templates.oci.references import DOCKER_HUB, canonical_host
 
+# As a user name, it says that the secret is an OAuth refresh token.
+_TOKEN = "<token>"
+
+_HELPER_SECONDS = 60
 T = TypeVar("T")
+Consumer = Callable[[aiohttp.ClientResponse], Awaitable[T]]
 
 _ATTEMPTS = 5
 _FIRST_DELAY_SECONDS = 0.25
 _MAX_DELAY_SECONDS = 60
 _MAX_REDIRECTS = 10
 _MAX_RESPONSE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Login:
+    """Credentials for a registry."""
+
+    username: str
+    secret: str = field(repr=False)
+
+    @property
+    def header(self) -> str:
+        """The value of an Authorization header."""
+        return "Basic " + base64.b64encode(f"{self.username}:{self.secret}".encode()).decode()
+
+
+async def login_from_helper(name: str, registry: str, variables: Mapping[str, str]) -> Login | None:
+    """Ask the program `docker-credential-NAME` for a registry's credentials."""
+    program = f"docker-credential-{name}"
+    address = "https://index.docker.io/v1/" if registry == DOCKER_HUB else registry
+    try:
+        if not re.fullmatch(r"[\w.-]+", name):
+            raise ValueError("that is no program's name")
+        done = await asyncio.to_thread(
+            subprocess.run,
+            [program, "get"],
+            input=address.encode(),
+            capture_output=True,
+            timeout=_HELPER_SECONDS,
+            env={**os.environ, **variables},
+        )
+        if done.returncode and b"credentials not found" in done.stdout:
+            return None
+        if done.returncode:
+            raise ValueError(repr((done.stdout + done.stderr)[-300:].decode(errors="replace")))
+        answer = json.loads(done.stdout)
+        return Login(answer["Username"], answer["Secret"]) if answer["Secret"] else None
+    except (OSError, subprocess.TimeoutExpired, ValueError, KeyError, TypeError) as error:
+        raise ImageError(f"the server's credential helper {program} failed: {error}") from None
+
+
+def _host_of(key: str) -> str:
+    return canonical_host(urlsplit(key if "//" in key else f"//{key}").netloc)
+
+
+async def _login_from_docker_config(path: Path | None, registry: str) -> Login | None:
+    """Find a registry's credentials in Docker's config.json, or with a helper that it names."""
+    usual = Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker", "config.json")
+    try:
+        config = json.loads(await asyncio.to_thread((path or usual).read_bytes))
+        helpers = {_host_of(key): name for key, name in (config.get("credHelpers") or {}).items()}
+        helper = helpers.get(registry, config.get("credsStore"))
+        login = await login_from_helper(helper, registry, {}) if helper else None
+        if login:
+            return login
+        entries = {_host_of(key): entry for key, entry in (config.get("auths") or {}).items()}
+        entry = entries.get(registry, {})
+        if entry.get("identitytoken"):
+            return Login(_TOKEN, entry["identitytoken"])
+        if entry.get("auth"):
+            return Login(*base64.b64decode(entry["auth"], validate=True).decode().split(":", 1))
+        return Login(entry["username"], entry["password"]) if entry.get("username") else None
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        if isinstance(error, FileNotFoundError) and not path:
+            return None
+        cause = error.strerror if isinstance(error, OSError) else "it is malformed"
+        raise ConfigError(f"cannot read Docker's {path or usual}: {cause}") from None
 
 
 class _RetryLater(Exception):
@@ -33,28 +109,12 @@ class _RetryLater(Exception):
         self.seconds = int(seconds) if seconds.isdecimal() and len(seconds) < 10 else 0
 
 
-def new_session() -> aiohttp.ClientSession:
-    """Return an HTTP session for registries."""
-    return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0),
-        timeout=aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=120),
-        # A blob's digest is of its bytes as they are stored.
-        auto_decompress=False,
-        headers={"Accept-Encoding": "identity", "User-Agent": "agentenv"},
-        cookie_jar=aiohttp.DummyCookieJar(),
-        read_bufsize=1 << 20,
-    )
-
-
 async def read_up_to(response: aiohttp.ClientResponse, limit: int) -> bytes:
     """Read `limit` bytes of a body, or fewer at its end."""
-    data = b""
-    while len(data) < limit:
-        chunk = await response.content.read(limit - len(data))
-        if not chunk:
-            break
-        data += chunk
-    return data
+    try:
+        return await response.content.readexactly(limit)
+    except asyncio.IncompleteReadError as error:
+        return error.partial
 
 
 def _proxy_for(url: URL) -> str | None:
@@ -64,34 +124,31 @@ def _proxy_for(url: URL) -> str | None:
     return urllib.request.getproxies().get(url.scheme)
 
 
+@dataclass(eq=False, repr=False)
 class Endpoint:
     """One repository on one host, and the token for it."""
 
-    def __init__(
-        self,
-        session: aiohttp.ClientSession,
-        origins: list[URL],
-        repository: str,
-        find_login: Callable[[], Awaitable[Login | None]],
-    ) -> None:
-        """Take the host's `origins`, of which a second is used if the first speaks no TLS."""
-        self._session = session
-        self._origins = origins
-        self._repository = repository
-        self._find_login = find_login
-        self._login: Login | None = None
-        self._authorization: str | None = None
+    session: aiohttp.ClientSession
+    host: str
+    # A second is used if the first speaks no TLS.
+    origins: list[URL]
+    repository: str
+    docker_config: Path | None
+    # If none is given, Docker's configuration is searched when the host asks for one.
+    given_login: Login | None = None
+    _login: Login | None = None
+    _authorization: str | None = None
 
     @property
     def _name(self) -> str:
-        return self._origins[0].authority
+        return self.origins[0].authority
 
     async def request(
         self,
         method: str,
         path: str | URL,
-        consume: Callable[[aiohttp.ClientResponse], Awaitable[T]],
-        headers: Mapping[str, str] | None = None,
+        consume: Consumer[T],
+        headers: Mapping[str, str] = {},
         body: Path | bytes | None = None,
     ) -> T:
         """Send a request, with retries, and return what `consume` makes of the response.
@@ -102,14 +159,14 @@ class Endpoint:
         while True:
             delay = _FIRST_DELAY_SECONDS * 2**attempt * random.uniform(1, 1.5)
             try:
-                return await self._attempt(method, path, consume, headers or {}, body)
+                return await self._attempt(method, path, consume, headers, body)
             except aiohttp.ClientSSLError as error:
-                if len(self._origins) == 1:
+                if len(self.origins) == 1:
                     raise RegistryUnreachable(
                         f"TLS to {self._name} failed ({error.os_error}); for plain HTTP, add it to"
                         " image.resolver.insecure_registries"
                     ) from None
-                del self._origins[0]
+                del self.origins[0]
                 continue
             except _RetryLater as error:
                 cause = str(error)
@@ -127,13 +184,13 @@ class Endpoint:
         self,
         method: str,
         path: str | URL,
-        consume: Callable[[aiohttp.ClientResponse], Awaitable[T]],
+        consume: Consumer[T],
         headers: Mapping[str, str],
         body: Path | bytes | None,
     ) -> T:
-        origin = self._origins[0]
+        origin = self.origins[0]
         has_logged_in = False
-        url = path if isinstance(path, URL) else origin / "v2" / self._repository / path
+        url = path if isinstance(path, URL) else origin / "v2" / self.repository / path
         for _ in range(_MAX_REDIRECTS):
             # Credentials never follow a redirect to another host.
             is_home = url.origin() == origin.origin()
@@ -151,14 +208,11 @@ class Endpoint:
                         return await consume(reply)
         raise RegistryUnreachable(f"the registry {self._name} redirects without end")
 
-    @contextlib.asynccontextmanager
-    async def _send(
+    def _send(
         self, method: str, url: URL, **options: Any
-    ) -> AsyncIterator[aiohttp.ClientResponse]:
-        async with self._session.request(
-            method, url, proxy=_proxy_for(url), allow_redirects=False, **options
-        ) as response:
-            yield response
+    ) -> contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        proxy = _proxy_for(url)
+        return self.session.request(method, url, proxy=proxy, allow_redirects=False, **options)
 
     async def _check(self, response: aiohttp.ClientResponse) -> None:
         if response.status < 300:
@@ -181,16 +235,17 @@ class Endpoint:
         raise ImageError(f"{self._name} answered {answer}")
 
     async def _log_in(self, challenge: str) -> None:
-        login = self._login = await self._find_login()
+        login = self.given_login or await _login_from_docker_config(self.docker_config, self.host)
+        self._login = login
         if not challenge.lower().startswith("bearer"):
             self._authorization = login.header if login else None
             return
         pairs = re.findall(r'(\w+)=(?:"([^"]*)"|([^\s,]*))', challenge)
         asked = {key.lower(): quoted or bare for key, quoted, bare in pairs}
-        realm = _web_url(asked.get("realm", ""), self._origins[0])
-        query = {"scope": asked.get("scope", f"repository:{self._repository}:pull")}
+        realm = _web_url(asked.get("realm", ""), self.origins[0])
+        query = {"scope": asked.get("scope", f"repository:{self.repository}:pull")}
         query |= {"service": asked["service"]} if "service" in asked else {}
-        if login and login.username == TOKEN:
+        if login and login.username == _TOKEN:
             grant = {"grant_type": "refresh_token", "refresh_token": login.secret}
             asking = self._send("POST", realm, data=query | grant | {"client_id": "agentenv"})
         else:

@@ -1,20 +1,24 @@
-"""Images in registries."""
+"""Images in registries, and the overlaybd layers that stay there until they are read."""
 
 import asyncio
 import contextlib
+import functools
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Mapping, Sequence
+from dataclasses import astuple, dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import aiohttp
+from sqlalchemy import Connection, Row, insert
 from yarl import URL
 
 from agentenv.config import ImageSettings
 from agentenv.errors import ImageError, ImageNotFound, RegistryUnreachable
-from agentenv.templates.oci import logins, references, spec
-from agentenv.templates.oci.distribution import Endpoint, location_of, new_session, read_up_to
-from agentenv.templates.oci.logins import Login
+from agentenv.storage.catalog.schema import remote_layers
+from agentenv.storage.layers.blobs import Blob
+from agentenv.templates.oci import references, spec
+from agentenv.templates.oci.distribution import Consumer, Endpoint, Login, location_of, read_up_to
 from agentenv.templates.oci.references import DOCKER_HUB, Reference, canonical_host
 
 log = logging.getLogger(__name__)
@@ -24,33 +28,33 @@ T = TypeVar("T")
 _CHUNK_BYTES = 1 << 20
 
 
+@dataclass
 class Repository:
     """One image in its registry and that one's mirrors, as a `spec.Source`."""
 
-    def __init__(
-        self, reference: Reference, login: Login | None, endpoints: list[Endpoint]
-    ) -> None:
-        self.reference, self.login = reference, login
-        self._endpoints = endpoints
+    reference: Reference
+    login: Login | None
+    # The mirrors, and then the registry itself.
+    _endpoints: list[Endpoint]
 
-    async def _try_mirrors(self, work: Callable[[Endpoint], Awaitable[T]]) -> T:
+    async def _get(self, path: str, consume: Consumer[T], headers: Mapping[str, str] = {}) -> T:
         """Try each mirror and then the registry. A mirror that fails is not asked again."""
         *mirrors, origin = self._endpoints
         for mirror in mirrors:
             try:
-                return await work(mirror)
+                return await mirror.request("GET", path, consume, headers)
             except (ImageError, ImageNotFound, RegistryUnreachable) as error:
                 log.info("a mirror does not serve %s: %s", self.reference, error)
                 with contextlib.suppress(ValueError):
                     self._endpoints.remove(mirror)
-        return await work(origin)
+        return await origin.request("GET", path, consume, headers)
 
     async def _document(self, path: str) -> bytes:
         async def consume(response: aiohttp.ClientResponse) -> bytes:
             return await read_up_to(response, spec.MAX_DOCUMENT_BYTES + 1)
 
         headers = {"Accept": ", ".join((*spec.ACCEPTED, "*/*"))}
-        return await self._try_mirrors(lambda host: host.request("GET", path, consume, headers))
+        return await self._get(path, consume, headers)
 
     async def image(self, architecture: str) -> spec.Image:
         """Read the description of the image for this architecture."""
@@ -73,7 +77,7 @@ class Repository:
                     await asyncio.to_thread(lambda data: file.write(verifier.add(data)), piece)
             verifier.finish()
 
-        await self._try_mirrors(lambda host: host.request("GET", f"blobs/{layer.digest}", consume))
+        await self._get(f"blobs/{layer.digest}", consume)
 
     async def read(self, digest: str, offset: int, length: int) -> bytes:
         """Read a range of a blob, which cannot be checked against its digest."""
@@ -90,8 +94,7 @@ class Repository:
                 raise aiohttp.ClientPayloadError
             return data
 
-        path, headers = f"blobs/{digest}", {"Range": f"bytes={wanted}"}
-        return await self._try_mirrors(lambda host: host.request("GET", path, consume, headers))
+        return await self._get(f"blobs/{digest}", consume, {"Range": f"bytes={wanted}"})
 
     async def push(self, blobs: dict[str, Path | bytes], manifest: bytes) -> None:
         """Upload the blobs and then the manifest, to the registry itself."""
@@ -117,7 +120,15 @@ class Registries:
 
     def __init__(self, settings: ImageSettings) -> None:
         self.settings = settings
-        self._session = new_session()
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=120),
+            # A blob's digest is of its bytes as they are stored.
+            auto_decompress=False,
+            headers={"Accept-Encoding": "identity", "User-Agent": "agentenv"},
+            cookie_jar=aiohttp.DummyCookieJar(),
+            read_bufsize=1 << 20,
+        )
 
     async def close(self) -> None:
         """Close all connections."""
@@ -135,15 +146,9 @@ class Registries:
         if allowed is not None and registry not in map(canonical_host, allowed):
             raise ImageError(f"the registry {registry} is not in image.resolver.allowed_registries")
 
-        def endpoint(origins: list[URL], host: str, given: Login | None) -> Endpoint:
-            async def find_login() -> Login | None:
-                path = self.settings.docker_config_path
-                return given or await logins.from_docker_config(path, host)
-
-            return Endpoint(self._session, origins, reference.repository, find_login)
-
+        config = self.settings.docker_config_path
         mirrors = [
-            endpoint([URL(url)], URL(url).authority, None)
+            Endpoint(self._session, URL(url).authority, [URL(url)], reference.repository, config)
             for name, _, url in (entry.partition("=") for entry in resolver.mirrors)
             if canonical_host(name) == registry
         ]
@@ -154,4 +159,37 @@ class Registries:
             raise ImageError(f"{registry!r} is no registry's address: {error}") from None
         is_plain = is_local or registry in resolver.insecure_registries
         origins = [url, URL(f"http://{registry}")] if is_plain else [url]
-        return Repository(reference, login, [*mirrors, endpoint(origins, registry, login)])
+        own = Endpoint(self._session, registry, origins, reference.repository, config, login)
+        return Repository(reference, login, [*mirrors, own])
+
+
+def record_origin(db: Connection, layer_id: str, origin: Repository, blob: spec.Descriptor) -> None:
+    """Record in the catalog which blob of which registry holds a layer's content."""
+    values = {"reference": astuple(origin.reference), "digest": blob.digest, "size": blob.size}
+    login = astuple(origin.login) if origin.login else None
+    db.execute(insert(remote_layers), {"layer_id": layer_id, "login": login, **values})
+
+
+class RegistrySource:
+    """The source of a layer's chunks in a registry, which is not contacted until it is needed."""
+
+    def __init__(self, registries: Registries, row: Row[Any]) -> None:
+        """Take a row of `remote_layers`."""
+        self._registries, self._row = registries, row
+        self._blob: Blob | None = None
+
+    async def _open(self) -> Blob:
+        if not self._blob:
+            row = self._row
+            login = Login(*row.login) if row.login else None
+            origin = self._registries.open(Reference(*row.reference), login)
+            self._blob = await Blob.open(functools.partial(origin.read, row.digest), row.size)
+        return self._blob
+
+    async def size(self) -> int:
+        """Return the size of the uncompressed layer."""
+        return await (await self._open()).size()
+
+    async def fetch(self, numbers: Sequence[int]) -> Mapping[int, bytes]:
+        """Download these chunks."""
+        return await (await self._open()).fetch(numbers)

@@ -55,7 +55,7 @@ class Descriptor(BaseModel):
     platform: Platform | None = None
     annotations: dict[str, str] | None = None
 
-    def note(self, key: str) -> str:
+    def annotation(self, key: str) -> str:
         """Return an annotation, or "" if there is none."""
         return (self.annotations or {}).get(key, "")
 

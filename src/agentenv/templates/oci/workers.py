@@ -14,7 +14,7 @@ from agentenv.errors import HostError, ImageError, StorageError, TooLarge
 from agentenv.storage.layers import lsmt
 from agentenv.storage.layers.conversion import layer_from_raw
 from agentenv.storage.layers.extents import SOURCE, ExtentTable, make_extents, stack
-from agentenv.templates.dependencies import tools
+from agentenv.templates import tools
 from agentenv.templates.ext4.comparing import Difference
 from agentenv.templates.ext4.writing import FEATURES
 
@@ -23,9 +23,12 @@ _MAX_DIFFERENCES = 200_000
 _COMPARING_SECONDS = 600
 
 
-async def _run_worker(job: dict[str, Any], fds: Sequence[int]) -> dict[str, Any]:
+async def run_python(
+    arguments: Sequence[str], job: object, fds: Sequence[int] = ()
+) -> tuple[int, bytes, bytes]:
+    """Run Python with a job as JSON on its stdin, and return its status, stdout and stderr."""
     process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", "-m", "agentenv.templates.ext4.worker"),
+        *(sys.executable, "-P", *arguments),
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.PIPE,
@@ -37,10 +40,15 @@ async def _run_worker(job: dict[str, Any], fds: Sequence[int]) -> dict[str, Any]
     finally:
         with contextlib.suppress(ProcessLookupError):
             process.kill()
-        await process.wait()
-    if process.returncode:
+        status = await process.wait()
+    return status, output, complaint
+
+
+async def _run_worker(job: dict[str, Any], fds: Sequence[int]) -> dict[str, Any]:
+    status, output, complaint = await run_python(["-m", "agentenv.templates.ext4.worker"], job, fds)
+    if status:
         log_tail = complaint[-1000:].decode(errors="replace")
-        raise HostError(f"the converter ended with status {process.returncode}: {log_tail!r}")
+        raise HostError(f"the converter ended with status {status}: {log_tail!r}")
     answer: dict[str, Any] = json.loads(output)
     if "errno" in answer:
         raise StorageError.from_errno(answer["errno"], answer["error"])

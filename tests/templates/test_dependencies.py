@@ -14,7 +14,7 @@ import pytest
 from agentenv.config.loading import load_settings
 from agentenv.errors import HostError
 from agentenv.runtime.vmm.firecracker_machine import downloaded_binary
-from agentenv.templates.dependencies import cache
+from agentenv.templates.dependencies import Dependencies
 
 NAME = f"firecracker-v1.16.1-{platform.machine()}"
 
@@ -31,11 +31,11 @@ def publish(archive, member):
 @pytest.fixture
 def release(tmp_path, monkeypatch):
     """The published archive, and a function that does what `aenv setup` does on a KVM host."""
-    monkeypatch.setattr(cache, "why_not_kvm", lambda _: None)
+    monkeypatch.setattr("agentenv.templates.dependencies.why_not_kvm", lambda _: None)
     archive = tmp_path / "releases" / "v1.16.1" / f"{NAME}.tgz"
     archive.parent.mkdir(parents=True)
     publish(archive, NAME)
-    others = cache.Dependencies(load_settings(environ={"AENV_HOME_PATH": str(tmp_path)}))
+    others = Dependencies(load_settings(environ={"AENV_HOME_PATH": str(tmp_path)}))
     for directory in (others.kernel.directory, others.base_layer.parent):
         directory.mkdir(parents=True)
     others.base_layer.touch()
@@ -48,7 +48,7 @@ def release(tmp_path, monkeypatch):
             "AENV_FIRECRACKER_RELEASES_URL": f"http://127.0.0.1:{server.server_port}/releases",
         }
         settings = load_settings(environ=environ)
-        cache.Dependencies(settings).fetch(print, again=True)
+        Dependencies(settings).fetch(print, again=True)
         return downloaded_binary(settings)
 
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:

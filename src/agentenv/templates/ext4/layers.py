@@ -1,5 +1,9 @@
-"""Applies an OCI layer. Every path is looked up inside the image, so none can lead out of it."""
+"""Applies an OCI layer to a file system, and writes a file system's whole tree as one.
 
+Every path is looked up inside the image, so none can lead out of it.
+"""
+
+import os
 import posixpath
 import stat
 import tarfile
@@ -8,12 +12,12 @@ from decimal import Decimal
 
 from agentenv.errors import ImageError
 from agentenv.templates.ext4 import streams
-from agentenv.templates.ext4.inodes import BLOCK, ROOT, Inode
+from agentenv.templates.ext4.reading import BLOCK, ROOT, Inode, Reader
 from agentenv.templates.ext4.streams import Stream
 from agentenv.templates.ext4.writing import Writer
 
-XATTR = "SCHILY.xattr."
-KINDS = {
+_XATTR = "SCHILY.xattr."
+_KINDS = {
     tarfile.DIRTYPE: stat.S_IFDIR,
     tarfile.SYMTYPE: stat.S_IFLNK,
     tarfile.CHRTYPE: stat.S_IFCHR,
@@ -26,6 +30,9 @@ _KEPT_XATTRS = ("user.", "trusted.", "security.", "system.posix_acl_")
 _DROPPED_XATTRS = ("security.selinux", "trusted.overlay.")
 _MAX_LINKS_FOLLOWED = 255
 _MAX_FILE_BYTES = (1 << 44) - BLOCK
+_TYPES = {kind: letter for letter, kind in _KINDS.items()} | {stat.S_IFREG: tarfile.REGTYPE}
+# What envd adds at the first boot, which is no part of the image.
+_OWN_FILE, _OWN_XATTR = b"./etc/profile.d/00-aenv.sh", b"trusted.aenv.booted"
 
 
 def _bytes(text: str) -> bytes:
@@ -33,13 +40,13 @@ def _bytes(text: str) -> bytes:
 
 
 def _split(name: str) -> tuple[bytes, bytes]:
-    return posixpath.split(posixpath.normpath(b"/" + _bytes(name).lstrip(b"/")))
+    return posixpath.split(_bytes(streams.normal_path(name)))
 
 
 def _xattrs(member: tarfile.TarInfo) -> dict[bytes, bytes]:
     kept = {}
     for key, value in member.pax_headers.items():
-        name = key.removeprefix(XATTR)
+        name = key.removeprefix(_XATTR)
         if name != key and name.startswith(_KEPT_XATTRS) and not name.startswith(_DROPPED_XATTRS):
             kept[_bytes(name)] = _bytes(value)
     return kept
@@ -176,9 +183,9 @@ class _Layer:
         inode.set_times(int((Decimal(exact) if exact else member.mtime) * 10**9))
 
     def _create(self, parent: int, name: bytes, member: tarfile.TarInfo, stream: Stream) -> None:
-        if not member.isreg() and member.type not in KINDS:
+        if not member.isreg() and member.type not in _KINDS:
             raise ImageError(f"its type {member.type!r} is unknown")
-        inode = Inode.new(KINDS.get(member.type, stat.S_IFREG))
+        inode = Inode.new(_KINDS.get(member.type, stat.S_IFREG))
         self._describe(inode, member)
         if member.ischr() or member.isblk():
             inode.set_device(member.devmajor, member.devminor)
@@ -201,3 +208,53 @@ def unpack(stream: Stream, files: Writer) -> None:
             layer.add(member, stream)
         except (ImageError, ArithmeticError, ValueError) as error:
             raise ImageError(f"at {member.name[:200]!r}: {error}") from error
+
+
+def _text(data: bytes) -> str:
+    return data.decode(errors="surrogateescape")
+
+
+def _describe(files: Reader, path: bytes, number: int, inode: Inode) -> tarfile.TarInfo:
+    member = tarfile.TarInfo(_text(path))
+    member.type, member.mode = _TYPES[stat.S_IFMT(inode.mode)], stat.S_IMODE(inode.mode)
+    member.uid, member.gid = inode.owner
+    member.mtime, rest = divmod(inode.modified_ns, 10**9)
+    xattrs = files.xattrs(number, inode).items()
+    headers = {_XATTR + _text(name): _text(value) for name, value in xattrs if name != _OWN_XATTR}
+    member.pax_headers = headers | ({"mtime": f"{member.mtime}.{rest:09}"} if rest else {})
+    if member.isreg():
+        member.size = inode.size
+    elif member.issym():
+        member.linkname = _text(files.link_target(number, inode))
+    elif member.ischr() or member.isblk():
+        member.devmajor, member.devminor = os.major(inode.device), os.minor(inode.device)
+    return member
+
+
+def pack(files: Reader) -> Iterator[bytes]:
+    """Yield a tar archive of all files, without sockets and without what envd has added."""
+    # The first path of each directory, and of each file that has several.
+    seen: dict[int, str] = {}
+    left = [(b".", ROOT)]
+    while left:
+        path, number = left.pop()
+        inode = files.inode(number)
+        if stat.S_ISSOCK(inode.mode) or path == _OWN_FILE:
+            continue
+        member = _describe(files, path, number, inode)
+        if os.path.basename(path).startswith(b".wh."):
+            raise ImageError(f"{member.name!r} would be read as a deletion; rename it")
+        if member.isdir():
+            if number in seen:
+                raise ImageError(f"the file system is damaged: {member.name!r} holds itself")
+            children = sorted(files.entries(number).items(), reverse=True)
+            left += [(path + b"/" + name, child) for name, child in children]
+        elif number in seen:
+            member.type, member.linkname, member.size = tarfile.LNKTYPE, seen[number], 0
+        if inode.links > 1 or member.isdir():
+            seen.setdefault(number, member.name)
+        yield member.tobuf(tarfile.PAX_FORMAT, "utf-8")
+        if member.size:
+            yield from files.content(number, member.size)
+            yield bytes(-member.size % tarfile.BLOCKSIZE)
+    yield bytes(2 * tarfile.BLOCKSIZE)

@@ -55,8 +55,11 @@ def program(name: str) -> Path:
     raise HostError(f"{name} is missing; {probes.install_hint((PACKAGES | _OTHER_PACKAGES)[name])}")
 
 
-def with_tree(directory: Path, work: Callable[[Path], None]) -> None:
-    """Give `work` a place in `directory` for Debian's files, and clear it afterwards."""
+def with_tree(directory: Path, work: Callable[..., None], *arguments: object) -> None:
+    """Make `directory`, and call `work(root, directory, *arguments)`.
+
+    `root` is a place for Debian's files, which is cleared afterwards.
+    """
 
     def in_memory() -> None:
         # The user's own file systems may forbid programs, or add a group or ACLs to every file.
@@ -64,12 +67,13 @@ def with_tree(directory: Path, work: Callable[[Path], None]) -> None:
         linux.call("mount", b"tree", bytes(place), b"tmpfs", 0, b"mode=755")
         os.umask(0o022)
         seccomp.restrict_this_thread(seccomp.compiled_filter(_NO_CHOWN))
-        work(place / "root")
+        work(place / "root", directory, *arguments)
 
     place = directory / "tree"
+    directory.mkdir()
     place.mkdir()
     if can_give_owners():
-        work(place / "root")
+        work(place / "root", directory, *arguments)
     else:
         linux.on_own_thread(in_memory)
     shutil.rmtree(place)

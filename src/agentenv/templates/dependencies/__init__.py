@@ -1,1 +1,0 @@
-"""What a node downloads once: the guest kernel, the base disk and Firecracker."""
