@@ -18,7 +18,7 @@ from harness.fetch import ROOT
 from harness.registries import free_port
 
 from agentenv.cli import main
-from agentenv.cli.transfer.images import read_list
+from agentenv.cli.commands.images import read_list
 from agentenv.errors import InvalidRequest
 
 IDS = [f"ab{number:018x}" for number in range(3)]
@@ -37,7 +37,7 @@ class Absent(MetaPathFinder):
             raise ModuleNotFoundError(name)
 
 OURS = (
-    "agentenv_bench|agentenv(.errors|.cli.*|.sdk(.client|.guest)?"
+    "agentenv_bench|agentenv(.errors|.cli.*|.client"
     "|.templates(.dockerfile.*|.oci(.references)?)?)?"
 )
 LIBRARIES = sys.argv.pop(1).split()

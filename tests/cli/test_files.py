@@ -11,7 +11,7 @@ from harness.waiting import eventually
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agentenv.cli.transfer.extraction import extract
+from agentenv.cli.transfer.downloads import extract
 from agentenv.errors import AenvError
 
 

@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from agentenv.cli import interpreter
+from agentenv.cli.commands.templates import INTERPRETER_PACKAGES
 from agentenv.cli.terminal import progress
 from agentenv.host import durable, linux
 from agentenv.templates import tools
@@ -169,7 +169,7 @@ if __name__ == "__main__":
         if not dependencies("aarch64").are_present:
             fetch_arm64()
         bootstrap_tar(DOCKER_TAR, "systemd,dbus,docker.io")
-        fetch_wheels(ALL_WHEELS, "ipykernel", *interpreter.PACKAGES)
+        fetch_wheels(ALL_WHEELS, "ipykernel", *INTERPRETER_PACKAGES)
         for version, directory in OLD_SDKS.items():
             once(directory, install_into, f"e2b=={version}")
         once(FUZZERS, install_into, "atheris==3.0.0", "schemathesis==4.32.5")

@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from agentenv.client import Client, Credentials
 from agentenv.errors import ConfigError
-from agentenv.sdk.client import Client, Credentials
 
 
 def credentials_path() -> Path:

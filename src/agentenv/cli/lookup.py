@@ -6,11 +6,11 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from agentenv.cli.credentials import open_client
+from agentenv.client import Client, route
 from agentenv.errors import Conflict, InvalidRequest, NotFound
-from agentenv.sdk.client import Client, route
 
 if TYPE_CHECKING:
-    from agentenv.sdk.guest import Guest
+    from agentenv.cli.guest import Guest
 
 _WHOLE_ID = re.compile("[0-9a-f]{20}")
 _PREFIX = re.compile("[0-9a-f]{1,19}")
@@ -39,7 +39,7 @@ def sandbox_id(client: Client, typed: str, *, or_ended: bool = False) -> str:
 def guest(typed: str, user: str | None = None) -> "Guest":
     """Find a sandbox that can take commands now."""
     # Its dataclasses would slow the start of the commands that need no guest.
-    from agentenv.sdk.guest import Guest
+    from agentenv.cli.guest import Guest
 
     client = open_client()
     found = sandbox_id(client, typed)

@@ -9,11 +9,10 @@ import sys
 
 import click
 
-from agentenv.cli.groups import LazyGroup
-from agentenv.cli.options import COMPLETION_VARIABLE
+from agentenv.cli.options import COMPLETION_VARIABLE, LazyGroup
 from agentenv.cli.terminal import Signalled, escaped, say
+from agentenv.client import ApiError, Unreachable
 from agentenv.errors import AenvError
-from agentenv.sdk.client import ApiError, Unreachable
 
 # The commands of each module in `commands`. Only the module that is asked for is imported.
 _MODULES = {

@@ -1,14 +1,15 @@
-"""The arguments and flags that several commands share."""
+"""The command line's grammar: groups with aliases, and the flags that several commands share."""
 
+import importlib
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import click
 
 from agentenv.cli import credentials
+from agentenv.client import Client
 from agentenv.errors import AenvError
-from agentenv.sdk.client import Client
 
 F = TypeVar("F", bound=Callable[..., Any])
 Completer = Callable[[click.Context, click.Parameter, str], list[str]]
@@ -19,6 +20,15 @@ POSITIVE = click.IntRange(1)
 PORT = click.IntRange(1, 65535)
 
 _COMPLETION_SECONDS = 1
+_ALIASES = {
+    "ls": "list",
+    "rm": "delete",
+    "cn": "connect",
+    "snap": "snapshot",
+    "templates": "template",
+    "keys": "key",
+    "nodes": "node",
+}
 
 
 def _completer(candidates: Callable[[Client], Iterable[str]]) -> Completer:
@@ -86,43 +96,33 @@ def together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
     return decorate
 
 
-def output(function: F) -> F:
-    """Add --output."""
-    help = "Default: a table on a terminal, and JSON in a pipe."
-    return click.option("--output", "-o", type=click.Choice(["table", "json"]), help=help)(function)
-
-
-def lifetime(function: F) -> F:
-    """Add --timeout, as a sandbox's lifetime."""
-    return click.option(
-        "--timeout",
-        type=click.IntRange(0),
-        default=LIFETIME_SECONDS,
-        metavar="SECS",
-        help=f"How long it may run from now. Default: {LIFETIME_SECONDS}.",
-    )(function)
-
-
-def size(function: F) -> F:
-    """Add --cpu and --memory."""
-    cpu = "--cpu", "--cpu-count"
-    memory = "--memory", "--memory-mb", "--mem"
-    return together(
-        click.option(*cpu, "cpu", type=POSITIVE, metavar="COUNT", help="How many vCPUs."),
-        click.option(*memory, "memory", type=POSITIVE, metavar="MIB", help="How much memory."),
-    )(function)
-
-
-def creation(function: F) -> F:
-    """Add the flags that `creation_body` takes."""
-    disk = "--disk-size-mb", "--disk-mb"
-    return together(
-        size,
-        click.option(*disk, "disk", type=click.IntRange(1024), metavar="MIB", help="Its disk."),
-        metadata("A label to find it by."),
-        variables("--env", "-e", help="A variable for its commands."),
-        click.option("--no-internet", is_flag=True, help="Cut it off from the network."),
-    )(function)
+output = click.option(
+    "--output",
+    "-o",
+    type=click.Choice(["table", "json"]),
+    help="Default: a table on a terminal, and JSON in a pipe.",
+)
+lifetime = click.option(
+    "--timeout",
+    type=click.IntRange(0),
+    default=LIFETIME_SECONDS,
+    metavar="SECS",
+    help=f"How long it may run from now. Default: {LIFETIME_SECONDS}.",
+)
+_CPU = "--cpu", "--cpu-count"
+_MEMORY = "--memory", "--memory-mb", "--mem"
+_DISK = "--disk-size-mb", "--disk-mb"
+size = together(
+    click.option(*_CPU, "cpu", type=POSITIVE, metavar="COUNT", help="How many vCPUs."),
+    click.option(*_MEMORY, "memory", type=POSITIVE, metavar="MIB", help="How much memory."),
+)
+creation = together(
+    size,
+    click.option(*_DISK, "disk", type=click.IntRange(1024), metavar="MIB", help="Its disk."),
+    metadata("A label to find it by."),
+    variables("--env", "-e", help="A variable for its commands."),
+    click.option("--no-internet", is_flag=True, help="Cut it off from the network."),
+)
 
 
 def creation_body(
@@ -146,3 +146,70 @@ def exclusive(**given: object) -> None:
     flags = [f"--{name.replace('_', '-')}" for name, value in given.items() if value]
     if len(flags) > 1:
         raise click.UsageError(f"Give only one of {' and '.join(flags)}.")
+
+
+class LazyGroup(click.Group):
+    """A group whose commands have aliases, and may be in modules that load only when needed."""
+
+    def __init__(
+        self, *arguments: Any, modules: Mapping[str, Sequence[str]] | None = None, **options: Any
+    ) -> None:
+        super().__init__(*arguments, **options)
+        self._modules = {name: home for home, names in (modules or {}).items() for name in names}
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        """Name the commands, without loading them."""
+        return [*self._modules, *self.commands]
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        """Find a command by its name or alias, and load its module."""
+        name = _ALIASES.get(cmd_name, cmd_name)
+        if name not in self._modules:
+            return self.commands.get(name)
+        module = importlib.import_module(f"agentenv.cli.commands.{self._modules[name]}")
+        found = (value for value in vars(module).values() if isinstance(value, click.Command))
+        return next(command for command in found if command.name == name)
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        """Find the command, or suggest the one with the nearest name."""
+        if not (self.get_command(ctx, args[0]) or ctx.resilient_parsing):
+            import difflib
+
+            near = difflib.get_close_matches(args[0], self.list_commands(ctx), 1)
+            ctx.fail(f"No such command {args[0]!r}." + "".join(f" Did you mean {n}?" for n in near))
+        return super().resolve_command(ctx, args)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """List the commands with their aliases, for --help."""
+        short = {name: alias for alias, name in _ALIASES.items()}
+        rows = []
+        for name in self.list_commands(ctx):
+            command = self.get_command(ctx, name)
+            if command and not command.hidden:
+                title = f"{name} ({short[name]})" if name in short else name
+                rows.append((title, command.get_short_help_str(200)))
+        with formatter.section("Commands"):
+            formatter.write_dl(rows)
+
+
+class PassthroughCommand(click.Command):
+    """A command whose second argument begins a guest's command, with flags of its own."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Insert `--` before the guest's command, and parse the rest."""
+        options = (param for param in self.params if isinstance(param, click.Option))
+        with_value = {name for option in options if not option.is_flag for name in option.opts}
+        words = iter(enumerate(args))
+        has_subject = False
+        for at, word in words:
+            if word == "--":
+                break
+            if word in with_value:
+                next(words, None)
+            elif not word.startswith("-"):
+                if has_subject:
+                    return super().parse_args(ctx, [*args[:at], "--", *args[at:]])
+                has_subject = True
+        return super().parse_args(ctx, args)

@@ -11,7 +11,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 
 from e2b import AsyncSandbox
 
-from agentenv.sdk import blocking
+from agentenv import sdk
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -58,18 +58,18 @@ async def _uncancellable(function: Callable[[], T]) -> T:
     return outcome.result()
 
 
-rewind = _as_coroutine(blocking.rewind)
-tree = _as_coroutine(blocking.tree)
-prune = _as_coroutine(blocking.prune)
-diff = _as_coroutine(blocking.diff)
-ending = _as_coroutine(blocking.ending)
-fault = _as_coroutine(blocking.fault)
+rewind = _as_coroutine(sdk.rewind)
+tree = _as_coroutine(sdk.tree)
+prune = _as_coroutine(sdk.prune)
+diff = _as_coroutine(sdk.diff)
+ending = _as_coroutine(sdk.ending)
+fault = _as_coroutine(sdk.fault)
 
 
 @contextlib.asynccontextmanager
 async def rollouts(parent: S, count: int, *, timeout: int = 300) -> AsyncIterator[list[S]]:
     """Yield all of `count` forks, or raise. At the block's end, kill them and their own forks."""
-    group = blocking.ForkGroup(parent)
+    group = sdk.ForkGroup(parent)
     options = parent.connection_config.get_api_params()
     try:
         ids = await _uncancellable(functools.partial(group.fork, count, timeout))

@@ -8,10 +8,9 @@ import click
 
 from agentenv.cli import credentials, options
 from agentenv.cli.credentials import open_client
-from agentenv.cli.groups import LazyGroup
 from agentenv.cli.terminal import escaped, print_result, say, tables, warn
+from agentenv.client import Client, Json, route
 from agentenv.errors import AenvError, NotFound
-from agentenv.sdk.client import Client, Json, route
 
 _DEFAULT_URL = "http://localhost:8000"
 _CHECK_SECONDS = 5
@@ -83,7 +82,7 @@ def _usage_column(name: str) -> Callable[[Json], str]:
     return cell
 
 
-@click.group(cls=LazyGroup)
+@click.group(cls=options.LazyGroup)
 def key() -> None:
     """Give others API keys of their own, with quotas. It needs the server's own key."""
 
@@ -157,7 +156,7 @@ _NODE_COLUMNS: tables.Columns = {
 }
 
 
-@click.group(cls=LazyGroup)
+@click.group(cls=options.LazyGroup)
 def node() -> None:
     """List a cluster's nodes, or drain one. Needs the operator's key."""
 

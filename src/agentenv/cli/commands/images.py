@@ -1,20 +1,84 @@
 """Pulling, importing and exporting images."""
 
+import contextlib
+import json
+import re
+import tarfile
+import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
 
 import click
 
 from agentenv.cli import lookup, options
-from agentenv.cli.builds import Build
 from agentenv.cli.commands import templates
 from agentenv.cli.credentials import open_client
-from agentenv.cli.terminal import print_result
-from agentenv.cli.transfer import images
-from agentenv.errors import InvalidRequest
+from agentenv.cli.terminal import bar, counted, print_result, run_batch
+from agentenv.cli.transfer.uploads import chunks_of
+from agentenv.client import ApiError, Client, Json, route
+from agentenv.errors import AenvError, InvalidRequest
 from agentenv.templates.oci import references
 
+# The lifetime of the sandbox that proves an image, in case this process dies before killing it.
+_TRIAL_SECONDS = 30
 _PATH = click.Path(path_type=Path, readable=False)
+
+
+def _push(client: Client, snapshot: str, target: str) -> Json:
+    """Have the server push a snapshot's disk to a registry."""
+    with bar(f"Pushing {target}"):
+        return client.call("POST", "/images/export", {"snapshotID": snapshot, "target": target})
+
+
+def _save(client: Client, snapshot: str, output: Path) -> None:
+    """Write a snapshot's disk as an OCI archive, which appears only once it is whole."""
+    if output.is_dir() or not output.parent.is_dir():
+        raise AenvError(f"--output: cannot write {output}; name a file in a directory that exists")
+    body = json.dumps({"snapshotID": snapshot}).encode()
+    with (
+        tempfile.TemporaryDirectory(dir=output.parent) as directory,
+        bar(f"Exporting {snapshot}", unit="bytes") as advance,
+        client.stream("POST", "/images/export", body) as response,
+    ):
+        partial = Path(directory, "archive")
+        with partial.open("wb") as file:
+            file.writelines(counted(response.chunks(), advance))
+        partial.replace(output)
+
+
+def read_list(content: bytes, source: str) -> list[str]:
+    """Parse a list of images, one a line, in which `#` begins a comment."""
+    try:
+        text = content.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
+        raise InvalidRequest(f"{source} is not UTF-8 text; save it as that")
+    names = (line.partition("#")[0].strip() for line in re.split("[\r\n]", text))
+    return [name for name in names if name]
+
+
+def _pull_all(
+    client: Client, images: Sequence[str], cpu: int | None, memory: int | None, jobs: int
+) -> None:
+    """Make of each image the template that `Sandbox.create(image)` uses."""
+
+    def pull(image: str) -> str:
+        known = route("/snapshots/{}", references.parse(image))
+        # Only a create can tell whether it has been booted at that size.
+        if not (cpu or memory) and client.find(known):
+            return f"Already have {image}"
+        body = {"image": image, "cpuCount": cpu, "memoryMB": memory, "secure": True}
+        body |= {"timeout": _TRIAL_SECONDS, "autoPause": False, "allowInternetAccess": False}
+        trial = client.call("POST", "/sandboxes-cold", body)
+        with contextlib.suppress(ApiError):
+            client.kill(trial["sandboxID"])
+        return f"Pulled {image}"
+
+    images = list(dict.fromkeys(images))
+    if failures := run_batch("Pulling", images, pull, jobs):
+        raise AenvError(f"{failures} of {len(images)} images failed; a second run tries only those")
 
 
 @click.command()
@@ -49,10 +113,10 @@ def pull(
     if file or len(wanted) > 1:
         if name or start_cmd or ready_cmd or probe or detach or timeout is not None:
             raise click.UsageError("With several images, only --jobs, --cpu and --memory apply.")
-        listed = [*wanted, *images.read_list(file.read(), file.name)] if file else wanted
+        listed = [*wanted, *read_list(file.read(), file.name)] if file else wanted
         if not listed:
             raise InvalidRequest("the list names no image; write one a line")
-        images.pull_all(open_client(), listed, cpu, memory, jobs)
+        _pull_all(open_client(), listed, cpu, memory, jobs)
         return
     if not wanted:
         raise click.UsageError("Give an IMAGE, or --file.")
@@ -60,7 +124,7 @@ def pull(
     # Once a template has its name, python:3.12 can mean only that template's tag.
     tags = [] if name or image.is_digest else ["default", image.version]
     name = name or image.repository.rpartition("/")[2]
-    build = Build.request(open_client(), name, cpu, memory, tags)
+    build = templates.Build.request(open_client(), name, cpu, memory, tags)
     build.start({"fromImage": wanted[0], "dockerfile": {}}, start_cmd, ready_cmd, probe)
     templates.report_build(build, wait=not detach, seconds=timeout)
 
@@ -71,7 +135,23 @@ def pull(
 @click.option("--ref", help="Which image, if it holds several.")
 def import_image(source: Path, name: str, ref: str | None) -> None:
     """Upload an OCI layout or a `docker save` archive, and make it a template."""
-    print_result(images.upload(open_client(), source, name, ref))
+    client = open_client()
+    with contextlib.ExitStack() as stack:
+        if source.is_dir():
+            if not (source / "index.json").exists():
+                raise AenvError(f"{source} is no OCI layout: it has no index.json")
+            file: IO[bytes] = stack.enter_context(tempfile.TemporaryFile())
+            with tarfile.open(fileobj=file, mode="w", dereference=True) as archive:
+                archive.add(source, ".")
+            size = file.tell()
+            file.seek(0)
+        else:
+            file = stack.enter_context(source.open("rb"))
+            size = source.stat().st_size
+        advance = stack.enter_context(bar(f"Importing {name}", size or None, "bytes"))
+        body = counted(chunks_of(file), advance)
+        with client.stream("PUT", route("/images/{}", name, ref=ref), body) as response:
+            print_result(response.json()["names"][0])
 
 
 @click.command()
@@ -85,9 +165,9 @@ def export(snapshot: str, to: str | None, output: Path | None) -> None:
     client = open_client()
     snapshot = lookup.reference(client, snapshot)
     if output:
-        images.save(client, snapshot, output)
+        _save(client, snapshot, output)
     elif to:
-        print_result("{image}@{digest}".format_map(images.push(client, snapshot, to)))
+        print_result("{image}@{digest}".format_map(_push(client, snapshot, to)))
 
 
 @click.command()
@@ -103,4 +183,4 @@ def snapshot_image(snapshot: str, target_repository: str, tag: str, config: str 
         )
     client = open_client()
     snapshot = lookup.reference(client, snapshot)
-    print_result(images.push(client, snapshot, f"{target_repository}:{tag}")["image"])
+    print_result(_push(client, snapshot, f"{target_repository}:{tag}")["image"])

@@ -13,7 +13,7 @@ import click
 from agentenv.cli import lookup, options
 from agentenv.cli.credentials import open_client
 from agentenv.cli.terminal import escaped, print_result, say, tables
-from agentenv.sdk.client import ApiError, Client, Json, route
+from agentenv.client import ApiError, Client, Json, route
 
 _POLL_SECONDS = 1
 _MAX_LINES = 10_000

@@ -7,7 +7,7 @@ import click
 from agentenv.cli import lookup, options
 from agentenv.cli.credentials import open_client
 from agentenv.cli.terminal import bar, print_result, run_batch, say, tables, warn
-from agentenv.sdk.client import ApiError, route
+from agentenv.client import ApiError, route
 
 _DELETIONS_AT_ONCE = 8
 _COLUMNS: tables.Columns = {
@@ -62,8 +62,8 @@ def start(
     if detach:
         print_result(sandbox["sandboxID"])
         return 0
+    from agentenv.cli.guest import Guest
     from agentenv.cli.terminal import console
-    from agentenv.sdk.guest import Guest
 
     print_result(f"Started sandbox {sandbox['sandboxID']}")
     return console.shell(Guest.of(client, sandbox))

@@ -9,11 +9,10 @@ import click
 
 from agentenv.cli import lookup, options
 from agentenv.cli.credentials import open_client
-from agentenv.cli.groups import PassthroughCommand
-from agentenv.cli.terminal import bar, console, escaped, pipes, say, unwind_on_signals
+from agentenv.cli.guest import CommandSpec, Guest
+from agentenv.cli.terminal import bar, console, escaped, say, unwind_on_signals
+from agentenv.client import ApiError, Unreachable, route
 from agentenv.errors import AenvError, InvalidRequest
-from agentenv.sdk.client import ApiError, Unreachable, route
-from agentenv.sdk.guest import CommandSpec, Guest
 
 # The exit statuses that timeout(1) and `docker run` use.
 _TIMED_OUT, _NOT_THE_COMMAND = 124, 125
@@ -62,7 +61,7 @@ def _wants_input(stdin: bool | None, *, tty: bool) -> bool:
     return not console.has_terminal() if stdin is None else stdin
 
 
-@click.command("exec", cls=PassthroughCommand)
+@click.command("exec", cls=options.PassthroughCommand)
 @options.sandbox("running")
 @_command_options
 @options.variables("--env", "-e", help="A variable for it.")
@@ -83,10 +82,10 @@ def execute(
     with _own_exit_statuses():
         spec = CommandSpec(command, cwd, env, timeout, _wants_input(stdin, tty=tty))
         guest = lookup.guest(sandbox, user)
-        return console.run(guest, spec) if tty else pipes.run(guest, spec)
+        return console.run_on_terminal(guest, spec) if tty else console.run_piped(guest, spec)
 
 
-@click.command(cls=PassthroughCommand)
+@click.command(cls=options.PassthroughCommand)
 @options.reference("image")
 @_command_options
 @options.creation
@@ -114,9 +113,11 @@ def run(
         with bar(f"Starting {image}"):
             guest = Guest.of(client, client.call("POST", "/v2/sandboxes", body))
         try:
-            with pipes.kept_alive(guest):
+            with console.kept_alive(guest):
                 guest = replace(guest, user=user)
-                return console.run(guest, spec, outlives=keep) if tty else pipes.run(guest, spec)
+                if tty:
+                    return console.run_on_terminal(guest, spec, outlives=keep)
+                return console.run_piped(guest, spec)
         finally:
             if keep:
                 say(f"Kept sandbox {guest.sandbox_id}")

@@ -8,10 +8,9 @@ import click
 
 from agentenv.cli import lookup, options
 from agentenv.cli.credentials import open_client
-from agentenv.cli.groups import LazyGroup
 from agentenv.cli.terminal import bar, escaped, print_result, say, tables
+from agentenv.client import Json, route
 from agentenv.errors import NotFound
-from agentenv.sdk.client import Json, route
 
 _COLUMNS: tables.Columns = {
     "SNAPSHOT ID": "snapshotID",
@@ -22,7 +21,7 @@ _COLUMNS: tables.Columns = {
 _CHANGES: tables.Columns = {"CHANGE": "change", "TYPE": "type", "SIZE": "size", "PATH": "path"}
 
 
-@click.group(cls=LazyGroup)
+@click.group(cls=options.LazyGroup)
 def snapshot() -> None:
     """Take, list and delete snapshots. `aenv start` starts from one."""
 
@@ -94,7 +93,7 @@ def _draw_tree(snapshots: list[Json]) -> Iterator[str]:
 @options.reference("of", required=False, metavar="[SANDBOX|SNAPSHOT]")
 @options.output
 def tree(of: str | None, output: str | None) -> None:
-    """Draw how snapshots descend from item other, and where live sandboxes are."""
+    """Draw how snapshots descend from each other, and where live sandboxes are."""
     client = open_client()
     if of is not None:
         typed = of

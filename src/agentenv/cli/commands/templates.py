@@ -1,16 +1,22 @@
 """Building, listing, watching and deleting templates."""
 
+import shlex
+import time
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple, Self
 
 import click
 
 from agentenv.cli import lookup, options
-from agentenv.cli.builds import Build
 from agentenv.cli.credentials import open_client
-from agentenv.cli.groups import LazyGroup
-from agentenv.cli.terminal import print_result, tables
-from agentenv.sdk.client import route
+from agentenv.cli.terminal import bar, escaped, print_result, say, tables
+from agentenv.client import Client, Json, route
+from agentenv.errors import AenvError, BuildError, NotFound
 
+INTERPRETER_PACKAGES = ("matplotlib", "numpy", "pandas", "pillow", "scipy")
+
+_POLL_SECONDS = 0.3
 _COLUMNS: tables.Columns = {
     "NAME": lambda item: ",".join(item["names"]),
     "TEMPLATE ID": "templateID",
@@ -31,6 +37,87 @@ wait_timeout = click.option(
 )
 
 
+class Build(NamedTuple):
+    """A template's build on the server."""
+
+    client: Client
+    name: str
+    template_id: str
+    id: str
+
+    @classmethod
+    def request(
+        cls,
+        client: Client,
+        name: str,
+        cpu: int | None,
+        memory: int | None,
+        tags: Sequence[str] = (),
+    ) -> Self:
+        """Create a build, which then waits for `start`."""
+        body = {"name": name, "tags": tags, "cpuCount": cpu, "memoryMB": memory}
+        created = client.call("POST", "/v3/templates", body)
+        return cls(client, name, created["templateID"], created["buildID"])
+
+    @classmethod
+    def newest(cls, client: Client, name: str) -> Self:
+        """Find a template's newest build, or that of one of its tags."""
+        tag = name.partition(":")[2]
+        builds = client.get(route("/templates/{}/builds", name))
+        if not builds:
+            raise NotFound(f"template {name!r} has no builds; `aenv template ls` lists the ready")
+        # A build gets its tags only when it is ready.
+        likely = (build for build in builds if tag in build["tags"] or build["status"] != "ready")
+        build_id = next(likely, builds[0])["buildID"] if tag else builds[0]["buildID"]
+        status = client.get(route("/templates/{}/builds/{}/status", name, build_id))
+        return cls(client, name, status["templateID"], build_id)
+
+    @property
+    def path(self) -> str:
+        """The build's route."""
+        return route("/templates/{}/builds/{}", self.template_id, self.id)
+
+    @property
+    def watch_command(self) -> str:
+        """The command with which a user can follow the build."""
+        return f"aenv template watch {shlex.quote(self.name)}"
+
+    def start(
+        self, recipe: Json, start_cmd: str | None, ready_cmd: str | None, probe: int | None = None
+    ) -> None:
+        """Give the build its base, its steps and its commands, and start it."""
+        if probe:
+            # This is E2B's wording, which the server checks without running it.
+            ready_cmd = f'[ -n "$(ss -Htuln sport = :{probe})" ]'
+        commands = {"startCmd": start_cmd, "readyCmd": ready_cmd}
+        self.client.call("POST", f"/v2{self.path}", {**recipe, **commands})
+
+    def follow(self, seconds: float | None = None) -> None:
+        """Copy the build's log to stderr until it ends, and raise if it fails or takes too long."""
+        began = time.monotonic()
+        seen = 0
+        with bar(f"Building {self.name}"):
+            while True:
+                status = self.client.get(f"{self.path}/status?logsOffset={seen}")
+                for entry in status["logEntries"]:
+                    if entry["level"] != "error":
+                        say(escaped(entry["message"]))
+                seen += len(status["logEntries"])
+                if status["status"] in ("ready", "error"):
+                    if not status["logEntries"]:
+                        break
+                elif seconds is not None and time.monotonic() > began + seconds:
+                    raise AenvError(
+                        f"the build goes on after {seconds} s; run `{self.watch_command}`"
+                    )
+                else:
+                    time.sleep(_POLL_SECONDS)
+        if status["status"] == "error":
+            # The message's other lines repeat the end of the log.
+            cause = status["reason"]["message"].partition("\n")[0].removesuffix(":")
+            raise BuildError(f"the build failed: {escaped(cause)}")
+
+
 def _wait_for(build: Build, seconds: int | None) -> None:
     build.follow(seconds)
     print_result(f"Build succeeded: template {build.template_id} is ready.")
@@ -46,7 +133,7 @@ def report_build(build: Build, *, wait: bool, seconds: int | None) -> None:
         print_result(f"Watch with: {build.watch_command}")
 
 
-@click.group(cls=LazyGroup)
+@click.group(cls=options.LazyGroup)
 def template() -> None:
     """List, watch and delete templates."""
 
@@ -121,7 +208,7 @@ def build(
     plan = build_context.read(dockerfile, build_arg, target, image)
     with build_context.packed(plan, dockerfile, context or dockerfile.parent) as archives:
         created = Build.request(client, name, cpu, memory)
-        recipe = build_context.upload(created, plan, archives)
+        recipe = build_context.upload(client, created.template_id, plan, archives)
     start_cmd = plan.start_command if start_cmd is None else start_cmd
     created.start({**recipe, "force": no_cache}, start_cmd or None, ready_cmd, probe)
     report_build(created, wait=wait or timeout is not None, seconds=timeout)
@@ -135,6 +222,19 @@ def build(
 @click.option("--memory-mb", type=options.POSITIVE, default=1024, help="The template's memory.")
 def build_interpreter(package: tuple[str, ...], index_url: str | None, memory_mb: int) -> None:
     """Build the template for E2B's code interpreter."""
-    from agentenv.cli import interpreter
+    from importlib.resources import files
 
-    interpreter.build(package or interpreter.PACKAGES, index_url, memory_mb)
+    source = files("agentenv.templates").joinpath("interpreter.py").read_text()
+    server = "/opt/aenv-interpreter.py"
+    ready = 'curl -s -o /dev/null -w "%{http_code}" http://localhost:49999/contexts | grep -q "200"'
+    index = ["--index-url", index_url] if index_url else []
+    install = ["pip", "install", "--no-cache-dir", "--root-user-action=ignore", *index]
+    scripts = (
+        shlex.join([*install, "ipykernel", *(package or INTERPRETER_PACKAGES)]),
+        f"printf %s {shlex.quote(source)} >{server}",
+    )
+    steps = [{"type": "RUN", "args": [script, "root"]} for script in scripts]
+    created = Build.request(open_client(), "code-interpreter-v1", None, memory_mb)
+    created.start({"fromTemplate": "base", "steps": steps}, f"exec python3 {server}", ready)
+    created.follow()
+    print(created.name)

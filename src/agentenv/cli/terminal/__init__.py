@@ -12,8 +12,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal
 
+from agentenv.client import Unreachable
 from agentenv.errors import AenvError
-from agentenv.sdk.client import Unreachable
 
 Advance = Callable[[int], None]
 

@@ -1,8 +1,9 @@
-"""Joins a guest's terminal to this one."""
+"""Joins a guest's command to this process's standard streams, or to its terminal."""
 
 import contextlib
 import os
 import queue
+import select
 import signal
 import sys
 import termios
@@ -11,11 +12,13 @@ import tty
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from agentenv.cli.terminal import escaped, pipes, say, unwind_on_signals, warn
-from agentenv.errors import NotFound
-from agentenv.sdk.client import ApiError, Unreachable
-from agentenv.sdk.guest import Command, CommandSpec, Guest
+from agentenv.cli.guest import Command, CommandSpec, Guest
+from agentenv.cli.options import LIFETIME_SECONDS
+from agentenv.cli.terminal import escaped, say, unwind_on_signals, warn
+from agentenv.client import CHUNK_BYTES, ApiError, Unreachable, route
+from agentenv.errors import AenvError, NotFound
 
+_REFRESH_SECONDS = 60
 # envd falls back on whatever shell the image has.
 _SHELL = "/bin/bash", "-l"
 _TAG = "aenv-terminal"
@@ -24,6 +27,79 @@ _DETACH = b"\x1d"
 _SANDBOX_GONE = 130
 # What a full-screen program may have left on: its screen, colours, mouse, paste and no cursor.
 _RESET = b"\x1b[?1047l\x1b[0m\x1b[?1000l\x1b[?1002l\x1b[?1003l\x1b[?1006l\x1b[?2004l\x1b[?25h\r\n"
+
+
+def _write_all(fd: int, data: bytes) -> None:
+    """Write all of the data, even if another program has left the descriptor non-blocking."""
+    rest = memoryview(data)
+    while rest:
+        try:
+            rest = rest[os.write(fd, rest) :]
+        except BlockingIOError:
+            select.select([], [fd], [])
+
+
+def _read_stdin() -> Iterator[bytes]:
+    """Yield stdin's data as it arrives."""
+    # Without a stdin, descriptor 0 is whatever was opened first.
+    while sys.stdin:
+        try:
+            chunk = os.read(0, CHUNK_BYTES)
+        except BlockingIOError:
+            select.select([0], [], [])
+        except OSError:
+            return
+        else:
+            if not chunk:
+                return
+            yield chunk
+
+
+@contextlib.contextmanager
+def kept_alive(guest: Guest) -> Iterator[None]:
+    """Keep extending a sandbox's lifetime. If this process dies, it runs out as usual."""
+    is_over = threading.Event()
+    path = route("/sandboxes/{}/refreshes", guest.sandbox_id)
+
+    def refresh() -> None:
+        while not is_over.is_set():
+            # The command's own stream reports a server or a sandbox that is gone.
+            with contextlib.suppress(ApiError, Unreachable):
+                guest.client.call("POST", path, {"duration": LIFETIME_SECONDS})
+            is_over.wait(_REFRESH_SECONDS)
+
+    threading.Thread(target=refresh, daemon=True).start()
+    try:
+        yield
+    finally:
+        is_over.set()
+
+
+def _feed(command: Command) -> None:
+    # A command need not read it all. Any other failure also ends the output, and is reported there.
+    with contextlib.suppress(ApiError, Unreachable):
+        for chunk in _read_stdin():
+            command.send("stdin", chunk)
+        command.close_input()
+
+
+def run_piped(guest: Guest, spec: CommandSpec) -> int:
+    """Run a command and return its status. Kill it on an interruption or a closed stdout."""
+    with guest.start(spec) as command:
+        try:
+            if spec.with_input:
+                threading.Thread(target=_feed, args=[command], daemon=True).start()
+            for stream, data in command.output():
+                _write_all(2 if stream == "stderr" else 1, data)
+        except AenvError:
+            raise
+        except BaseException:
+            with contextlib.suppress(ApiError, Unreachable):
+                command.kill()
+            raise
+    if command.detail:
+        warn(f"the command ended with {command.detail}")
+    return command.status or 0
 
 
 def has_terminal() -> bool:
@@ -59,10 +135,10 @@ class _Session:
     def _show_output(self) -> None:
         for _, data in self._command.output():
             if not self._is_over:
-                pipes.write_all(1, data)
+                _write_all(1, data)
 
     def _read_keys(self) -> None:
-        for chunk in pipes.read_stdin():
+        for chunk in _read_stdin():
             keys, detaches, _ = chunk.partition(_DETACH)
             self._sending.put(keys)
             if detaches:
@@ -99,7 +175,7 @@ class _Session:
             finally:
                 self._is_over = True
                 if self._command.status is None:
-                    pipes.write_all(1, _RESET)
+                    _write_all(1, _RESET)
 
 
 def _interact(guest: Guest, command: Command, *, outlives: bool) -> int:
@@ -120,7 +196,7 @@ def _interact(guest: Guest, command: Command, *, outlives: bool) -> int:
     return command.status or 0
 
 
-def run(guest: Guest, spec: CommandSpec, *, outlives: bool = True) -> int:
+def run_on_terminal(guest: Guest, spec: CommandSpec, *, outlives: bool = True) -> int:
     """Run a command on a terminal. `outlives` says if the sandbox stays after this process."""
     variables = {"TERM": "xterm-256color", "LANG": "C.UTF-8", **spec.environment}
     spec = replace(spec, environment=variables, with_input=True, terminal=_size(), tag=_TAG)
@@ -131,12 +207,12 @@ def run(guest: Guest, spec: CommandSpec, *, outlives: bool = True) -> int:
 
 def shell(guest: Guest) -> int:
     """Run a login shell, which reads its commands from stdin if that is no terminal."""
-    with pipes.kept_alive(guest):
+    with kept_alive(guest):
         if not has_terminal():
             unwind_on_signals()
-            return pipes.run(guest, CommandSpec(_SHELL, with_input=True))
+            return run_piped(guest, CommandSpec(_SHELL, with_input=True))
         say(f"Connected to {guest.sandbox_id}. Ctrl-] detaches.")
-        return run(guest, CommandSpec(_SHELL))
+        return run_on_terminal(guest, CommandSpec(_SHELL))
 
 
 def attach(guest: Guest, pid: int | None) -> int:
@@ -147,7 +223,7 @@ def attach(guest: Guest, pid: int | None) -> int:
         if not pids:
             raise NotFound(f"sandbox {guest.sandbox_id} has no terminal; leave out --attach")
         pid = pids[-1]
-    with pipes.kept_alive(guest):
+    with kept_alive(guest):
         say(f"Attached to process {pid} of {guest.sandbox_id}. Ctrl-] detaches.")
         unwind_on_signals()
         with guest.attach(pid) as command:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping
 
 from agentenv.cli.terminal import escaped
-from agentenv.sdk.client import Json
+from agentenv.client import Json
 
 # The field that a column shows, or a function of the item.
 Column = str | Callable[[Json], object]
@@ -51,24 +51,19 @@ def _cell(value: object) -> str:
     return text if len(text) <= _MAX_CELL_WIDTH else f"{text[: _MAX_CELL_WIDTH - 3]}..."
 
 
-def _aligned(rows: Iterable[Iterable[object]]) -> str:
-    """Align rows in columns. Nothing is wrapped, so that an ID can always be copied."""
-    from rich.cells import cell_len, set_cell_size
-
-    cells = [list(map(_cell, row)) for row in rows]
-    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(set_cell_size, row, widths)).rstrip() for row in cells)
-
-
 def value_of(item: Json, column: Column) -> object:
     """Return what a column shows for an item."""
     return column(item) if callable(column) else item.get(column)
 
 
 def table(items: Iterable[Json], columns: Columns) -> str:
-    """Format items as a table, under the columns' headings."""
-    rows = ([value_of(item, column) for column in columns.values()] for item in items)
-    return _aligned([columns, *rows])
+    """Format items as a table. Nothing is wrapped, so that an ID can always be copied."""
+    from rich.cells import cell_len, set_cell_size
+
+    rows = [list(columns)]
+    rows += [[_cell(value_of(item, column)) for column in columns.values()] for item in items]
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(set_cell_size, row, widths)).rstrip() for row in rows)
 
 
 def show(items: list[Json], columns: Columns, output: str | None) -> None:

@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from agentenv.cli.builds import Build
 from agentenv.cli.terminal import bar, counted, unwind_on_signals, warn
-from agentenv.cli.transfer import chunks_of
+from agentenv.cli.transfer.uploads import chunks_of
+from agentenv.client import Client, route
 from agentenv.errors import prefix_errors
-from agentenv.sdk.client import route
 from agentenv.templates.dockerfile import context, plans
 from agentenv.templates.dockerfile.stages import Files, Stage
 
@@ -52,8 +51,8 @@ def packed(plan: plans.Plan, dockerfile: Path, root: Path) -> Iterator[dict[File
         yield archives
 
 
-def _send(build: Build, archive: Archive) -> None:
-    place = build.client.get(route("/templates/{}/files/{}", build.template_id, archive.key))
+def _send(client: Client, template_id: str, archive: Archive) -> None:
+    place = client.get(route("/templates/{}/files/{}", template_id, archive.key))
     if place["present"]:
         return
     # The server may know itself by an address that this host cannot reach.
@@ -61,16 +60,18 @@ def _send(build: Build, archive: Archive) -> None:
     with (
         archive.path.open("rb") as file,
         bar("Sending the context", archive.path.stat().st_size, "bytes") as advance,
-        build.client.stream("PUT", path, counted(chunks_of(file), advance)) as response,
+        client.stream("PUT", path, counted(chunks_of(file), advance)) as response,
     ):
         response.json()
 
 
-def upload(build: Build, plan: plans.Plan, archives: Mapping[Files, Archive]) -> dict[str, object]:
+def upload(
+    client: Client, template_id: str, plan: plans.Plan, archives: Mapping[Files, Archive]
+) -> dict[str, object]:
     """Send the archives that the server lacks, and return the request that starts the build."""
     for archive in archives.values():
         if archive.key:
-            _send(build, archive)
+            _send(client, template_id, archive)
 
     def described(stage: Stage) -> dict[str, object]:
         steps = []

@@ -9,10 +9,10 @@ import socket
 import struct
 from collections.abc import Sequence
 
+from agentenv.cli.guest import Guest
 from agentenv.cli.terminal import print_result, warn
+from agentenv.client import CHUNK_BYTES, route
 from agentenv.errors import AenvError, HostError
-from agentenv.sdk.client import CHUNK_BYTES, route
-from agentenv.sdk.guest import Guest
 
 _ANSWER_SECONDS = 120
 _CHECK_SECONDS = 2

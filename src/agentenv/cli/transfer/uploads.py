@@ -1,19 +1,42 @@
-"""Sends a tree to `POST /tree`, which needs no program in the image."""
+"""Sends local files to the server. A tree goes to `POST /tree`, which needs no guest program."""
 
+import contextlib
 import json
 import os
 import posixpath
 import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import IO
 
+from agentenv.cli.guest import Guest
 from agentenv.cli.terminal import Advance, bar, warn
-from agentenv.cli.transfer import blaming_local_files, copy_name
+from agentenv.client import CHUNK_BYTES
 from agentenv.errors import AenvError, InvalidRequest
-from agentenv.sdk.client import CHUNK_BYTES
-from agentenv.sdk.guest import Guest
 
 _KINDS = stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK
+
+
+def copy_name(path: str) -> str:
+    """Return what a copy is called inside a directory, or "" if only the content is meant."""
+    name = posixpath.basename(path.rstrip("/"))
+    return "" if name in (".", "..") else name
+
+
+@contextlib.contextmanager
+def _translating_file_errors() -> Iterator[None]:
+    """Reword an OSError in a request's body, which would be taken for the connection's."""
+    try:
+        yield
+    except OSError as error:
+        raise AenvError(f"{error.filename or 'a local file'}: {error.strerror}") from None
+
+
+def chunks_of(file: IO[bytes]) -> Iterator[bytes]:
+    """Yield a file's content as a request's body."""
+    with _translating_file_errors():
+        while chunk := file.read(CHUNK_BYTES):
+            yield chunk
 
 
 def _walk(root: Path) -> Iterator[tuple[Path, os.stat_result]]:
@@ -42,7 +65,7 @@ def _body(
     found: Sequence[tuple[Path, os.stat_result]], place: str, advance: Advance
 ) -> Iterator[bytes]:
     first_names: dict[tuple[int, int], str] = {}
-    with blaming_local_files():
+    with _translating_file_errors():
         for path, status in found:
             name = posixpath.normpath(posixpath.join(place, path.relative_to(found[0][0])))
             target = os.readlink(path) if stat.S_ISLNK(status.st_mode) else ""

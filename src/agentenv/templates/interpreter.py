@@ -1,4 +1,7 @@
-"""The server that E2B's code interpreter SDKs talk to, with a Jupyter kernel for each context."""
+"""The server that E2B's code interpreter SDKs talk to, with a Jupyter kernel for each context.
+
+It runs in the guests of the `code-interpreter-v1` template, and never on the host.
+"""
 
 import asyncio
 import base64

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
+from agentenv.client import ApiError, Body, Client, Json, Response
 from agentenv.errors import InvalidRequest
-from agentenv.sdk.client import ApiError, Body, Client, Json, Response
 
 _ENVELOPE = struct.Struct(">BI")
 _END_OF_STREAM = 2
