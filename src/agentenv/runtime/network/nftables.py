@@ -54,56 +54,43 @@ def _serve(server: socket.socket) -> None:
             call("setns", home.fileno(), CLONE_NEWNET)
 
 
-class _NftProcess:
-    """The server's end of the helper process."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
-
-    def start(self) -> None:
-        """Start the process, unless it is running."""
-        with self._lock:
-            if self._running and self._running[0].poll() is None:
-                return
-            ours, theirs = socket.socketpair()
-            with theirs:
-                process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", __name__],
-                    stdin=theirs.fileno(),
-                    stdout=subprocess.DEVNULL,
-                    start_new_session=True,
-                )
-            ours.settimeout(_ANSWER_SECONDS)
-            self._running = process, ours
-
-    def run(self, commands: str, as_json: bool) -> tuple[int, str]:
-        """Run commands in the calling thread's namespace, and return the status and the output."""
-        self.start()
-        with self._lock, open("/proc/thread-self/ns/net", "rb") as namespace:
-            assert self._running
-            process, connection = self._running
-            try:
-                socket.send_fds(connection, [b"!"], [namespace.fileno()])
-                connection.sendall(json.dumps([commands, as_json]).encode() + b"\n")
-                with connection.makefile("rb") as lines:
-                    failed, output = json.loads(lines.readline())
-            except (OSError, ValueError) as error:
-                process.kill()
-                process.wait()
-                raise HostError(f"the helper that sets rules has failed: {error}") from error
-            return failed, output
+# The helper process, and the server's end of its socket. Only the lock's holder may use them.
+_helper: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+_lock = threading.Lock()
 
 
-_process = _NftProcess()
+def _start_helper() -> tuple[subprocess.Popen[bytes], socket.socket]:
+    ours, theirs = socket.socketpair()
+    with theirs:
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__],
+            stdin=theirs.fileno(),
+            stdout=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+    ours.settimeout(_ANSWER_SECONDS)
+    return process, ours
 
 
 def run(commands: str, *, as_json: bool = False) -> str:
     """Run nft commands, which take effect together or not at all. It blocks."""
-    failed, output = _process.run(commands, as_json)
+    global _helper
+    with _lock, open("/proc/thread-self/ns/net", "rb") as namespace:
+        if not _helper or _helper[0].poll() is not None:
+            _helper = _start_helper()
+        process, connection = _helper
+        try:
+            socket.send_fds(connection, [b"!"], [namespace.fileno()])
+            connection.sendall(json.dumps([commands, as_json]).encode() + b"\n")
+            with connection.makefile("rb") as lines:
+                failed, output = json.loads(lines.readline())
+        except (OSError, ValueError) as error:
+            process.kill()
+            process.wait()
+            raise HostError(f"the helper that sets rules has failed: {error}") from error
     if failed:
         raise HostError(f"nftables refused a rule: {output[:1000]}")
-    return output
+    return str(output)
 
 
 if __name__ == "__main__":

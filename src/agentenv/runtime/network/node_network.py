@@ -1,4 +1,4 @@
-"""The node's own network namespace, to which every sandbox's is linked, and its way out."""
+"""The node's own network namespace, to which every sandbox's is linked, its way out and its DNS."""
 
 import asyncio
 import contextlib
@@ -8,10 +8,16 @@ import os
 import random
 import shutil
 import socket
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from ipaddress import IPv4Address
 from pathlib import Path
 from typing import TypeVar
+
+import dns.asyncresolver
+import dns.exception
+import dns.name
+import dns.resolver
+from dns.rdatatype import RdataType
 
 from agentenv.background import Tasks
 from agentenv.config import NetworkSettings
@@ -22,9 +28,10 @@ from agentenv.host.namespaces import NetworkNamespace
 from agentenv.host.processes import Process
 from agentenv.runtime.network import links, nftables, rules
 from agentenv.runtime.network.policy import Limits
-from agentenv.runtime.network.resolver import Resolver
 from agentenv.runtime.network.rules import UPLINK
 from agentenv.tasks import logging_failure
+
+_DNS_SECONDS = 8
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +46,30 @@ _SETTINGS = {"ipv6/conf/default/disable_ipv6": "1", "ipv4/conf/all/forwarding": 
 _ADDRESS_CHANGES = 0x10
 _START_SECONDS = 60
 _RETRY_SECONDS = 2
+
+
+class Resolver:
+    """A caching DNS client, which uses the host's servers unless it is given others."""
+
+    def __init__(self, servers: Sequence[str]) -> None:
+        self._upstream = dns.asyncresolver.Resolver(configure=False)
+        self._upstream.nameservers = list(servers)
+        if not servers:
+            with contextlib.suppress(dns.exception.DNSException):
+                self._upstream.read_resolv_conf("/etc/resolv.conf")
+        self._upstream.lifetime = _DNS_SECONDS
+        self._upstream.cache = dns.resolver.LRUCache(10_000)
+
+    async def ask(self, name: dns.name.Name, kind: RdataType) -> dns.resolver.Answer:
+        """Look up a name's records of one kind. The answer may have none."""
+        return await self._upstream.resolve(name, kind, raise_on_no_answer=False, search=False)
+
+    async def addresses(self, name: str) -> list[str]:
+        """Return a name's IPv4 addresses, or none if the lookup fails."""
+        with contextlib.suppress(dns.exception.DNSException, OSError):
+            answer = await self.ask(dns.name.from_text(name), RdataType.A)
+            return [str(record) for record in answer]
+        return []
 
 
 async def inside(namespace: NetworkNamespace, work: Callable[[], T]) -> T:

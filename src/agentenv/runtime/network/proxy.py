@@ -1,12 +1,18 @@
-"""Judges the connections that depend on a domain, and those to the operator's proxy."""
+"""Judges DNS queries, connections that depend on a domain, and those to the operator's proxy."""
 
 import asyncio
 import base64
 import contextlib
 import re
 from collections import Counter, OrderedDict
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator
 from urllib.parse import unquote, urlsplit
+
+import dns.exception
+import dns.message
+import dns.rcode
+import dns.resolver
+from dns.rdatatype import RdataType
 
 from agentenv.runtime.network.node_network import NodeNetwork
 from agentenv.runtime.network.policy import Policy, canonical, is_domain
@@ -18,6 +24,9 @@ _SNIFF_SECONDS = 10
 _HANDSHAKE, _SERVER_NAME = 22, 0
 _MAX_HELLO_BYTES = 1 << 16
 _MAX_REMEMBERED = 2048
+_MAX_PLAIN_DATAGRAM_BYTES = 512
+# Guests have no IPv6, and the last two would offer them some, or a way to hide a name from TLS.
+_WITHHELD = (RdataType.AAAA, RdataType.HTTPS, RdataType.SVCB)
 # Names that a proxy would find inside its own network.
 _INTERNAL = re.compile(r"[^.]*|.*\.(localhost|local|internal|localdomain|svc)")
 _FORBIDDEN = b"HTTP/1.1 403 Refused by the sandbox's network policy\r\nConnection: close\r\n\r\n"
@@ -116,22 +125,39 @@ class EgressProxy:
         is_full = len(self.refusals) >= _MAX_REMEMBERED and destination not in self.refusals
         self.refusals["others" if is_full else destination] += 1
 
-    def answer(self, packet: bytes, *, is_datagram: bool) -> Awaitable[bytes | None]:
-        """Answer a DNS query, and remember which names the addresses belong to."""
+    def _remember(self, address: str, name: str) -> None:
+        self._resolved.pop((address, name), None)
+        self._resolved[address, name] = None
+        if len(self._resolved) > _MAX_REMEMBERED:
+            self._resolved.popitem(last=False)
 
-        def may_ask(name: str) -> bool:
-            is_allowed = self.policy.may_look_up(name)
-            if not is_allowed:
+    async def answer(self, packet: bytes, *, is_datagram: bool) -> bytes | None:
+        """Answer a guest's DNS query, or return None if it is malformed.
+
+        The server asks in the guest's place, and passes on only the name and the type.
+        """
+        try:
+            query = dns.message.from_wire(packet)
+            (question,) = query.question
+            response = dns.message.make_response(query, recursion_available=True)
+        except (dns.exception.DNSException, ValueError):
+            return None
+        name = canonical(question.name.to_text())
+        try:
+            if not self.policy.may_look_up(name):
                 self._count_refusal(f"dns {name}")
-            return is_allowed
-
-        def note(address: str, name: str) -> None:
-            self._resolved.pop((address, name), None)
-            self._resolved[address, name] = None
-            if len(self._resolved) > _MAX_REMEMBERED:
-                self._resolved.popitem(last=False)
-
-        return self._node.resolver.answer(packet, may_ask, note, is_datagram=is_datagram)
+                response.set_rcode(dns.rcode.NXDOMAIN)
+            elif question.rdtype not in _WITHHELD:
+                found = await self._node.resolver.ask(question.name.canonicalize(), question.rdtype)
+                response.answer = list(found.response.answer)
+                for record in found if question.rdtype == RdataType.A else ():
+                    self._remember(str(record), name)
+        except dns.resolver.NXDOMAIN:
+            response.set_rcode(dns.rcode.NXDOMAIN)
+        except (dns.exception.DNSException, OSError):
+            response.set_rcode(dns.rcode.SERVFAIL)
+        size = max(_MAX_PLAIN_DATAGRAM_BYTES, query.payload) if is_datagram else 65535
+        return response.to_wire(max_size=size, prefer_truncation=True)
 
     @contextlib.contextmanager
     def _tracked(self, guest: Streams, is_permitted: Check) -> Iterator[None]:

@@ -1,50 +1,155 @@
-"""What a guest has whichever VMM runs it: a network slot and its way out."""
+"""One sandbox's network: its link to the node's network, its rules, and the server's listeners."""
 
+import asyncio
+import contextlib
+import secrets
+import socket
+import struct
 from collections import Counter
+from collections.abc import Callable
+from typing import Any
 
 from agentenv import failpoints
+from agentenv.background import Tasks
 from agentenv.config import NetworkRateLimit
-from agentenv.runtime.network.egress import Egress
-from agentenv.runtime.network.node_network import NodeNetwork
-from agentenv.runtime.network.slot import NetworkSlot
+from agentenv.errors import FileError
+from agentenv.host import probes
+from agentenv.runtime.network import links, nftables, rules
+from agentenv.runtime.network.node_network import NodeNetwork, inside
+from agentenv.runtime.network.policy import Policy
+from agentenv.runtime.network.proxy import EgressProxy
+from agentenv.runtime.network.relay import Streams, reset
+from agentenv.runtime.network.slot import WORKLOAD, NetworkSlot
 from agentenv.runtime.records import SandboxOptions
 from agentenv.runtime.vmm.interface import Vm
 from agentenv.runtime.volumes.nfs import Exports
 from agentenv.runtime.volumes.store import Volumes
 
+# Connections and DNS queries that one guest can keep the server busy with.
+MAX_CONNECTIONS = 512
+_ORIGINAL_DESTINATION, _NAMESPACE_COOKIE = 80, 71
+
+
+class _DnsProtocol(asyncio.DatagramProtocol):
+    def __init__(self, on_query: Callable[[bytes, Any], None]) -> None:
+        self._on_query = on_query
+
+    def datagram_received(self, data: bytes, sender: Any) -> None:
+        self._on_query(data, sender)
+
 
 class SandboxNetwork:
-    """One sandbox's network namespace, with its egress policy and its volumes' NFS exports."""
+    """One sandbox's network namespace. It enforces the policy, and answers DNS and NFS."""
 
-    def __init__(self, slot: NetworkSlot, node_network: NodeNetwork, volumes: Volumes) -> None:
+    def __init__(self, slot: NetworkSlot, node: NodeNetwork, volumes: Volumes) -> None:
         self.slot = slot
-        self._node_network = node_network
-        self._volumes = volumes
-        self._egress: Egress | None = None
+        self._node = node
         self._exported: set[str] = set()
+        self._exports = Exports(volumes, self._exported)
+        self._proxy = EgressProxy(node, slot, Policy(internet=False))
+        self._has_policy = False
+        self._tasks = Tasks()
+        self._listeners = contextlib.ExitStack()
+        # An epoch names counters that start from zero. The kernel's outlast the server, and the
+        # proxy's do not.
+        self._kernel_epoch = ""
+        self._proxy_epoch = secrets.token_hex(8)
+        self._datagrams: asyncio.DatagramTransport
 
     async def apply(self, options: SandboxOptions) -> None:
-        """Enforce a sandbox's policy and export its volumes. Until then there is no way out."""
+        """Enforce a sandbox's policy and export its volumes. Until then there is no way out.
+
+        A change of policy also applies to the connections that are open.
+        """
         with failpoints.step("network.apply"):
             self._exported |= {mount.volume_id for mount in options.mounts}
-            if not self._egress:
-                exports = Exports(self._volumes, self._exported)
-                self._egress = Egress(self._node_network, self.slot, options.policy, exports.serve)
-                await self._egress.open()
-            elif self._egress.policy != options.policy:
-                await self._egress.change(options.policy)
+            if not self._has_policy:
+                self._has_policy = True
+                self._proxy.change(options.policy)
+                await self._open()
+            elif self._proxy.policy != options.policy:
+                text = rules.for_sandbox(options.policy, self._node.limits, is_new=False)
+                await inside(self.slot.namespace, lambda: nftables.run(text))
+                self._proxy.change(options.policy)
 
-    async def refusals(self) -> dict[str, Counter[str]]:
-        """Return how often each destination has been refused, for each run of counts."""
-        return await self._egress.refusals() if self._egress else {}
+    async def _open(self) -> None:
+        """Install the rules, link the slot to the node's network, and start listening."""
+
+        def prepare() -> tuple[socket.socket, socket.socket]:
+            is_new = not links.exists(rules.UPLINK)
+            # The rules first, so that there is never a link without them.
+            nftables.run(rules.for_sandbox(self._proxy.policy, self._node.limits, is_new=is_new))
+            self._node.join()
+            listener = socket.create_server(
+                (WORKLOAD.host_address, rules.LISTENER_PORT), backlog=512
+            )
+            dns_socket = socket.socket(type=socket.SOCK_DGRAM)
+            dns_socket.bind((WORKLOAD.host_address, rules.DNS_PORT))
+            return listener, dns_socket
+
+        listener, dns_socket = await inside(self.slot.namespace, prepare)
+        cookie = listener.getsockopt(socket.SOL_SOCKET, _NAMESPACE_COOKIE, 8)
+        self._kernel_epoch = probes.boot_id() + cookie.hex()
+        self._listeners.callback((await asyncio.start_server(self._accept, sock=listener)).close)
+        self._datagrams, _ = await asyncio.get_running_loop().create_datagram_endpoint(
+            lambda: _DnsProtocol(self._on_query), sock=dns_socket
+        )
+        self._listeners.callback(self._datagrams.close)
 
     async def close(self) -> None:
-        """End the guest's outgoing connections, and release the namespace."""
+        """Reset the connections that pass through the server, and release the namespace."""
+        with contextlib.closing(self.slot):
+            self._listeners.close()
+            await self._tasks.cancel()
+
+    async def refusals(self) -> dict[str, Counter[str]]:
+        """Return, for each epoch, how often each destination has been refused so far."""
+        if not self._has_policy:
+            return {}
+        counted = await inside(self.slot.namespace, rules.refusals)
+        return {self._kernel_epoch: counted, self._proxy_epoch: self._proxy.refusals.copy()}
+
+    def _on_query(self, packet: bytes, sender: Any) -> None:
+        async def answer() -> None:
+            if reply := await self._proxy.answer(packet, is_datagram=True):
+                self._datagrams.sendto(reply, sender)
+
+        if len(self._tasks) < MAX_CONNECTIONS:
+            self._tasks.start(answer(), "a guest's DNS query")
+
+    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        if len(self._tasks) < MAX_CONNECTIONS:
+            self._tasks.start(self._serve((reader, writer)), "a guest's connection")
+        else:
+            reset(writer)
+
+    async def _serve(self, guest: Streams) -> None:
+        """Serve a redirected connection, according to where the guest sent it."""
+        reader, writer = guest
         try:
-            if self._egress:
-                await self._egress.close()
-        finally:
-            self.slot.close()
+            connection = writer.get_extra_info("socket")
+            sent_to = connection.getsockopt(socket.SOL_IP, _ORIGINAL_DESTINATION, 16)
+            port, packed = struct.unpack_from("!2xH4s", sent_to)
+            address = socket.inet_ntoa(packed)
+            if port == rules.DNS_PORT:
+                while size := int.from_bytes(await reader.readexactly(2)):
+                    packet = await reader.readexactly(size)
+                    reply = await self._proxy.answer(packet, is_datagram=False) or b""
+                    writer.write(len(reply).to_bytes(2) + reply)
+                    await writer.drain()
+            elif address != WORKLOAD.host_address:
+                await self._proxy.forward(guest, address, port)
+            elif port == rules.PROXY_PORT:
+                await self._proxy.forward_to_upstream(guest)
+            else:
+                await self._exports.serve(guest)
+            writer.close()
+        # uvloop raises RuntimeError on a write to a connection that has closed.
+        except (OSError, EOFError, FileError, RuntimeError):
+            reset(writer)
+        except BaseException:
+            reset(writer)
+            raise
 
 
 class Networks:

@@ -169,11 +169,6 @@ class NetworkSlot:
         except OSError as error:
             raise VmmError(f"the VMM has ended: {error.strerror}") from error
 
-    async def replace_taps(self) -> None:
-        """Take the taps from whichever process has them. Connections go on over new ones."""
-        with os_errors_as(HostError, "renew a sandbox's network"):
-            await in_thread(lambda: self.namespace.run(_replace_taps))
-
     async def open_taps(self) -> list[io.FileIO]:
         """Open the taps, in the cards' order. If another process has them, they are replaced."""
 
@@ -200,6 +195,9 @@ class NetworkSlot:
 
 
 async def replace_taps_of(pid: int) -> None:
-    """Take its taps away from a VMM."""
-    with contextlib.closing(NetworkSlot.of_process(pid)) as slot:
-        await slot.replace_taps()
+    """Take its taps away from a VMM. Connections go on over new ones."""
+    with (
+        contextlib.closing(NetworkSlot.of_process(pid)) as slot,
+        os_errors_as(HostError, "renew a sandbox's network"),
+    ):
+        await in_thread(lambda: slot.namespace.run(_replace_taps))
