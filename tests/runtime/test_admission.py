@@ -16,7 +16,7 @@ from harness.waiting import eventually
 
 from agentenv.host import pressure
 from agentenv.host.cgroups import Cgroups, Limits
-from agentenv.host.load import HostLoad
+from agentenv.host.pressure import HostLoad
 
 SMALL = {
     "AENV_ADMISSION_MEMORY_LIMIT_MIB": 768,

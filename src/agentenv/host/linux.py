@@ -3,13 +3,9 @@
 import contextlib
 import ctypes
 import os
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from collections.abc import Iterator
 
 from agentenv.errors import AenvError
-
-T = TypeVar("T")
 
 CLONE_FS = 0x200
 CLONE_NEWNS = 0x20000
@@ -45,9 +41,3 @@ def trim_heap() -> None:
     """Give freed memory back, which glibc would otherwise keep for each thread. It blocks."""
     if hasattr(_libc, "malloc_trim"):
         call("malloc_trim", 0)
-
-
-def on_own_thread(work: Callable[[], T]) -> T:
-    """Run work that changes its thread for good on a throwaway thread. It blocks."""
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(work).result()

@@ -3,10 +3,11 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Self, TypeVar
 
 from agentenv.host import probes
-from agentenv.host.linux import CLONE_NEWNET, call, on_own_thread
+from agentenv.host.linux import CLONE_NEWNET, call
 
 T = TypeVar("T")
 
@@ -28,7 +29,8 @@ def _run_and_return(work: Callable[[], T]) -> T:
     Without root there is no way back to the host's network, so that takes a throwaway thread.
     """
     if probes.is_rootless():
-        return on_own_thread(work)
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(work).result()
     with _restoring_namespace():
         return work()
 

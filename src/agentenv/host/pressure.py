@@ -103,3 +103,22 @@ def threads_of(pid: int) -> dict[int, ThreadStats]:
                 is_in_io = any(name in place for name in _IO_WAIT_CHANNELS)
                 found[int(tid)] = ThreadStats(delay / 1e9, turns, is_in_io, b"signal_stop" in place)
     return found
+
+
+class HostLoad:
+    """The readings by which sandboxes are admitted, as one object that tests can replace."""
+
+    def __init__(self, memory_cgroup: Path | None) -> None:
+        self._memory_cgroup = memory_cgroup
+
+    def memory_budgets(self) -> list[MemoryBudget]:
+        """Return the host's memory, and the memory under each cgroup limit above the VMMs."""
+        return memory_budgets(self._memory_cgroup)
+
+    def memory_stall_percent(self) -> float:
+        """Return the share of the last ten seconds in which all work waited for memory."""
+        return memory_stall_percent()
+
+    def runnable_per_cpu(self) -> float:
+        """Return how many threads run or wait for a CPU, for each CPU."""
+        return runnable_per_cpu()

@@ -1,4 +1,4 @@
-"""Facts about this host."""
+"""Facts about this host, and the programs that are installed on it."""
 
 import contextlib
 import os
@@ -6,8 +6,10 @@ import platform
 import re
 import shutil
 import subprocess
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Literal
 
 from agentenv.errors import HostError
 
@@ -15,6 +17,31 @@ _SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _CAP_NET_ADMIN, _CAP_SYS_PTRACE, _CAP_SYS_ADMIN = 12, 19, 21
 _EVERY_UID = 2**32 - 1
 _NETWORK_FILE_SYSTEMS = re.compile(r"nfs4?|lustre|gpfs|beegfs|ceph|cifs|smb3|panfs|wekafs|afs")
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """Debian's names for one architecture and for its QEMU."""
+
+    debian_name: str
+    qemu_package: str
+
+
+ARCHITECTURES = {
+    "x86_64": Architecture("amd64", "qemu-system-x86"),
+    "aarch64": Architecture("arm64", "qemu-system-arm"),
+}
+
+
+def native_program(name: Literal["envd", "blockd"], architecture: str = platform.machine()) -> Path:
+    """Return the path of envd or blockd, or raise HostError if it was not built."""
+    path = Path(__file__).parents[1] / "bin" / f"{name}-{architecture}"
+    if not path.exists():
+        raise HostError(
+            f"{path} is missing; install the package again, with"
+            f" AENV_BUILD_ARCHITECTURES={architecture}"
+        )
+    return path
 
 
 def search_path() -> str:

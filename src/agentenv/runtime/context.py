@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from agentenv.background import Cleanup
 from agentenv.config import Settings
-from agentenv.host.load import HostLoad
+from agentenv.host.pressure import HostLoad
 from agentenv.runtime.hooks import Hooks
 from agentenv.runtime.network.sandbox_network import Networks
 from agentenv.runtime.vmm.drivers import Drivers

@@ -7,7 +7,7 @@ from typing import Protocol
 from agentenv.config import Settings
 from agentenv.host.cgroups import Cgroups
 from agentenv.host.jail import Jail, Jailer
-from agentenv.host.load import HostLoad
+from agentenv.host.pressure import HostLoad
 from agentenv.runtime.context import RuntimeContext
 from agentenv.runtime.network.node_network import NodeNetwork
 from agentenv.runtime.network.sandbox_network import Networks

@@ -15,7 +15,7 @@ from sqlalchemy import Connection
 from agentenv import metrics
 from agentenv.background import Tasks
 from agentenv.errors import AenvError, prefix_errors
-from agentenv.host.programs import ARCHITECTURES
+from agentenv.host.probes import ARCHITECTURES
 from agentenv.runtime.booting import reboot, while_vm_runs
 from agentenv.runtime.context import RuntimeContext
 from agentenv.runtime.guest import usage

@@ -26,7 +26,7 @@ import cramjam
 from agentenv.config import Settings
 from agentenv.errors import ConfigError, HostError
 from agentenv.host import durable, linux, probes
-from agentenv.host.programs import ARCHITECTURES, native_program
+from agentenv.host.probes import ARCHITECTURES, native_program
 from agentenv.runtime.vmm.drivers import why_not_kvm
 from agentenv.runtime.vmm.firecracker_machine import RELEASE, downloaded_binary
 from agentenv.runtime.vmm.interface import BootFiles

@@ -6,7 +6,7 @@ import logging
 from collections.abc import AsyncIterable, AsyncIterator
 
 from agentenv.errors import ImageError, ImageNotFound, NotFound, prefix_errors
-from agentenv.host.programs import ARCHITECTURES
+from agentenv.host.probes import ARCHITECTURES
 from agentenv.runtime.booting import reboot
 from agentenv.runtime.context import RuntimeContext
 from agentenv.storage.catalog import owners

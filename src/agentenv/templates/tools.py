@@ -12,7 +12,7 @@ from pathlib import Path
 
 from agentenv.errors import HostError
 from agentenv.host import linux, probes, seccomp
-from agentenv.host.programs import ARCHITECTURES
+from agentenv.host.probes import ARCHITECTURES
 from agentenv.storage.layers.conversion import layer_from_raw
 
 # A callback that is told what is being done, a line at a time.

@@ -10,8 +10,7 @@ from agentenv import metrics
 from agentenv.config import AdmissionSettings
 from agentenv.errors import ShuttingDown, TooManyRequests
 from agentenv.host.jail import Jailer
-from agentenv.host.load import HostLoad
-from agentenv.host.pressure import MemoryBudget
+from agentenv.host.pressure import HostLoad, MemoryBudget
 from agentenv.tasks import ConcurrencyLimiter
 
 # What a fresh VMM soon takes, and how long it may be before a reading of the memory shows that.

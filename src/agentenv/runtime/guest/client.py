@@ -9,11 +9,12 @@ import socket
 import struct
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Literal, Self
 
 from agentenv import wire
 from agentenv.background import Tasks
 from agentenv.errors import AenvError, GuestError, GuestUnreachable, TooLarge
-from agentenv.runtime.guest.history import CommandFinished, CommandStarted, Stall
 from agentenv.runtime.guest.protocol import MAX_FRAME_BYTES, PORT, Request
 from agentenv.runtime.network.slot import CONTROL, NetworkSlot
 from agentenv.tasks import cancel
@@ -34,31 +35,78 @@ _REMEMBERED_COMMANDS = 1024
 _MAX_COMMAND_EVENTS = 200
 
 
+@dataclass(frozen=True)
+class Stall:
+    """The seconds for which the host held a guest up, by what the guest lacked."""
+
+    cpu: float = 0
+    storage: float = 0
+    memory: float = 0
+
+    def __add__(self, other: Self) -> Self:
+        return type(self)(**{name: own + vars(other)[name] for name, own in vars(self).items()})
+
+    def __sub__(self, other: Self) -> Self:
+        return type(self)(**{name: own - vars(other)[name] for name, own in vars(self).items()})
+
+    @property
+    def seconds(self) -> float:
+        """The total of all causes."""
+        return self.cpu + self.storage + self.memory
+
+    def __str__(self) -> str:
+        named = {"CPU": self.cpu, "storage": self.storage, "memory": self.memory}
+        parts = (
+            f"{seconds:.1f} s for {name}" for name, seconds in named.items() if seconds >= 0.05
+        )
+        return f"{self.seconds:.1f} s (it waited {', '.join(parts) or 'briefly'})"
+
+
+@dataclass(frozen=True)
+class CommandStarted:
+    """The start of a client's command."""
+
+    pid: int
+    time: int
+    arguments: list[str]
+    user: str
+
+
+@dataclass(frozen=True)
+class CommandFinished:
+    """The end of a client's command."""
+
+    pid: int
+    time: int
+    status: Literal["exited", "signalled", "timed_out"]
+    exit_code: int | None
+    stalled_seconds: float
+    # Whether it timed out after so long a stall that it might otherwise have finished.
+    was_starved: bool = False
+
+
 class Channel:
     """One connection to envd, which carries the frames of one operation."""
 
     def __init__(
         self, envd: "EnvdClient", reader: asyncio.StreamReader, writer: asyncio.StreamWriter
     ) -> None:
-        self._envd, self._reader, self._writer = envd, reader, writer
+        self._envd = envd
+        self.reader = reader
+        self.writer = writer
         self._frames = 0
-
-    @property
-    def streams(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-        """The bare connection, for one that carries no more frames."""
-        return self._reader, self._writer
 
     def post(self, kind: int, payload: bytes = b"") -> None:
         """Send a frame without waiting. It is dropped if the connection has gone."""
-        if not self._writer.is_closing():
-            self._writer.write(wire.frame(kind, payload))
+        if not self.writer.is_closing():
+            self.writer.write(wire.frame(kind, payload))
 
     async def send(self, kind: int, payload: bytes = b"") -> None:
         """Send a frame, and wait until the connection has room for more."""
         with self._envd.translating():
             self.post(kind, payload)
             async with asyncio.timeout(SILENCE_TIMEOUT_SECONDS):
-                await self._writer.drain()
+                await self.writer.drain()
 
     async def receive(self, seconds: float | None = SILENCE_TIMEOUT_SECONDS) -> tuple[int, bytes]:
         """Return the next frame's kind and payload, or raise the error that it holds."""
@@ -68,7 +116,7 @@ class Channel:
             await asyncio.sleep(0)
         with self._envd.translating():
             async with asyncio.timeout(seconds):
-                kind, payload = await wire.read_frame(self._reader, MAX_FRAME_BYTES)
+                kind, payload = await wire.read_frame(self.reader, MAX_FRAME_BYTES)
             await self._envd.unpaused.wait()
             if kind == wire.ERROR:
                 fields = wire.Fields(payload)
@@ -264,10 +312,6 @@ class EnvdClient:
             await self._tell_time(Request.SET_CLOCK)
         except AenvError as error:
             log.debug("the guest's clock was not set: %s", error)
-
-    def add_stall(self, stall: Stall) -> None:
-        """Count time for which the host has held the guest up."""
-        self.stall += stall
 
     def note_command(self, event: CommandStarted | CommandFinished) -> None:
         """Remember that a client's command has started or finished."""

@@ -32,4 +32,4 @@ async def connect(envd: EnvdClient, port: int, *, loopback: bool = True) -> Asyn
                 if error.code != errno.ECONNREFUSED:
                     raise
                 raise PortClosed(port) from None
-        yield channel.streams
+        yield channel.reader, channel.writer

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from sqlalchemy import Connection, bindparam, delete, func, insert, select, update
 from sqlalchemy.dialects.sqlite import insert as upsert
 
-from agentenv.runtime.guest.history import CommandFinished, CommandStarted
+from agentenv.runtime.guest.client import CommandFinished, CommandStarted
 from agentenv.storage.catalog.schema import commands, endings, events, now, refusals
 
 RETENTION_MICROSECONDS = 7 * 24 * 3600 * 10**6

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from agentenv import metrics
 from agentenv.host import pressure
 from agentenv.host.pressure import ThreadStats
-from agentenv.runtime.guest.history import Stall
+from agentenv.runtime.guest.client import Stall
 from agentenv.runtime.instance import Instance, InstanceTable
 
 _MIN_INTERVAL_SECONDS = 0.25
@@ -44,7 +44,7 @@ class StallMeter:
             instance = busy[sandbox_id]
             stall = _stall(instance, before[sandbox_id], self._threads[sandbox_id], seconds)
             if stall.seconds:
-                instance.machine.envd.add_stall(stall)
+                instance.machine.envd.stall += stall
                 for resource, amount in vars(stall).items():
                     metrics.STALLS.labels(resource).inc(amount)
 

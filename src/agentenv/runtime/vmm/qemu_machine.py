@@ -13,7 +13,7 @@ from agentenv.errors import HostError
 from agentenv.host import probes
 from agentenv.host.confinement import BindMount
 from agentenv.host.jail import runtime_of
-from agentenv.host.programs import ARCHITECTURES
+from agentenv.host.probes import ARCHITECTURES
 from agentenv.host.seccomp import MASKED_EQUALS, Rule
 from agentenv.runtime.network.slot import CARDS
 from agentenv.runtime.vmm import hardware

@@ -11,8 +11,8 @@ from typing_extensions import TypedDict
 from agentenv.errors import Conflict, GuestUnreachable, NotRunning, Unhealthy
 from agentenv.runtime.endings import EndedSandbox, Fault, Reason
 from agentenv.runtime.guest import commands
-from agentenv.runtime.guest.history import CommandFinished, CommandStarted
-from agentenv.runtime.guest.processes import list_processes
+from agentenv.runtime.guest.client import CommandFinished, CommandStarted
+from agentenv.runtime.guest.usage import list_processes
 from agentenv.runtime.telemetry import journal
 from agentenv.runtime.telemetry.observer import Sample
 from agentenv.server.control.dependencies import ThisNode

@@ -15,8 +15,7 @@ from starlette.types import ASGIApp
 
 from agentenv.cluster.auth import RECEIPTS
 from agentenv.errors import InvalidRequest, TooLarge, Unauthorized
-from agentenv.runtime.guest.client import EnvdClient
-from agentenv.runtime.guest.history import Stall
+from agentenv.runtime.guest.client import EnvdClient, Stall
 from agentenv.runtime.records import Sandbox
 from agentenv.server.envd import messages
 from agentenv.server.envd.uploads import decoded, once

@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 from starlette.types import Scope
 
+from agentenv.runtime.guest.client import CommandFinished, CommandStarted, Stall
 from agentenv.runtime.guest.commands import CommandSpec, CommandStream, ExitStatus, Output
-from agentenv.runtime.guest.history import CommandFinished, CommandStarted, Stall
 from agentenv.runtime.guest.protocol import Cause, Frame
 from agentenv.server.envd.acks import LINGER_SECONDS, AckTracker, ClientProgress, RelayedClient
 from agentenv.server.envd.call import Call

@@ -258,7 +258,7 @@ commands = Table(
     Column("id", Integer, primary_key=True),
     Column("sandbox_id", Text, nullable=False, index=True),
     Column("pid", BigInteger, nullable=False),
-    # runtime/guest/history.py has their fields. Only an end that a client waited for is known.
+    # runtime/guest/client.py has their fields. Only an end that a client waited for is known.
     Column("start", JSON, nullable=False),
     Column("finish", JSON(none_as_null=True)),
 )

@@ -16,8 +16,8 @@ from agentenv import failpoints, wire
 from agentenv.config import BlockdSettings
 from agentenv.errors import StorageError
 from agentenv.host import durable
+from agentenv.host.probes import native_program
 from agentenv.host.processes import Process, connect_to, listen_at
-from agentenv.host.programs import native_program
 from agentenv.storage.layers.extents import Extents, ExtentTable, extents_from_bytes
 from agentenv.storage.layers.lsmt import HEADER_SIZE
 from agentenv.tasks import logging_failure
