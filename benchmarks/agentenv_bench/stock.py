@@ -21,7 +21,7 @@ from agentenv.runtime.guest.client import SILENCE_TIMEOUT_SECONDS, EnvdClient
 from agentenv.runtime.network.slot import NetworkSlot
 from agentenv.runtime.vmm.hardware import DISK, INITRAMFS, KERNEL, MODULES
 from agentenv.runtime.vmm.interface import BootFiles, Vm
-from agentenv.storage.layers.conversion import raw_from_layer
+from agentenv.storage.layers.lsmt import raw_from_layer
 from agentenv.tasks import gather_all
 from agentenv.templates.base import DEFAULTS
 from agentenv.templates.dependencies import Dependencies

@@ -11,7 +11,7 @@ from agentenv_bench.samples import Samples, scratch_directory
 from harness.blocks import layer_store, worker_of
 from harness.server import memory_of
 
-from agentenv.storage.layers.conversion import layer_from_raw
+from agentenv.storage.layers.lsmt import layer_from_raw
 
 SIZE, PIECE, PAGE, DISKS, SMALL_READS = 64 << 20, 512 << 10, 4096, 8, 2000
 

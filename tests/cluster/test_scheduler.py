@@ -24,7 +24,7 @@ from agentenv.errors import (
     OnAnotherNode,
 )
 from agentenv.runtime import records
-from agentenv.storage.catalog.cluster_schema import metadata
+from agentenv.storage.catalog.schema import metadata
 from agentenv.storage.catalog.shared import SharedDatabase
 
 

@@ -4,8 +4,8 @@ import asyncio
 import random
 import uuid
 
-from agentenv.storage.layers.conversion import layer_from_raw
 from agentenv.storage.layers.copies import CHUNK
+from agentenv.storage.layers.lsmt import layer_from_raw
 from agentenv.storage.repository.documents import Commit, StoredLayer
 from agentenv.storage.repository.packs import Outgoing
 

@@ -13,9 +13,8 @@ from agentenv.cluster.nodes import NodeState
 from agentenv.cluster.scheduler import Requirements
 from agentenv.runtime import records
 from agentenv.runtime.records import Sandbox, SandboxOptions, SandboxSpec, VmBinding
-from agentenv.storage.catalog.cluster_schema import holdings, placements
-from agentenv.storage.catalog.cluster_schema import nodes as node_rows
-from agentenv.storage.catalog.schema import now
+from agentenv.storage.catalog.schema import holdings, now, placements
+from agentenv.storage.catalog.schema import nodes as node_rows
 from agentenv.storage.catalog.shared import SharedDatabase
 from agentenv.storage.snapshots.names import new_id
 

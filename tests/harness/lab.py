@@ -31,7 +31,7 @@ from agentenv.runtime.network.slot import NetworkSlot
 from agentenv.runtime.vmm import hardware
 from agentenv.runtime.vmm.qemu import QemuVm
 from agentenv.runtime.vmm.qemu_machine import QemuMachine
-from agentenv.storage.layers.conversion import raw_from_layer
+from agentenv.storage.layers.lsmt import raw_from_layer
 from agentenv.storage.snapshots.manifest import MachineSize
 from agentenv.tasks import cancel, cancel_on
 from agentenv.templates import tools

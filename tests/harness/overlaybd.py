@@ -6,7 +6,8 @@ import tarfile
 
 import cramjam
 
-from agentenv.storage.layers import lsmt, zfile
+from agentenv.storage.layers import lsmt
+from agentenv.storage.layers.blobs import ZFILE_MAGIC, checksum
 from agentenv.storage.layers.extents import ExtentTable, stack
 from agentenv.templates.oci import spec, workers
 
@@ -30,14 +31,14 @@ def layers_of(tars, directory, size_mib=4096):
 def zfile_of(content, compression):
     algorithm, compress = _COMPRESSORS[compression]
     blocks = [bytes(compress(content[at : at + _BLOCK])) for at in range(0, len(content), _BLOCK)]
-    blocks = [block + struct.pack("<I", zfile.checksum(block, 100007)) for block in blocks]
+    blocks = [block + struct.pack("<I", checksum(block, 100007)) for block in blocks]
     table, data = b"".join(struct.pack("<I", len(block)) for block in blocks), b"".join(blocks)
 
     def frame(flags):
-        places = 512 + len(data), len(blocks), len(content), zfile.checksum(table)
-        fields = zfile.MAGIC, 96, 0, flags, *places, _BLOCK, algorithm, 1
+        places = 512 + len(data), len(blocks), len(content), checksum(table)
+        fields = ZFILE_MAGIC, 96, 0, flags, *places, _BLOCK, algorithm, 1
         blank = struct.pack("<24sIIQQQQI4xIB11xB", *fields).ljust(512, b"\0")
-        return blank[:28] + struct.pack("<I", zfile.checksum(blank)) + blank[32:]
+        return blank[:28] + struct.pack("<I", checksum(blank)) + blank[32:]
 
     return b"".join((frame(19), data, table, frame(22)))
 

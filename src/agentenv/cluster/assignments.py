@@ -12,10 +12,9 @@ from agentenv.runtime import endings, records
 from agentenv.runtime.endings import Ending
 from agentenv.runtime.records import SANDBOX_JSON, Sandbox, SandboxFilter, State
 from agentenv.storage.catalog import owners
-from agentenv.storage.catalog.cluster_schema import placement_metadata, placements
 from agentenv.storage.catalog.owners import Quota
 from agentenv.storage.catalog.paging import Page, PageRequest, fetch_page
-from agentenv.storage.catalog.schema import api_keys
+from agentenv.storage.catalog.schema import api_keys, placement_metadata, placements
 from agentenv.storage.catalog.schema import endings as ended_sandboxes
 from agentenv.storage.catalog.shared import upsert
 

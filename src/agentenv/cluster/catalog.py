@@ -8,10 +8,9 @@ from sqlalchemy import ColumnElement, Connection, Row, delete, exists, func, or_
 
 from agentenv.errors import InvalidRequest
 from agentenv.storage.catalog import owners
-from agentenv.storage.catalog.cluster_schema import ancestry, entries, placements
 from agentenv.storage.catalog.owners import Quota
 from agentenv.storage.catalog.paging import Page, PageRequest, fetch_page
-from agentenv.storage.catalog.schema import now
+from agentenv.storage.catalog.schema import ancestry, entries, now, placements
 from agentenv.storage.catalog.shared import upsert
 from agentenv.storage.snapshots import names
 from agentenv.storage.snapshots.names import NamedSnapshot

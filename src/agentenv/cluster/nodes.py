@@ -9,8 +9,7 @@ from typing import Any, Self
 from sqlalchemy import ColumnElement, Connection, Row, Select, select, update
 
 from agentenv.errors import ClusterUnreachable
-from agentenv.storage.catalog.cluster_schema import homes, nodes
-from agentenv.storage.catalog.schema import facts
+from agentenv.storage.catalog.schema import facts, homes, nodes
 from agentenv.storage.catalog.shared import clock, upsert
 from agentenv.storage.snapshots.manifest import Platform
 

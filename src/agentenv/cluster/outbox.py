@@ -21,9 +21,8 @@ from agentenv.runtime import endings, records
 from agentenv.runtime.endings import Ending
 from agentenv.runtime.records import Sandbox, State
 from agentenv.runtime.repository_ownership import is_published
-from agentenv.storage.catalog.cluster_schema import homes
 from agentenv.storage.catalog.database import Database
-from agentenv.storage.catalog.schema import volumes
+from agentenv.storage.catalog.schema import homes, volumes
 from agentenv.storage.catalog.shared import SharedDatabase
 from agentenv.storage.snapshots import names, tree
 from agentenv.storage.snapshots.records import manifest_of

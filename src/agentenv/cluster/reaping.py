@@ -11,9 +11,8 @@ from agentenv.cluster.nodes import NodeState, lapsed
 from agentenv.errors import AenvError
 from agentenv.runtime import endings, records
 from agentenv.runtime.telemetry import journal
-from agentenv.storage.catalog.cluster_schema import entries, holdings, nodes, placements
 from agentenv.storage.catalog.schema import endings as ended_sandboxes
-from agentenv.storage.catalog.schema import now
+from agentenv.storage.catalog.schema import entries, holdings, nodes, now, placements
 from agentenv.storage.catalog.shared import SharedDatabase
 from agentenv.storage.repository import documents
 from agentenv.storage.repository.documents import Commit

@@ -9,8 +9,7 @@ from sqlalchemy import Connection, delete, update
 
 from agentenv.cluster.nodes import MEMBERS, NodeRecord, is_ready, ticket_of
 from agentenv.errors import IncompatibleSnapshot, NoNode
-from agentenv.storage.catalog.cluster_schema import holdings, nodes
-from agentenv.storage.catalog.schema import now
+from agentenv.storage.catalog.schema import holdings, nodes, now
 from agentenv.storage.catalog.shared import upsert
 
 _SAMPLE = 8

@@ -13,7 +13,7 @@ from pathlib import Path
 from agentenv.errors import HostError
 from agentenv.host import linux, probes, seccomp
 from agentenv.host.probes import ARCHITECTURES
-from agentenv.storage.layers.conversion import layer_from_raw
+from agentenv.storage.layers.lsmt import layer_from_raw
 
 # A callback that is told what is being done, a line at a time.
 Progress = Callable[[str], None]

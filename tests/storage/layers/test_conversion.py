@@ -13,8 +13,8 @@ from agentenv.errors import FormatError
 from agentenv.host.probes import find_program
 from agentenv.storage.layers import lsmt
 from agentenv.storage.layers.blobs import Blob
-from agentenv.storage.layers.conversion import layer_from_raw, raw_from_layer
 from agentenv.storage.layers.copies import CachedLayer
+from agentenv.storage.layers.lsmt import layer_from_raw, raw_from_layer
 
 SAMPLE = ROOT.parent / "shared" / "samples" / "ext4_64.tar.gz"
 

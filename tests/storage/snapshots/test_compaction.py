@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agentenv.storage.snapshots.compaction import run_length
+from agentenv.storage.snapshots.store import run_length
 
 
 def grow(sizes, max_depth):

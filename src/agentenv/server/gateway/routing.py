@@ -17,8 +17,8 @@ from agentenv.errors import InvalidRequest, NoNode, NotFound
 from agentenv.runtime import endings, records
 from agentenv.runtime.endings import EndedSandbox
 from agentenv.storage.catalog import owners
-from agentenv.storage.catalog.cluster_schema import nodes as nodes_table
 from agentenv.storage.catalog.schema import endings as endings_table
+from agentenv.storage.catalog.schema import nodes as nodes_table
 from agentenv.storage.snapshots import names
 
 _SANDBOX = re.compile(r"(?:/v2)?/sandboxes/([^/]+)(/.*)?")

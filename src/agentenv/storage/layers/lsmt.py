@@ -2,13 +2,16 @@
 
 import os
 import struct
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
 from agentenv.errors import FormatError
+from agentenv.host.durable import allocated_ranges
 from agentenv.storage.layers.extents import (
     LENGTH,
     OFFSET,
@@ -18,6 +21,7 @@ from agentenv.storage.layers.extents import (
     Extents,
     join_neighbours,
     make_extents,
+    no_extents,
 )
 
 HEADER_SIZE = 4096
@@ -34,6 +38,9 @@ _MAX_ENTRIES = 1 << 26
 _PADDING = (1 << 50) - 1
 # The longest entry that keeps its successor aligned to 4 KiB.
 _MAX_ENTRY_BYTES = 16376 * SECTOR
+
+_PAGE = 4096
+_BATCH = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -132,3 +139,38 @@ def read_index(path: Path) -> Index:
     positions = np.where(zeroed, 0, sectors) * SECTOR
     extents = make_extents(offsets, lengths, np.where(zeroed, ZERO, 0), positions)
     return Index(size, join_neighbours(extents))
+
+
+def _allocated_pieces(file: BinaryIO) -> Iterator[tuple[int, bytes]]:
+    fd = file.fileno()
+    for start, end in allocated_ranges(fd):
+        start, end = start - start % _PAGE, end + -end % _PAGE
+        for offset in range(start, end, _BATCH):
+            yield offset, os.pread(fd, min(_BATCH, end - offset), offset)
+
+
+def layer_from_raw(raw: Path, layer: Path) -> None:
+    """Write a bottom layer with the nonzero pages of a raw image, which is whole pages long."""
+    found = [no_extents()]
+    with open(raw, "rb") as source, open(layer, "wb") as target:
+        target.write(bytes(HEADER_SIZE))
+        for offset, data in _allocated_pieces(source):
+            pages = np.frombuffer(data, np.uint64).reshape(-1, _PAGE // 8)
+            used = np.flatnonzero(pages.any(axis=1))
+            positions = target.tell() + np.arange(len(used)) * _PAGE
+            found.append(make_extents(offset + used * _PAGE, _PAGE, 0, positions))
+            target.write(pages[used].tobytes())
+    seal(layer, Index(raw.stat().st_size, join_neighbours(np.concatenate(found))))
+
+
+def raw_from_layer(layer: Path, raw: Path) -> None:
+    """Write a sparse raw image of a bottom layer."""
+    index = read_index(layer)
+    with open(layer, "rb") as source, open(raw, "wb") as target:
+        target.truncate(index.size)
+        for offset, length, origin, position in index.extents.tolist():
+            source.seek(position)
+            target.seek(offset)
+            if origin != ZERO:
+                for done in range(0, length, _BATCH):
+                    target.write(source.read(min(_BATCH, length - done)))

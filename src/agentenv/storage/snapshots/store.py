@@ -5,7 +5,7 @@ import contextlib
 import logging
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Literal
 
@@ -16,14 +16,12 @@ from agentenv.config import SnapshotSettings
 from agentenv.errors import AenvError, NotFound, StorageError
 from agentenv.host.processes import Process
 from agentenv.storage.cache.eviction import Evictor
-from agentenv.storage.cache.fetching import Fetcher
-from agentenv.storage.cache.layer_cache import LayerCache, SourceFactory
+from agentenv.storage.cache.layer_cache import Fetcher, LayerCache, SourceFactory
 from agentenv.storage.cache.traces import Traces
 from agentenv.storage.catalog.database import Database
 from agentenv.storage.layers.extents import data_size
-from agentenv.storage.layers.store import Layer, LayerStore
+from agentenv.storage.layers.store import Layer, LayerStore, new_layer_id
 from agentenv.storage.snapshots import names, records
-from agentenv.storage.snapshots.compaction import compact
 from agentenv.storage.snapshots.manifest import (
     Boot,
     GuestDefaults,
@@ -143,6 +141,20 @@ class SnapshotStatus:
     # What its layers hold beyond its template's. It may share them with other snapshots.
     stored_bytes: int
     depth: int
+
+
+def run_length(sizes: Sequence[int], max_depth: int) -> int:
+    """Return how many layers to merge, from the top.
+
+    A large layer is rewritten only with others that come to half its size, so each byte is copied a
+    logarithmic number of times.
+    """
+    if len(sizes) <= max_depth:
+        return 0
+    start = max_depth // 2
+    while start > 0 and sizes[start - 1] <= 2 * sum(sizes[start:]):
+        start -= 1
+    return len(sizes) - start
 
 
 class SnapshotStore:
@@ -425,16 +437,33 @@ class SnapshotStore:
                 if depth > self.settings.max_depth:
                     with self.refs.take(snapshot_id):
                         await self.wait_until_durable(snapshot_id)
-                        await compact(
-                            self.database,
-                            self.layers,
-                            self.cache,
-                            self.views,
-                            snapshot_id,
-                            self.settings.max_depth,
-                        )
+                        await self._compact(snapshot_id)
                     self.schedule_collection()
             except NotFound:
                 continue
             except AenvError as error:
                 log.warning("cannot compact snapshot %s: %s", snapshot_id, error)
+
+    async def _compact(self, snapshot_id: str) -> None:
+        """Merge the top of deep stacks, so that a long history costs no more than a short one."""
+        manifest = await self.database.run(records.manifest_of, snapshot_id)
+        known = await self.database.run(records.layers_of, snapshot_id)
+        if any(state is not LayerState.DURABLE for state, _ in known.values()):
+            return
+        for role in Role:
+            stack = manifest.stacks[role]
+            own = stack.own_layers
+            if count := run_length([known[layer][1] for layer in own], self.settings.max_depth):
+                run = own[-count:]
+                async with self.cache.indexed(run):
+                    table = await self.views.flatten(run)
+                    merged = await self.layers.pack(
+                        new_layer_id(), stack.size, table, background=True
+                    )
+                try:
+                    await self.layers.sync(merged.id)
+                    await self.database.run(records.replace_run, role, run, merged)
+                except Exception:
+                    await self.layers.remove([merged.id])
+                    raise
+                await self.views.repoint(run[-1])

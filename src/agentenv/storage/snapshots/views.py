@@ -247,9 +247,9 @@ class Views:
         async with self._lock:
             idle = [key for key, device in self._devices.items() if not device.users]
             for number, key in enumerate(reversed(idle)):
-                if (key[0] in deleted or number >= _MAX_IDLE_VIEWS) and not self._devices[
-                    key
-                ].users:
+                is_unwanted = key[0] in deleted or number >= _MAX_IDLE_VIEWS
+                # It may have been opened while an earlier one was being removed.
+                if is_unwanted and not self._devices[key].users:
                     await self._remove(key)
 
     async def _remove(self, key: tuple[str, Role]) -> None:

@@ -23,8 +23,7 @@ from agentenv.storage.snapshots.records import UNPUBLISHED, LayerState
 from agentenv.storage.snapshots.store import SnapshotStore
 from agentenv.storage.sync.membership import Membership
 from agentenv.storage.sync.shared_names import SharedNames
-from agentenv.storage.sync.sources import PackedSource, Sources
-from agentenv.storage.sync.transfer import SnapshotTransfer
+from agentenv.storage.sync.transfer import PackedSource, SnapshotTransfer, Sources
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ import numpy as np
 
 from agentenv.errors import HostError, ImageError, StorageError, TooLarge
 from agentenv.storage.layers import lsmt
-from agentenv.storage.layers.conversion import layer_from_raw
 from agentenv.storage.layers.extents import SOURCE, ExtentTable, make_extents, stack
+from agentenv.storage.layers.lsmt import layer_from_raw
 from agentenv.templates import tools
 from agentenv.templates.ext4.comparing import Difference
 from agentenv.templates.ext4.writing import FEATURES
