@@ -7,7 +7,7 @@ from agentenv.host import linux, seccomp
 from agentenv.host.cgroups import Cgroups
 from agentenv.host.confinement import SCRATCH
 from agentenv.host.jail import Jail, Program
-from agentenv.host.namespaces import NetworkNamespace
+from agentenv.host.linux import NetworkNamespace
 
 # Firecracker has no setting to skip them, so they are made to succeed at once.
 _NO_SYNC = (seccomp.Rule("fsync", 0), seccomp.Rule("fdatasync", 0))

@@ -8,7 +8,7 @@ from agentenv_bench.samples import medians_in_turns, scratch_directory
 from harness.guest import script
 from harness.server import Server
 
-from agentenv.host.namespaces import NetworkNamespace
+from agentenv.host.linux import NetworkNamespace
 from agentenv.runtime.network.slot import WORKLOAD
 
 SIZE = 128 << 20

@@ -16,7 +16,7 @@ import zstandard
 
 from agentenv import wire
 from agentenv.errors import AenvError
-from agentenv.runtime.guest import commands, files, usage, watchers
+from agentenv.runtime.guest import commands, files, usage
 from agentenv.runtime.guest.client import Channel, EnvdClient
 from agentenv.runtime.guest.protocol import Frame
 from agentenv.server.envd.process_stream import end_event
@@ -253,7 +253,7 @@ _ASKS = (
     *(_command, _listing, commands.list_commands, usage.measure, usage.list_processes),
     lambda link: files.stat(link, "a", "a"),
     lambda link: files.read_small(link, "a"),
-    lambda link: watchers.fetch(link, "a"),
+    lambda link: files.fetch_events(link, "a"),
 )
 
 

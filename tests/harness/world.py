@@ -16,7 +16,7 @@ import dns.rcode
 import dns.rdatatype
 import dns.rrset
 
-from agentenv.host.namespaces import NetworkNamespace
+from agentenv.host.linux import NetworkNamespace
 from harness.images import run
 from harness.server import DNS_SERVER
 

@@ -9,7 +9,7 @@ import pytest
 from agentenv.host.cgroups import Cgroups, Limits
 from agentenv.host.confinement import BindMount
 from agentenv.host.jail import Jailer, Program, runtime_of
-from agentenv.host.namespaces import NetworkNamespace
+from agentenv.host.linux import NetworkNamespace
 
 pytestmark = pytest.mark.root
 

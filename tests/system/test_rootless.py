@@ -31,7 +31,7 @@ from pathlib import Path
 from agentenv.host.cgroups import Cgroups, Limits
 from agentenv.host.confinement import BindMount
 from agentenv.host.jail import Jailer, Program, runtime_of
-from agentenv.host.namespaces import NetworkNamespace
+from agentenv.host.linux import NetworkNamespace
 
 async def main(home, script):
     files = {"/dev/null": BindMount(Path("/dev/null"))}

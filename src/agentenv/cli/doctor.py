@@ -16,7 +16,7 @@ from agentenv.config import Settings
 from agentenv.config.loading import load_settings
 from agentenv.errors import AenvError, HostError
 from agentenv.host import cgroups, probes, seccomp, user_namespace
-from agentenv.host.namespaces import NetworkNamespace
+from agentenv.host.linux import NetworkNamespace
 from agentenv.host.probes import native_program
 from agentenv.runtime import guest_setup
 from agentenv.runtime.network import nftables

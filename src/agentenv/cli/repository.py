@@ -10,10 +10,14 @@ from agentenv.config.loading import load_settings
 from agentenv.errors import AenvError, NotFound
 from agentenv.runtime.scripts import printable
 from agentenv.storage.repository import documents
-from agentenv.storage.repository.collection import GarbageCollection, Report
 from agentenv.storage.repository.documents import Commit
+from agentenv.storage.repository.maintenance import (
+    GarbageCollection,
+    Report,
+    VerificationReport,
+    verify,
+)
 from agentenv.storage.repository.store import Repository
-from agentenv.storage.repository.verification import VerificationReport, verify
 from agentenv.storage.snapshots.names import NamedSnapshot
 from agentenv.storage.sync.transfer import manifest_in
 

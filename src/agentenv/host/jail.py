@@ -17,8 +17,7 @@ from agentenv.errors import HostError, VmmError
 from agentenv.host import confinement, probes, seccomp
 from agentenv.host.cgroups import Cgroups, Limits, own_memory_group
 from agentenv.host.confinement import BindMount
-from agentenv.host.linux import os_errors_as
-from agentenv.host.namespaces import NetworkNamespace
+from agentenv.host.linux import NetworkNamespace, os_errors_as
 from agentenv.host.processes import Process
 from agentenv.tasks import in_thread
 

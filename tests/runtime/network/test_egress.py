@@ -13,7 +13,7 @@ from harness.server import DNS_SERVER
 from harness.waiting import eventually
 from harness.world import ECHO, HOST, HOST_V6, OTHER, PRIVATE, PROXY, SHARED, V6
 
-from agentenv.host.namespaces import NetworkNamespace
+from agentenv.host.linux import NetworkNamespace
 from agentenv.runtime.network import links
 
 pytestmark = pytest.mark.usefixtures("world")

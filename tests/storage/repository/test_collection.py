@@ -8,8 +8,8 @@ from harness.commits import commit_of, make_layer, uploaded
 
 from agentenv.errors import ChecksumMismatch
 from agentenv.storage.repository import documents
-from agentenv.storage.repository.collection import GarbageCollection
 from agentenv.storage.repository.documents import NodeDocument, Notice, OwnershipRecord
+from agentenv.storage.repository.maintenance import GarbageCollection
 from agentenv.storage.repository.packs import Outgoing
 
 

@@ -1,10 +1,18 @@
-"""Files in a guest. The user decides where `~` is, and who owns what is made."""
+"""Files in a guest, and their changes. The user decides where `~` is, and who owns what is made."""
 
 import asyncio
 import contextlib
 import errno
-from collections.abc import AsyncGenerator, AsyncIterable, Iterable
-from dataclasses import dataclass
+import secrets
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterable,
+)
+from dataclasses import astuple, dataclass
 from typing import NamedTuple
 
 from agentenv import wire
@@ -16,6 +24,8 @@ from agentenv.tasks import cancel
 _MAX_LISTING_BYTES = 32 << 20
 _MAX_SMALL_FILE_BYTES = 16 << 20
 _UPLOAD_CHUNK_BYTES = 256 * 1024
+
+_EVENT_KINDS = ("UNSPECIFIED", "CREATE", "WRITE", "REMOVE", "RENAME", "CHMOD")
 
 
 @dataclass(frozen=True)
@@ -202,3 +212,62 @@ async def unpack(envd: EnvdClient, owner: str, content: AsyncIterable[bytes | Me
     """Write many files, each a `Member` and then its content. Existing directories are kept."""
     async with envd.open(Request.UNPACK, owner) as channel:
         await _upload(envd, channel, content)
+
+
+@dataclass(frozen=True)
+class Watch:
+    """The directory to watch, and what to report."""
+
+    user: str
+    path: str
+    is_recursive: bool
+    with_entries: bool
+
+
+@dataclass(frozen=True)
+class Event:
+    """One change under a watched directory."""
+
+    kind: str
+    # Relative to the watched directory.
+    name: str
+    entry: Entry | None
+
+
+def _events(fields: wire.Fields) -> list[Event]:
+    found = []
+    while fields:
+        kind, name, entry = fields.number(), fields.text(), wire.Fields(fields.data())
+        found.append(
+            Event(
+                _EVENT_KINDS[kind % len(_EVENT_KINDS)], name, take_entry(entry) if entry else None
+            )
+        )
+    return found
+
+
+@contextlib.asynccontextmanager
+async def watch_events(
+    envd: EnvdClient, watch: Watch
+) -> AsyncIterator[Callable[[], Awaitable[list[Event]]]]:
+    """Start watching, and then yield a function that waits for the next events."""
+    async with envd.open(Request.WATCH, astuple(watch), "") as channel:
+
+        async def next_events() -> list[Event]:
+            return _events(wire.Fields((await channel.receive(seconds=None))[1]))
+
+        await channel.answer()
+        yield next_events
+
+
+async def create_watcher(envd: EnvdClient, watch: Watch) -> str:
+    """Start a watcher whose events wait in the guest, also across a pause, and return its ID."""
+    watcher_id = secrets.token_hex(8)
+    await envd.call(Request.WATCH, astuple(watch), watcher_id)
+    return watcher_id
+
+
+async def fetch_events(envd: EnvdClient, watcher_id: str, *, remove: bool = False) -> list[Event]:
+    """Take the events that a watcher has gathered, and end the watcher if `remove` is set."""
+    async with envd.open(Request.FETCH_EVENTS, watcher_id, remove) as channel:
+        return _events(await channel.answer())

@@ -23,8 +23,7 @@ from agentenv.background import Tasks
 from agentenv.config import NetworkSettings
 from agentenv.errors import HostError
 from agentenv.host import confinement, probes
-from agentenv.host.linux import os_errors_as
-from agentenv.host.namespaces import NetworkNamespace
+from agentenv.host.linux import NetworkNamespace, os_errors_as
 from agentenv.host.processes import Process
 from agentenv.runtime.network import links, nftables, rules
 from agentenv.runtime.network.policy import Limits

@@ -16,8 +16,7 @@ from typing import Self
 from agentenv.config import NetworkRateLimit
 from agentenv.errors import HostError, VmmError
 from agentenv.host.confinement import tap_group
-from agentenv.host.linux import os_errors_as
-from agentenv.host.namespaces import NetworkNamespace
+from agentenv.host.linux import NetworkNamespace, os_errors_as
 from agentenv.runtime.network import links, nftables
 from agentenv.tasks import in_thread
 

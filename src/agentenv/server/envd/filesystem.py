@@ -13,7 +13,7 @@ from pydantic import Field
 from starlette.types import ASGIApp, Scope
 
 from agentenv.errors import GuestError, InvalidRequest
-from agentenv.runtime.guest import files, watchers
+from agentenv.runtime.guest import files
 from agentenv.server.envd import messages
 from agentenv.server.envd.call import Call, Route
 from agentenv.server.envd.streams import ServerStream
@@ -123,7 +123,7 @@ class WatchRequest(PathRequest):
     include_entry: bool = False
     allow_network_mounts: bool = False
 
-    def watch(self, call: Call) -> watchers.Watch:
+    def watch(self, call: Call) -> files.Watch:
         """Check the request, and return what envd is to watch."""
         path = self.path or call.workdir
         for mount in call.sandbox.spec.options.mounts:
@@ -132,7 +132,7 @@ class WatchRequest(PathRequest):
                     f"{path} is in a volume, where only this sandbox's own changes can be seen;"
                     " set allowNetworkMounts"
                 )
-        return watchers.Watch(call.user, path, self.recursive, self.include_entry)
+        return files.Watch(call.user, path, self.recursive, self.include_entry)
 
 
 class WatcherRequest(Body):
@@ -141,7 +141,7 @@ class WatcherRequest(Body):
     watcher_id: Text
 
 
-def _describe_event(event: watchers.Event) -> dict[str, Any]:
+def _describe_event(event: files.Event) -> dict[str, Any]:
     entry = {"entry": _describe(event.entry)} if event.entry else {}
     return {"name": event.name, "type": f"EVENT_TYPE_{event.kind}", **entry}
 
@@ -149,16 +149,16 @@ def _describe_event(event: watchers.Event) -> dict[str, Any]:
 class _EventStream(ServerStream):
     """The stream of one directory's events."""
 
-    def __init__(self, call: Call, watch: watchers.Watch) -> None:
+    def __init__(self, call: Call, watch: files.Watch) -> None:
         super().__init__(call, {"keepalive": {}})
         self._watch = watch
 
     async def run(self, scope: Scope) -> None:
-        async with watchers.follow(self._call.envd, self._watch) as next_events:
+        async with files.watch_events(self._call.envd, self._watch) as next_events:
             await self.send({"start": {}})
             await self.run_while_connected(self._pump(next_events))
 
-    async def _pump(self, next_events: Callable[[], Awaitable[list[watchers.Event]]]) -> None:
+    async def _pump(self, next_events: Callable[[], Awaitable[list[files.Event]]]) -> None:
         while True:
             for event in await next_events():
                 await self.send({"filesystem": _describe_event(event)})
@@ -172,18 +172,19 @@ async def watch(call: Call) -> ASGIApp:
 async def create(call: Call) -> ASGIApp:
     """Create a watcher whose events the guest keeps until they are fetched."""
     wanted = (await call.message(WatchRequest)).watch(call)
-    return call.reply({"watcherId": await watchers.create(call.envd, wanted)})
+    return call.reply({"watcherId": await files.create_watcher(call.envd, wanted)})
 
 
 async def fetch(call: Call) -> ASGIApp:
     """Return the events that a watcher has gathered since the last fetch."""
-    events = await watchers.fetch(call.envd, (await call.message(WatcherRequest)).watcher_id)
+    events = await files.fetch_events(call.envd, (await call.message(WatcherRequest)).watcher_id)
     return call.reply({"events": list(map(_describe_event, events))})
 
 
 async def remove_watcher(call: Call) -> ASGIApp:
     """Remove a polled watcher."""
-    await watchers.fetch(call.envd, (await call.message(WatcherRequest)).watcher_id, remove=True)
+    request = await call.message(WatcherRequest)
+    await files.fetch_events(call.envd, request.watcher_id, remove=True)
     return call.reply({})
 
 

@@ -333,13 +333,9 @@ class SnapshotStore:
         return ref
 
     async def _add(self, add: Callable[[Connection, str], None]) -> SnapshotRef:
-        ref = self.refs.take(str(uuid.uuid4()))
-        try:
+        with self.refs.take(str(uuid.uuid4())) as ref:
             await self.database.run(add, ref.id)
-        except BaseException:
-            ref.release()
-            raise
-        return ref
+            return ref.clone()
 
     def prepare(self, state: CapturedState) -> PendingSnapshot:
         """Begin a snapshot of a stopped guest."""
@@ -396,7 +392,8 @@ class SnapshotStore:
 
     async def _collect(self) -> None:
         def search(db: Connection) -> tuple[set[str], set[str]]:
-            began, found = time.thread_time(), records.delete_unreferenced(db, self.refs)
+            began = time.thread_time()
+            found = records.delete_unreferenced(db, self.refs)
             self._search_seconds = time.thread_time() - began
             return found
 

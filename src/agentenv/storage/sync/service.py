@@ -15,8 +15,8 @@ from agentenv.errors import RepositoryAccessDenied, RepositoryUnreachable, prefi
 from agentenv.storage.catalog.schema import layers, tags
 from agentenv.storage.layers.copies import Source
 from agentenv.storage.repository import documents
-from agentenv.storage.repository.collection import GarbageCollection
 from agentenv.storage.repository.documents import Document, Packed, Trace
+from agentenv.storage.repository.maintenance import GarbageCollection
 from agentenv.storage.repository.store import Repository
 from agentenv.storage.snapshots.names import id_for, split
 from agentenv.storage.snapshots.records import UNPUBLISHED, LayerState

@@ -1,16 +1,19 @@
-"""Deletes from the repository what nothing refers to, while nodes go on using it."""
+"""Scans of a whole repository, while nodes go on using it: garbage collection, and verification."""
 
 import asyncio
 import secrets
 import time
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from agentenv.errors import AenvError, prefix_errors
+from agentenv.errors import AenvError, FormatError, NotFound, prefix_errors
+from agentenv.storage.layers.copies import SEGMENT_CHUNKS
 from agentenv.storage.repository import documents
-from agentenv.storage.repository.documents import Commit, Notice, OwnershipRecord
+from agentenv.storage.repository.documents import Commit, Notice, OwnershipRecord, Packed
 from agentenv.storage.repository.objects import Entry
+from agentenv.storage.repository.packs import Pack
 from agentenv.storage.repository.posix import PARTIAL
 from agentenv.storage.repository.store import HEEDED_SECONDS, NOTICE_SECONDS, Repository
 from agentenv.tasks import map_bounded
@@ -18,6 +21,8 @@ from agentenv.tasks import map_bounded
 _AT_ONCE = 32
 _MAX_NOTICE_KEYS = 100_000
 _DAY = 24 * 3600
+
+_READS_AT_ONCE = 4
 
 
 class _References(NamedTuple):
@@ -147,3 +152,56 @@ class GarbageCollection:
             await self._repository.save(notice, Notice(keys=frozenset(unanswered)))
             raise
         await objects.delete(notice)
+
+
+@dataclass
+class VerificationReport:
+    """How much a verification has checked, and the problems that it found."""
+
+    commits: int = 0
+    layers: int = 0
+    chunks: int = 0
+    problems: list[str] = field(default_factory=list)
+
+
+async def verify(repository: Repository, describe: Callable[[Commit], str]) -> VerificationReport:
+    """Check the repository. `describe` names a commit, or raises FormatError if it is unsound."""
+    report = VerificationReport()
+    users = defaultdict[Packed, dict[str, str]](dict)
+
+    async def check_commit(key: str) -> None:
+        try:
+            commit = await repository.load(key, Commit)
+            if commit and not commit.has_expired:
+                report.commits += 1
+                name = describe(commit)
+                for packed in commit.packed:
+                    users[packed][key] = name
+        except FormatError as error:
+            report.problems.append(str(error) if key in str(error) else f"{key}: {error}")
+
+    async def check_layer(packed: Packed) -> None:
+        pack = Pack(repository.objects, packed)
+
+        async def check_run(start: int) -> None:
+            count = len(await pack.read(numbers[start : start + SEGMENT_CHUNKS]))
+            report.chunks += count
+
+        try:
+            numbers = await pack.stored()
+            await map_bounded(check_run, range(0, len(numbers), SEGMENT_CHUNKS), _READS_AT_ONCE)
+            report.layers += 1
+        except (FormatError, NotFound) as error:
+            # Its commits may have been deleted meanwhile, and the layer collected.
+            names = []
+            for key, name in users[packed].items():
+                commit = await repository.load(key, Commit)
+                if commit and not commit.has_expired and packed in commit.packed:
+                    names.append(name)
+            if names:
+                report.problems.append(f"{error}; needed by {', '.join(sorted(names))}")
+
+    keys = await repository.keys(documents.TEMPLATES) + await repository.keys(documents.SANDBOXES)
+    await map_bounded(check_commit, list(filter(documents.is_commit, keys)), _AT_ONCE)
+    await map_bounded(check_layer, list(users), _READS_AT_ONCE)
+    return report
