@@ -199,7 +199,7 @@ def _image_archives():
 
 @target(_image_archives)
 async def image_archives(data):
-    await Archive.split(_file("archive", _with_checksums(data)), None, DISK).image("amd64")
+    await Archive(_file("archive", _with_checksums(data)), None, DISK).image("amd64")
 
 
 def _dockerfiles():

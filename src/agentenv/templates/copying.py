@@ -169,7 +169,7 @@ def _place_everything(index: Index, destination: str, into: bool) -> dict[str, s
     into the destination, or can become it if the file is alone.
     """
     if len(index) == 1 and not into:
-        return dict.fromkeys([destination], *index)
+        return {destination: next(iter(index))}
     places = {}
     for name in index:
         lineage = [name, *map(str, Path(name).parents)]

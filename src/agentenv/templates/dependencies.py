@@ -35,8 +35,9 @@ from agentenv.templates import tools
 # What it takes to reach the disks and the host, and to give freed memory back.
 _BOOT_MODULES = ("virtio_mmio", "virtio_blk", "virtio_net", "virtio_balloon")
 _MODULES_DISK_MIB = 256
+
 USER = "user"
-# Raise it when a change to the base disk should reach homes that already have the disk.
+# Raise it when a change to the base disk should reach homes that already have it.
 _BASE_REVISION = 1
 
 BASE_PACKAGES = (

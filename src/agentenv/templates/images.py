@@ -137,9 +137,7 @@ class Images:
         async with self._staging.directory() as directory:
             await receive(content, directory / "upload", limit)
             with prefix_errors(f"image {reference}"):
-                archive = await asyncio.to_thread(
-                    Archive.split, directory / "upload", wanted, limit
-                )
+                archive = await asyncio.to_thread(Archive, directory / "upload", wanted, limit)
                 (directory / "upload").unlink()
                 disk = await self._disk(archive, log.info)
         return await self._boot_as_template(disk, reference, names.UPLOAD)

@@ -94,11 +94,10 @@ class TemplateResolver:
         """
         with contextlib.ExitStack() as refs:
             named, manifest = await self.hold(reference, refs, is_image=is_image)
+            usual = manifest.size
             size = MachineSize(
-                vcpus=manifest.size.vcpus if shape.vcpus is None else shape.vcpus,
-                memory_mib=manifest.size.memory_mib
-                if shape.memory_mib is None
-                else shape.memory_mib,
+                vcpus=usual.vcpus if shape.vcpus is None else shape.vcpus,
+                memory_mib=usual.memory_mib if shape.memory_mib is None else shape.memory_mib,
             )
             grows = grown(manifest, shape.disk_mib) is not manifest
             differs = size != manifest.size or grows or shape.kernel_arguments or shape.attachments

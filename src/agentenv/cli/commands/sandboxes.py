@@ -149,7 +149,8 @@ def delete(
 
     if not ids:
         say("No sandbox matches.")
-    return min(1, run_batch("Deleting", list(dict.fromkeys(ids)), kill, _DELETIONS_AT_ONCE))
+    failures = run_batch("Deleting", list(dict.fromkeys(ids)), kill, _DELETIONS_AT_ONCE)
+    return 1 if failures else 0
 
 
 @click.command()

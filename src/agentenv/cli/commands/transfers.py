@@ -59,7 +59,8 @@ def _parse_ports(
         ports = re.fullmatch(r"(?:([0-9]{0,5}):)?([0-9]{1,5})", text)
         if not ports or not 0 < int(ports[2]) < 65536 or int(ports[1] or 0) > 65535:
             raise click.BadParameter(f"write REMOTE or LOCAL:REMOTE, as in 8080:80, not {text!r}.")
-        found.append((int(ports[2] if ports[1] is None else ports[1] or 0), int(ports[2])))
+        remote = int(ports[2])
+        found.append((remote if ports[1] is None else int(ports[1] or 0), remote))
     return found
 
 

@@ -79,7 +79,7 @@ class Draft:
 
     def write(self, offset: int, data: bytes) -> None:
         """Write metadata, which stays in memory until `finish`."""
-        if (offset | len(data)) % BLOCK:
+        if offset % BLOCK or len(data) % BLOCK:
             lead, end = offset % BLOCK, offset + len(data)
             offset -= lead
             data = self.read(offset, lead) + data + self.read(end, -end % BLOCK)

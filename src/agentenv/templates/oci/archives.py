@@ -93,16 +93,12 @@ class Archive:
     Its members are stored under numbers, so no name in it ever becomes a path.
     """
 
-    def __init__(self, wanted: str | None) -> None:
+    def __init__(self, archive: Path, wanted: str | None, limit: int) -> None:
+        """Unpack the members into files beside the archive. It blocks."""
         self._wanted = wanted
         self._files: dict[str, Path] = {}
         # The layers of `docker save`, by the only digest that they have: that of the plain tar.
         self._saved_layers: dict[str, Path] = {}
-
-    @classmethod
-    def split(cls, archive: Path, wanted: str | None, limit: int) -> Self:
-        """Unpack the members into files beside the archive. It blocks."""
-        self = cls(wanted)
         links = {}
         with open(archive, "rb") as file, contextlib.closing(streams.Stream(file, limit)) as stream:
             for number, member in enumerate(streams.members(stream)):
@@ -117,7 +113,6 @@ class Archive:
                     directory = posixpath.dirname(name) if member.issym() else ""
                     links[name] = streams.normal_path(posixpath.join(directory, member.linkname))
         self._files |= {name: self._files[to] for name, to in links.items() if to in self._files}
-        return self
 
     def _file(self, name: str) -> Path:
         if streams.normal_path(name) not in self._files:

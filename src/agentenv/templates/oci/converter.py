@@ -5,7 +5,6 @@ import contextlib
 import functools
 import itertools
 import os
-import weakref
 from collections.abc import Awaitable, Callable, Sequence
 from pathlib import Path
 
@@ -20,7 +19,7 @@ from agentenv.storage.snapshots import build_cache
 from agentenv.storage.snapshots.manifest import Role
 from agentenv.storage.snapshots.refs import SnapshotRef
 from agentenv.storage.snapshots.store import SnapshotStore
-from agentenv.tasks import cancel
+from agentenv.tasks import KeyedExecutor, cancel
 from agentenv.templates.oci import spec, workers
 from agentenv.templates.oci.archives import Staging
 from agentenv.templates.oci.registry import Repository, record_origin
@@ -53,7 +52,7 @@ class Converter:
         self._staging = staging
         self._disk_mib = disk_mib
         self._on_demand = on_demand
-        self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
+        self._keys = KeyedExecutor()
         self._unpack_slots = asyncio.Semaphore(CPUS)
 
     async def convert(
@@ -113,7 +112,7 @@ class Converter:
         top = None
         locks: list[contextlib.ExitStack] = []
         for key in keys:
-            lock = self._locks.setdefault(key, asyncio.Lock())
+            lock = self._keys.lock(key)
             await lock.acquire()
             locks.append(stack.enter_context(contextlib.ExitStack()))
             locks[-1].callback(lock.release)
