@@ -255,7 +255,9 @@ class BaseServer:
         needed = self.query(
             f"select layer_id from snapshot_layers where snapshot_id in ({templates})"
         )
-        assert set(os.listdir(self.home / "layers")) == {layer for (layer,) in needed}
+        left = set(os.listdir(self.home / "layers")) ^ {layer for (layer,) in needed}
+        users = "select snapshot_id from snapshot_layers where layer_id = ?"
+        assert not left, {layer: self.query(users, layer) for layer in left}
         return True
 
 

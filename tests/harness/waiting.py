@@ -1,7 +1,10 @@
+import os
 import time
 
+_SECONDS = float(os.environ.get("AENV_TEST_WAIT_SECONDS", 180))
 
-def eventually(condition, seconds=180):
+
+def eventually(condition, seconds=_SECONDS):
     """The first true result. `condition` may also say "not yet" by failing an assertion."""
     deadline = time.monotonic() + seconds
     delay = 0.002

@@ -114,7 +114,9 @@ def test_snapshots_are_named_listed_and_deleted(fake, fake_sandbox):
     assert fake_sandbox.create_snapshot(name="team/task:v1").snapshot_id == "team/task:v1"
     fake_sandbox.files.write("n", "2")
     fake_sandbox.create_snapshot(name="team/task:v1")
-    found = [[each.snapshot_id for each in page] for page in pages(fake_sandbox.list_snapshots(limit=1))]
+    found = [
+        [each.snapshot_id for each in page] for page in pages(fake_sandbox.list_snapshots(limit=1))
+    ]
     assert found == [["team/task:v1"], [unnamed.snapshot_id]]
 
     fake_sandbox.kill()

@@ -101,7 +101,10 @@ def test_metadata_is_kept_and_replaced(sandbox):
 
 def test_signed_urls_open_one_file_of_one_sandbox_for_a_time(fake, fake_sandbox):
     fake.create().files.write("f", "another's")
-    up, down = fake_sandbox.upload_url("f"), fake_sandbox.download_url("f", use_signature_expiration=600)
+    up, down = (
+        fake_sandbox.upload_url("f"),
+        fake_sandbox.download_url("f", use_signature_expiration=600),
+    )
     assert httpx.post(up, files={"file": ("ignored", b"mine")}).status_code == 200
     assert httpx.get(down).text == "mine"
     assert httpx.get(down, headers={"Host": fake_sandbox.get_host(49983)}).text == "mine"

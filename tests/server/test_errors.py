@@ -118,7 +118,11 @@ def test_a_snapshot_cannot_start_at_another_size(fake, fake_sandbox):
 
 
 def test_a_paused_sandbox_says_so(fake_sandbox):
-    assert (fake_sandbox.pause(), fake_sandbox.pause(), fake_sandbox.is_running()) == (True, False, False)
+    assert (fake_sandbox.pause(), fake_sandbox.pause(), fake_sandbox.is_running()) == (
+        True,
+        False,
+        False,
+    )
     for call in (lambda: fake_sandbox.commands.run("true"), fake_sandbox.fork):
         with pytest.raises(SandboxException, match="paused"):
             call()

@@ -21,9 +21,9 @@ from agentenv.templates.oci.archives import Staging
 def test_a_line_of_forks_cannot_pile_up_metadata(fake):
     sandbox = fake.create(metadata={"a": "x" * 600_000})
     more = {"metadata": {"b": "x" * 600_000}}
-    refused = fake.request("POST", f"/sandboxes/{fake_sandbox.sandbox_id}/fork", json=more)
+    refused = fake.request("POST", f"/sandboxes/{sandbox.sandbox_id}/fork", json=more)
     assert (refused.status_code, "metadata is over" in refused.text) == (413, True)
-    assert fake.sandbox_ids() == [fake_sandbox.sandbox_id]
+    assert fake.sandbox_ids() == [sandbox.sandbox_id]
 
 
 def test_connections_past_the_limit_are_refused_and_leave_descriptors_for_sandboxes(own_server):

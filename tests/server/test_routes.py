@@ -169,7 +169,7 @@ def call_template_routes(api):
         return api(route)
 
     api.values |= dict.fromkeys(("template", "reference", "name"), "task") | {"key": "abc123"}
-    ready = build({"type": "ENV", "args": ["A", "b"]})
+    ready = build({"type": "RUN", "args": ["echo a >f"]})
     assert (ready["status"], "reason" in ready) == ("ready", False), ready
     assert build({"type": "RUN", "args": ["false"]})["reason"].keys() == {"message", "step"}
     query = urlsplit(api("GET /templates/{template}/files/{key}", 201)["url"]).query

@@ -1,6 +1,7 @@
 """Commits snapshots, and looks after them until nothing refers to them."""
 
 import asyncio
+import collections
 import contextlib
 import logging
 import time
@@ -174,7 +175,8 @@ class SnapshotStore:
         self._fetching = Tasks()
         self.writeback = Writeback(database, layers, self.views)
         self._collecting = asyncio.Lock()
-        self._search_seconds = 0.0
+        # The shorter of the last two counts, since one search may meet Python's own collector.
+        self._search_seconds = collections.deque([0.0], maxlen=2)
         # These have left the catalog, and may still have views or files.
         self._deleted_snapshots: set[str] = set()
         self._deleted_layers: set[str] = set()
@@ -394,7 +396,7 @@ class SnapshotStore:
         def search(db: Connection) -> tuple[set[str], set[str]]:
             began = time.thread_time()
             found = records.delete_unreferenced(db, self.refs)
-            self._search_seconds = time.thread_time() - began
+            self._search_seconds.append(time.thread_time() - began)
             return found
 
         async with self._collecting:
@@ -415,7 +417,7 @@ class SnapshotStore:
         while True:
             await self._may_have_garbage.wait()
             await asyncio.sleep(
-                max(_COLLECTION_DELAY_SECONDS, _REST_PER_SEARCH * self._search_seconds)
+                max(_COLLECTION_DELAY_SECONDS, _REST_PER_SEARCH * min(self._search_seconds))
             )
             self._may_have_garbage.clear()
             try:
