@@ -2,9 +2,9 @@
 
 import asyncio
 import contextlib
-import contextvars
 import shutil
 import signal
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -23,8 +23,8 @@ from fakes.network import FakeNetworks
 from fakes.processes import FakeJailer, running_loop
 from fakes.vmm import FakeDriver
 
-# Whose node the code runs for. It follows a transaction into the catalog's thread.
-_current_host = contextvars.ContextVar("current_host")
+# Whose node a thread works for, so that one host's crash spares the others in the process.
+_thread = threading.local()
 
 
 class Crashed(asyncio.CancelledError):
@@ -179,7 +179,6 @@ class FakeHost:
         """
         settings = self.settings(**values)
         self._loop, self._has_crashed = asyncio.get_running_loop(), False
-        _current_host.set(self)
         earlier_tasks = asyncio.all_tasks()
         opening = open_node(
             settings,
@@ -192,6 +191,7 @@ class FakeHost:
         with claimed(settings), failpoints.handled_by(self._stop_if_crashed):
             try:
                 async with opening as self._node:
+                    await self._node.store.database.run(lambda _: self.claim_thread())
                     yield self._node
             except asyncio.CancelledError:
                 if not self._has_crashed or asyncio.current_task().cancelling():
@@ -216,10 +216,14 @@ class FakeHost:
             # Nothing waits for this event, so any thread may set it.
             self._node.restart.set()
 
+    def claim_thread(self):
+        """Mark the calling thread as one that works for this host's nodes alone."""
+        _thread.host = self
+
     def _stop_if_crashed(self, _name):
         if self._has_crashed:
             loop = running_loop()
-            if loop is self._loop or (not loop and _current_host.get(self) is self):
+            if loop is self._loop or (not loop and getattr(_thread, "host", self) is self):
                 raise Crashed
 
     async def power_off(self):

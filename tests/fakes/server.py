@@ -25,6 +25,8 @@ class FakeServer(BaseServer):
         # The `Node` that is being served.
         self.open_node = None
         self._loop = uvloop.new_event_loop()
+        threads = concurrent.futures.ThreadPoolExecutor(initializer=self.host.claim_thread)
+        self._loop.set_default_executor(threads)
         self._thread = threading.Thread(
             target=self._loop.run_forever, name=_THREAD_NAME, daemon=True
         )
