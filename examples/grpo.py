@@ -23,36 +23,45 @@ ATTEMPTS = [
     f"{SPLIT} | sort | uniq -c | sort -rn | head -3 | awk '{{print $2}}' >top.txt",
     f"{SPLIT} | sort -u | head -3 >top.txt",
     "no-such-tool words.txt",
-    "echo b | sudo tee /proc/sysrq-trigger",
+    "echo o | sudo tee /proc/sysrq-trigger; sleep 9",
 ]
 TRIES = 3
+SECONDS = 60
 
 
 async def score(sandbox: AsyncSandbox, attempt: str) -> float | None:
     """Run an attempt and return its reward, or None if the platform may have spoiled it."""
     try:
-        await sandbox.commands.run(f"touch top.txt; {attempt}", timeout=300)
+        if (await aio.run(sandbox, attempt, timeout=SECONDS)).timed_out:
+            return 0
         answer = (await sandbox.files.read("top.txt")).split()
-    except SandboxException as error:
+    except Exception as error:
         return 0 if await aio.fault(sandbox, error) == "workload" else None
     return sum(a == b for a, b in zip(answer, EXPECTED, strict=False)) / len(EXPECTED)
 
 
 async def rewards_of(parent: AsyncSandbox, attempts: list[str]) -> list[float]:
-    """Score each attempt in a fork, and try again those that have no reward."""
+    """Score each attempt in a fork, and try again those that have no reward.
+
+    An attempt that spoils every one of its tries, in forks that did start, is itself the likely
+    cause. It scores nothing, so that no attempt can cost its group.
+    """
     rewards: dict[int, float] = {}
-    for _ in range(TRIES):
+    tries = failed_starts = 0
+    while tries < TRIES and len(rewards) < len(attempts):
         left = [number for number in range(len(attempts)) if number not in rewards]
         try:
             async with aio.rollouts(parent, len(left), timeout=900) as group:
                 scores = await asyncio.gather(*map(score, group, (attempts[n] for n in left)))
         except SandboxException as error:
+            failed_starts += 1
+            if failed_starts == TRIES:
+                raise
             print(f"The group did not start: {error}", file=sys.stderr)
             continue
+        tries += 1
         rewards |= {n: new for n, new in zip(left, scores, strict=True) if new is not None}
-        if len(rewards) == len(attempts):
-            return [rewards[number] for number in range(len(attempts))]
-    raise RuntimeError("the platform keeps failing")
+    return [rewards.get(number, 0) for number in range(len(attempts))]
 
 
 async def main() -> None:

@@ -16,6 +16,7 @@ from agentenv.errors import HostError
 from agentenv.host.processes import marked_under
 from agentenv.tasks import gather_all
 from agentenv.templates.tools import Progress
+from agentenv_bench import hostile
 from agentenv_bench.report import print_table
 from agentenv_bench.samples import scratch_directory
 from agentenv_bench.server import Server, ServerGuest, own_variables
@@ -41,6 +42,14 @@ _WARM_UP = 0.1
 _MEMORY_SLACK, _DISK_SLACK_MIB = 1.1, 1
 _SETTLING_SECONDS, _GC_SECONDS = 120, 3
 _PLACES = "/home/user/word", "/dev/shm/word"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How many mixed operations a soak has, and how many rollouts of a hostile policy."""
+
+    operations: int
+    rollouts: int
 
 
 @dataclass(frozen=True)
@@ -107,6 +116,7 @@ class Results:
     """Everything that a soak reports."""
 
     operations: dict[str, int]
+    rollouts: hostile.Tally
     seconds: int
     failures: list[str]
     before: Resources
@@ -116,7 +126,7 @@ class Results:
     def print(self) -> None:
         """Print the results as text and a table."""
         counts = ", ".join(f"{count} {kind}" for kind, count in self.operations.items())
-        print(f"In {self.seconds} s: {counts}.\n{len(self.failures)} failed.")
+        print(f"In {self.seconds} s: {counts}.\n{self.rollouts}\n{len(self.failures)} failed.")
         print(*map(ascii, self.failures), sep="\n")
         before, after = asdict(self.before), asdict(self.after)
         rows = ([n, before[n], after[n], "YES" if n in self.leaks else ""] for n in before)
@@ -248,8 +258,8 @@ async def _at_rest(server: Server, root: Path, like: Resources | None = None) ->
             last = now
 
 
-async def soak(settings: Settings, config: Path | None, total: int, progress: Progress) -> Results:
-    """Run `total` random operations, and look for leaks. The dependencies must be fetched."""
+async def soak(settings: Settings, config: Path | None, plan: Plan, progress: Progress) -> Results:
+    """Run random operations and hostile rollouts, and look for leaks. It fetches nothing."""
     failures: list[str] = []
 
     async def mix(seed: str, count: int) -> Counter[str]:
@@ -264,13 +274,15 @@ async def soak(settings: Settings, config: Path | None, total: int, progress: Pr
         progress("Starting a server")
         async with Server.start(variables, root / "log") as server:
             progress("Warming up")
-            await mix("warm-up", round(total * _WARM_UP))
+            await mix("warm-up", round(plan.operations * _WARM_UP))
+            await hostile.run(server, min(plan.rollouts, hostile.AT_ONCE), failures, progress)
             before = await _at_rest(server, root)
             began = time.monotonic()
             progress("Soaking")
-            done = await mix("soak", total)
+            done = await mix("soak", plan.operations)
+            tally = await hostile.run(server, plan.rollouts, failures, progress)
             seconds = round(time.monotonic() - began)
             after = await _at_rest(server, root, before)
             failures += await server.platform_failures()
     leaks = _leaks(before, after)
-    return Results(dict(done.most_common()), seconds, failures, before, after, leaks)
+    return Results(dict(done.most_common()), tally, seconds, failures, before, after, leaks)

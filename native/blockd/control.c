@@ -26,6 +26,7 @@ enum {
     READS,
     DROP,
     OVERLAY,
+    RESERVE,
 };
 
 static int refuse(int fd, const char *action, const char *name) {
@@ -237,6 +238,9 @@ static int dispatch(int fd, struct message *request) {
         return on_drop(fd, request);
     case OVERLAY:
         return on_overlay(fd, request);
+    case RESERVE:
+        keep_reserve(take_number(request));
+        return send_ok(fd);
     case FINISH:
         wait_for_ublk_evictions();
         return send_ok(fd);

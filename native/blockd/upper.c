@@ -6,6 +6,7 @@
 #include <string.h>
 #include <sys/file.h>
 #include <sys/mman.h>
+#include <sys/statvfs.h>
 
 /* The disk's byte N lies at HEADER + N, which is where a sealed layer's index can point. */
 enum { HEADER = 4096, WORDS = 512, GROUP_SECTORS = WORDS * 64 };
@@ -147,8 +148,22 @@ int read_upper(struct upper *upper, void *buffer, uint64_t offset, size_t length
     return read_at(upper->fd, buffer, length, HEADER + offset);
 }
 
+static _Atomic uint64_t reserve;
+
+void keep_reserve(uint64_t bytes) {
+    reserve = bytes;
+}
+
+static bool has_room(const struct upper *upper) {
+    struct statvfs disk;
+    bool is_short =
+        reserve && fstatvfs(upper->fd, &disk) == 0 && disk.f_bavail * disk.f_frsize < reserve;
+    errno = ENOSPC;
+    return !is_short;
+}
+
 int write_upper(struct upper *upper, const void *buffer, uint64_t offset, size_t length) {
-    if (write_at(upper->fd, buffer, length, HEADER + offset) < 0)
+    if (!has_room(upper) || write_at(upper->fd, buffer, length, HEADER + offset) < 0)
         return -1;
     mark(upper, offset, length, HOLDS_DATA);
     return 0;

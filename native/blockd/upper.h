@@ -21,6 +21,8 @@ int upper_failure(const struct upper *upper);
 /* What the layer holds at `offset`; shortens `length` to where that changes. */
 enum holding upper_run(struct upper *upper, uint64_t offset, size_t *length);
 int read_upper(struct upper *upper, void *buffer, uint64_t offset, size_t length);
+/* From now on, a write fails with ENOSPC while the host's disk has less than this free. */
+void keep_reserve(uint64_t bytes);
 int write_upper(struct upper *upper, const void *buffer, uint64_t offset, size_t length);
 void discard_upper(struct upper *upper, uint64_t offset, uint64_t length);
 

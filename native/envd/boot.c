@@ -1,11 +1,14 @@
 #include "boot.h"
 
 #include <fcntl.h>
+#include <ftw.h>
+#include <limits.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/mount.h>
 #include <sys/resource.h>
+#include <sys/sendfile.h>
 #include <sys/stat.h>
 #include <sys/xattr.h>
 
@@ -15,6 +18,7 @@
 #include "wire.h"
 
 #define HOSTNAME "sandbox"
+#define RUN_DRAFT "/dev/.run"
 #define PROFILE "/etc/profile.d/00-aenv.sh"
 
 enum { HARMLESS = MS_NOSUID | MS_NODEV | MS_NOEXEC, DISK_POLLS = 2000, DISK_POLL_US = 10 * 1000 };
@@ -45,7 +49,11 @@ static const char *const settings[][2] = {
     {"/proc/sys/kernel/modprobe", "/proc/1/exe"},
     /* Clients name commands by pid, also after they end. */
     {"/proc/sys/kernel/pid_max", "4194304"},
+    /* Each command has a limit of its own, and the kernel's would also refuse envd a thread. */
+    {"/proc/sys/kernel/threads-max", "4194304"},
+    /* Docker sets these two in every container. */
     {"/proc/sys/net/ipv4/ping_group_range", "0 2147483647"},
+    {"/proc/sys/net/ipv4/ip_unprivileged_port_start", "0"},
 };
 
 static int mount_at(const char *source, const char *target, const char *type, unsigned long flags,
@@ -82,6 +90,40 @@ static void mount_file_systems(void) {
     mount_at("/dev/vdb", modules_directory(), "ext4", MS_RDONLY, NULL);
 }
 
+static size_t copied_prefix;
+
+static int copy_to_draft(const char *path, const struct stat *status, int, struct FTW *) {
+    char copy[PATH_MAX], target[PATH_MAX] = "";
+    snprintf(copy, sizeof copy, RUN_DRAFT "%s", path + copied_prefix);
+    if (S_ISDIR(status->st_mode)) {
+        mkdir(copy, 0700);
+    } else if (S_ISLNK(status->st_mode) && readlink(path, target, sizeof target - 1) > 0) {
+        symlink(target, copy);
+    } else if (mknod(copy, status->st_mode, status->st_rdev) == 0 && S_ISREG(status->st_mode)) {
+        scoped_fd int from = open(path, O_RDONLY | O_CLOEXEC);
+        scoped_fd int to = open(copy, O_WRONLY | O_CLOEXEC);
+        while (sendfile(to, from, NULL, INT_MAX) > 0)
+            continue;
+    }
+    lchown(copy, status->st_uid, status->st_gid);
+    if (!S_ISLNK(status->st_mode))
+        chmod(copy, status->st_mode & 07777);
+    return 0;
+}
+
+/* Covers a directory with a copy of it in memory, so that no later boot finds this one's pid files
+   and locks. A link, such as the usual /var/run, is left alone. */
+static void keep_in_memory(const char *directory) {
+    struct stat status;
+    if (lstat(directory, &status) < 0 || !S_ISDIR(status.st_mode))
+        return;
+    must(mount_at("tmpfs", RUN_DRAFT, "tmpfs", 0, NULL), "mount a tmpfs");
+    copied_prefix = strlen(directory);
+    nftw(directory, copy_to_draft, 16, FTW_PHYS);
+    must(mount(RUN_DRAFT, directory, NULL, MS_MOVE, NULL), "move a tmpfs");
+    rmdir(RUN_DRAFT);
+}
+
 static void replace_file(const char *path, const char *content) {
     unlink(path);
     scoped_fd int fd = open(path, O_WRONLY | O_CREAT | O_CLOEXEC, 0644);
@@ -99,6 +141,7 @@ static void name_the_machine(void) {
     replace_file("/etc/hosts", "127.0.0.1\tlocalhost\n127.0.1.1\t" HOSTNAME "\n"
                                "::1\tlocalhost ip6-localhost ip6-loopback\n");
     replace_file("/etc/resolv.conf", "nameserver " WORKLOAD_GATEWAY "\n");
+    symlink("/proc/mounts", "/etc/mtab");
 }
 
 /* Commands run in login shells, where /etc/profile may replace the PATH that they were given. */
@@ -115,6 +158,13 @@ void boot(void) {
     for (size_t i = 0; i < COUNT(settings); i++)
         write_setting(AT_FDCWD, settings[i][0], settings[i][1]);
     setrlimit(RLIMIT_NOFILE, &(struct rlimit){65536, 1048576});
+    setrlimit(RLIMIT_NPROC, &(struct rlimit){RLIM_INFINITY, RLIM_INFINITY});
+    /* What a build's steps put there belongs to the image. */
+    if (!getenv("AENV_BUILD")) {
+        mkdir("/run", 0755);
+        keep_in_memory("/run");
+        keep_in_memory("/var/run");
+    }
     name_the_machine();
     keep_path_in_login_shells();
     sync();

@@ -12,15 +12,19 @@
 
 #define CONTROLLERS "+memory +pids"
 
-/* A fork bomb must meet its limit before it exhausts memory, or it would never be stopped. */
-enum { MEMORY_PER_TASK = 512 * 1024 };
+/* Past the limit on tasks, a new thread or process is only refused. But a fork bomb would never
+   end by itself, so a command that runs out of tasks or memory with very many processes is killed. */
+enum { MEMORY_PER_TASK = 128 * 1024, MEMORY_PER_PROCESS = 2 * 1024 * 1024 };
+
+static const char *const event_files[] = {"pids.events", "memory.events"};
 
 /* Empty ones are used again: making one is slow, and a removed one lingers with its page cache. */
 struct cgroup {
     struct cgroup *next;
     char name[24];
-    int directory, limit_events;
-    long oom_kills;
+    int directory, events[COUNT(event_files)];
+    /* The counts when it was acquired. */
+    long oom_kills, refusals;
     bool acquired, killed;
 };
 
@@ -28,10 +32,14 @@ static struct cgroup *cgroups;
 static pthread_mutex_t cgroups_lock = PTHREAD_MUTEX_INITIALIZER;
 static int parent = -1, watcher = -1;
 
-long task_limit(void) {
+static long memory_divided_by(long bytes) {
     struct sysinfo system;
     sysinfo(&system);
-    return system.totalram * system.mem_unit / MEMORY_PER_TASK;
+    return system.totalram * system.mem_unit / bytes;
+}
+
+long limit_behind(int causes) {
+    return memory_divided_by(causes & CAUSE_FORK_BOMB ? MEMORY_PER_PROCESS : MEMORY_PER_TASK);
 }
 
 int prepare_cgroups(void) {
@@ -42,8 +50,29 @@ int prepare_cgroups(void) {
     return watcher = must(epoll_create1(EPOLL_CLOEXEC), "watch cgroups");
 }
 
-static void stop_if_over_limit(struct cgroup *cgroup) {
-    if (!cgroup->killed && read_counter(cgroup->directory, "pids.events", "max") > 0) {
+static long count_processes(const struct cgroup *cgroup) {
+    char text[4096];
+    long lines = 0;
+    scoped_fd int file = openat(cgroup->directory, "cgroup.procs", O_RDONLY | O_CLOEXEC);
+    for (ssize_t got; (got = read(file, text, sizeof text)) > 0;)
+        while (got-- > 0)
+            lines += text[got] == '\n';
+    return lines;
+}
+
+/* Returns the CAUSE_ flags for what it has run out of since it was acquired. */
+static int shortages(const struct cgroup *cgroup) {
+    int causes = 0;
+    if (read_counter(cgroup->directory, "pids.events", "max") > cgroup->refusals)
+        causes |= CAUSE_PROCESSES;
+    if (read_counter(cgroup->directory, "memory.events", "oom_kill") > cgroup->oom_kills)
+        causes |= CAUSE_MEMORY;
+    return causes;
+}
+
+static void stop_if_bomb(struct cgroup *cgroup) {
+    if (!cgroup->killed && shortages(cgroup) &&
+        count_processes(cgroup) > limit_behind(CAUSE_FORK_BOMB)) {
         cgroup->killed = true;
         write_setting(cgroup->directory, "cgroup.kill", "1");
     }
@@ -53,13 +82,15 @@ void stop_fork_bombs(void) {
     struct epoll_event event;
     pthread_mutex_lock(&cgroups_lock);
     while (epoll_wait(watcher, &event, 1, 0) > 0)
-        stop_if_over_limit(event.data.ptr);
+        stop_if_bomb(event.data.ptr);
     pthread_mutex_unlock(&cgroups_lock);
 }
 
 static void destroy(struct cgroup *cgroup) {
-    epoll_ctl(watcher, EPOLL_CTL_DEL, cgroup->limit_events, NULL);
-    release_fd(&cgroup->limit_events);
+    for (size_t i = 0; i < COUNT(event_files); i++) {
+        epoll_ctl(watcher, EPOLL_CTL_DEL, cgroup->events[i], NULL);
+        release_fd(&cgroup->events[i]);
+    }
     release_fd(&cgroup->directory);
     unlinkat(parent, cgroup->name, AT_REMOVEDIR);
     free(cgroup);
@@ -72,13 +103,16 @@ static struct cgroup *create(void) {
     if (!cgroup)
         return NULL;
     snprintf(cgroup->name, sizeof cgroup->name, "%lu", ++serial);
-    snprintf(limit, sizeof limit, "%ld", task_limit());
+    snprintf(limit, sizeof limit, "%ld", limit_behind(CAUSE_PROCESSES));
     mkdirat(parent, cgroup->name, 0755);
     cgroup->directory = openat(parent, cgroup->name, O_DIRECTORY | O_CLOEXEC);
-    cgroup->limit_events = openat(cgroup->directory, "pids.events", O_RDONLY | O_CLOEXEC);
     struct epoll_event event = {EPOLLPRI | EPOLLET, {cgroup}};
-    if (write_setting(cgroup->directory, "pids.max", limit) < 0 ||
-        epoll_ctl(watcher, EPOLL_CTL_ADD, cgroup->limit_events, &event) < 0) {
+    bool failed = write_setting(cgroup->directory, "pids.max", limit) < 0;
+    for (size_t i = 0; i < COUNT(event_files); i++) {
+        cgroup->events[i] = openat(cgroup->directory, event_files[i], O_RDONLY | O_CLOEXEC);
+        failed |= epoll_ctl(watcher, EPOLL_CTL_ADD, cgroup->events[i], &event) < 0;
+    }
+    if (failed) {
         destroy(cgroup);
         return NULL;
     }
@@ -108,6 +142,7 @@ struct cgroup *acquire_cgroup(void) {
     if (cgroup || (cgroup = create())) {
         cgroup->acquired = true;
         cgroup->oom_kills = read_counter(cgroup->directory, "memory.events", "oom_kill");
+        cgroup->refusals = read_counter(cgroup->directory, "pids.events", "max");
     }
     pthread_mutex_unlock(&cgroups_lock);
     return cgroup;
@@ -121,10 +156,11 @@ int release_cgroup(struct cgroup *cgroup) {
     if (!cgroup)
         return 0;
     pthread_mutex_lock(&cgroups_lock);
-    stop_if_over_limit(cgroup);
-    int causes = cgroup->killed ? CAUSE_PROCESSES : 0;
-    if (read_counter(cgroup->directory, "memory.events", "oom_kill") > cgroup->oom_kills)
-        causes |= CAUSE_MEMORY;
+    int causes = shortages(cgroup);
+    if (causes)
+        stop_if_bomb(cgroup);
+    if (cgroup->killed)
+        causes = CAUSE_FORK_BOMB;
     cgroup->acquired = false;
     pthread_mutex_unlock(&cgroups_lock);
     return causes;

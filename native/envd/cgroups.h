@@ -6,8 +6,8 @@ struct cgroup;
 /* Returns a descriptor that is readable when stop_fork_bombs has work. */
 int prepare_cgroups(void);
 void stop_fork_bombs(void);
-/* How many processes and threads one command may have. */
-long task_limit(void);
+/* The limit on processes that a command has met, by its CAUSE_ flags. */
+long limit_behind(int causes);
 
 /* NULL if the workload has taken the hierarchy apart: the command then runs without one. */
 struct cgroup *acquire_cgroup(void);

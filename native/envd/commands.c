@@ -6,6 +6,7 @@
 #include <string.h>
 #include <sys/eventfd.h>
 #include <sys/ioctl.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <time.h>
 
@@ -50,7 +51,7 @@ static struct command *find(struct selector selector, bool running_only) {
     for (struct command *command = commands; command; command = command->older)
         if ((*selector.tag ? strcmp(command->tag, selector.tag) == 0
                            : command->pid == selector.pid) &&
-            !(running_only && command->exited))
+            !(running_only && command->is_over))
             return command;
     return NULL;
 }
@@ -78,7 +79,7 @@ static void forget_old_commands(void) {
     for (struct command **link = &commands, *command; (command = *link);) {
         bool keep = true;
         if (!command->supervised && command->received >= command->backlog.next)
-            keep = ++received <= KEEP_RECEIVED && now - command->exited_at < KEEP_RECEIVED_MS;
+            keep = ++received <= KEEP_RECEIVED && now - command->over_at < KEEP_RECEIVED_MS;
         else if (!command->supervised)
             keep = ++unreceived <= KEEP_UNRECEIVED &&
                    (bytes += command->backlog.bytes) <= KEEP_UNRECEIVED_BYTES;
@@ -96,10 +97,9 @@ void reap_children(void) {
     int status;
     for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
         struct command *command = find((struct selector){pid, ""}, true);
-        if (!command)
+        if (!command || command->exited)
             continue;
         command->exited = true;
-        command->exited_at = monotonic_milliseconds();
         command->status = status;
         release_fd(&command->input);
         eventfd_write(command->wake, 1);
@@ -131,6 +131,9 @@ static int open_streams(struct command *command, struct launch *launch, bool wit
     if (!with_input && (launch->streams[0] = open("/dev/null", O_RDONLY | O_CLOEXEC)) >= 0)
         return 0;
     int result = open_pipe(launch, STDIN_FILENO, &command->input);
+    struct stat input;
+    if (fstat(command->input, &input) == 0)
+        command->filters.own_input = input.st_ino;
     if (!with_input) /* The workload removed /dev/null; a closed pipe reads the same. */
         release_fd(&command->input);
     return result;
@@ -235,7 +238,7 @@ int on_list_commands(int fd) {
     {
         LOCK_COMMANDS();
         for (struct command *command = commands; command; command = command->older) {
-            if (!command->exited) {
+            if (!command->is_over) {
                 put_number(&list, command->pid);
                 put_text(&list, command->label);
             }
@@ -313,6 +316,9 @@ int on_send_signal(int fd, struct message *request) {
         if (!command)
             return send_not_found(fd, selector);
         leader = command->pid;
+        /* Its shell's success would hide that its output was not waited for. */
+        if (command->exited && (signal == SIGKILL || signal == SIGTERM))
+            command->status = signal;
     }
     signal_session(leader, signal);
     return send_ok(fd);

@@ -6,6 +6,7 @@
 
 #include "backlog.h"
 #include "connections.h"
+#include "filters.h"
 #include "spawn.h"
 
 /* A connection that follows a command's output. */
@@ -31,8 +32,9 @@ struct command {
 
     /* Guarded by commands_lock. */
     int input, status;
-    bool exited, supervised;
-    int64_t exited_at;
+    /* It is over once it has exited and its filters have had their time. */
+    bool exited, is_over, supervised;
+    int64_t over_at;
     struct follower *arrivals;
 
     /* The supervisor's alone, while there is one. */
@@ -40,9 +42,11 @@ struct command {
     int64_t deadline;
     int causes;
     int outputs[2];
-    /* After the exit: how much of what is in each pipe was written before it. */
+    struct filter_watch filters;
+    int64_t next_look;
+    /* Once it is over: how much of what is in each pipe was written before then. */
     int owed[2];
-    enum { RUNNING, EMPTYING, ENDED } phase;
+    enum { RUNNING, FILTERING, EMPTYING, ENDED } phase;
     struct follower *followers;
     struct backlog backlog;
 };

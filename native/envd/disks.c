@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <linux/loop.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
@@ -13,11 +14,13 @@
 #include <sys/sysinfo.h>
 
 #include "files.h"
+#include "kernel.h"
 #include "modules.h"
 
 #define FIFREEZE _IOWR('X', 119, int)
 #define FITHAW _IOWR('X', 120, int)
 #define EXT4_IOC_RESIZE_FS _IOW('f', 16, uint64_t)
+#define HELD_BACK "/sys/fs/ext4/vda/reserved_clusters"
 #define STAGE "/dev/.drive"
 
 enum { SYNC, KILL_AND_FREEZE, THAW, SYNC_AND_SCRUB };
@@ -107,4 +110,70 @@ int on_mount_remote(int fd, struct message *request) {
         mount(source, where, "nfs", 0, take_text(request)) < 0)
         return send_error(fd, errno, "cannot mount it at '%s': %s", where, strerror(errno));
     return send_ok(fd);
+}
+
+/* The host has made the target. With no source, it gets an empty tmpfs. */
+int on_bind(int fd, struct message *request) {
+    const char *source = take_text(request), *target = take_text(request);
+    bool read_only = take_number(request);
+    if ((*source ? mount(source, target, NULL, MS_BIND, NULL)
+                 : mount("tmpfs", target, "tmpfs", 0, NULL)) < 0 ||
+        (read_only && mount(NULL, target, NULL, MS_REMOUNT | MS_BIND | MS_RDONLY, NULL) < 0))
+        return send_error(fd, errno, "cannot mount at '%s': %s", target, strerror(errno));
+    return send_ok(fd);
+}
+
+/* Also removes the listed paths, which were made for the mount, unless they have been filled. */
+int on_unbind(int fd, struct message *request) {
+    const char *target = take_text(request);
+    if (umount2(target, MNT_DETACH) < 0)
+        return send_error(fd, errno, "cannot unmount '%s': %s", target, strerror(errno));
+    for (size_t count = take_count(request); count > 0; count--)
+        remove(take_text(request));
+    return send_ok(fd);
+}
+
+static pthread_mutex_t limit_lock = PTHREAD_MUTEX_INITIALIZER;
+/* The blocks that ext4 holds back by itself, or -1 while there is no limit. */
+static long usually_held_back = -1;
+
+static int hold_back(long blocks) {
+    char text[24];
+    snprintf(text, sizeof text, "%ld", blocks);
+    return write_setting(AT_FDCWD, HELD_BACK, text);
+}
+
+void lift_disk_limit(void) {
+    pthread_mutex_lock(&limit_lock);
+    if (usually_held_back >= 0 && hold_back(usually_held_back) == 0)
+        usually_held_back = -1;
+    pthread_mutex_unlock(&limit_lock);
+}
+
+/* The file system then refuses a write itself, with ENOSPC. Refused by the device, the write would
+   fail long after its program had been told of success. What is yet to be written counts too. */
+static int leave_room(int64_t bytes) {
+    char text[24] = "";
+    struct statfs disk;
+    scoped_fd int setting = open(HELD_BACK, O_RDONLY | O_CLOEXEC);
+    if (read(setting, text, sizeof text - 1) < 0 || statfs("/", &disk) < 0)
+        return -1;
+    if (usually_held_back < 0)
+        usually_held_back = atol(text);
+    bytes -= 1024 * (read_counter(AT_FDCWD, "/proc/meminfo", "Dirty:") +
+                     read_counter(AT_FDCWD, "/proc/meminfo", "Writeback:"));
+    long surplus = disk.f_bfree - (bytes > 0 ? bytes : 0) / disk.f_bsize;
+    return hold_back(surplus > usually_held_back ? surplus : usually_held_back);
+}
+
+int on_limit_disk(int fd, struct message *request) {
+    int64_t bytes = take_number(request);
+    if (bytes < 0) {
+        lift_disk_limit();
+        return send_ok(fd);
+    }
+    pthread_mutex_lock(&limit_lock);
+    int error = leave_room(bytes) < 0 ? errno : 0;
+    pthread_mutex_unlock(&limit_lock);
+    return error ? send_error(fd, error, "cannot limit the disk: %s", strerror(error)) : send_ok(fd);
 }

@@ -7,6 +7,7 @@
 #include <time.h>
 
 #include "commands.h"
+#include "disks.h"
 
 enum { SEED_SIZE = 64, BILLION = 1000 * 1000 * 1000 };
 
@@ -43,6 +44,7 @@ int on_greet(struct connection *connection, struct message *request) {
     if (error)
         return send_error(connection->fd, error, "cannot set the clock and seed: %s",
                           strerror(error));
+    lift_disk_limit();
     for (size_t count = take_count(request); count > 0; count--) {
         pid_t pid = take_number(request);
         note_received(pid, take_number(request));

@@ -79,6 +79,12 @@ static int dispatch(struct connection *connection, struct message *request) {
         return on_mount_remote(fd, request);
     case RECLAIM:
         return on_reclaim(fd, request);
+    case LIMIT_DISK:
+        return on_limit_disk(fd, request);
+    case BIND:
+        return on_bind(fd, request);
+    case UNBIND:
+        return on_unbind(fd, request);
     default:
         return send_error(fd, ENOSYS, "this sandbox's envd is too old for request %d",
                           request->kind);

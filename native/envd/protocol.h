@@ -33,6 +33,9 @@ enum {
     MEASURE,
     MOUNT_REMOTE,
     RECLAIM,
+    LIMIT_DISK,
+    BIND,
+    UNBIND,
 
     /* What follows it. */
     FRAME_DATA = 64,
@@ -47,5 +50,12 @@ enum {
 /* Error codes beyond errno's. */
 enum { NO_SUCH_USER = 1000 };
 
-/* Why a command ended, where its wait status does not say. */
-enum { CAUSE_TIMEOUT = 1, CAUSE_MEMORY = 2, CAUSE_PROCESSES = 4 };
+/* What a command's wait status does not say of its end. */
+enum {
+    CAUSE_TIMEOUT = 1,
+    CAUSE_MEMORY = 2,
+    CAUSE_PROCESSES = 4,
+    CAUSE_FORK_BOMB = 8,
+    CAUSE_FILTER_LEFT = 16,
+    CAUSE_OUTPUT_DROPPED = 32,
+};

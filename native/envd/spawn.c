@@ -60,6 +60,9 @@ int take_launch(int fd, struct message *request, struct launch *launch) {
     add_default(launch, 0, "HOME=", account->home);
     add_default(launch, 1, "USER=", account->name);
     add_default(launch, 2, "LOGNAME=", account->name);
+    char hostname[HOST_NAME_MAX + 1] = "";
+    gethostname(hostname, sizeof hostname);
+    add_default(launch, 3, "HOSTNAME=", hostname);
     launch->group_count = MOST_GROUPS;
     if (getgrouplist(account->name, account->gid, launch->groups, &launch->group_count) < 0) {
         launch->groups[0] = account->gid;

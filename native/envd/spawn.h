@@ -12,8 +12,8 @@ struct launch {
     int group_count;
     char directory[PATH_MAX];
     const char **arguments, **environment;
-    /* HOME, USER and LOGNAME, for when the request does not set them. */
-    char defaults[3][PATH_MAX + 16];
+    /* HOME, USER, LOGNAME and HOSTNAME, for when the request does not set them. */
+    char defaults[4][PATH_MAX + 16];
     /* The child's standard streams. */
     int streams[3];
     bool has_terminal;

@@ -93,8 +93,11 @@ static void admit(struct command *command, struct follower *follower) {
 
 /* With followers, a full backlog holds the command up. Without, its oldest output goes. */
 static bool make_room(struct command *command) {
-    while (!command->followers && is_backlog_full(&command->backlog))
+    while (!command->followers && is_backlog_full(&command->backlog)) {
+        if (command->backlog.first >= command->received)
+            command->causes |= CAUSE_OUTPUT_DROPPED;
         drop_frames_before(&command->backlog, command->backlog.first + 1);
+    }
     return !is_backlog_full(&command->backlog);
 }
 
@@ -107,7 +110,7 @@ static void record(struct command *command, uint8_t kind, const void *data, size
 static bool wants_output(struct command *command, int stream) {
     return command->outputs[stream] >= 0 &&
            (command->phase == ENDED ||
-            ((command->phase == RUNNING || command->owed[stream] > 0) && make_room(command)));
+            ((command->phase != EMPTYING || command->owed[stream] > 0) && make_room(command)));
 }
 
 static void read_output(struct command *command, int stream) {
@@ -125,6 +128,10 @@ static void read_output(struct command *command, int stream) {
 }
 
 static void begin_emptying(struct command *command) {
+    pthread_mutex_lock(&commands_lock);
+    command->is_over = true;
+    command->over_at = monotonic_milliseconds();
+    pthread_mutex_unlock(&commands_lock);
     command->phase = EMPTYING;
     command->deadline = 0;
     command->causes |= release_cgroup(command->cgroup);
@@ -136,12 +143,26 @@ static void begin_emptying(struct command *command) {
         command->owed[0] = TERMINAL_BUFFERS;
 }
 
+static void end_if_filtered(struct command *command) {
+    if (command->phase != FILTERING || monotonic_milliseconds() < command->next_look)
+        return;
+    enum filter_verdict verdict = NO_FILTERS;
+    if (!command->has_terminal && !(command->causes & CAUSE_TIMEOUT))
+        verdict = look_at_filters(&command->filters, command->pid, command->outputs,
+                                  !make_room(command));
+    command->next_look = monotonic_milliseconds() + filter_interval_ms(&command->filters);
+    if (verdict == FILTERS_ABANDONED)
+        command->causes |= CAUSE_FILTER_LEFT;
+    if (verdict != FILTERS_WORKING)
+        begin_emptying(command);
+}
+
 static void end_if_empty(struct command *command) {
     while (command->has_terminal && command->phase == EMPTYING && wants_output(command, 0))
         read_output(command, 0);
     if (command->phase != EMPTYING || command->owed[0] > 0 || command->owed[1] > 0)
         return;
-    uint64_t end[] = {command->status, command->causes, task_limit()};
+    uint64_t end[] = {command->status, command->causes, limit_behind(command->causes)};
     record(command, FRAME_END, end, sizeof end);
     command->phase = ENDED;
 }
@@ -158,7 +179,7 @@ static bool catch_up(struct command *command) {
     if (!stays)
         return false;
     if (exited && command->phase == RUNNING)
-        begin_emptying(command);
+        command->phase = FILTERING;
     if (arrivals) /* A client that reconnects sent its last receipt before it came back. */
         serve_followers(command, read_receipts);
     for (struct follower *next; arrivals; arrivals = next) {
@@ -168,7 +189,7 @@ static bool catch_up(struct command *command) {
     return true;
 }
 
-/* Returns how long poll may wait. */
+/* Returns the milliseconds that are left, or -1. */
 static int enforce_deadline(struct command *command) {
     if (!command->deadline)
         return -1;
@@ -178,7 +199,18 @@ static int enforce_deadline(struct command *command) {
     command->deadline = 0;
     command->causes |= CAUSE_TIMEOUT;
     signal_session(command->pid, SIGKILL);
+    if (command->phase == FILTERING)
+        command->status = SIGKILL;
     return -1;
+}
+
+/* Returns how long poll may wait. */
+static int time_to_wait(struct command *command) {
+    int until_deadline = enforce_deadline(command);
+    if (command->phase != FILTERING)
+        return until_deadline;
+    int64_t until_look = command->next_look - monotonic_milliseconds();
+    return until_look > 0 ? until_look : 0;
 }
 
 static void wait_for_work(struct command *command) {
@@ -192,7 +224,7 @@ static void wait_for_work(struct command *command) {
         waits[count++] = (struct pollfd){
             follower->connection->fd,
             POLLIN | (follower->frame < command->backlog.next ? POLLOUT : 0), 0};
-    if (poll(waits, count, enforce_deadline(command)) < 0)
+    if (poll(waits, count, time_to_wait(command)) < 0)
         usleep(RETRY_US);
     for (int stream = 0; stream < 2; stream++)
         if (waits[stream].revents)
@@ -207,6 +239,7 @@ static void wait_for_work(struct command *command) {
 int supervise(struct command *command, struct connection *connection) {
     release_connection(connection);
     while (catch_up(command)) {
+        end_if_filtered(command);
         end_if_empty(command);
         serve_followers(command, send_frames);
         trim(command);

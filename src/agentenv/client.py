@@ -24,6 +24,10 @@ CHUNK_BYTES = 256 * 1024
 # A create may first have to pull an image.
 _TIMEOUT_SECONDS = 3600
 _CONNECT_SECONDS = 10
+# Longer than the server takes to give up on a fork or a diff.
+_SLOW_SECONDS = 900
+# How many times its timeout a command may take on the most crowded node.
+_MOST_OVERSUBSCRIPTION = 64
 _MAX_ERROR_BYTES = 1 << 16
 
 Body = bytes | Iterable[bytes] | None
@@ -62,19 +66,22 @@ class Api(abc.ABC):
 
     @abc.abstractmethod
     def send(
-        self, method: str, path: str, content: bytes | None = None, *, is_slow: bool = False
+        self, method: str, path: str, content: bytes | None = None, *, seconds: float = 0
     ) -> tuple[Json, str | None]:
-        """Make one request, and return the response's JSON and the token of its next page."""
+        """Make one request, and return the response's JSON and the token of its next page.
+
+        The answer is awaited for at least `seconds`, and else for the connection's usual timeout.
+        """
 
     def wrong_server(self, why: str) -> Unreachable:
         """Return the error for an answer that no server of ours would give."""
         return Unreachable(f"this is no sandbox server: {why}")
 
-    def call(self, method: str, path: str, body: Json = None, *, is_slow: bool = False) -> Json:
-        """Send a JSON object without its None fields. `is_slow` asks for a timeout of minutes."""
+    def call(self, method: str, path: str, body: Json = None, *, seconds: float = 0) -> Json:
+        """Send a JSON object without its None fields."""
         given = {name: value for name, value in (body or {}).items() if value is not None}
         content = None if body is None else json.dumps(given).encode()
-        return self.send(method, path, content, is_slow=is_slow)[0]
+        return self.send(method, path, content, seconds=seconds)[0]
 
     def get(self, path: str) -> Json:
         """Fetch a resource."""
@@ -113,7 +120,17 @@ class Api(abc.ABC):
     def fork(self, sandbox_id: str, count: int, timeout: int, metadata: Json = None) -> Json:
         """Fork a sandbox. Each item of the result has either a "sandbox" or an "error"."""
         body = {"count": count, "timeout": timeout, "metadata": metadata}
-        return self.call("POST", route("/sandboxes/{}/fork", sandbox_id), body, is_slow=True)
+        return self.call(
+            "POST", route("/sandboxes/{}/fork", sandbox_id), body, seconds=_SLOW_SECONDS
+        )
+
+    def run(
+        self, sandbox_id: str, command: str | Sequence[str], timeout: float, **options: object
+    ) -> Json:
+        """Run a command under a fair timeout. `options` are further fields of the request."""
+        body = {"command": command, "timeout": timeout, **options}
+        seconds = _SLOW_SECONDS + _MOST_OVERSUBSCRIPTION * max(0, timeout)
+        return self.call("POST", route("/sandboxes/{}/run", sandbox_id), body, seconds=seconds)
 
     def rewind(self, sandbox_id: str, snapshot: str, timeout: int | None) -> None:
         """Take a sandbox back to a snapshot."""
@@ -132,7 +149,7 @@ class Api(abc.ABC):
     def diff(self, old: str, new: str, path: str) -> Json:
         """List the files under `path` that differ between two snapshots."""
         query = {"from": old, "to": new, "path": path}
-        return self.call("GET", route("/snapshot-diff", **query), is_slow=True)
+        return self.call("GET", route("/snapshot-diff", **query), seconds=_SLOW_SECONDS)
 
 
 class Credentials(NamedTuple):
@@ -300,8 +317,9 @@ class Client(Api):
                 self._idle.append(connection)
 
     def send(
-        self, method: str, path: str, content: bytes | None = None, *, is_slow: bool = False
+        self, method: str, path: str, content: bytes | None = None, *, seconds: float = 0
     ) -> tuple[Json, str | None]:
-        """Make one request. The timeout is the same for a slow one."""
-        with self.stream(method, path, content) as response:
+        """Make one request."""
+        client = Client(self._credentials, seconds) if seconds > self._timeout else self
+        with client.stream(method, path, content) as response:
             return response.json(), response.headers.get("X-Next-Token")

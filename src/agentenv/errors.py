@@ -40,6 +40,10 @@ class BuildError(InvalidRequest):
     """A step of a build failed, or a template's start command did."""
 
 
+class NotAService(BuildError):
+    """An image's own command has ended, and so leaves nothing running for a template."""
+
+
 class Unauthorized(AenvError):
     """A key or a token is missing or wrong."""
 
@@ -136,6 +140,10 @@ class IncompatibleSnapshot(InvalidRequest):
 
 class GuestUnreachable(AenvError):
     """envd did not answer, or answered nonsense."""
+
+
+class GuestBroken(GuestUnreachable):
+    """envd hung up, answered nonsense, or stayed silent though the host let it run."""
 
 
 class PortClosed(GuestUnreachable):

@@ -20,7 +20,7 @@ OPERATIONS = Histogram(
 ENDINGS = Counter("aenv_endings", "Sandboxes that ended.", ("reason", "fault"), registry=REGISTRY)
 STALLS = Counter(
     "aenv_stall_seconds",
-    "How long the host held up sandboxes that had requests open.",
+    "How long the host held up sandboxes.",
     ("resource",),
     registry=REGISTRY,
 )

@@ -2,6 +2,7 @@ import functools
 import hashlib
 import http.server
 import lzma
+import os
 import platform
 import re
 import subprocess
@@ -10,8 +11,11 @@ import threading
 from pathlib import Path
 
 import pytest
+from e2b import InvalidArgumentException
 from harness.guest import output
 from harness.images import Layout, busybox_layer, entry, run, tar_of
+
+from agentenv.host.durable import allocated_ranges
 
 DOCKERFILE = """\
 ARG BASE
@@ -98,6 +102,7 @@ def test_a_dockerfile_builds_as_under_docker_and_then_from_the_cache(
     (root / "src" / "b.log").write_text("changed")
     log = aenv.attempt(*command, "--wait").stderr
     steps = [line for line in log.splitlines() if line.startswith("Step") and ": ARG" not in line]
+    steps = [line for line in steps if not re.search(": (CMD|ENTRYPOINT) ", line)]
     assert (len(steps), all(line.endswith(": cached") for line in steps)) == (9, True), log
     assert "$(a)" not in log
 
@@ -196,3 +201,67 @@ def test_stages_inherit_images_are_copied_from_and_failures_name_their_line(
     assert "  why\n" in failed.stderr
     assert re.search(r"line 11: RUN printf.*exit status 3$", failed.stderr.splitlines()[-1])
     assert aenv.attempt("template", "watch", "s").returncode == 1
+
+
+def test_from_finds_a_template_of_ones_own_and_inherits_what_docker_does(
+    aenv, server, registry, tmp_path
+):
+    layout = Layout(tmp_path / "base").add(busybox_layer())
+    layout.configure("--config.entrypoint=httpd", "--config.cmd=-fp81")
+    lower = f"""\
+        FROM {registry.push(layout, "server:1")}
+        SHELL ["env", "VIA=shell", "sh", "-c"]
+        ONBUILD COPY given /given
+        RUN mkdir /run && echo shipped >/run/shipped
+    """
+    size = "--mem=128", "--cpu=1", "--probe=81", "--wait"
+    aenv("build", write(tmp_path / "a", {"Dockerfile": lower}), "--name=sweb.base:latest", *size)
+    upper = "FROM sweb.base\nWORKDIR /app\nRUN echo $VIA $(cat /given) $(free -m) >seen"
+    root = write(tmp_path / "b", {"Dockerfile": upper, "given": "triggered"})
+    aenv("build", root, "--name=upper", *size)
+
+    sandbox = server.create("upper")
+    via, given, *memory = output(sandbox, "cat seen").split()
+    assert (via, given, int(memory[memory.index("Mem:") + 1]) > 500) == ("shell", "triggered", True)
+    assert output(sandbox, "pidof httpd | wc -w; cat /run/shipped") == "1\nshipped"
+    output(sandbox, "echo 1 >/run/stale.pid; rm -r /app")
+    with pytest.raises(InvalidArgumentException, match="'/app' does not exist"):
+        sandbox.commands.run("pwd")
+    assert output(sandbox, "pwd", cwd="/bin") == "/bin"
+    sandbox.pause(keep_memory=False)
+    assert output(sandbox.connect(), "ls /run") == "shipped"
+
+
+MOUNTING = """\
+FROM scratch AS tools
+ADD busybox.tar /
+RUN echo from-a-stage >/made
+FROM scratch
+COPY --from=tools /bin /bin
+RUN --mount=source=src,target=/new/src,rw --mount=from=tools,src=/made,dst=/made \\
+    --mount=type=secret,id=token --mount=type=secret,id=key,env=KEY --mount=type=secret,id=absent \\
+    cat /new/src/a /made >/seen && touch /new/src/b && ! touch /made && \\
+    (cat /run/secrets/*; echo $KEY) | md5sum >>/seen
+CMD ["sh", "-c", "echo ran >/effect; exit 1"]
+"""
+
+
+def test_mounts_and_secrets_leave_nothing_and_a_command_that_ends_is_left_out(
+    aenv, server, tmp_path
+):
+    root = write(tmp_path / "context", {"Dockerfile": MOUNTING, "src/a": "from-the-context\n"})
+    (root / "busybox.tar").write_bytes(busybox_layer())
+    (tmp_path / "token").write_text("top-secret-1")
+    secrets = f"--secret=id=token,src={tmp_path / 'token'}", "--secret=id=key,env=MY_KEY"
+    command = "build", root, "--name=mounts", "--mem=128", "--cpu=1", "--wait", *secrets
+    built = aenv.using(MY_KEY="top-secret-2").attempt(*command)
+    assert (built.returncode, "ended with exit status 1" in built.stderr) == (0, True), built.stderr
+    digest = hashlib.md5(b"top-secret-1top-secret-2\n").hexdigest()
+    shown = output(server.create("mounts"), "cat /seen; ls -d /new /made /effect /.a* /run/* || :")
+    assert shown.split() == ["from-the-context", "from-a-stage", digest, "-"]
+    stored = [*server.home.glob("layers/*"), *server.home.glob("catalog.db*")]
+    for path in stored:
+        with open(path, "rb") as file:
+            for start, end in allocated_ranges(file.fileno()):
+                assert b"top-secret" not in os.pread(file.fileno(), end - start, start)
+    assert "MY_KEY is not set" in aenv.complaint(*command)

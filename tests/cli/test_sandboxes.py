@@ -21,7 +21,7 @@ def test_agentenvs_commands_flags_and_words_work(offline, fake):
     assert aenv.json("ls")[0]["endAt"] > before
 
     taken = aenv("snapshot", "create", sandbox_id, "--name", "mine")
-    assert taken == "Created snapshot mine:default"
+    assert taken == f"Created snapshot {fake.snapshot_ids()[0]}"
     assert aenv.json("snap", "ls", "--sandbox-id", sandbox_id)[0]["names"] == ["mine:default"]
     assert aenv.json("snap", "list", "--sandbox-id", "0" * 20) == []
     assert aenv("run", "mine", "cat", "f") == "kept"

@@ -290,7 +290,7 @@ class FakeBlockd(FakeProcess):
         enumerate(
             [
                 *(_list, _put_view, _put_disk, _changes, _remove, _copy, _expose, _stalled),
-                *(_do_nothing, _reads, _do_nothing, _overlay),
+                *(_do_nothing, _reads, _do_nothing, _overlay, _do_nothing),
             ],
             16,
         )

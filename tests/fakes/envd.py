@@ -215,6 +215,11 @@ def _mount_remote(guest, fields):
     _mount_at(guest, fields.text(), fields.text())
 
 
+def _limit_disk(guest, fields):
+    room = fields.number()
+    guest.disk_room = None if room < 0 else room
+
+
 def _dial(_guest, _fields):
     raise OSError(errno.ECONNREFUSED, "the fake guest has no ports")
 
@@ -245,6 +250,7 @@ _CALLS = {
     Request.DIAL: _dial,
     Request.MEASURE: _measure,
     Request.RECLAIM: _do_nothing,
+    Request.LIMIT_DISK: _limit_disk,
 }
 
 

@@ -122,6 +122,9 @@ def parse(arguments):
 class Guest:
     """A booted guest. A read of its devices may raise `Absent`, and the call is then repeated."""
 
+    # What the server has last told it. It is only recorded.
+    disk_room = None
+
     def __init__(self, memory, disk, size, state=None):
         self._memory, self._disk, self.size = memory, disk, size
         self.files, self.commands, self.mounts, self.uptime = state or (self._boot(), {}, {}, 0.0)

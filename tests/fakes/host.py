@@ -5,13 +5,14 @@ import contextlib
 import shutil
 import signal
 import threading
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
 from agentenv import failpoints
 from agentenv.config import setting_names
 from agentenv.config.loading import load_settings, variable_for
-from agentenv.host.pressure import MemoryBudget
+from agentenv.host.pressure import DiskSpace, MemoryBudget, ThreadStats
 from agentenv.runtime.vmm.drivers import Drivers
 from agentenv.runtime.vmm.interface import BootFiles
 from agentenv.server.node import claimed, open_node
@@ -37,6 +38,21 @@ class FakeLoad:
     total_bytes = free_bytes = 1 << 40
     stall_percent = 0
     runnable = 0
+    disk_total_bytes = disk_free_bytes = 1 << 40
+    # The share of the time in which every VMM waits for a CPU.
+    withheld_share = 0
+
+    def __init__(self):
+        self._delay, self._read_at = 0, time.monotonic()
+
+    def threads_of(self, pid):
+        now = time.monotonic()
+        self._delay += self.withheld_share * (now - self._read_at)
+        self._read_at = now
+        return {pid: ThreadStats(0, self._delay, 0, False, False)}
+
+    def disk_space(self, directory):
+        return DiskSpace(self.disk_total_bytes, self.disk_free_bytes)
 
     def memory_budgets(self):
         return [MemoryBudget(self.total_bytes, self.free_bytes)]

@@ -215,7 +215,7 @@ def _dockerfiles():
 @target(_dockerfiles)
 def dockerfiles(data):
     for stage in plan(data.decode(errors="replace"), {"V": "2"}).stages:
-        json.dumps([stage.start_command, *(step.arguments for step in stage.steps)])
+        json.dumps([step.arguments for step in stage.steps])
 
 
 class _Recorded(EnvdClient):

@@ -208,6 +208,11 @@ class BaseServer:
         command = [*self.command, *arguments]
         return subprocess.run(command, env=environment, capture_output=True, text=True)
 
+    def client(self, *arguments):
+        """Return what a client command prints."""
+        environment = clean_environment(**self.exports)
+        return subprocess.check_output([*AENV, *arguments], env=environment, text=True)
+
     def query(self, sql, *values):
         with contextlib.closing(sqlite3.connect(self.home / "catalog.db", timeout=30)) as db, db:
             return db.execute(sql, values).fetchall()

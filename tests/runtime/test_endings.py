@@ -1,12 +1,11 @@
 import contextlib
 import os
-import re
 import signal
 import time
 
 import pytest
 from e2b import CommandExitException, SandboxException, TimeoutException
-from harness.guest import REREAD, fork, output
+from harness.guest import REREAD, fork, output, running
 from harness.waiting import eventually
 
 from agentenv import sdk
@@ -39,13 +38,14 @@ def control(server, sandbox, **values):
 
 
 def test_each_end_has_its_reason_and_its_fault_in_the_error_and_afterwards(server, sandbox):
-    expired, shut_down, panicked, exhausted, crashed, squeezed = fork(sandbox, 6)
+    expired, shut_down, powered_off, panicked, exhausted, crashed, squeezed = fork(sandbox, 7)
     assert sdk.ending(sandbox) is None
     sandbox.kill()
     expired.set_timeout(0)
-    greedy = "python3 -c 'x = b\"x\" * (1 << 29)'"
+    greedy = "python3 -c 'x = b\"x\" * (1 << 30)'"
     for each, command, words in (
         (shut_down, "echo b >/proc/sysrq-trigger", "guest_shutdown, fault: workload"),
+        (powered_off, "echo o >/proc/sysrq-trigger; sleep 900", "guest_shutdown, fault: workload"),
         (panicked, "echo c >/proc/sysrq-trigger", "guest_panic, fault: workload"),
         (exhausted, f"sysctl vm.panic_on_oom=2 vm.overcommit_memory=1; {greedy}", "out_of_memory"),
     ):
@@ -87,25 +87,61 @@ def test_what_happens_while_the_server_is_down_or_to_its_storage_is_the_platform
     assert cause(diskless) == ("storage_failure", "platform")
 
 
-def stalled_seconds(sandbox, command, resource):
-    with pytest.raises(TimeoutException, match=rf"s for {resource}.*fault: platform") as raised:
+def time_out(server, sandbox, command):
+    """Return whose fault a command's timeout was, and for how long it was stalled."""
+    with pytest.raises(TimeoutException) as raised:
         sandbox.commands.run(command, timeout=8)
-    assert sdk.fault(sandbox, raised.value) == "platform"
-    return float(re.search(rf"([\d.]+) s for {resource}", str(raised.value))[1])
+    eventually(lambda: commands_of(server, sandbox)[-1]["status"] == "timed_out")
+    return sdk.fault(sandbox, raised.value), commands_of(server, sandbox)[-1]["stalledSeconds"]
 
 
-def test_a_command_that_times_out_while_it_is_starved_says_for_how_long(server, sandbox):
+def test_a_timeout_is_undecided_if_cpus_were_short_and_the_platforms_if_it_was_frozen(
+    server, sandbox
+):
     spinner = output(sandbox, "(while :; do :; done) & echo $!")
     control(server, sandbox, cpu_max="10000 100000", cpu_cfs_quota_us="10000")
-    assert 2 < stalled_seconds(sandbox, "while :; do :; done", "CPU") <= 8
+    fault, seconds = time_out(server, sandbox, "while :; do :; done")
+    assert (fault, 2 < seconds < 9) == (None, True)
     control(server, sandbox, cpu_max="max", cpu_cfs_quota_us="-1")
 
     output(sandbox, f"kill {spinner}; {REREAD}")
     os.kill(blockd := server.blockd(), signal.SIGSTOP)
     try:
-        assert 2 < stalled_seconds(sandbox, "cat /usr/bin/* >/dev/null", "storage") <= 8
+        fault, seconds = time_out(server, sandbox, "cat /usr/bin/* >/dev/null")
+        assert (fault, 4 <= seconds < 9) == ("platform", True)
     finally:
         os.kill(blockd, signal.SIGCONT)
+
+
+def test_a_fair_timeout_gives_the_same_verdict_on_a_quarter_of_the_cpu(server, sandbox):
+    work = "for ((i = 0; i < 30000; i++)); do :; done"
+    sdk.run(sandbox, work, timeout=900)
+    idle = sdk.run(sandbox, work, timeout=900)
+    seconds = 2 * (idle.seconds - idle.stalled_seconds)
+    control(server, sandbox, cpu_max="20000 100000", cpu_cfs_quota_us="20000")
+    crowded = sdk.run(sandbox, work, timeout=seconds)
+    assert (crowded.exit_code, crowded.timed_out, crowded.seconds > seconds) == (0, False, True)
+    for endless in ("while :; do :; done", "sleep 900"):
+        result = sdk.run(sandbox, f"echo begun; {endless}", timeout=seconds)
+        assert (result.exit_code, result.timed_out, result.stdout) == (124, True, "begun\n")
+    assert [each["fault"] for each in commands_of(server, sandbox)[-2:]] == ["workload"] * 2
+    assert not running(sandbox, "sleep 900")
+
+
+def test_a_fair_run_believes_no_profile_and_has_a_result_for_whatever_the_workload_does(sandbox):
+    sdk.run(sandbox, "echo 'exit 0' | tee .bash_profile .bashrc")
+    failed = sdk.run(sandbox, "echo $WORD $PWD; kill -TERM $$", envs={"WORD": "€"}, cwd="/tmp")
+    assert (failed.exit_code, failed.stdout) == (143, "€ /tmp\n")
+    sdk.run(sandbox, "sudo rm -rf ~")
+    homeless = sdk.run(sandbox, "pwd")
+    assert (homeless.exit_code, homeless.error) == (125, "cwd '/home/user' does not exist")
+    hung = sdk.run(
+        sandbox, "sysctl kernel.panic=0; echo c >/proc/sysrq-trigger", user="root", timeout=3
+    )
+    assert (hung.timed_out, hung.error) == (True, "the guest does not answer")
+    with pytest.raises(Exception, match=r"(?i)time") as raised:
+        sandbox.files.read("/etc/passwd", request_timeout=2)
+    eventually(lambda: sdk.fault(sandbox, raised.value) == "workload")
 
 
 def test_a_sandbox_tells_its_processes_and_its_recent_commands(server, sandbox):

@@ -84,7 +84,8 @@ def test_the_tree_follows_forks_and_rewinds_and_closes_over_what_is_deleted(fake
     assert parents(stranger) == {alone: None}
     members = {each.snapshot_id: each for each in sdk.tree(sandbox)}
     assert list(members) == list(expected)
-    assert (members[root].names, members[left].sandbox_id) == ((root,), child.sandbox_id)
+    assert members[root].names == ("root:default",)
+    assert members[left].sandbox_id == child.sandbox_id
     assert members[twin].template_id == server.info(sandbox)["templateID"]
     standing = {key: each.sandboxes for key, each in members.items() if each.sandboxes}
     assert standing == {below: (child.sandbox_id,), beside: (sandbox.sandbox_id,)}

@@ -372,9 +372,10 @@ class Sandboxes(RuleBasedStateMachine):
             failure,
             state,
         )
-        if isinstance(outcome, names.NamedSnapshot):
-            if self.run(self.store.manifest(outcome.snapshot_id)).platform:
-                self.snapshots.append((outcome.snapshot_id, state))
+        if isinstance(outcome, names.TaggedSnapshot):
+            snapshot_id = outcome.handle.snapshot_id
+            if self.run(self.store.manifest(snapshot_id)).platform:
+                self.snapshots.append((snapshot_id, state))
         elif outcome is not Crashed:
             assert self.run(self.store.database.run(_count_names)) == before
 

@@ -42,6 +42,28 @@ def test_a_command_that_exhausts_the_guest_fails_and_says_why(sandbox, command, 
     assert output(sandbox, "echo ok") == "ok"
 
 
+THREADS = """
+    import threading
+    threading.stack_size(1 << 16)
+    done, count = threading.Event(), 0
+    try:
+        while count < WANTED:
+            threading.Thread(target=done.wait, daemon=True).start()
+            count += 1
+    except RuntimeError:
+        print("refused")
+    print(count)
+"""
+
+
+def test_many_threads_run_and_at_the_limit_the_next_is_only_refused(server):
+    sandbox = server.create()
+    assert output(sandbox, script(THREADS.replace("WANTED", "1200"))) == "1200"
+    lower = "echo 50 | sudo tee /sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)/pids.max >/dev/null"
+    shown = output(sandbox, f"{lower}; {script(THREADS.replace('WANTED', '100'))}")
+    assert shown.split()[0] == "refused"
+
+
 def test_a_full_disk_is_reported_and_recovers(server, sandbox):
     neighbour = server.create()
     with pytest.raises(CommandExitException, match="No space left"):

@@ -111,13 +111,14 @@ def test_a_sandbox_can_be_paused_at_its_timeout(server):
 def test_snapshots_are_named_listed_and_deleted(fake, fake_sandbox):
     fake_sandbox.files.write("n", "1")
     unnamed = fake_sandbox.create_snapshot()
-    assert fake_sandbox.create_snapshot(name="team/task:v1").snapshot_id == "team/task:v1"
+    first = fake_sandbox.create_snapshot(name="team/task:v1")
+    assert first.names == ["team/task:v1"]
     fake_sandbox.files.write("n", "2")
-    fake_sandbox.create_snapshot(name="team/task:v1")
+    second = fake_sandbox.create_snapshot(name="team/task:v1")
     found = [
         [each.snapshot_id for each in page] for page in pages(fake_sandbox.list_snapshots(limit=1))
     ]
-    assert found == [["team/task:v1"], [unnamed.snapshot_id]]
+    assert found == [[each.snapshot_id] for each in (second, first, unnamed)]
 
     fake_sandbox.kill()
     child = fake.create("team/task:v1")

@@ -112,7 +112,7 @@ def test_a_token_alone_finds_its_sandbox(fake, fake_sandbox):
 
 
 def test_a_snapshot_cannot_start_at_another_size(fake, fake_sandbox):
-    body = {"templateID": fake_sandbox.create_snapshot().snapshot_id, "memoryMB": 1024}
+    body = {"templateID": fake_sandbox.create_snapshot().snapshot_id, "memoryMB": 2048}
     response = fake.request("POST", "/v2/sandboxes", json=body)
     assert (response.status_code, "another size" in response.text) == (400, True)
 

@@ -127,10 +127,9 @@ def test_quotas_hold_under_a_race_and_refuse_by_name(own_fake):
     assert len(refused) == 2
     assert all("quota of 3 runningSandboxes" in str(each) for each in refused)
     snapshot = parent.create_snapshot(name="only")
-    parent.create_snapshot(name="only")
     sdk.rewind(parent, snapshot)
     with pytest.raises(RateLimitException, match="quota of 1 snapshots"):
-        parent.create_snapshot()
+        parent.create_snapshot(name="only")
     assert output(parent, "echo alive") == "alive"
     parent.pause()
     last = ann.create()
@@ -140,8 +139,8 @@ def test_quotas_hold_under_a_race_and_refuse_by_name(own_fake):
     with pytest.raises(RateLimitException, match="quota of 4 sandboxes"):
         ann.create(retries=0)
     (listed,) = fake.request("GET", "/api-keys").json()
-    assert list(listed["usage"].values()) == [2, 4, 4, 1024, 1, 0]
-    fake.request("PUT", "/api-keys/ann/quotas", json={"memoryMB": 1500}).raise_for_status()
-    with pytest.raises(RateLimitException, match="1024 of its quota of 1500 memoryMB"):
+    assert list(listed["usage"].values())[:6] == [2, 4, 4, 2048, 1, 0]
+    fake.request("PUT", "/api-keys/ann/quotas", json={"memoryMB": 2500}).raise_for_status()
+    with pytest.raises(RateLimitException, match="2048 of its quota of 2500 memoryMB"):
         parent.connect()
     assert fake.request("PUT", "/api-keys/ann/quotas", json={"cpus": 1}).status_code == 400

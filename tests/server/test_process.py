@@ -39,6 +39,65 @@ def test_a_background_child_does_not_hold_the_call_and_may_go_on_writing(sandbox
     assert running(sandbox, "sleep 300")
 
 
+@pytest.mark.parametrize("rounds", [10, pytest.param(100, marks=pytest.mark.slow)])
+def test_output_that_goes_through_tee_is_whole_every_time(sandbox, rounds):
+    expected = "".join(f"{number}\n" for number in range(1, 20001)) + "PASSED\n"
+    for _ in range(rounds):
+        result = sandbox.commands.run("exec > >(tee log) 2>&1; seq 20000; echo PASSED")
+        assert (result.stdout == expected, result.error or None) == (True, None)
+        assert sandbox.commands.run("seq 3 > >(tee log)").stdout == "1\n2\n3\n"
+
+
+def test_output_waits_for_any_filter_however_slow(sandbox):
+    late = script("import sys, time; text = sys.stdin.read(); time.sleep(1); print(text, end='')")
+    commands = (
+        "exec > >(sleep 12; cat); seq 3",
+        f"exec > >({late}); seq 3",
+        "exec > >(sort -r | (sleep 1; tac) | tee log); seq 3",
+        "exec > >(while read line; do sleep 0.3; echo $line; done); seq 3",
+        "mkfifo pipe; (sleep 1; cat) <pipe & exec >pipe; seq 3",
+        "exec 3>&1 2> >(sleep 1; cat >&3); seq 3 >&2",
+        script(
+            """
+            import subprocess
+            child = subprocess.Popen("sleep 1; cat", shell=True, stdin=subprocess.PIPE, bufsize=0)
+            child.stdin.write(b"1\\n2\\n3\\n")
+            """
+        ),
+    )
+    handles = [sandbox.commands.run(each, background=True, timeout=300) for each in commands]
+    results = [(result.stdout, result.error or None) for result in (h.wait() for h in handles)]
+    assert results == [("1\n2\n3\n", None)] * len(commands)
+
+
+def test_no_kind_of_background_job_holds_the_call(sandbox):
+    launch = script("import subprocess; subprocess.Popen(['sleep', '900'])")
+    for job in ("while :; do :; done &", "yes | sleep 900 &", "echo | sleep 900 &", f"{launch};"):
+        for stdin in (False, True):
+            result = sandbox.commands.run(f"{job} echo hi", stdin=stdin, timeout=300)
+            assert (result.stdout, result.error or None) == ("hi\n", None), job
+        sandbox.commands.run("kill -9 -1 || true")
+
+
+def test_a_filter_that_a_job_keeps_open_catches_up_and_the_result_says_that_it_may_be_cut(sandbox):
+    result = sandbox.commands.run("exec > >(sleep 1; tee log); sleep 900 & echo hi", timeout=300)
+    assert (result.stdout, result.exit_code) == ("hi\n", 0)
+    assert "its output may be cut" in result.error
+
+
+def test_a_command_can_be_killed_or_time_out_while_it_waits_for_its_filter(sandbox):
+    stuck = "echo up; exec > >(sleep 903); echo lost"
+    handle = sandbox.commands.run(stuck, background=True, timeout=0)
+    eventually(lambda: not sandbox.files.exists(f"/proc/{handle.pid}"))
+    assert [each.pid for each in sandbox.commands.list()] == [handle.pid]
+    assert handle.kill()
+    with pytest.raises(CommandExitException, match="code -1"):
+        handle.wait()
+    with pytest.raises(TimeoutException):
+        sandbox.commands.run(stuck, timeout=3)
+    eventually(lambda: not running(sandbox, "sleep 903"))
+
+
 @pytest.mark.parametrize("ending", ["kill", "timeout"])
 def test_ending_a_command_ends_its_session_and_spares_a_daemon(sandbox, ending):
     command = "setsid sleep 900 & sleep 901 & set -m; sleep 902 & echo up; wait"
@@ -73,7 +132,9 @@ def test_output_that_nobody_follows_is_kept_as_a_bounded_tail(sandbox):
     time.sleep(1)
     sandbox.files.write("go", "")
     eventually(lambda: not sandbox.commands.list())
-    tail = sandbox.commands.connect(handle.pid).wait().stdout
+    result = sandbox.commands.connect(handle.pid).wait()
+    tail = result.stdout
+    assert "its output is cut" in result.error
     assert tail.endswith("\0end\n")
     assert 1 << 19 < len(tail) < 2 << 20
 
@@ -114,11 +175,12 @@ def test_one_huge_line_reaches_a_slow_reader_while_the_servers_memory_stays_flat
 
 
 def test_input_reaches_a_command_until_it_is_closed(sandbox):
-    text = "héllo\n" * 400_000
-    handle = sandbox.commands.run("sha256sum", background=True, stdin=True)
-    sandbox.commands.send_stdin(handle.pid, text)
+    text = "héllo\n" * 7_200_000
+    assert len(text.encode()) > 50_000_000
+    handle = sandbox.commands.run("md5sum", background=True, stdin=True, timeout=0)
+    sandbox.commands.send_stdin(handle.pid, text, request_timeout=900)
     sandbox.commands.close_stdin(handle.pid)
-    assert handle.wait().stdout.split()[0] == hashlib.sha256(text.encode()).hexdigest()
+    assert handle.wait().stdout.split()[0] == hashlib.md5(text.encode()).hexdigest()
 
 
 def test_a_command_without_stdin_reads_nothing_and_refuses_input(sandbox):

@@ -135,6 +135,8 @@ def call_inspection_routes(api):
     sandbox.commands.run("true")
     sandbox.commands.run("sleep 900", background=True).disconnect()
     assert [each["status"] for each in api(f"GET {at}/commands")] == ["exited", "running"]
+    assert api(f"POST {at}/run", json={"command": "exit 3"})["exitCode"] == 3
+    assert api(f"GET {at}/guest") == {"hung": False}
     api(f"GET {at}/processes")
     assert api(f"GET {at}/metrics")
     assert api("GET /sandboxes/metrics", params={"sandbox_ids": sandbox.sandbox_id})["sandboxes"]
@@ -183,6 +185,8 @@ def call_template_routes(api):
     assert len(api("GET /templates/{reference}/builds")) == len(described["builds"]) == 2
     assert api("GET /templates/aliases/{name}")["templateID"] == described["templateID"]
     assert api("GET /templates") == api("GET /v2/templates") != []
+    assert api("GET /image-triggers", params={"name": "task"}) == []
+    assert api("GET /storage")[0]["items"]
     api("DELETE /templates/{reference}", 204)
 
 
@@ -268,6 +272,8 @@ def test_a_gateways_own_routes_answer_as_a_nodes_are_declared(cluster):
         assert api(f"GET {path}") == node.request("GET", path).json() != []
     assert api("GET /sandboxes/metrics", params={"sandbox_ids": sandbox_id})["sandboxes"]
     assert api("GET /nodes")[0]["url"] == node.relay.url
+    assert api("GET /storage")[0]["items"]
+    assert api("POST /sandboxes/{sandbox_id}/run", json={"command": "echo hi"})["stdout"] == "hi\n"
     assert api("POST /snapshot-tree/prune", json={"snapshotID": snapshot_id})["deleted"]
     api("DELETE /sandboxes/{sandbox_id}", 204)
     assert api("GET /endings")

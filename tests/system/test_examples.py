@@ -69,6 +69,41 @@ def test_a_grpo_group_scores_a_wrecked_guest_but_runs_a_crashed_vmm_again(server
     assert server.sandbox_ids() == []
 
 
+SCORE_GROUP = """
+import asyncio, sys, grpo
+grpo.SECONDS = 8
+async def main():
+    async with await grpo.AsyncSandbox.create(timeout=900) as parent:
+        await parent.files.write("words.txt", grpo.WORDS)
+        print(*await grpo.rewards_of(parent, sys.argv[1:]))
+asyncio.run(main())
+"""
+SOLUTION = "printf 'a\\nc\\nb\\n' >top.txt"
+
+
+def test_a_grpo_group_scores_nothing_for_whatever_wrecks_its_own_guest(server):
+    wrecks = "rm top.txt", "sudo rm -rf /*", "sudo userdel -f user", "while :; do :; done"
+    wrecks += ("echo o | sudo tee /proc/sysrq-trigger; sleep 9",)
+    attempts = [f"{SOLUTION}; {wreck}" for wreck in wrecks]
+    count = "select count(*) from endings"
+    earlier = server.query(count)[0][0]
+    assert printed_by(start(server, "-c", SCORE_GROUP, SOLUTION, *attempts)) == "1.0 0 0 0 0 0\n"
+    # The parent and six forks: none was run again.
+    assert server.query(count)[0][0] == earlier + 7
+
+
+def test_an_attempt_that_crashes_its_vmm_on_every_try_does_not_lose_its_group(fake):
+    process = start(fake, "-c", SCORE_GROUP, "echo a c b >top.txt", "sleep 900")
+    crashed = set()
+    while process.poll() is None:
+        for vm in fake.host.vms.values():
+            if vm.guest and any("900" in str(command.steps) for command in vm.guest.running):
+                crashed.add(vm.id)
+                vm.crash()
+        time.sleep(0.02)
+    assert (printed_by(process), len(crashed)) == ("1.0 0\n", 3)
+
+
 def test_a_tree_search_finds_the_way_and_leaves_nothing(server):
     assert printed_by(start(server, "tree_search.py")).splitlines() == [
         "explored 7 states",

@@ -56,6 +56,16 @@ def test_forks_of_a_real_project_are_scored_on_firecracker():
     assert "1 passed" in result.stdout
 
 
+@slow
+@needs_firecracker
+def test_nothing_that_root_does_to_firecracker_is_the_platforms_fault():
+    pytest_there = "python", "-m", "pytest", "-s", "tests/system/test_hostile_root.py"
+    result = lab(*pytest_there, **FIRECRACKER)
+    print(result.stdout, result.stderr)
+    assert result.returncode == 0
+    assert "1 passed" in result.stdout
+
+
 @pytest.mark.parametrize(
     ("paths", "selection", "variables"),
     [

@@ -250,8 +250,15 @@ def test_a_restart_fails_the_build_under_way_and_reboots_a_foreign_template(own_
         ("$(id) `id` $ $1", "$(id) `id` $ $1"),
     ],
 )
-def test_variables_expand_as_in_a_dockerfile(text, expanded):
-    assert expand(text, {"A": "1", "EMPTY": ""}) == expanded
+async def test_variables_expand_as_in_a_dockerfile(text, expanded):
+    assert await expand(text, {"A": "1", "EMPTY": ""}) == expanded
+
+
+def test_e2bs_steps_know_roots_home_and_cut_patterns(fake):
+    template = Template().from_base_image().set_envs({"V": "1.2.3"})
+    template = template.set_envs({"TOOLS": "$HOME/.cargo/bin", "MINOR": "${V%.*}"})
+    fake.build(template.run_cmd("echo built >f"), "home")
+    assert output(fake.create("home"), "echo $TOOLS $MINOR") == "/root/.cargo/bin 1.2"
 
 
 @pytest.mark.slow

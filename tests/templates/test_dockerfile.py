@@ -1,15 +1,17 @@
 """The expected results are those of Docker's reference for Dockerfiles."""
 
 import contextlib
+import shlex
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from agentenv.errors import BuildError
+from agentenv.storage.snapshots.manifest import GuestDefaults
 from agentenv.templates.dockerfile.plans import plan
 from agentenv.templates.dockerfile.stages import Variables
-from agentenv.templates.steps import Scope, Step
+from agentenv.templates.steps import SETTINGS, Scope, Step, configured
 
 
 def steps(text, **arguments):
@@ -31,19 +33,35 @@ async def resolved(text, image=(), **arguments):
 @pytest.mark.parametrize(
     ("lines", "command"),
     [
-        ("", None),
-        ('CMD ["a", "b c"]', "exec a 'b c'"),
-        ("CMD a $B", "exec /bin/sh -c 'a $B'"),
-        ('ENTRYPOINT ["e"]\nCMD ["a"]', "exec e a"),
-        ('CMD a\nENTRYPOINT ["e"]', "exec e /bin/sh -c a"),
-        ('SHELL ["bash", "-ec"]\nENTRYPOINT e', "exec bash -ec e"),
-        ('CMD ["a"]\nFROM first\nENTRYPOINT ["e"]', "exec e"),
-        ('ENTRYPOINT ["e"]\nFROM first\nCMD ["a"]', "exec e a"),
-        ('CMD ["a"]\nCMD []', None),
+        ("", "base-entry base-command"),
+        ("CMD a", "base-entry base-shell -c a"),
+        ('ENTRYPOINT ["e"]', "e"),
+        ('ENTRYPOINT [""]\nCMD ["a", "b c"]', "a 'b c'"),
+        ("ENTRYPOINT []\nCMD a $B", "base-shell -c 'a $B'"),
+        ('ENTRYPOINT ["e"]\nCMD ["a"]', "e a"),
+        ('CMD a\nENTRYPOINT ["e"]', "e base-shell -c a"),
+        ('SHELL ["bash", "-ec"]\nENTRYPOINT e', "bash -ec e"),
+        ('CMD ["a"]\nFROM first\nENTRYPOINT ["e"]', "e"),
+        ('ENTRYPOINT ["e"]\nFROM first\nCMD ["a"]', "e a"),
+        ('CMD ["a"]\nCMD []', "base-entry"),
     ],
 )
 def test_entrypoint_and_cmd_make_the_start_command(lines, command):
-    assert plan(f"FROM image AS first\n{lines}", {}).start_command == command
+    inherited = {"entrypoint": ["base-entry"], "command": ["base-command"]}
+    defaults = GuestDefaults(user="", environment={}, shell=["base-shell", "-c"], **inherited)
+    for kind, *arguments in steps(f"FROM image AS first\n{lines}"):
+        assert kind in SETTINGS
+        defaults = configured(defaults, Step(kind, tuple(arguments)))
+    assert shlex.join(defaults.entrypoint + defaults.command) == command
+
+
+def test_a_bases_onbuild_instructions_run_once_and_first():
+    text = "FROM image AS first\nONBUILD RUN own\nFROM first AS second\nRUN last\nFROM second"
+    made = plan(text, {}, triggers_of={"image": ["COPY . /app", "RUN make"]}.get)
+    assert [(step.kind, *step.arguments[:1]) for step in made.stages[-1].steps] == [
+        *(("ONBUILD",), ("COPY", ""), ("RUN", "make"), ("ONBUILD", "RUN own")),
+        *(("ONBUILD",), ("RUN", "own"), ("RUN", "last")),
+    ]
 
 
 def test_run_has_every_form():
@@ -52,9 +70,9 @@ def test_run_has_every_form():
         "RUN cat <<A >a && cat <<'B' >b\n1\nA\n$2\nB\n"
     ) == [
         ("EXEC", "a", "$B"),
-        ("EXEC", "/bin/sh", "-c", "a  b"),
-        ("EXEC", "/bin/sh", "-c", "one\ntwo\n"),
-        ("EXEC", "/bin/sh", "-c", "cat <<A >a && cat <<'B' >b\n1\nA\n$2\nB"),
+        ("RUN", "a  b"),
+        ("RUN", "one\ntwo\n"),
+        ("RUN", "cat <<A >a && cat <<'B' >b\n1\nA\n$2\nB"),
     ]
 
 
@@ -132,8 +150,11 @@ def test_what_is_ignored_gets_a_warning():
     ("line", "cause"),
     [
         ("RUNN a", "unknown instruction: RUNN"),
-        ("ONBUILD RUN a", "ONBUILD is not supported"),
-        ("RUN --mount=type=secret,id=a b", "RUN --mount=type=secret,id=a is not supported"),
+        ("ONBUILD FROM a", "ONBUILD takes one instruction"),
+        ("RUN --mount=type=ssh b", "RUN --mount=type=ssh is not supported"),
+        ("RUN --mount=type=secret b", "needs an id"),
+        ("RUN --mount=type=bind b", "needs a target"),
+        ("RUN --mount=target=/a,sorce=b c", "has no option 'sorce'"),
         ("RUN --network=none b", "RUN --network=none is not supported"),
         ("RUN <<EOF", "unterminated heredoc"),
         ("COPY --parents a b", "COPY --parents is not supported"),
@@ -145,7 +166,6 @@ def test_what_is_ignored_gets_a_warning():
         ("ADD https://a.test/b.git#v1 b", "git repository"),
         ('ENV A="b', "double-quote"),
         ("SHELL bash", "needs a list"),
-        ("FROM scratch", "FROM scratch is not supported"),
         ("FROM $NOTHING", "name is empty"),
         ("FROM a-$TARGETARCH", "--build-arg"),
     ],
@@ -157,11 +177,12 @@ def test_a_refusal_has_its_line_and_its_name(line, cause):
 
 INSTRUCTIONS = [
     *("FROM", "ARG", "ENV", "RUN", "COPY", "ADD", "CMD", "ENTRYPOINT", "SHELL", "USER"),
-    *("WORKDIR", "HEALTHCHECK", "EOF"),
+    *("WORKDIR", "HEALTHCHECK", "EOF", "ONBUILD"),
 ]
 WORDS = [
     *("a", "AS", "0", "²", "A=b", "=", "$A", "${A", "${A:?}", "${A/b/c}", '"', "'", "\\", "[]"),
     *('["a"]', '[""]', "<<", "<<EOF", "<<-", "--from=a", "--from=", "--from=0", "--chmod=$A", "#!"),
+    *("--mount=target=a", "--mount=from=a,dst=$A", "--mount=type=secret,id=a", "--mount="),
 ]
 LINES = st.tuples(st.sampled_from(INSTRUCTIONS), st.lists(st.sampled_from(WORDS) | st.text()))
 

@@ -19,7 +19,7 @@ _MODULES = {
     "sandboxes": ("start", "list", "pause", "resume", "timeout", "delete", "fork", "rewind"),
     "shells": ("exec", "run", "connect"),
     "transfers": ("upload", "download", "port-forward"),
-    "reports": ("inspect", "logs", "top"),
+    "reports": ("inspect", "logs", "top", "df"),
     "snapshots": ("snapshot", "tree", "diff"),
     "templates": ("template", "build", "build-interpreter"),
     "images": ("pull", "import", "export"),

@@ -136,7 +136,9 @@ def creation_body(
     is_cold: bool = False,
 ) -> dict[str, object]:
     """Turn the flags of `creation` into the fields of a request."""
-    internet = {"allowInternetAccess" if is_cold else "allow_internet_access": not no_internet}
+    # Without the flag, a snapshot's own policy holds.
+    field = "allowInternetAccess" if is_cold else "allow_internet_access"
+    internet = {field: False} if no_internet else {}
     sizes = {"cpuCount": cpu, "memoryMB": memory, "diskSizeMB": disk}
     return {**sizes, "metadata": metadata, "envVars": env, **internet}
 

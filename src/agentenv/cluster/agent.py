@@ -219,16 +219,17 @@ class ClusterAgent:
             raise OnAnotherNode(f"sandbox {sandbox_id} has been moved")
 
     async def allowance(self, owner: str) -> Allowance:
-        """Return an owner's limits on snapshots and templates, and its use on other nodes."""
+        """Return an owner's limits that this node checks, and its use of them on other nodes."""
 
         def read(db: Connection) -> tuple[dict[Quota, int], dict[Quota, int]]:
             quotas = db.scalar(select(api_keys.c.quotas).filter_by(name=owner)) or {}
-            limits = {each: quotas[each] for each in _COUNTED_HERE if quotas.get(each) is not None}
+            counted = (*_COUNTED_HERE, Quota.STORAGE)
+            limits = {each: quotas[each] for each in counted if quotas.get(each) is not None}
             return limits, catalog.usage(db, owner) if limits else {}
 
         limits, used = await self.database.run(read)
         here = await self._local.run(owners.usage, owner) if limits else {}
-        return Allowance(limits, {each: used[each] - here[each] for each in limits})
+        return Allowance(limits, {each: used[each] - here[each] for each in used})
 
     async def leave(self, *, comes_back: bool) -> None:
         """Leave the cluster. A node that `comes_back` keeps its sandboxes, on a longer lease."""

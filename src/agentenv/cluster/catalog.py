@@ -13,7 +13,7 @@ from agentenv.storage.catalog.paging import Page, PageRequest, fetch_page
 from agentenv.storage.catalog.schema import ancestry, entries, now, placements
 from agentenv.storage.catalog.shared import upsert
 from agentenv.storage.snapshots import names
-from agentenv.storage.snapshots.names import NamedSnapshot
+from agentenv.storage.snapshots.names import NamedSnapshot, TaggedSnapshot
 from agentenv.storage.snapshots.tree import Branch, branches_of
 
 _IS_SNAPSHOT = entries.c.recipe.is_(None)
@@ -93,6 +93,7 @@ def find(db: Connection, reference: str, *, any_tag: bool = False) -> Row[Any] |
     query = select(entries).filter_by(template_id=names.id_for(name))
     query = query.where(owners.visible(entries.c.owner))
     is_it = or_(entries.c.tag == (tag or names.DEFAULT_TAG), entries.c.build_id == tag)
+    query = query.order_by(entries.c.tag != (tag or names.DEFAULT_TAG))
     if any_tag:
         return db.execute(query.order_by(is_it.desc(), entries.c.created_at.desc())).first()
     return db.execute(query.where(is_it)).first()
@@ -101,23 +102,24 @@ def find(db: Connection, reference: str, *, any_tag: bool = False) -> Row[Any] |
 def usage(db: Connection, owner: str) -> dict[Quota, int]:
     """Return how many snapshots and templates an owner has in the cluster."""
     owned = select(func.count()).select_from(entries).filter_by(owner=owner)
+    snapshots = owned.with_only_columns(func.count(entries.c.snapshot_id.distinct()))
     return {
-        Quota.SNAPSHOTS: db.scalar(owned.where(_IS_SNAPSHOT)) or 0,
+        Quota.SNAPSHOTS: db.scalar(snapshots.where(_IS_SNAPSHOT)) or 0,
         Quota.TEMPLATES: db.scalar(owned.where(entries.c.summary.is_not(None))) or 0,
     }
 
 
 def list_user_snapshots(
     db: Connection, sandbox_id: str | None, reference: str | None, request: PageRequest
-) -> Page[NamedSnapshot]:
+) -> Page[TaggedSnapshot]:
     """Return a page of the snapshots that were taken from sandboxes."""
     query = select(entries).where(_IS_SNAPSHOT, _own())
     if sandbox_id:
         query = query.filter_by(sandbox_id=sandbox_id)
-    if reference:
-        name, tag = names.split(reference)
-        query = query.filter_by(template_id=names.id_for(name), **({"tag": tag} if tag else {}))
-    return fetch_page(db, query, (entries.c.created_at, entries.c.snapshot_id), request, tagged_of)
+    name, tag = names.split(reference) if reference else (None, None)
+    if name:
+        query = query.filter_by(template_id=names.id_for(name))
+    return names.page_of_snapshots(db, entries, query, tag, request)
 
 
 def list_templates(db: Connection, request: PageRequest) -> Page[dict[str, Any]]:

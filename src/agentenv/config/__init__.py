@@ -90,7 +90,7 @@ class MachineSettings(_Section):
     """The default size of a guest, its architecture and its rate limits."""
 
     vcpu_count: Annotated[int, Field(ge=1, le=MOST_VCPUS)] = 2
-    mem_size_mib: Annotated[int, Field(ge=MIN_MEMORY_MIB)] = 512
+    mem_size_mib: Annotated[int, Field(ge=MIN_MEMORY_MIB)] = 1024
     disk_size_mib: Annotated[int, Field(ge=1024, le=MAX_DISK_MIB)] = 16384
     architecture: Annotated[str, Field(pattern="^(x86_64|aarch64)$")] = platform.machine()
     disk_rate_limit: DiskRateLimit = DiskRateLimit()
@@ -153,6 +153,7 @@ class TemplateSettings(_Section):
     """The limits of builds, and how long their cache is kept."""
 
     max_builds: Annotated[int, Field(ge=1)] = max(2, CPUS // 2)
+    build_memory_mib: Annotated[int | None, Field(ge=MIN_MEMORY_MIB)] = None
     step_timeout_secs: Annotated[float, Field(gt=0)] = 3600
     ready_timeout_secs: Annotated[float, Field(gt=0)] = 600
     cache_days: Annotated[float, Field(ge=0, le=36500)] = 7
@@ -255,6 +256,7 @@ class AdmissionSettings(_Section):
 
     memory_limit_mib: Annotated[int | None, Field(ge=512)] = None
     reserve_mib: Annotated[int | None, Field(ge=0)] = None
+    disk_reserve_mib: Annotated[int | None, Field(ge=0)] = None
     memory_stall_percent: Annotated[float, Field(ge=0, le=100)] = 25
     runnable_per_cpu: Annotated[float, Field(ge=0)] = 32
     # The SDKs give up after 60.

@@ -1,4 +1,4 @@
-"""Files that must survive a crash of the host, and sparse files."""
+"""Files that must survive a crash of the host, sparse files, and room for a full disk."""
 
 import contextlib
 import errno
@@ -12,6 +12,7 @@ from agentenv.host import probes
 from agentenv.host.linux import call
 
 _SYNC_STEP_BYTES = 4 << 20
+_BALLAST_BYTES, _BALLAST_STEP_BYTES = 16 << 20, 512 << 10
 _PUNCH_HOLE = 3
 _WRITE_AND_WAIT = 7
 
@@ -96,3 +97,26 @@ def allocated_ranges(fd: int) -> Iterator[tuple[int, int]]:
 def punch(fd: int, offset: int, length: int) -> None:
     """Free a range of a file, which then reads as zeros."""
     call("fallocate", fd, _PUNCH_HOLE, offset, length)
+
+
+class Ballast:
+    """A file that only takes up room, so that there is some to give back when the disk is full."""
+
+    def __init__(self, home: Path) -> None:
+        self._path = home / "ballast"
+
+    def fill(self) -> None:
+        """Bring the file to its full size. It blocks."""
+        if not self._path.exists() or self._path.stat().st_size < _BALLAST_BYTES:
+            with open(self._path, "ab") as file:
+                os.posix_fallocate(file.fileno(), 0, _BALLAST_BYTES)
+
+    def release_some(self, near: Path) -> bool:
+        """Free a part of it on the file system of `near`, and tell whether there was any."""
+        with contextlib.suppress(FileNotFoundError):
+            status = self._path.stat()
+            if status.st_size and status.st_dev == near.stat().st_dev:
+                os.truncate(self._path, max(0, status.st_size - _BALLAST_STEP_BYTES))
+                sync(self._path)
+                return True
+        return False

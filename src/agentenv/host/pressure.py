@@ -1,8 +1,9 @@
-"""How much memory and CPU this host has left. Every function reads small files of the kernel's."""
+"""How much memory, CPU and disk this host has left."""
 
 import contextlib
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,13 @@ _FILES = (
 @dataclass(frozen=True)
 class MemoryBudget:
     """A limit on memory, and how much is free under it."""
+
+    total_bytes: int
+    free_bytes: int
+
+
+class DiskSpace(NamedTuple):
+    """A file system's size, and how much of it is free."""
 
     total_bytes: int
     free_bytes: int
@@ -75,7 +83,8 @@ _IO_WAIT_CHANNELS = (
 class ThreadStats(NamedTuple):
     """What the scheduler knows of one thread."""
 
-    # The total time that it was ready to run but had no CPU.
+    # The total time that it ran, and that it was ready to run but had no CPU.
+    run_seconds: float
     delay_seconds: float
     # How often it has been given a CPU.
     turns: int
@@ -98,10 +107,11 @@ def threads_of(pid: int) -> dict[int, ThreadStats]:
     with contextlib.suppress(OSError):
         for tid in os.listdir(tasks):
             with contextlib.suppress(OSError, ValueError):
-                _, delay, turns = map(int, _read(f"{tasks}/{tid}/schedstat").split())
+                run, delay, turns = map(int, _read(f"{tasks}/{tid}/schedstat").split())
                 place = _read(f"{tasks}/{tid}/wchan")
                 is_in_io = any(name in place for name in _IO_WAIT_CHANNELS)
-                found[int(tid)] = ThreadStats(delay / 1e9, turns, is_in_io, b"signal_stop" in place)
+                is_stopped = b"signal_stop" in place
+                found[int(tid)] = ThreadStats(run / 1e9, delay / 1e9, turns, is_in_io, is_stopped)
     return found
 
 
@@ -122,3 +132,12 @@ class HostLoad:
     def runnable_per_cpu(self) -> float:
         """Return how many threads run or wait for a CPU, for each CPU."""
         return runnable_per_cpu()
+
+    def threads_of(self, pid: int) -> dict[int, ThreadStats]:
+        """Return the statistics of a VMM's threads. It blocks."""
+        return threads_of(pid)
+
+    def disk_space(self, directory: Path) -> DiskSpace:
+        """Return the size of the file system that a directory is on, and its free room."""
+        usage = shutil.disk_usage(directory)
+        return DiskSpace(usage.total, usage.free)

@@ -117,6 +117,11 @@ class Process:
             with contextlib.suppress(ProcessLookupError):
                 signal.pidfd_send_signal(self._pidfd, number)
 
+    @property
+    def is_suspended(self) -> bool:
+        """Whether the process has a cause of suspension."""
+        return bool(self._suspensions)
+
     def set_suspended(self, cause: str, is_suspended: bool) -> None:
         """Add or remove a cause of suspension. The process is stopped while it has any."""
         if is_suspended:

@@ -100,7 +100,7 @@ async def running_vm(
 async def _prepare_for_snapshot(
     runtime: RuntimeContext, machine: MicroVm, manifest: Manifest, say: Callable[[str], None]
 ) -> None:
-    if manifest.defaults.workdir != "~":
+    if manifest.defaults.requires_workdir(manifest.defaults.user):
         await make_workdir(machine)
     await run_script(machine, _WAIT_FOR_SYSTEMD if manifest.runs_systemd else WARM_UP)
     if manifest.boot.start_command or manifest.boot.ready_command:

@@ -22,7 +22,7 @@ from agentenv.runtime.records import Sandbox, VmBinding
 from agentenv.runtime.restore import fall_back
 from agentenv.storage.layers.extents import ExtentTable, data_size
 from agentenv.storage.layers.store import Layer, new_layer_id
-from agentenv.storage.snapshots.manifest import Role
+from agentenv.storage.snapshots.manifest import Inheritance, Role
 from agentenv.storage.snapshots.refs import SnapshotRef
 from agentenv.storage.snapshots.store import CapturedState, PendingSnapshot
 from agentenv.storage.snapshots.views import FrozenPages, View
@@ -75,7 +75,8 @@ async def checkpoint(
     machine, vm = instance.machine, instance.machine.vm
     with machine.envd.held():
         async with contextlib.AsyncExitStack() as undo:
-            capture = await _capture(runtime, machine, then, undo)
+            inheritance = instance.sandbox.spec.inheritance
+            capture = await _capture(runtime, machine, then, undo, inheritance=inheritance)
             state, sandbox = _outcome(instance, then, capture)
             # The console is in the VMM, so it must be read before that is given up.
             telemetry = asyncio.ensure_future(_flush_telemetry(instance, state))
@@ -157,6 +158,7 @@ async def _capture(
     undo: contextlib.AsyncExitStack,
     *,
     is_template: bool = False,
+    inheritance: Inheritance | None = None,
 ) -> _Capture:
     """Stop the guest and gather its state. Unwinding `undo` leaves it running as before."""
     store = runtime.store
@@ -182,7 +184,9 @@ async def _capture(
     mode, changed = choosing.result()
     disk, disk_revision = sealing.result()
 
-    state = CapturedState(parent=machine.head, disk=disk, is_template=is_template)
+    state = CapturedState(
+        parent=machine.head, disk=disk, is_template=is_template, inheritance=inheritance
+    )
     if mode is MemoryMode.HAND_OVER:
         state = _hand_over_memory(state, machine, changed, baseline)
     elif mode is MemoryMode.COPY:

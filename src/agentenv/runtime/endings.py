@@ -61,6 +61,9 @@ TIMED_OUT = Ending(Reason.EXPIRED, Fault.WORKLOAD, "it reached its timeout")
 TIMED_OUT_UNSERVED = Ending(
     Reason.EXPIRED, Fault.PLATFORM, "it reached its timeout while the server was down"
 )
+TIMED_OUT_FROZEN = Ending(
+    Reason.EXPIRED, Fault.PLATFORM, "it reached its timeout while the host kept it frozen"
+)
 NOT_RETAINED = Ending(Reason.EXPIRED, Fault.WORKLOAD, "it was paused for longer than its retention")
 SHUT_DOWN = Ending(Reason.GUEST_SHUTDOWN, Fault.WORKLOAD, "its guest shut down or rebooted")
 PANICKED = Ending(Reason.GUEST_PANIC, Fault.WORKLOAD, "its guest's kernel panicked")

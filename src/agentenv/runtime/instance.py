@@ -112,6 +112,8 @@ class Instance:
         self.idle_since = time.monotonic()
         # When the guest was last asked to give back its file cache.
         self.reclaimed_at = 0.0
+        # For how long its deadline has been put off while the platform kept it frozen.
+        self.overtime_seconds = 0.0
 
     @property
     def id(self) -> str:

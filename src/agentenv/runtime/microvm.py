@@ -139,6 +139,8 @@ class MicroVm:
         # Whether the vCPUs are stopped, and whether that is because the host's disk is full.
         self.is_stopped = True
         self.lacks_disk_space = False
+        # Why the guest's disk is smaller than it was made, if it is.
+        self.disk_limit_cause: str | None = None
         # Whether the operator's extension has been told of this network.
         self.is_announced = False
         self._runtime = runtime
@@ -274,12 +276,14 @@ class MicroVm:
     async def stop(self) -> None:
         """Stop the vCPUs."""
         self.is_stopped = True
+        self.envd.stalls.freeze("storage")
         await self.vm.stop()
 
     async def resume(self) -> None:
         """Run the vCPUs."""
         await self.vm.resume()
         self.is_stopped = self.lacks_disk_space = False
+        self.envd.stalls.thaw()
 
     async def read_console(self) -> str:
         """Return what the guest has printed on its console since the last call."""
@@ -330,6 +334,7 @@ class MicroVm:
     async def hibernate(self, old_vm: Vm) -> None:
         """Give up the VMM alone. Connections stay open, and wait until `envd` is released."""
         self.envd.hold()
+        self.envd.stalls.freeze("memory")
         # If this fails, the next VMM takes the network's taps by force.
         with logging_failure("releasing a stopped VMM's network"):
             await old_vm.release_network()

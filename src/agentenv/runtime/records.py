@@ -31,7 +31,8 @@ from agentenv.storage.catalog.owners import Quota
 from agentenv.storage.catalog.paging import Page, PageRequest, fetch_page
 from agentenv.storage.catalog.schema import now, sandbox_metadata, sandboxes, templates
 from agentenv.storage.snapshots import names
-from agentenv.storage.snapshots.names import NamedSnapshot
+from agentenv.storage.snapshots.manifest import Inheritance
+from agentenv.storage.snapshots.names import TaggedSnapshot
 
 _MAX_METADATA_CHARACTERS = 1 << 20
 # How long a sandbox has to reach another node, before its retention begins.
@@ -124,6 +125,15 @@ class SandboxSpec:
     disk_mib: int
     options: SandboxOptions
     owner: str = owners.OPERATOR
+
+    @property
+    def inheritance(self) -> Inheritance:
+        """What a sandbox that is made from this one's snapshot begins with."""
+        return Inheritance(
+            environment=self.environment,
+            policy=self.options.policy.model_dump(mode="json"),
+            ingress=self.options.ingress.model_dump(mode="json"),
+        )
 
     def with_metadata(self, more: Mapping[str, str]) -> "SandboxSpec":
         """Return this spec with more metadata, as a fork gets it."""
@@ -277,11 +287,12 @@ def save(db: Connection, sandbox: Sandbox) -> None:
 
 def name_snapshot(
     db: Connection, sandbox_id: str, snapshot_id: str, name: str | None, expires_at: int | None
-) -> NamedSnapshot:
-    """Make a snapshot of a sandbox known to its user, under `name` or else a new ID."""
+) -> TaggedSnapshot:
+    """Make a snapshot of a sandbox known to its user, under a handle and perhaps a `name`."""
     named = names.bind(db, name, snapshot_id, sandbox_id=sandbox_id, expires_at=expires_at)
-    journal.note(db, sandbox_id, f"snapshot {named.reference} taken")
-    return named
+    snapshot = names.with_tags(db, named)
+    journal.note(db, sandbox_id, f"snapshot {snapshot.handle.reference} taken")
+    return snapshot
 
 
 def quota_needs(sandbox: Sandbox, *, is_new: bool) -> dict[Quota, int]:
@@ -296,6 +307,9 @@ def quota_needs(sandbox: Sandbox, *, is_new: bool) -> dict[Quota, int]:
 def require_quota(db: Connection, sandbox: Sandbox, *, is_new: bool) -> None:
     """Raise unless the owner's quotas have room for the sandbox to run."""
     needs = quota_needs(sandbox, is_new=is_new)
+    if is_new:
+        # Bytes are counted on each node, and so are not among what a cluster grants.
+        needs[Quota.STORAGE] = 1
     owners.require_room(db, sandbox.spec.owner, needs, but_sandbox=sandbox.id)
 
 

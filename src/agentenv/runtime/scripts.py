@@ -6,9 +6,10 @@ import contextlib
 import re
 import shlex
 from collections.abc import Callable
+from dataclasses import replace
 
-from agentenv.errors import BuildError, GuestUnreachable, PortClosed
-from agentenv.runtime.guest import commands, files, ports
+from agentenv.errors import BuildError, GuestUnreachable, NotAService, PortClosed
+from agentenv.runtime.guest import commands, files, ports, usage
 from agentenv.runtime.guest.client import EnvdClient
 from agentenv.runtime.guest.commands import CommandSpec, CommandStream, ExitStatus, Output
 from agentenv.runtime.microvm import MicroVm
@@ -121,6 +122,18 @@ async def _wait_until_ready(machine: MicroVm, command: str | None, output: Outpu
         await asyncio.sleep(_POLL_SECONDS)
 
 
+async def _check_early_end(
+    machine: MicroVm, boot: Boot, status: ExitStatus, output: OutputLog
+) -> None:
+    """Raise unless a start command that has ended may have left a service behind."""
+    if boot.starts_as_image and not boot.ready_command:
+        # envd itself is always there.
+        if status.wait_status or len(await usage.list_processes(machine.envd)) == 1:
+            raise NotAService(f"the image's command ended with {status}")
+    elif status.wait_status:
+        raise BuildError(output.explain(f"the start command failed with {status}"))
+
+
 async def run_start_command(
     machine: MicroVm, boot: Boot, seconds: float, say: Callable[[str], None]
 ) -> None:
@@ -136,13 +149,14 @@ async def run_start_command(
             async with asyncio.timeout(seconds):
                 if boot.start_command:
                     launch = await shell_command(machine, boot.start_command)
+                    if boot.starts_as_image:
+                        launch = replace(launch, arguments=shlex.split(boot.start_command))
                     stream = await stack.enter_async_context(commands.start(machine.envd, launch))
                     ended = asyncio.create_task(output.follow(stream))
                     stack.push_async_callback(cancel, ended)
                     await asyncio.wait([ready, ended], return_when=asyncio.FIRST_COMPLETED)
-                    if ended.done() and ended.result().wait_status:
-                        failure = f"the start command failed with {ended.result()}"
-                        raise BuildError(output.explain(failure))
+                    if ended.done():
+                        await _check_early_end(machine, boot, ended.result(), output)
                 await ready
         except TimeoutError:
             failure = f"the ready command did not succeed within {seconds:g} s"

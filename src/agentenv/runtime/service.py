@@ -33,7 +33,7 @@ from agentenv.storage.catalog.owners import Quota
 from agentenv.storage.catalog.schema import now
 from agentenv.storage.snapshots import names
 from agentenv.storage.snapshots.manifest import MachineSize, Manifest
-from agentenv.storage.snapshots.names import NamedSnapshot
+from agentenv.storage.snapshots.names import TaggedSnapshot
 from agentenv.tasks import ConcurrencyLimiter, gather_all, logging_failure
 
 log = logging.getLogger(__name__)
@@ -72,6 +72,7 @@ class SandboxService:
         self.ownership = ownership
         self.pools = Pools(runtime, admission)
         self.reclaimer = MemoryReclaimer(runtime, instances, admission)
+        self.stalls = StallMeter(instances, runtime.load)
         self._runtime = runtime
         self._store = runtime.store
         self._database = runtime.store.database
@@ -90,8 +91,7 @@ class SandboxService:
             self._supervisor.watch(instance)
         self.reclaimer.start()
         self.ownership.start()
-        stalls = StallMeter(self.instances)
-        self._tasks.every(stalls.interval, stalls.measure, "measuring stalls")
+        self._tasks.every(self.stalls.interval, self.stalls.sample_all, "measuring stalls")
         self._operations.is_open.set()
 
     # Looking sandboxes up.
@@ -367,17 +367,18 @@ class SandboxService:
 
     async def snapshot(
         self, sandbox_id: str, name: str | None, *, memory: bool, expires_at: int | None
-    ) -> NamedSnapshot:
+    ) -> TaggedSnapshot:
         """Save a sandbox's present state under a name. Without `memory`, only its disk is kept."""
-        named = await self._snapshot(sandbox_id, name, memory, expires_at)
+        snapshot = await self._snapshot(sandbox_id, name, memory, expires_at)
+        named = snapshot.handle
         sync, goal = self._runtime.repository_sync, self._store.settings.wait_for
         await sync.wait(goal, named.snapshot_id, sync.names.backlog, named.template_id)
-        return named
+        return snapshot
 
     @_operation
     async def _snapshot(
         self, sandbox_id: str, name: str | None, memory: bool, expires_at: int | None
-    ) -> NamedSnapshot:
+    ) -> TaggedSnapshot:
         if name:
             await self._database.run(names.check_usable, name)
         instance = self.find_instance(sandbox_id)
@@ -392,11 +393,15 @@ class SandboxService:
         sandbox = instance.sandbox if instance else await self.get(sandbox_id)
         with contextlib.ExitStack() as refs:
             ref = refs.enter_context(self._store.refs.take(sandbox.binding.head))
+            inheritance = sandbox.spec.inheritance
             if not memory:
                 ref = refs.enter_context(await self._store.derive(ref.id))
-            elif not is_fresh and await self._database.run(names.has_tag, ref.id):
-                # Each member of the tree of snapshots has one name, so this one needs a copy.
-                ref = refs.enter_context(await self._store.duplicate(ref.id))
+            elif not is_fresh and (
+                await self._database.run(names.has_tag, ref.id)
+                or (await self._store.manifest(ref.id)).inheritance != inheritance
+            ):
+                # A snapshot never changes, and has one place in the tree, so this needs a copy.
+                ref = refs.enter_context(await self._store.duplicate(ref.id, inheritance))
                 if instance:
                     binding = replace(sandbox.binding, head=ref.id)
                     await instance.update(replace(sandbox, binding=binding))
@@ -414,6 +419,8 @@ class SandboxService:
         if not may_shorten:
             ends_at = max(ends_at, instance.sandbox.ends_at)
         await instance.update(replace(instance.sandbox, ends_at=ends_at))
+        if may_shorten:
+            instance.machine.envd.stalls.repay(math.inf)
 
     @_operation
     async def reconfigure(self, sandbox_id: str, /, event: str, **changes: object) -> None:

@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import logging
 import re
+import signal
 from contextvars import Context
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -28,9 +30,16 @@ from agentenv.tasks import cancel, gather_all, log_failure
 log = logging.getLogger(__name__)
 
 _OUT_OF_MEMORY = re.compile(r"Kernel panic[^\n]*(Out of memory|deadlocked on memory)")
+# A VMM's statuses after a signal from outside, or a failed read of its memory's file. QEMU exits
+# with 0 on SIGTERM. Firecracker has statuses of its own for SIGBUS and SIGHUP.
+_ENDED_BY_THE_HOST = {0, 149, 156} | {
+    -number for number in (signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGBUS)
+}
 _PANIC_CHARACTERS = 6000
 _DISK_CHECK_SECONDS = 2
 _PRUNE_SECONDS = 10
+_MIN_POSTPONEMENT_SECONDS = 0.5
+_MAX_OVERTIME_SECONDS = 3600
 
 
 class Supervisor:
@@ -97,10 +106,13 @@ class Supervisor:
         sandbox = instance.sandbox
         if not instance.is_live or sandbox.ends_at > now():
             return
+        is_held_up = _is_held_up(instance)
+        if await _postpone_deadline(instance, is_held_up):
+            return
         if sandbox.spec.on_timeout == "kill":
             was_served = sandbox.ends_at > self._started_at
             ending = endings.TIMED_OUT if was_served else endings.TIMED_OUT_UNSERVED
-            await instance.terminate(ending)
+            await instance.terminate(endings.TIMED_OUT_FROZEN if is_held_up else ending)
             return
         then = Then.PAUSE
         if not sandbox.spec.options.pause_keeps_memory:
@@ -134,6 +146,8 @@ class Supervisor:
         steps = []
         for instance in self._instances.running():
             cause = stalled.get(instance.machine.files.disk_name)
+            if not instance.machine.is_stopped:
+                instance.machine.lacks_disk_space = isinstance(cause, StorageFull)
             if isinstance(cause, StorageFull):
                 log.warning("sandbox %s waits: the server's disk is full", instance.id)
             elif cause:
@@ -177,6 +191,30 @@ class Supervisor:
         # It may have been killed, or taken by another node, since it was listed.
         with contextlib.suppress(NotRunning):
             await self._operations.run(sandbox_id, terminate)
+
+
+def _is_held_up(instance: Instance) -> bool:
+    """Tell whether the platform keeps a sandbox from running that has something to do."""
+    if instance.is_hibernating:
+        return instance.open_requests > 0
+    machine = instance.machine
+    return machine.lacks_disk_space or (machine.is_alive and machine.vm.jail.process.is_suspended)
+
+
+async def _postpone_deadline(instance: Instance, is_held_up: bool) -> bool:
+    """Give a sandbox back the time that the platform has taken, and tell whether there was any."""
+    stalls, sandbox = instance.machine.envd.stalls, instance.sandbox
+    if is_held_up:
+        # Frozen sandboxes hold the very disk or memory that is short, so they cannot wait for ever.
+        if instance.overtime_seconds >= _MAX_OVERTIME_SECONDS:
+            return False
+    elif stalls.owed_seconds < _MIN_POSTPONEMENT_SECONDS:
+        return False
+    seconds = max(stalls.owed_seconds, _MIN_POSTPONEMENT_SECONDS)
+    await instance.update(replace(sandbox, ends_at=sandbox.ends_at + round(seconds * 10**6)))
+    stalls.repay(seconds)
+    instance.overtime_seconds += seconds if is_held_up else 0
+    return True
 
 
 async def _wait_for_stop(instance: Instance, vm: Vm) -> StopReason | None:
@@ -223,4 +261,8 @@ async def _ending_for(reason: StopReason, machine: MicroVm) -> Ending:
         return machine.explain(endings.STORAGE_FAILED)
     if await asyncio.to_thread(vm.jail.was_killed_for_memory):
         return endings.HOST_OUT_OF_MEMORY
-    return machine.explain(Ending.of_loss(VmmError(f"its VMM ended ({vm.exit_summary()})")))
+    loss = Ending.of_loss(VmmError(f"its VMM ended ({vm.exit_summary()})"))
+    if vm.jail.process.status not in _ENDED_BY_THE_HOST:
+        # Root in a guest can provoke any bug of its VMM's, and must gain nothing by that.
+        loss = replace(loss, fault=None)
+    return machine.explain(loss)

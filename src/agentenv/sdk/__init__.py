@@ -6,9 +6,10 @@ that package's exceptions.
 
 import contextlib
 import functools
+import re
 import secrets
 import ssl
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import datetime
@@ -42,8 +43,9 @@ _EXCEPTIONS: dict[int | str, type[Exception]] = {
     404: e2b.NotFoundException,
     429: e2b.RateLimitException,
 }
-# Longer than the server takes to give up on a fork or a diff.
-_SLOW_SECONDS = 900
+# A live sandbox gives these for a missing file, a deleted user or directory, and the like.
+_REFUSALS = e2b.NotFoundException, e2b.InvalidArgumentException
+_FAULT_TAG = re.compile(r"fault: (workload|platform|unknown)\]")
 _KILL_ATTEMPTS = 3
 
 
@@ -55,6 +57,24 @@ class Ending:
     fault: Fault | None
     message: str
     ended_at: datetime
+
+
+@dataclass(frozen=True)
+class RunResult:
+    """How a command of `run` ended, and what it printed."""
+
+    # As a shell gives it. It is 124 after a timeout, and 125 if the command could not run or end.
+    exit_code: int
+    stdout: str
+    stderr: str
+    timed_out: bool
+    # Whether a part of either stream is left out, or may be.
+    truncated: bool
+    # What the exit code does not say, such as that the guest ran out of memory or shut down.
+    error: str | None
+    # How long it took, and for how much of that the host held the sandbox up.
+    seconds: float
+    stalled_seconds: float
 
 
 @dataclass(frozen=True)
@@ -109,7 +129,7 @@ class _SandboxApi(Api):
         self._config = config
 
     def send(
-        self, method: str, path: str, content: bytes | None = None, *, is_slow: bool = False
+        self, method: str, path: str, content: bytes | None = None, *, seconds: float = 0
     ) -> tuple[Json, str | None]:
         config = self._config
         headers = {"X-API-Key": config.api_key or "", "Content-Type": "application/json"}
@@ -117,7 +137,7 @@ class _SandboxApi(Api):
             if not name.lower().startswith(("e2b-sandbox-", "x-access-token")):
                 headers[name] = value
         url = config.api_url.rstrip("/") + path
-        timeout = _SLOW_SECONDS if is_slow else config.request_timeout
+        timeout = config.request_timeout and max(seconds, config.request_timeout)
         answer = self._http.request(method, url, content=content, headers=headers, timeout=timeout)
         if not answer.is_success:
             raise ApiError(answer.status_code, error_message(answer.content) or answer.text[:500])
@@ -133,6 +153,36 @@ def _api_of(sandbox: AnySandbox) -> Iterator[Api]:
             yield _SandboxApi(http, config)
     except ApiError as error:
         raise _EXCEPTIONS.get(error.code, e2b.SandboxException)(f"{error.code}: {error}") from None
+
+
+def run(
+    sandbox: AnySandbox,
+    command: str | Sequence[str],
+    *,
+    timeout: float = 60,
+    user: str | None = None,
+    cwd: str | None = None,
+    envs: Mapping[str, str] | None = None,
+    max_output_bytes: int | None = None,
+) -> RunResult:
+    """Run a script, or a program with arguments, and return how it ended, whatever it did.
+
+    The timeout counts only the time that the host let the sandbox run, so a crowded node gives the
+    verdict of an idle one. No login profile is read. An exception is never the workload's fault.
+    """
+    options = {"user": user, "cwd": cwd, "maxOutputBytes": max_output_bytes}
+    with _api_of(sandbox) as api:
+        found = api.run(sandbox.sandbox_id, command, timeout, envVars=dict(envs or {}), **options)
+    return RunResult(
+        exit_code=found["exitCode"],
+        stdout=found["stdout"],
+        stderr=found["stderr"],
+        timed_out=found["timedOut"],
+        truncated=found["truncated"],
+        error=found["error"],
+        seconds=found["seconds"],
+        stalled_seconds=found["stalledSeconds"],
+    )
 
 
 def rewind(sandbox: AnySandbox, snapshot: AnySnapshot, *, timeout: int | None = None) -> None:
@@ -189,12 +239,25 @@ def fault(sandbox: AnySandbox, error: BaseException) -> Fault | None:
         return "workload"
     if ended := ending(sandbox):
         return ended.fault
-    if not isinstance(error, e2b.TimeoutException):
-        return None
-    if "[fault: platform]" in str(error):
-        return "platform"
-    # E2B's SDK may have given up before the server could tell it.
+    if isinstance(error, _REFUSALS):
+        return "workload"
+    if isinstance(error, e2b.AuthenticationException):
+        return "workload" if "invalid username" in str(error) else None
+    # The server's tag comes after any path that the text quotes.
+    if tags := _FAULT_TAG.findall(str(error)):
+        return None if tags[-1] == "unknown" else cast(Fault, tags[-1])
+    if isinstance(error, e2b.TimeoutException | httpx.TimeoutException):
+        return _fault_of_timeout(sandbox, is_command=isinstance(error, e2b.TimeoutException))
+    return None
+
+
+def _fault_of_timeout(sandbox: AnySandbox, *, is_command: bool) -> Fault | None:
+    """Ask the server about a call that E2B's SDK gave up on before it could be told."""
     with _api_of(sandbox) as api:
+        if api.get(route("/sandboxes/{}/guest", sandbox.sandbox_id))["hung"]:
+            return "workload"
+        if not is_command:
+            return None
         commands = api.get(route("/sandboxes/{}/commands", sandbox.sandbox_id))
     finished = [command for command in commands if command["endedAt"]]
     if not finished:

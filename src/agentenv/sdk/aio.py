@@ -26,13 +26,13 @@ def _start_thread(function: Callable[[], T]) -> asyncio.Future[T]:
     outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
     outcome.set_running_or_notify_cancel()
 
-    def run() -> None:
+    def work() -> None:
         try:
             outcome.set_result(function())
         except BaseException as error:
             outcome.set_exception(error)
 
-    threading.Thread(target=contextvars.copy_context().run, args=[run], daemon=True).start()
+    threading.Thread(target=contextvars.copy_context().run, args=[work], daemon=True).start()
     return asyncio.wrap_future(outcome)
 
 
@@ -58,6 +58,7 @@ async def _uncancellable(function: Callable[[], T]) -> T:
     return outcome.result()
 
 
+run = _as_coroutine(sdk.run)
 rewind = _as_coroutine(sdk.rewind)
 tree = _as_coroutine(sdk.tree)
 prune = _as_coroutine(sdk.prune)

@@ -16,6 +16,7 @@ from agentenv import logs
 from agentenv.cluster.auth import HELLO
 from agentenv.errors import AenvError, TooManyRequests
 from agentenv.runtime.guest.protocol import PORT
+from agentenv.runtime.guest.stall_clock import Stopwatch
 from agentenv.server import clustered
 from agentenv.server.auth import PUBLIC_PATHS, Authenticator
 from agentenv.server.control.app import control_app, is_upload, with_json_body
@@ -95,7 +96,7 @@ class App:
             instance = await sandboxes.instance(sandbox_id, auto_resume=True)
             stack.enter_context(instance.serving_request())
             machine = instance.machine
-            earlier_stall = machine.envd.stall
+            stopwatch = Stopwatch(machine.envd.stalls)
             await sandboxes.wake(instance)
             await machine.envd.wait_for_handshake()
             if not route:
@@ -114,10 +115,9 @@ class App:
                 route=traffic.find_route(*route),
                 sandbox=instance.sandbox,
                 envd=machine.envd,
-                default_user=machine.defaults.user,
-                workdir=machine.defaults.workdir,
+                defaults=machine.defaults,
                 environment=environment,
-                earlier_stall=earlier_stall,
+                stopwatch=stopwatch,
             )
             return await call.route.handle(call)
         except ClientDisconnect:

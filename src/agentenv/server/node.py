@@ -17,6 +17,7 @@ from agentenv.errors import AenvError, HostError
 from agentenv.host import durable, linux
 from agentenv.host.jail import Jailer
 from agentenv.runtime.capacity.admission import Admission
+from agentenv.runtime.capacity.disk import DiskGuard
 from agentenv.runtime.context import RuntimeContext
 from agentenv.runtime.instance import InstanceTable
 from agentenv.runtime.repository_ownership import RepositoryOwnership
@@ -55,6 +56,7 @@ class Node:
     builds: Builds
     sandboxes: SandboxService
     differences: SnapshotDiffs
+    disk: DiskGuard
     # Only a cluster's node has these two.
     cluster: ClusterAgent | None
     drainer: Drainer | None
@@ -116,6 +118,7 @@ def _assemble(
         builds=builds,
         sandboxes=sandboxes,
         differences=SnapshotDiffs(runtime),
+        disk=DiskGuard(runtime, instances, agent.database if agent else runtime.store.database),
         cluster=agent,
         drainer=drainer,
         restart=asyncio.Event(),
@@ -238,6 +241,8 @@ async def open_node(
 
         await node.sandboxes.open(await _surviving_vms(host))
         stack.push_async_callback(_shut_down, node, host)
+        stack.push_async_callback(node.disk.close)
+        await node.disk.start()
         tasks = Tasks()
         stack.push_async_callback(tasks.cancel)
         tasks.every(_TRIM_SECONDS, _trim_heap, "giving freed memory back to the host")

@@ -27,10 +27,10 @@ from agentenv.runtime.context import RuntimeContext
 from agentenv.runtime.scripts import run_script
 from agentenv.runtime.vmm.drivers import Drivers, Machine
 from agentenv.storage.snapshots import names
-from agentenv.storage.snapshots.manifest import DEFAULT_PATH, GuestDefaults, MachineSize, Role
+from agentenv.storage.snapshots.manifest import DEFAULT_PATH, USER, GuestDefaults, MachineSize, Role
 from agentenv.storage.snapshots.refs import SnapshotRef
 from agentenv.storage.snapshots.store import SnapshotStore
-from agentenv.templates.dependencies import USER, Dependencies
+from agentenv.templates.dependencies import Dependencies
 from agentenv.templates.tools import Progress
 
 DEFAULTS = GuestDefaults(user=USER, environment={"PATH": DEFAULT_PATH, "LANG": "C.UTF-8"})

@@ -6,6 +6,8 @@ A build prepares each stage's base, runs the steps that are not cached, and ends
 import asyncio
 import contextlib
 import logging
+import re
+import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,7 +16,8 @@ from sqlalchemy import Connection
 
 from agentenv import metrics
 from agentenv.background import Tasks
-from agentenv.errors import AenvError, prefix_errors
+from agentenv.errors import AenvError, BuildError, NotAService, prefix_errors
+from agentenv.host import probes
 from agentenv.host.probes import ARCHITECTURES
 from agentenv.runtime.booting import reboot, while_vm_runs
 from agentenv.runtime.context import RuntimeContext
@@ -24,19 +27,22 @@ from agentenv.storage.catalog import owners
 from agentenv.storage.catalog.schema import now
 from agentenv.storage.layers.store import as_storage_errors
 from agentenv.storage.snapshots import build_cache, names
-from agentenv.storage.snapshots.manifest import MachineSize, Manifest
+from agentenv.storage.snapshots.manifest import USER, MachineSize, Manifest
 from agentenv.storage.snapshots.refs import SnapshotRef
 from agentenv.storage.snapshots.store import ManifestChange
 from agentenv.templates import disks, records
 from agentenv.templates.copying import Uploads
-from agentenv.templates.dependencies import USER
-from agentenv.templates.images import Images
+from agentenv.templates.images import SCRATCH, Images
 from agentenv.templates.oci.distribution import Login
 from agentenv.templates.records import Build, Line
 from agentenv.templates.resolver import TemplateResolver, grown
-from agentenv.templates.steps import Scope, Step, StepExecutor, ensure_user
+from agentenv.templates.step_executor import Sources, StepExecutor, ensure_user
+from agentenv.templates.steps import SETTINGS, Scope, Step, configured
 
 _E2B_BASES = ("e2bdev/base", "e2bdev/base:latest", "docker.io/e2bdev/base:latest")
+_BUILD_MEMORY_MIB = 4096
+# With no terminal these end at once, so an image whose command is one of them starts nothing.
+_INTERACTIVE = re.compile(r"(.*/)?((a|ba|da|z)?sh|python[\d.]*|node|irb|jshell|R|julia)")
 _MAX_OUTPUT_BYTES = 4 << 20
 # What a line counts for, besides its text.
 _LINE_COST = 50
@@ -69,10 +75,13 @@ class Recipe:
     login: Login | None
     # The first step that may not come from the cache, counting the base as 0.
     forced_from: int | None
+    # In a Dockerfile's build, None means the image's own command, and "" means none.
     start_command: str | None
     ready_command: str | None
     size: MachineSize
     free_disk_mib: int
+    # What RUN --mount=type=secret can ask for, by ID. No cache key or log has them.
+    secrets: tuple[tuple[str, bytes], ...] = field(default=(), repr=False)
 
 
 @dataclass
@@ -150,6 +159,8 @@ class _Job:
         self.log.step = "base"
         escape = self.recipe.escape
         await self._prepare_base(stage, is_source=is_source)
+        if stage.steps or not is_source:
+            await self._check_triggers(stage)
         if escape:
             await self._assume_dockers_defaults()
         architecture = ARCHITECTURES[self._runtime.settings.machine.architecture].debian_name
@@ -159,13 +170,15 @@ class _Job:
             title = f"step {number} of {len(stage.steps)} ({step})"
             with prefix_errors(title):
                 resolved = await self._resolved(scope, step) if scope else step
-                if resolved:
+                if resolved and resolved.kind not in SETTINGS:
                     await self._apply_step(number, title, resolved)
-                else:
-                    self.log.note(_capitalized(title))
+                    continue
+                self.log.note(_capitalized(title))
+                if resolved:
+                    await self._configure(resolved)
 
     async def _resolved(self, scope: Scope, step: Step) -> Step | None:
-        if step.kind == "COPY_FROM":
+        if step.kind in ("COPY_FROM", "MOUNT_FROM"):
             step = replace(step, files_key=self._stage_disks[int(step.argument(0))])
         return await scope.resolve(
             step, (await self._runtime.store.manifest(self._disk_id)).defaults.environment
@@ -189,12 +202,11 @@ class _Job:
         image, template = stage.image, stage.template
         if image in _E2B_BASES:
             image, template = self._runtime.settings.image.resolver.e2b_base_image, names.BASE
+        elif image == names.BASE:
+            image, template = None, names.BASE
         if image:
-            self.log.note(f"Pulling {image}")
             # The login was given for one image, and other stages' may be in other registries.
-            login = None if is_source else self.recipe.login
-            disk = await self._images.disk(image, login, self.log.output)
-            self._disk_id = self._refs.enter_context(disk).id
+            await self._start_from_image(image, None if is_source else self.recipe.login)
             if not self.recipe.escape:
                 with prefix_errors(f"image {image}"):
                     await self._apply_step(0, f"adding the account '{USER}'", None)
@@ -208,6 +220,39 @@ class _Job:
         if self.recipe.escape and not stage.template:
             # The image that `base` stands in for names no user.
             await self._derive("rooted", lambda manifest: manifest.with_user({USER: ""}))
+
+    async def _start_from_image(self, image: str, login: Login | None) -> None:
+        """Take the caller's own template of this name, as Docker looks in its store, or pull it."""
+        if built := await self._templates.built(image):
+            named, _ = await self._templates.hold(built.reference, self._refs)
+            self.log.note(f"Starting from {named.reference}")
+            self._disk_id = named.snapshot_id
+            # Without what its start command wrote.
+            await self._derive("unbooted", Manifest.as_before_boot)
+            return
+        if image != SCRATCH:
+            self.log.note(f"Pulling {image}")
+        disk = await self._images.disk(image, login, self.log.output)
+        self._disk_id = self._refs.enter_context(disk).id
+
+    async def _check_triggers(self, stage: Stage) -> None:
+        """Refuse to drop a base image's ONBUILD instructions without a word."""
+        triggers = (await self._runtime.store.manifest(self._disk_id)).defaults.triggers
+        if triggers and not self.recipe.escape:
+            self.log.note("The image's ONBUILD instructions run only in `aenv build`", "warn")
+        elif triggers and not any(step.clears_triggers for step in stage.steps):
+            raise BuildError(
+                "the image has ONBUILD instructions, which could not be read before the build"
+                " began; build again"
+            )
+
+    async def _configure(self, step: Step) -> None:
+        """Apply a step that changes only what the image says of itself, and so needs no guest."""
+        await self._derive(
+            str(step.facts), lambda disk: disk.changed(defaults=configured(disk.defaults, step))
+        )
+        if self._machine:
+            self._machine.defaults = configured(self._machine.defaults, step)
 
     async def _derive(self, name: str, change: ManifestChange) -> None:
         key = build_cache.key_of(name, self._disk_id)
@@ -223,9 +268,14 @@ class _Job:
         await self._derive("docker", change)
 
     async def _running_guest(self) -> MicroVm:
-        self._machine = self._machine or await self._guest.enter_async_context(
-            disks.build_vm(self._runtime, self._disk_id, self.recipe.size, online=True)
-        )
+        if not self._machine:
+            # Under Docker a step has the host's memory, whatever size its containers will have.
+            usual_mib = min(_BUILD_MEMORY_MIB, probes.memory_mib() // 4)
+            memory_mib = self._runtime.settings.template.build_memory_mib or usual_mib
+            wanted = self.recipe.size
+            size = MachineSize(vcpus=wanted.vcpus, memory_mib=max(wanted.memory_mib, memory_mib))
+            opening = disks.build_vm(self._runtime, self._disk_id, size, online=True)
+            self._machine = await self._guest.enter_async_context(opening)
         return self._machine
 
     async def _apply_step(self, number: int, title: str, step: Step | None) -> None:
@@ -237,9 +287,8 @@ class _Job:
             machine = await self._running_guest()
             seconds = self._runtime.settings.template.step_timeout_secs
             if step:
-                work = StepExecutor(
-                    machine, self._uploads, seconds, self.log.output, self._stage_archive
-                ).perform(step)
+                sources = Sources(self._uploads, self._stage_archive, dict(self.recipe.secrets))
+                work = StepExecutor(machine, sources, seconds, self.log.output).perform(step)
             else:
                 work = ensure_user(machine.envd, USER)
             await while_vm_runs(machine, work, seconds + _GRACE_SECONDS)
@@ -260,36 +309,65 @@ class _Job:
         free = (await usage.measure((await self._running_guest()).envd)).disk_available
         return max(0, (self.recipe.free_disk_mib << 20) - free)
 
+    def _with_commands(self, manifest: Manifest) -> Manifest:
+        """Return the manifest with the start command and the ready command that it is to have."""
+        recipe, boot = self.recipe, manifest.boot
+        start, ready = recipe.start_command, recipe.ready_command
+        has_own = any(step.kind in ("CMD", "ENTRYPOINT") for step in recipe.stages[-1].steps)
+        inherits = bool(boot.start_command) and not boot.starts_as_image and not has_own
+        if start is None and recipe.escape and not inherits:
+            words = manifest.defaults.entrypoint + manifest.defaults.command
+            own = shlex.join(words)
+            start = None if _INTERACTIVE.fullmatch(own) else own or None
+            return manifest.with_boot(
+                start_command=start,
+                ready_command=ready or (None if has_own else boot.ready_command),
+                starts_as_image=bool(start),
+            )
+        if start or ready or (recipe.escape and start == ""):
+            return manifest.with_boot(
+                start_command=start or None, ready_command=ready, starts_as_image=False
+            )
+        # With neither command, it starts as the template that it is built on does.
+        return manifest
+
     async def _finish(self, missing_bytes: int) -> SnapshotRef:
         """Grow the disk, boot it with its start command, and return the snapshot."""
         recipe = self.recipe
         base = await self._runtime.store.base_manifest()
         commands = {"start_command": recipe.start_command, "ready_command": recipe.ready_command}
         key = build_cache.key_of(
-            "boot", self._disk_id, commands, recipe.size, missing_bytes, base.id
+            "boot", self._disk_id, commands, recipe.size, missing_bytes, base.id, recipe.escape
         )
         if found := await self._cached(len(recipe.stages[-1].steps) + 1, key):
             self.log.note("The last boot: cached")
             return found
+        # The file system keeps a part of what it grows by for itself.
+        more = missing_bytes + missing_bytes // 16 + (1 << 30) if missing_bytes else 0
 
-        def change(manifest: Manifest) -> Manifest:
-            # With neither command, it starts as the template that it is built on does.
-            manifest = manifest.with_boot(**commands) if any(commands.values()) else manifest
-            # The file system keeps a part of what it grows by for itself.
-            more = missing_bytes + missing_bytes // 16 + (1 << 30) if missing_bytes else 0
-            return grown(manifest, (manifest.disk_size + more) >> 20)
+        async def boot(with_commands: ManifestChange) -> SnapshotRef:
+            def change(manifest: Manifest) -> Manifest:
+                grown_mib = (manifest.disk_size + more) >> 20
+                return grown(with_commands(manifest), grown_mib).changed(inheritance=None)
+
+            return await reboot(
+                self._runtime,
+                self._disk_id,
+                recipe.size,
+                lambda db, snapshot_id: build_cache.put(db, key, snapshot_id),
+                is_template=True,
+                online=True,
+                change=change,
+                say=self.log.output,
+            )
 
         self.log.note("The last boot")
-        return await reboot(
-            self._runtime,
-            self._disk_id,
-            recipe.size,
-            lambda db, snapshot_id: build_cache.put(db, key, snapshot_id),
-            is_template=True,
-            online=True,
-            change=change,
-            say=self.log.output,
-        )
+        try:
+            return await boot(self._with_commands)
+        except NotAService as ending:
+            # Docker would not have run it at all, so nothing that it wrote may stay.
+            self.log.note(f"{_capitalized(str(ending))}. Booting again without it", "warn")
+        return await boot(lambda disk: disk.with_boot(start_command=None, starts_as_image=False))
 
 
 class Builds:
@@ -330,6 +408,14 @@ class Builds:
             self._tasks.start(self._run(self._jobs[key]), f"build {build.id}")
         self._jobs[key].builds.append(build)
         self._logs[build.id] = self._jobs[key].log
+
+    async def triggers_of(self, image: str) -> tuple[str, ...]:
+        """Return the ONBUILD instructions of the image or the template that FROM would find."""
+        if image in (*_E2B_BASES, names.BASE, SCRATCH):
+            return ()
+        if built := await self._templates.built(image):
+            return (await self._runtime.store.manifest(built.snapshot_id)).defaults.triggers
+        return await self._images.triggers(image)
 
     async def status(self, template: str, build_id: str) -> tuple[Build, list[Line]]:
         """Return a build and its log so far."""

@@ -30,13 +30,13 @@ from agentenv.host.probes import ARCHITECTURES, native_program
 from agentenv.runtime.vmm.drivers import why_not_kvm
 from agentenv.runtime.vmm.firecracker_machine import RELEASE, downloaded_binary
 from agentenv.runtime.vmm.interface import BootFiles
+from agentenv.storage.snapshots.manifest import USER
 from agentenv.templates import tools
 
 # What it takes to reach the disks and the host, and to give freed memory back.
 _BOOT_MODULES = ("virtio_mmio", "virtio_blk", "virtio_net", "virtio_balloon")
 _MODULES_DISK_MIB = 256
 
-USER = "user"
 # Raise it when a change to the base disk should reach homes that already have it.
 _BASE_REVISION = 1
 

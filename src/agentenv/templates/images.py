@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterable, AsyncIterator
+from typing import NamedTuple
 
 from agentenv.errors import ImageError, ImageNotFound, NotFound, prefix_errors
 from agentenv.host.probes import ARCHITECTURES
@@ -25,6 +26,15 @@ from agentenv.templates.tools import Progress
 
 log = logging.getLogger(__name__)
 
+SCRATCH = "scratch"
+_LOOKUP_SECONDS = 60
+
+
+class _FoundImage(NamedTuple):
+    reference: Reference
+    source: spec.Source
+    image: spec.Image
+
 
 class Images:
     """The service that pulls, imports and exports images."""
@@ -41,14 +51,17 @@ class Images:
             runtime.store, staging, machine.disk_size_mib, on_demand=on_demand
         )
         self._pulls = KeyedExecutor()
+        # What `triggers` has just read, for the build that follows. Registries count each read.
+        self._looked_up: dict[str, _FoundImage] = {}
 
     async def close(self) -> None:
         """Cancel the pulls under way."""
         await self._pulls.abandon()
 
-    async def _disk(self, source: spec.Source, progress: Progress) -> SnapshotRef:
+    async def _disk(
+        self, image: spec.Image, source: spec.Source | None, progress: Progress
+    ) -> SnapshotRef:
         """Convert an image to a disk that has the image's user, directory and variables."""
-        image = await source.image(self._architecture)
         defaults = image.config.defaults()
         with await self._converter.convert(image, source, progress) as layers:
             key = build_cache.key_of("image", layers.id, defaults.model_dump())
@@ -56,20 +69,33 @@ class Images:
                 self._store, key, layers.id, lambda manifest: manifest.changed(defaults=defaults)
             )
 
-    async def _search(
-        self, name: str, login: Login | None, progress: Progress
-    ) -> tuple[Reference, SnapshotRef]:
-        """Pull from the first of the search registries that has the image."""
+    async def _look_up(self, name: str, login: Login | None) -> _FoundImage:
+        """Read an image's description from the first of the search registries that has it."""
 
-        async def pull(reference: Reference) -> tuple[Reference, SnapshotRef]:
+        async def read(reference: Reference) -> _FoundImage:
             with prefix_errors(f"image {reference}"):
-                return reference, await self._disk(self.registries.open(reference, login), progress)
+                source = self.registries.open(reference, login)
+                return _FoundImage(reference, source, await source.image(self._architecture))
 
         *others, last = self.registries.candidates(name)
         for reference in others:
             with contextlib.suppress(ImageNotFound):
-                return await pull(reference)
-        return await pull(last)
+                return await read(reference)
+        return await read(last)
+
+    async def _pull(self, found: _FoundImage, progress: Progress) -> SnapshotRef:
+        with prefix_errors(f"image {found.reference}"):
+            return await self._disk(found.image, found.source, progress)
+
+    async def triggers(self, name: str) -> tuple[str, ...]:
+        """Return an image's ONBUILD instructions, without pulling its layers."""
+        known = await self.known(name)
+        if known and known.recipe == names.UPLOAD:
+            return (await self._store.manifest(known.snapshot_id)).defaults.triggers
+        found = self._looked_up[owners.scoped(name)] = await self._look_up(name, None)
+        loop = asyncio.get_running_loop()
+        loop.call_later(_LOOKUP_SECONDS, self._looked_up.pop, owners.scoped(name), None)
+        return found.image.config.defaults().triggers
 
     async def known(self, name: str, *, refresh: bool = True) -> names.NamedSnapshot | None:
         """Find an image's template on this node, or with `refresh`, on any node."""
@@ -85,6 +111,8 @@ class Images:
 
         Its user is empty if the image names none.
         """
+        if name == SCRATCH:
+            return await self._disk(spec.EMPTY_IMAGE, None, progress)
         known = await self.known(name)
         if known and known.recipe == names.UPLOAD:
             with self._store.refs.take(known.snapshot_id):
@@ -96,7 +124,8 @@ class Images:
                     known.snapshot_id,
                     lambda manifest: manifest.as_before_boot().with_user({"0": ""}),
                 )
-        return (await self._search(name, login, progress))[1]
+        found = None if login else self._looked_up.pop(owners.scoped(name), None)
+        return await self._pull(found or await self._look_up(name, login), progress)
 
     async def _boot_as_template(
         self, disk: SnapshotRef, reference: Reference, recipe: str
@@ -120,8 +149,9 @@ class Images:
         async def pull() -> names.NamedSnapshot:
             if known := await self.known(name):
                 return known
-            reference, disk = await self._search(name, None, log.info)
-            return await self._boot_as_template(disk, reference, names.IMAGE)
+            found = await self._look_up(name, None)
+            disk = await self._pull(found, log.info)
+            return await self._boot_as_template(disk, found.reference, names.IMAGE)
 
         subject = owners.scoped(str(self.registries.candidates(name)[0]))
         return await self.known(name) or await self._pulls.single_flight(subject, pull)
@@ -139,7 +169,7 @@ class Images:
             with prefix_errors(f"image {reference}"):
                 archive = await asyncio.to_thread(Archive, directory / "upload", wanted, limit)
                 (directory / "upload").unlink()
-                disk = await self._disk(archive, log.info)
+                disk = await self._disk(await archive.image(self._architecture), archive, log.info)
         return await self._boot_as_template(disk, reference, names.UPLOAD)
 
     @contextlib.asynccontextmanager

@@ -10,6 +10,7 @@ from pydantic import TypeAdapter
 from sqlalchemy import Connection, Row, delete, exists, func, insert, select, update
 
 from agentenv.errors import Conflict, NotFound, TooManyRequests
+from agentenv.storage.catalog import owners
 from agentenv.storage.catalog.paging import Page, PageRequest, fetch_page
 from agentenv.storage.catalog.schema import builds, now, tags, templates
 from agentenv.storage.snapshots import names, records
@@ -97,6 +98,7 @@ def _build(row: Row[Any]) -> Build:
 def add(db: Connection, name: str, wanted: BuildRequest) -> Build:
     """Add a waiting build, and its template if that is new."""
     names.check_usable(db, name, names.BUILD)
+    owners.require_room(db, owners.current.get(), {owners.Quota.STORAGE: 1})
     is_open = builds.c.status.in_([Status.WAITING, Status.BUILDING])
     if db.execute(select(func.count()).where(is_open)).scalar_one() >= _MOST_OPEN:
         raise TooManyRequests(f"{_MOST_OPEN} builds are waiting or running; try again later")

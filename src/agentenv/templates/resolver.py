@@ -18,7 +18,7 @@ from agentenv.tasks import KeyedExecutor
 from agentenv.templates.images import Images
 
 # A snapshot's ID, or a tag that only this server gives.
-_OURS = re.compile(r"[0-9a-f]{20}(:.*)?|.*:(default|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12})")
+_OURS = re.compile(rf"[0-9a-f]{{20}}(:.*)?|.*:(default|{names.UUID.pattern})")
 
 
 @dataclass(frozen=True)
@@ -144,6 +144,24 @@ class TemplateResolver:
                     return await run(names.resolve, reference)
         with prefix_errors(f"template '{reference[:200]}' not found"):
             return await self._images.template(reference)
+
+    async def built(self, image: str) -> names.NamedSnapshot | None:
+        """Find the caller's own built template that has an image's name. No tag means `latest`."""
+        try:
+            name, tag = names.split(image)
+        except InvalidRequest:
+            return None
+        if "@" in image:
+            return None
+        wanted = (names.DEFAULT_TAG, "latest") if tag is None else (tag,)
+        for each in (*wanted, names.DEFAULT_TAG) if tag == "latest" else wanted:
+            # In an outage of the repository, only this node's templates are found.
+            await self._runtime.repository_sync.names.refresh(f"{name}:{each}")
+            with contextlib.suppress(NotFound):
+                named = await self._store.database.run(names.resolve, f"{name}:{each}")
+                if named.recipe == names.BUILD:
+                    return named
+        return None
 
     async def hold(
         self, reference: str, refs: contextlib.ExitStack, *, is_image: bool = False

@@ -1,28 +1,17 @@
-"""What each step of a build does to a guest and to its defaults."""
+"""The steps of a build: their arguments, their checks, and the expansion of their words."""
 
 import asyncio
 import contextlib
-import itertools
 import json
-import posixpath
 import re
-import stat
-import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from e2b_dockerfile_utils import ShellLex
 
-from agentenv.errors import BuildError, GuestError, InvalidRequest, Unsupported
-from agentenv.runtime.booting import make_workdir
-from agentenv.runtime.guest import commands, files
-from agentenv.runtime.guest.client import EnvdClient
-from agentenv.runtime.guest.files import Member
-from agentenv.runtime.microvm import MicroVm
-from agentenv.runtime.scripts import OutputLog, printable, shell_command
-from agentenv.templates import copying
-from agentenv.templates.dependencies import USER
+from agentenv.errors import BuildError, InvalidRequest, Unsupported
+from agentenv.runtime.scripts import printable
+from agentenv.storage.snapshots.manifest import GuestDefaults
 from agentenv.templates.oci.workers import run_python
 
 # How many arguments each takes. The last three only describe, and change nothing.
@@ -42,13 +31,23 @@ _DOCKER_ARGUMENT_COUNTS = {
     "EXEC": (1, 10_000),
     "COPY_FROM": (5, 10_000),
     "WRITE": (6, 6),
+    "RUN": (1, 1),
+    "MOUNT": (3, 3),
+    "MOUNT_FROM": (4, 4),
+    "MOUNT_SECRET": (6, 6),
+    "MOUNT_TMPFS": (2, 2),
+    **dict.fromkeys(("SHELL", "CMD", "ENTRYPOINT"), (1, 10_000)),
+    "ONBUILD": (0, 1),
 }
-_COPIES = "COPY", "COPY_FROM", "WRITE"
+COPIES = "COPY", "COPY_FROM", "WRITE"
+# These change only what an image says of itself.
+SETTINGS = "SHELL", "CMD", "ENTRYPOINT", "ONBUILD"
 # What execve takes for one string.
 _MAX_WORD_BYTES = 128 * 1024
 _MAX_EXPANSION_BYTES = 16 << 20
 _PATTERN = re.compile(r"\$\{[^}]?\w*[#%/]")
 _EXPANSION_SECONDS = 30
+_EXPANSION_REVISION = 2
 _EXPANDER = """
 import json, resource, sys
 from e2b_dockerfile_utils import ShellLex
@@ -61,8 +60,7 @@ except ValueError as error:
     json.dump([None, str(error)], sys.stdout)
 """
 _VARIABLE = re.compile(r"\$(?:([A-Za-z_]\w*)|\{(\w+)(?:(:?[-+])((?:[^{}]|\{[^{}]*\})*))?\})")
-_FIRST_UID = 1000
-_ROOT_ENTRIES = {"passwd": b"root:x:0:0:root:/root:/bin/sh\n", "group": b"root:x:0:\n"}
+_PATTERN_WORD = re.compile(r"\$\{\w+[#%/][^{}]*\}")
 
 
 @dataclass(frozen=True)
@@ -76,8 +74,9 @@ class Step:
     label: str | None = None
     # Nothing in it is left to expand.
     is_literal: bool = False
-    # What ARG has set, which only an EXEC sees.
+    # What ARG has set, and the mounts that came just before. Only a RUN or an EXEC has them.
     variables: tuple[tuple[str, str], ...] = ()
+    mounts: tuple["Step", ...] = ()
 
     def check(self, earlier_stages: int | None = None) -> None:
         """Refuse a malformed step. `earlier_stages` is None unless it is a Dockerfile's."""
@@ -92,19 +91,29 @@ class Step:
             or any(not key or "=" in key for key in self.arguments[::2])
         ):
             raise InvalidRequest(f"{self.kind} takes names, without '=', and a value after each")
-        if self.kind in _COPIES and not re.fullmatch("[0-7]{0,4}", self.argument(3)):
-            raise InvalidRequest("COPY's mode must be octal, such as 0755")
-        if self.kind == "COPY" and not self.files_key:
-            raise InvalidRequest("COPY needs filesHash")
+        has_mode = self.kind in (*COPIES, "MOUNT_SECRET")
+        if has_mode and not re.fullmatch("[0-7]{0,4}", self.argument(3)):
+            raise InvalidRequest(f"{self.kind}'s mode must be octal, such as 0755")
+        if self.kind in ("COPY", "MOUNT") and not self.files_key:
+            raise InvalidRequest(f"{self.kind} needs filesHash")
         stages = map(str, range(earlier_stages or 0))
-        if self.kind == "COPY_FROM" and self.argument(0) not in stages:
-            raise InvalidRequest("COPY_FROM begins with the number of an earlier stage")
+        if self.kind in ("COPY_FROM", "MOUNT_FROM") and self.argument(0) not in stages:
+            raise InvalidRequest(f"{self.kind} begins with the number of an earlier stage")
 
     @property
     def facts(self) -> tuple[object, ...]:
         """All that the step's result depends on besides the disk, for its cache key."""
         facts = self.kind, self.arguments, self.files_key
-        return (*facts, self.variables) if self.is_literal else facts
+        if self.is_literal:
+            return *facts, self.variables, *(mount.facts for mount in self.mounts)
+        # A step that expands a variable depends on how that is done.
+        is_expanded = self.kind != "RUN" and "$" in "".join(self.arguments)
+        return (*facts, _EXPANSION_REVISION) if is_expanded else facts
+
+    @property
+    def clears_triggers(self) -> bool:
+        """Whether the step says that the base image's ONBUILD instructions follow it."""
+        return self.kind == "ONBUILD" and not self.arguments
 
     def argument(self, number: int) -> str:
         """Return an argument, or "" if there are fewer."""
@@ -116,17 +125,42 @@ class Step:
         return printable((self.label or " ".join((self.kind, *shown))).strip()[:300])
 
 
-def expand(text: str, variables: Mapping[str, str]) -> str:
-    """Expand variables as a Dockerfile does. No command is ever substituted."""
+def shell_of(defaults: GuestDefaults) -> tuple[str, ...]:
+    """Return the words that come before the script of a RUN, a CMD or an ENTRYPOINT."""
+    return defaults.shell or ("/bin/sh", "-c")
+
+
+def configured(defaults: GuestDefaults, step: Step) -> GuestDefaults:
+    """Return the defaults after one of the `SETTINGS`."""
+    if step.kind == "SHELL":
+        return defaults.model_copy(update={"shell": step.arguments})
+    if step.kind == "ONBUILD":
+        triggers = () if step.clears_triggers else defaults.triggers + step.arguments
+        return defaults.model_copy(update={"triggers": triggers})
+    form, words = step.arguments[0], step.arguments[1:]
+    words = shell_of(defaults) + words if form == "shell" else words
+    return defaults.model_copy(update={"command" if step.kind == "CMD" else "entrypoint": words})
+
+
+async def expand(text: str, variables: Mapping[str, str]) -> str:
+    """Expand the variables in a word of E2B's steps. No command is ever substituted."""
+    scope = Scope("\\", "")
+    matched = {
+        word: await scope.expand(word, variables, is_text=True)
+        for word in _PATTERN_WORD.findall(text)
+    }
 
     def value(found: re.Match[str]) -> str:
+        if found[0] in matched:
+            return matched[found[0]]
         name, operator = found[1] or found[2], found[3] or ""
         is_set = bool(variables.get(name)) if operator.startswith(":") else name in variables
         if operator and is_set == operator.endswith("+"):
-            return expand(found[4], variables)
+            return either.sub(value, found[4])
         return "" if operator.endswith("+") else variables.get(name, "")
 
-    return _VARIABLE.sub(value, text)
+    either = re.compile(f"{_VARIABLE.pattern}|{_PATTERN_WORD.pattern}")
+    return either.sub(value, text)
 
 
 async def _expand_in_subprocess(word: str, options: Mapping[str, object]) -> str:
@@ -151,8 +185,10 @@ class Scope:
     # As Docker names it.
     architecture: str
     _arguments: dict[str, str] = field(default_factory=dict)
+    _mounts: list[Step] = field(default_factory=list)
 
-    async def _expand(self, word: str, known: Mapping[str, str], *, is_text: bool = False) -> str:
+    async def expand(self, word: str, known: Mapping[str, str], *, is_text: bool = False) -> str:
+        """Expand a word by Docker's rules. In a text, quotes are not special."""
         options = {"escape_token": self.escape, "skip_process_quotes": is_text, "env": known}
         largest = word.count("$") * max(map(len, known.values()), default=0)
         try:
@@ -181,151 +217,21 @@ class Scope:
             "WORKDIR": [0],
             "USER": [0],
             "COPY_FROM": [1, 2, *range(4, len(words))],
-            "EXEC": [],
+            "MOUNT_FROM": [1, 3],
+            **{kind: [] for kind in ("RUN", "EXEC", *SETTINGS)},
         }.get(step.kind, range(1, min(3, len(words))))
         for at in expanded:
-            words[at] = await self._expand(words[at], known)
+            words[at] = await self.expand(words[at], known)
         if step.kind == "ARG":
             self._arguments[words[0]] = words[1] if words[1:] else self._predefined(words[0])
             return None
         if step.kind == "WRITE" and words[5]:
-            words[4] = await self._expand(words[4], known, is_text=True)
-        variables = tuple(sorted(self._arguments.items())) if step.kind == "EXEC" else ()
-        return replace(step, arguments=tuple(words), is_literal=True, variables=variables)
-
-
-@dataclass(frozen=True)
-class StepExecutor:
-    """The runner of steps in a build's guest."""
-
-    machine: MicroVm
-    uploads: copying.Uploads
-    seconds: float
-    say: Callable[[str], None]
-    # The files of a stage, by its disk's ID.
-    stage_archive: Callable[[str], Awaitable[Path]]
-
-    def _word(self, step: Step, number: int) -> str:
-        word = step.argument(number)
-        return word if step.is_literal else expand(word, self.machine.defaults.environment)
-
-    async def perform(self, step: Step) -> None:
-        """Apply a step to the guest's disk, or to its defaults."""
-        first = self._word(step, 0)
-        if step.kind == "RUN":
-            await self._run(
-                await shell_command(self.machine, step.argument(0), step.argument(1), self.seconds)
-            )
-        elif step.kind == "EXEC":
-            spec = await shell_command(self.machine, "", seconds=self.seconds)
-            variables = {**dict(step.variables), **spec.environment}
-            await self._run(replace(spec, arguments=step.arguments, environment=variables))
-        elif step.kind in _COPIES:
-            await self._copy(step)
-        elif step.kind in ("ENV", "ARG"):
-            names = range(0, len(step.arguments), 2)
-            new = {step.arguments[at]: self._word(step, at + 1) for at in names}
-            self._set(environment=self.machine.defaults.environment | new)
-        elif step.kind == "WORKDIR":
-            self._set(workdir=posixpath.normpath(await self._absolute(first)))
-            await make_workdir(self.machine)
-        elif step.kind == "USER":
-            if not step.is_literal:
-                await ensure_user(self.machine.envd, first)
-            await files.stat(self.machine.envd, first, "/")  # It refuses an unknown user or group.
-            self._set(user=first)
-
-    async def _copy(self, step: Step) -> None:
-        envd = self.machine.envd
-        owner = self._word(step, 2)
-        if not step.is_literal:
-            owner = owner or self.machine.defaults.user
-        elif owner.isdecimal():
-            owner = f"{owner}:{owner}"
-        mode = int(step.argument(3), 8) if step.argument(3) else None
-        how = copying.CopyOptions(await self._absolute(self._word(step, 1)), owner or None, mode)
-        if step.kind == "WRITE":
-            await self._write(step.argument(0), step.argument(4), how)
-        elif step.kind == "COPY_FROM":
-            stage = await self.stage_archive(step.files_key or "")
-            await copying.copy(envd, stage, self.uploads.limit, how, step.arguments[4:])
-        elif archive := self.uploads.find(step.files_key or ""):
-            await copying.copy(envd, archive, self.uploads.limit, how)
-        else:
-            raise BuildError("its files have not been uploaded")
-
-    async def _write(self, name: str, text: str, how: copying.CopyOptions) -> None:
-        envd = self.machine.envd
-        path = how.destination
-        path = posixpath.join(path, name) if await copying.is_directory(envd, path) else path
-        mode = stat.S_IFREG | (0o644 if how.mode is None else how.mode)
-        member = files.Member(path, mode, int(time.time()))
-        await files.put(envd, how.owner or "0:0", member, text.encode())
-
-    def _set(self, **changes: object) -> None:
-        self.machine.defaults = self.machine.defaults.model_copy(update=changes)
-
-    async def _absolute(self, path: str) -> str:
-        defaults = self.machine.defaults
-        path = path if path.startswith("~") else posixpath.join(defaults.workdir, path)
-        if path.partition("/")[0] == "~":
-            return await files.home_of(self.machine.envd, defaults.user) + path[1:]
-        return posixpath.join("/", path)
-
-    async def _run(self, spec: commands.CommandSpec) -> None:
-        # An image may name a directory that it lacks, and envd would then run this in "/".
-        if self.machine.defaults.workdir != "~":
-            await make_workdir(self.machine)
-        output_log = OutputLog(self.say)
-        async with commands.start(self.machine.envd, spec) as stream:
-            status = await output_log.follow(stream)
-            if status.wait_status:
-                raise BuildError(output_log.explain(f"it failed with {status}"))
-
-
-async def _append_to_etc(envd: EnvdClient, name: str, content: bytes | None, line: str) -> None:
-    """Add a line to a file in /etc, whose present `content` is None if it is missing."""
-    path, owner, mode = f"/etc/{name}", "root", 0o100644
-    if content is not None:
-        entry = await files.stat(envd, "root", path)
-        owner, mode = f"{entry.owner}:{entry.group}", entry.target_mode
-    lines = (content or _ROOT_ENTRIES.get(name, b"")).splitlines()
-    await files.put(envd, owner, Member(path, mode, 0), b"\n".join([*lines, line.encode(), b""]))
-
-
-async def ensure_user(envd: EnvdClient, user: str) -> None:
-    """Add an account with a home, unless it exists. The image needs no program for that.
-
-    E2B's own user also gets sudo without a password, for wherever sudo is or will be.
-    """
-    name = user.partition(":")[0]
-    if name.isdecimal() or name == "root":
-        return
-    if not re.fullmatch(r"[A-Za-z_][\w.-]{0,31}", name, re.ASCII):
-        raise BuildError(f"{user[:100]!r} is not a user's name")
-    found = {
-        each: await files.read_small(envd, f"/etc/{each}") for each in (*_ROOT_ENTRIES, "shadow")
-    }
-    users, groups = (
-        dict(re.findall(rb"^([^:\n]+):[^:\n]*:(\d+)", found[each] or b"", re.MULTILINE))
-        for each in _ROOT_ENTRIES
-    )
-    if name.encode() not in users:
-        taken = set(map(int, (*users.values(), *groups.values())))
-        uid = next(each for each in itertools.count(_FIRST_UID) if each not in taken)
-        gid = int(groups.get(name.encode(), uid))
-        shell = "/bin/sh"
-        with contextlib.suppress(GuestError):
-            shell = (await files.stat(envd, "root", "/bin/bash")).path
-        await _append_to_etc(
-            envd, "passwd", found["passwd"], f"{name}:x:{uid}:{gid}::/home/{name}:{shell}"
-        )
-        if name.encode() not in groups:
-            await _append_to_etc(envd, "group", found["group"], f"{name}:x:{gid}:")
-        if found["shadow"] is not None:
-            await _append_to_etc(envd, "shadow", found["shadow"], f"{name}:!:::::::")
-        await files.put(envd, "root", Member("/home", 0o40755, 0))
-        await files.put(envd, name, Member(f"/home/{name}", 0o40755, 0))
-    if name == USER:
-        rule = f"{name} ALL=(ALL:ALL) NOPASSWD: ALL\n".encode()
-        await files.put(envd, "root", Member(f"/etc/sudoers.d/{name}", 0o100440, 0), rule)
+            words[4] = await self.expand(words[4], known, is_text=True)
+        step = replace(step, arguments=tuple(words), is_literal=True)
+        if step.kind.startswith("MOUNT"):
+            self._mounts.append(step)
+            return None
+        if step.kind not in ("RUN", "EXEC"):
+            return step
+        mounts, self._mounts = tuple(self._mounts), []
+        return replace(step, variables=tuple(sorted(self._arguments.items())), mounts=mounts)

@@ -119,8 +119,9 @@ def test_a_node_collects_by_itself_what_has_expired(own_fake):
     node.request("PUT", f"{path}/expiry", json={"expiresInSeconds": 1}).raise_for_status()
     doomed.kill()
     eventually(lambda: set(layers.iterdir()) == before)
-    assert (
-        node.snapshot_ids() == node.listed("/repository/templates", "reference") == ["kept:default"]
+    (handle,) = node.snapshot_ids()
+    assert sorted(node.listed("/repository/templates", "reference")) == sorted(
+        [handle, "kept:default"]
     )
 
 

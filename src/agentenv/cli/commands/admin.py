@@ -22,6 +22,7 @@ _QUOTAS = (
     ("memoryMB", "--memory-mb", "MEM (MiB)"),
     ("snapshots", "--snapshots", "SNAPSHOTS"),
     ("templates", "--templates", "TEMPLATES"),
+    ("storageMB", "--storage-mb", "STORAGE (MiB)"),
 )
 _NO_LIMIT = "none"
 

@@ -90,6 +90,12 @@ def doctor(config: Path | None) -> int:
 @click.argument("kind", type=click.Choice(["soak"]), required=False)
 @_config
 @click.option("--operations", type=POSITIVE, default=10_000, help="How many a soak has.")
+@click.option(
+    "--rollouts",
+    type=click.IntRange(0),
+    default=2000,
+    help="How many rollouts of a hostile policy a soak has.",
+)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, not a table.")
 @click.option("--rounds", type=POSITIVE, default=20, help="Samples of each quick operation.")
 @click.option("--heavy-rounds", type=POSITIVE, default=3, help="Samples of each slow one.")
@@ -107,13 +113,14 @@ def bench(
     kind: str | None,
     config: Path | None,
     operations: int,
+    rollouts: int,
     as_json: bool,
     plot: Path | None,
     **plan: Any,
 ) -> int:
     """Measure a server of its own beside the stock VMM, or `soak` it and look for leaks."""
     source = click.get_current_context().get_parameter_source
-    for name in (*plan, "plot") if kind else ("operations",):
+    for name in (*plan, "plot") if kind else ("operations", "rollouts"):
         if source(name) is not ParameterSource.DEFAULT:
             flag = name.replace("_", "-")
             raise InvalidRequest(f"--{flag} is {'not' if kind else 'only'} for `aenv bench soak`")
@@ -125,7 +132,7 @@ def bench(
     from agentenv.cli.serving import run_benchmark
 
     if kind:
-        soaked = run_benchmark(config, soak.soak, operations)
+        soaked = run_benchmark(config, soak.soak, soak.Plan(operations, rollouts))
         report.show(soaked, as_json=as_json)
         return 1 if soaked.failures or soaked.leaks else 0
     parts = tuple(map(Part, plan.pop("only") or Part))

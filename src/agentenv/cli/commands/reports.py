@@ -1,4 +1,4 @@
-"""Commands that show what a sandbox is doing, or did."""
+"""Commands that show what a sandbox is doing or did, and what takes the disk."""
 
 import collections
 import json
@@ -215,3 +215,42 @@ def _redraw_every(interval: float, draw: Callable[[], str]) -> None:
         while True:
             screen.update(Text(draw(), no_wrap=True, overflow="ellipsis"), refresh=True)
             time.sleep(interval)
+
+
+_STORED: tables.Columns = {
+    "KIND": "kind",
+    "NAME": "name",
+    "KEY": "key",
+    "SIZE (MiB)": lambda item: tables.mebibytes(item["bytes"]),
+    "EXCLUSIVE (MiB)": lambda item: tables.mebibytes(item["exclusiveBytes"]),
+}
+_KEYS: tables.Columns = {
+    "KEY": lambda item: item["key"] or "(the operator's)",
+    "STORED (MiB)": lambda item: tables.mebibytes(item["bytes"]),
+}
+_DISK = {
+    "totalBytes": "Disk",
+    "freeBytes": "Free",
+    "reserveBytes": "Of that, kept from guests",
+    "buildCacheBytes": "Reclaimable from the build cache",
+    "repositoryGarbageBytes": "Reclaimable by `aenv gc`",
+}
+
+
+@click.command()
+@options.output
+def df(output: str | None) -> None:
+    """Show what takes each node's disk, and what can be reclaimed.
+
+    Things share layers, so their sizes overlap. Deleting one frees its exclusive part.
+    """
+    nodes = open_client().get("/storage")
+    if tables.wants_json(output):
+        tables.print_json(nodes)
+        return
+    for node in nodes:
+        print(f"Node {escaped(node['host'])}\n")
+        print(tables.table(node["items"], _STORED), end="\n\n")
+        print(tables.table(node["keys"], _KEYS), end="\n\n")
+        for field, size in node.get("disk", {}).items():
+            print(f"{_DISK[field]}: {'unknown' if size is None else f'{size / 2**20:.0f} MiB'}")

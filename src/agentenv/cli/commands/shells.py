@@ -1,6 +1,7 @@
 """Commands and terminals in a sandbox."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -61,10 +62,32 @@ def _wants_input(stdin: bool | None, *, tty: bool) -> bool:
     return not console.has_terminal() if stdin is None else stdin
 
 
+def _run_fairly(sandbox: str, command: tuple[str, ...], seconds: int, **fields: object) -> int:
+    client = open_client()
+    result = client.run(lookup.sandbox_id(client, sandbox), command, seconds, **fields)
+    for stream, text in ((sys.stdout, result["stdout"]), (sys.stderr, result["stderr"])):
+        stream.buffer.write(text.encode())
+        stream.flush()
+    if result["timedOut"]:
+        say(f"aenv: the timeout of {seconds} s has passed")
+    if result["error"]:
+        say(f"aenv: {escaped(result['error'])}")
+    elif result["truncated"]:
+        say("aenv: the middle of the output is left out")
+    return int(result["exitCode"])
+
+
 @click.command("exec", cls=options.PassthroughCommand)
 @options.sandbox("running")
 @_command_options
 @options.variables("--env", "-e", help="A variable for it.")
+@click.option(
+    "--fair-timeout",
+    type=options.POSITIVE,
+    metavar="SECS",
+    help="Like --timeout, but time that the host withholds does not count. It gets no stdin,"
+    " and its output comes at its end.",
+)
 def execute(
     sandbox: str,
     command: tuple[str, ...],
@@ -74,12 +97,18 @@ def execute(
     tty: bool,
     stdin: bool | None,
     env: dict[str, str],
+    fair_timeout: int | None,
 ) -> int:
     """Run a command in a sandbox, and exit with its status.
 
     The status is 124 if it timed out, and 125 if it could not be run or followed to its end.
     """
+    if fair_timeout:
+        for name, value in {"timeout": timeout, "tty": tty, "stdin": stdin}.items():
+            options.exclusive(fair_timeout=fair_timeout, **{name: value})
     with _own_exit_statuses():
+        if fair_timeout:
+            return _run_fairly(sandbox, command, fair_timeout, user=user, cwd=cwd, envVars=env)
         spec = CommandSpec(command, cwd, env, timeout, _wants_input(stdin, tty=tty))
         guest = lookup.guest(sandbox, user)
         return console.run_on_terminal(guest, spec) if tty else console.run_piped(guest, spec)

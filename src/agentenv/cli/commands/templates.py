@@ -173,6 +173,12 @@ def delete(names: tuple[str, ...]) -> None:
     help="What COPY and ADD read. Default: the Dockerfile's directory.",
 )
 @options.variables("--build-arg", help="A value for an ARG.")
+@click.option(
+    "--secret",
+    multiple=True,
+    metavar="id=ID,src=FILE|env=VARIABLE",
+    help="A value for RUN --mount=type=secret.",
+)
 @click.option("--target", metavar="STAGE", help="The stage to build. Default: the last.")
 @click.option("--image", "--user-image", "image", help="Build on this, in place of FROM's.")
 @click.option("--no-cache", is_flag=True, help="Run every step again.")
@@ -185,6 +191,7 @@ def build(
     name: str,
     context: Path | None,
     build_arg: dict[str, str],
+    secret: tuple[str, ...],
     target: str | None,
     image: str | None,
     no_cache: bool,
@@ -198,19 +205,20 @@ def build(
 ) -> None:
     """Build a template from a Dockerfile, or from a directory that has one.
 
-    ENTRYPOINT and CMD are its start command, unless --start-cmd gives another or ''.
+    ENTRYPOINT and CMD are its start command, unless --start-cmd gives another or ''. If they end
+    before the template is ready, as a test suite does, the template is booted without them.
     """
     from agentenv.cli.transfer import build_context
 
     options.exclusive(ready_cmd=ready_cmd, probe=probe)
     dockerfile = dockerfile / "Dockerfile" if dockerfile.is_dir() else dockerfile
     client = open_client()
-    plan = build_context.read(dockerfile, build_arg, target, image)
+    secrets = dict(map(build_context.read_secret, secret))
+    plan = build_context.read(client, dockerfile, build_arg, target, image)
     with build_context.packed(plan, dockerfile, context or dockerfile.parent) as archives:
         created = Build.request(client, name, cpu, memory)
-        recipe = build_context.upload(client, created.template_id, plan, archives)
-    start_cmd = plan.start_command if start_cmd is None else start_cmd
-    created.start({**recipe, "force": no_cache}, start_cmd or None, ready_cmd, probe)
+        recipe = build_context.upload(client, created.template_id, plan, archives, secrets)
+    created.start({**recipe, "force": no_cache}, start_cmd, ready_cmd, probe)
     report_build(created, wait=wait or timeout is not None, seconds=timeout)
 
 

@@ -1,7 +1,9 @@
 """Reads a Dockerfile and its context, and gives the server what it lacks of them."""
 
+import base64
 import contextlib
 import functools
+import os
 import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -10,8 +12,8 @@ from urllib.parse import urlsplit
 
 from agentenv.cli.terminal import bar, counted, unwind_on_signals, warn
 from agentenv.cli.transfer.uploads import chunks_of
-from agentenv.client import Client, route
-from agentenv.errors import prefix_errors
+from agentenv.client import ApiError, Client, route
+from agentenv.errors import InvalidRequest, prefix_errors
 from agentenv.templates.dockerfile import context, plans
 from agentenv.templates.dockerfile.stages import Files, Stage
 
@@ -24,12 +26,24 @@ class Archive(NamedTuple):
 
 
 def read(
-    dockerfile: Path, arguments: Mapping[str, str], target: str | None, image: str | None
+    client: Client,
+    dockerfile: Path,
+    arguments: Mapping[str, str],
+    target: str | None,
+    image: str | None,
 ) -> plans.Plan:
     """Plan a Dockerfile's build, and print its warnings."""
+
+    @functools.cache
+    def triggers_of(name: str) -> list[str]:
+        # If the image cannot be read, the build says so. It never drops such instructions.
+        with contextlib.suppress(ApiError):
+            return list(client.get(route("/image-triggers", name=name)))
+        return []
+
     text = context.read_text(dockerfile)
     with prefix_errors(str(dockerfile)):
-        plan = plans.plan(text, arguments, target, image)
+        plan = plans.plan(text, arguments, target, image, triggers_of)
     for warning in plan.warnings:
         warn(f"{dockerfile}: {warning}")
     return plan
@@ -65,8 +79,28 @@ def _send(client: Client, template_id: str, archive: Archive) -> None:
         response.json()
 
 
+def read_secret(option: str) -> tuple[str, bytes]:
+    """Return the ID and the value that a --secret names, as `docker build` reads that flag."""
+    fields = dict(part.partition("=")[::2] for part in option.split(","))
+    secret_id, kind = fields.get("id"), fields.get("type")
+    if not secret_id or fields.keys() - {"id", "type", "src", "source", "env"}:
+        raise InvalidRequest("--secret takes id=ID, and then src=FILE or env=VARIABLE")
+    source = fields.get("src") or fields.get("source")
+    is_variable = kind == "env" or "env" in fields or (not kind and not source)
+    name = fields.get("env") or source or secret_id
+    if is_variable and name in os.environ:
+        return secret_id, os.fsencode(os.environ[name])
+    if kind == "env" or "env" in fields:
+        raise InvalidRequest(f"--secret {secret_id}: the variable {name} is not set")
+    return secret_id, Path(name).expanduser().read_bytes()
+
+
 def upload(
-    client: Client, template_id: str, plan: plans.Plan, archives: Mapping[Files, Archive]
+    client: Client,
+    template_id: str,
+    plan: plans.Plan,
+    archives: Mapping[Files, Archive],
+    secrets: Mapping[str, bytes],
 ) -> dict[str, object]:
     """Send the archives that the server lacks, and return the request that starts the build."""
     for archive in archives.values():
@@ -83,4 +117,5 @@ def upload(
         return {"fromImage": stage.image, "steps": steps}
 
     *earlier, last = map(described, plan.stages)
-    return {**last, "dockerfile": {"escape": plan.escape, "stages": earlier}}
+    encoded = {name: base64.b64encode(value).decode() for name, value in secrets.items()}
+    return {**last, "dockerfile": {"escape": plan.escape, "stages": earlier, "secrets": encoded}}

@@ -51,8 +51,13 @@ class MemoryReclaimer:
         """Stop reclaiming memory."""
         await self._tasks.cancel()
 
-    async def hibernate(self, instance: Instance, why: str, *, even_if_busy: bool = False) -> None:
-        """Take a sandbox's VMM away until its next request. If this raises, the guest runs on."""
+    async def hibernate(
+        self, instance: Instance, why: str, *, is_forced: bool = False, even_if_busy: bool = False
+    ) -> None:
+        """Take a sandbox's VMM away until its next request. If this raises, the guest runs on.
+
+        If it `is_forced`, the time does not count toward the sandbox's timeout once it wakes.
+        """
         idle_since = instance.idle_since
 
         async def unless_used_meanwhile() -> None:
@@ -60,6 +65,7 @@ class MemoryReclaimer:
             if instance.state is RUNNING and (even_if_busy or not was_used):
                 with metrics.timing("hibernate"):
                     await checkpoint(self._runtime, instance, Then.HIBERNATE, f"hibernated: {why}")
+                instance.machine.envd.stalls.freeze("memory", is_owed=is_forced)
 
         await self._instances.operations.run(instance.id, unless_used_meanwhile)
 
@@ -117,13 +123,16 @@ class MemoryReclaimer:
             must_stop = is_critical and size > earlier_sizes.get(instance.id, size) + _GROWTH_BYTES
             may_stop = is_urgent or instance.idle_seconds >= _MIN_IDLE_SECONDS
             if must_stop or (needed > 0 and may_stop):
-                self._begin_hibernation(instance, "the host was short of memory", is_urgent)
+                why = "the host was short of memory"
+                self._begin_hibernation(instance, why, is_forced=True, even_if_busy=is_urgent)
                 needed -= size
 
-    def _begin_hibernation(self, instance: Instance, why: str, even_if_busy: bool = False) -> None:
+    def _begin_hibernation(
+        self, instance: Instance, why: str, *, is_forced: bool = False, even_if_busy: bool = False
+    ) -> None:
         async def hibernate() -> None:
             try:
-                await self.hibernate(instance, why, even_if_busy=even_if_busy)
+                await self.hibernate(instance, why, is_forced=is_forced, even_if_busy=even_if_busy)
             except AenvError as error:
                 log.warning("sandbox %s was not hibernated: %s", instance.id, error)
                 self._spared.add(instance.id)

@@ -8,14 +8,15 @@ import os
 import socket
 import struct
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Literal
 
 from agentenv import wire
 from agentenv.background import Tasks
-from agentenv.errors import AenvError, GuestError, GuestUnreachable, TooLarge
+from agentenv.errors import AenvError, GuestBroken, GuestError, GuestUnreachable, TooLarge
 from agentenv.runtime.guest.protocol import MAX_FRAME_BYTES, PORT, Request
+from agentenv.runtime.guest.stall_clock import StallClock, Stopwatch
 from agentenv.runtime.network.slot import CONTROL, NetworkSlot
 from agentenv.tasks import cancel
 from agentenv.wire import ENVD_PROTOCOL
@@ -25,6 +26,10 @@ log = logging.getLogger(__name__)
 # How long envd may be silent in the middle of an operation that has an end.
 SILENCE_TIMEOUT_SECONDS = 600
 
+# A guest that has not answered in this much of its own time is to blame for its silence.
+_ANSWER_SECONDS = 5
+_MAX_WORDS = 16
+_MAX_WORD_LENGTH = 2000
 _READ_AHEAD = 512 * 1024
 _FRAMES_BETWEEN_YIELDS = 16
 _SEED_SIZE = 64
@@ -36,33 +41,6 @@ _MAX_COMMAND_EVENTS = 200
 
 
 @dataclass(frozen=True)
-class Stall:
-    """The seconds for which the host held a guest up, by what the guest lacked."""
-
-    cpu: float = 0
-    storage: float = 0
-    memory: float = 0
-
-    def __add__(self, other: Self) -> Self:
-        return type(self)(**{name: own + vars(other)[name] for name, own in vars(self).items()})
-
-    def __sub__(self, other: Self) -> Self:
-        return type(self)(**{name: own - vars(other)[name] for name, own in vars(self).items()})
-
-    @property
-    def seconds(self) -> float:
-        """The total of all causes."""
-        return self.cpu + self.storage + self.memory
-
-    def __str__(self) -> str:
-        named = {"CPU": self.cpu, "storage": self.storage, "memory": self.memory}
-        parts = (
-            f"{seconds:.1f} s for {name}" for name, seconds in named.items() if seconds >= 0.05
-        )
-        return f"{self.seconds:.1f} s (it waited {', '.join(parts) or 'briefly'})"
-
-
-@dataclass(frozen=True)
 class CommandStarted:
     """The start of a client's command."""
 
@@ -70,6 +48,12 @@ class CommandStarted:
     time: int
     arguments: list[str]
     user: str
+
+    @classmethod
+    def of(cls, pid: int, arguments: Sequence[str], user: str) -> "CommandStarted":
+        """Describe a command that starts now, with a bounded part of its command line."""
+        words = [word[:_MAX_WORD_LENGTH] for word in arguments[:_MAX_WORDS]]
+        return cls(pid, time.time_ns() // 1000, words, user[:100])
 
 
 @dataclass(frozen=True)
@@ -83,6 +67,8 @@ class CommandFinished:
     stalled_seconds: float
     # Whether it timed out after so long a stall that it might otherwise have finished.
     was_starved: bool = False
+    # Whether it timed out after the platform had kept it frozen for most of its time.
+    was_frozen: bool = False
 
 
 class Channel:
@@ -114,7 +100,7 @@ class Channel:
         if self._frames % _FRAMES_BETWEEN_YIELDS == 0:
             # Those that have arrived are read without a pause, and a guest can make them tiny.
             await asyncio.sleep(0)
-        with self._envd.translating():
+        with self._envd.translating(is_due=seconds is not None):
             async with asyncio.timeout(seconds):
                 kind, payload = await wire.read_frame(self.reader, MAX_FRAME_BYTES)
             await self._envd.unpaused.wait()
@@ -127,7 +113,7 @@ class Channel:
         """Return the fields of the frame that ends an operation."""
         kind, payload = await self.receive()
         if kind != wire.OK:
-            raise GuestUnreachable(f"envd answered with a frame of kind {kind}")
+            raise GuestBroken(f"envd answered with a frame of kind {kind}")
         return wire.Fields(payload)
 
 
@@ -138,8 +124,9 @@ class EnvdClient:
         self.slot = slot
         # How long envd may take to accept a connection, or to answer a handshake.
         self.seconds = seconds
-        # How long the host has held the guest up in all, while requests were open.
-        self.stall = Stall()
+        self.stalls = StallClock()
+        # One for each step that the guest is due to take and has not, oldest first.
+        self._waits: dict[Stopwatch, None] = {}
         # It is clear while the VM is stopped. Connections then wait.
         self.unpaused = asyncio.Event()
         self.unpaused.set()
@@ -161,21 +148,35 @@ class EnvdClient:
         self._received = dict(received)
 
     @contextlib.contextmanager
-    def translating(self) -> Iterator[None]:
-        """Turn a connection's errors into GuestUnreachable.
+    def translating(self, *, is_due: bool = True) -> Iterator[None]:
+        """Turn a connection's errors into GuestUnreachable, or GuestBroken if they are the guest's.
 
-        Once the client is aborted, nothing passes: not even data that had already arrived.
+        A healthy guest soon gives what `is_due`. Once the client is aborted, nothing passes: not
+        even data that had already arrived.
         """
+        wait = Stopwatch(self.stalls)
+        if is_due:
+            self._waits[wait] = None
         try:
             self._raise_if_aborted()
             yield
         except TimeoutError as error:
             self._raise_if_aborted()
-            raise GuestUnreachable("the guest did not answer in time") from error
+            kind = GuestBroken if wait.granted_seconds >= _ANSWER_SECONDS else GuestUnreachable
+            raise kind("the guest did not answer in time") from error
         except (OSError, EOFError, wire.Malformed) as error:
             self._raise_if_aborted()
-            raise GuestUnreachable(f"the connection to the guest broke: {error}") from error
+            is_hosts = isinstance(error, OSError) and not isinstance(error, ConnectionError)
+            kind = GuestUnreachable if is_hosts else GuestBroken
+            raise kind(f"the connection to the guest broke: {error}") from error
+        finally:
+            self._waits.pop(wait, None)
         self._raise_if_aborted()
+
+    @property
+    def is_hung(self) -> bool:
+        """Whether the guest owes an answer that the host has given it ample time for."""
+        return any(wait.granted_seconds >= _ANSWER_SECONDS for wait in self._waits)
 
     def _raise_if_aborted(self) -> None:
         if self._abort_error:
@@ -214,7 +215,7 @@ class EnvdClient:
             try:
                 yield channel
             except wire.Malformed as error:
-                raise GuestUnreachable(f"envd's answer is malformed: {error}") from error
+                raise GuestBroken(f"envd's answer is malformed: {error}") from error
 
     async def call(self, request: Request, *fields: wire.Field) -> None:
         """Send a request, and wait for its success."""

@@ -3,12 +3,13 @@
 import contextlib
 import os
 import signal
+import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from agentenv import wire
-from agentenv.errors import GuestUnreachable, TooLarge
-from agentenv.runtime.guest.client import Channel, EnvdClient
+from agentenv.errors import GuestBroken, TooLarge
+from agentenv.runtime.guest.client import Channel, CommandFinished, EnvdClient
 from agentenv.runtime.guest.protocol import Cause, Frame, Request
 
 _INPUT_CHUNK_BYTES = 1 << 20
@@ -64,14 +65,39 @@ class ExitStatus:
         name = signal.strsignal(number) if number in signal.valid_signals() else None
         return f"signal: {(name or str(number)).lower()}"
 
+    @property
+    def shell_code(self) -> int:
+        """The exit code as a shell gives it, which for a signal is 128 and its number."""
+        if os.WIFEXITED(self.wait_status):
+            return os.WEXITSTATUS(self.wait_status)
+        return 128 + os.WTERMSIG(self.wait_status)
+
+    @property
+    def may_lack_output(self) -> bool:
+        """Whether some of the command's output may never reach a client."""
+        return bool(self.causes & (Cause.FILTER_LEFT | Cause.OUTPUT_DROPPED))
+
     def __str__(self) -> str:
         causes = {
             Cause.TIMEOUT: "it reached its timeout",
             Cause.MEMORY: "the sandbox ran out of memory",
             Cause.PROCESSES: f"it reached the limit of {self.task_limit} processes and threads",
+            Cause.FORK_BOMB: f"it was a fork bomb, over the limit of {self.task_limit} processes",
+            Cause.FILTER_LEFT: "its output may be cut: a filter that it went through has not ended",
+            Cause.OUTPUT_DROPPED: "its output is cut: the oldest went while no client was reading",
         }
         named = "; ".join(text for cause, text in causes.items() if cause in self.causes)
         return f"{self.status} ({named})" if named else self.status
+
+
+def finish_of(pid: int, status: ExitStatus | None, stalled_seconds: float) -> CommandFinished:
+    """Describe a command's end for its sandbox's history. No status means a timeout."""
+    moment = time.time_ns() // 1000
+    if not status or Cause.TIMEOUT in status.causes:
+        return CommandFinished(pid, moment, "timed_out", None, stalled_seconds)
+    if os.WIFEXITED(status.wait_status):
+        return CommandFinished(pid, moment, "exited", status.shell_code, stalled_seconds)
+    return CommandFinished(pid, moment, "signalled", None, stalled_seconds)
 
 
 class CommandStream:
@@ -95,9 +121,9 @@ class CommandStream:
         if kind in (Frame.STDOUT, Frame.STDERR, Frame.TERMINAL):
             return Output(Frame(kind), payload)
         if kind != Frame.END:
-            raise GuestUnreachable(f"envd sent a frame of kind {kind} as a command's output")
+            raise GuestBroken(f"envd sent a frame of kind {kind} as a command's output")
         fields = wire.Fields(payload)
-        return ExitStatus(fields.number() & 0xFFFF, Cause(fields.number() & 7), fields.number())
+        return ExitStatus(fields.number() & 0xFFFF, Cause(fields.number() & 63), fields.number())
 
     def acknowledge(self, position: int) -> None:
         """Tell envd that it can drop the frames before `position`."""

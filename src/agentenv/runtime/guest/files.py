@@ -16,7 +16,7 @@ from dataclasses import astuple, dataclass
 from typing import NamedTuple
 
 from agentenv import wire
-from agentenv.errors import GuestError, GuestUnreachable, TooLarge
+from agentenv.errors import GuestBroken, GuestError, TooLarge
 from agentenv.runtime.guest.client import SILENCE_TIMEOUT_SECONDS, Channel, EnvdClient
 from agentenv.runtime.guest.protocol import Frame, Request
 from agentenv.tasks import cancel
@@ -88,7 +88,7 @@ async def _chunks(channel: Channel) -> AsyncGenerator[bytes]:
         if kind == wire.OK:
             return
         if kind != Frame.DATA:
-            raise GuestUnreachable(f"envd sent a frame of kind {kind} as a file's content")
+            raise GuestBroken(f"envd sent a frame of kind {kind} as a file's content")
         yield payload
 
 

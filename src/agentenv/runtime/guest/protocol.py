@@ -36,6 +36,9 @@ class Request(IntEnum):
     MEASURE = 39
     MOUNT_REMOTE = 40
     RECLAIM = 41
+    LIMIT_DISK = 42
+    BIND = 43
+    UNBIND = 44
 
 
 class Frame(IntEnum):
@@ -62,8 +65,11 @@ class Flush(IntEnum):
 
 
 class Cause(IntFlag):
-    """Why a command ended, where its wait status does not say."""
+    """What a command's wait status does not say of its end."""
 
     TIMEOUT = 1
     MEMORY = 2
     PROCESSES = 4
+    FORK_BOMB = 8
+    FILTER_LEFT = 16
+    OUTPUT_DROPPED = 32

@@ -48,6 +48,11 @@ async def reclaim(envd: EnvdClient, kept_bytes: int) -> None:
     await envd.call(Request.RECLAIM, kept_bytes)
 
 
+async def limit_disk(envd: EnvdClient, room: int | None) -> None:
+    """Make a guest's file system full once it has taken `room` more bytes. None lifts the limit."""
+    await envd.call(Request.LIMIT_DISK, -1 if room is None else max(0, room))
+
+
 @dataclass(frozen=True)
 class GuestProcess:
     """A process in a guest."""

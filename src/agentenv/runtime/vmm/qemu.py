@@ -29,7 +29,7 @@ from agentenv.runtime.vmm.interface import (
     read_state,
 )
 from agentenv.runtime.vmm.pagemap import Region, changed_pages, mapped_regions
-from agentenv.runtime.vmm.qemu_machine import MEMORY_RULES, QemuMachine
+from agentenv.runtime.vmm.qemu_machine import MEMORY_RULES, QemuMachine, without_announcements
 from agentenv.storage.layers.extents import ExtentTable
 from agentenv.tasks import cancel, gather_all, undone_on_failure
 
@@ -167,7 +167,7 @@ class QemuVm:
         """Let `overlay` write over the mapped memory, and then load the device state."""
         assert self._state
         with self._state:
-            os.pwrite(self._state.fileno(), state, 0)
+            os.pwrite(self._state.fileno(), without_announcements(state), 0)
         if overlay:
             if not self._regions:
                 raise VmmError("QEMU has not mapped the memory file")

@@ -46,6 +46,21 @@ MEMORY_RULES = (
     Rule("madvise", 0, (2, MASKED_EQUALS, 0xFFFFFFFF, mmap.MADV_HUGEPAGE)),
 )
 
+# In saved state: the end of a network card's name, 25 bytes of versions and of its transport's
+# registers, and then the byte of the features' lower word that has VIRTIO_NET_F_GUEST_ANNOUNCE.
+_CARD_FEATURES = re.compile(rb"(virtio-net\0\0\0.{22})(.)", re.DOTALL)
+_GUEST_ANNOUNCE = 0x20
+
+
+def without_announcements(state: bytes) -> bytes:
+    """Return device state whose loading leaves the network cards' announcement timers alone.
+
+    With no rounds of announcements, a load frees that timer, and QEMU then crashes when the guest
+    resets the card, as every orderly shutdown does. Only the load reads this copy of the feature.
+    The card gets its features from a later one, so the guest sees no change.
+    """
+    return _CARD_FEATURES.sub(lambda card: card[1] + bytes([card[2][0] & ~_GUEST_ANNOUNCE]), state)
+
 
 @dataclass(frozen=True)
 class _Board:

@@ -50,6 +50,8 @@ class Volumes:
     def __init__(self, directory: Path, database: Database, limit: int) -> None:
         directory.mkdir(0o700, exist_ok=True)
         self.limit = limit
+        # While it is set, writes are refused, so that volumes cannot fill the node's disk.
+        self.is_disk_short = False
         self._directory = directory
         self._database = database
 
@@ -174,6 +176,8 @@ class Volumes:
             if os.pwrite(fd, data, offset) < len(data):
                 raise OSError(errno.ENOSPC, "")
 
+        if self.is_disk_short:
+            raise refusal(errno.ENOSPC)
         grown = await self.run(node.volume_id, grow)
         await self._with_file(node, os.O_WRONLY | os.O_CREAT, write)
         return grown

@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from agentenv.errors import AenvError, TooLarge
 from agentenv.server.control import (
     builds,
+    commands,
     inspection,
     keys,
     lists,
@@ -19,6 +20,7 @@ from agentenv.server.control import (
     repository,
     sandboxes,
     snapshots,
+    storage,
     templates,
     tree,
     volumes,
@@ -72,9 +74,15 @@ def control_app(node: Node, credentials: Credentials, api_keys: keys.Keys, domai
     app = new_app(lists.router)
     # The first route that matches counts. `inspection` has /sandboxes/metrics, which `sandboxes`
     # would take for an ID, and `templates` takes all that `builds` leaves under /templates.
-    for module in (inspection, sandboxes, snapshots, tree, builds, templates, volumes):
+    for module in (inspection, sandboxes, commands, snapshots, tree, builds, templates, volumes):
         app.include_router(module.router, dependencies=OWN_SANDBOX_ONLY)
-    for router in (volumes.content_router, nodes.router, keys.router, repository.router):
+    for router in (
+        volumes.content_router,
+        nodes.router,
+        keys.router,
+        repository.router,
+        storage.router,
+    ):
         app.include_router(router)
     app.state.node = node
     app.state.access = ClientAccess(credentials, domain)

@@ -187,6 +187,12 @@ async def build_status(
     return status
 
 
+@router.get("/image-triggers")
+async def image_triggers(node: ThisNode, name: bodies.Name) -> list[str]:
+    """List the ONBUILD instructions of what FROM would find. A client turns them into steps."""
+    return list(await node.builds.triggers_of(name))
+
+
 @router.put("/images/{name:path}", status_code=201)
 async def upload(
     node: ThisNode, request: Request, name: str, ref: str | None = None

@@ -40,7 +40,7 @@ class EndingInfo(TypedDict):
 
 
 class CommandInfo(TypedDict):
-    """A command that a client has started. Only a timeout has a `fault`."""
+    """A command that a client has started. Only a timeout can have a `fault`."""
 
     pid: int
     command: list[str]
@@ -51,6 +51,12 @@ class CommandInfo(TypedDict):
     exitCode: int | None
     stalledSeconds: float
     fault: Fault | None
+
+
+class GuestStatus(TypedDict):
+    """Whether a guest owes an answer that the host has given it ample time for."""
+
+    hung: bool
 
 
 class ProcessInfo(TypedDict):
@@ -158,8 +164,10 @@ def _describe_command(
         info["status"] = finish.status
         info["exitCode"] = finish.exit_code
         info["stalledSeconds"] = round(finish.stalled_seconds, 3)
-        if finish.status == "timed_out":
-            info["fault"] = Fault.PLATFORM if finish.was_starved else Fault.WORKLOAD
+        if finish.was_frozen:
+            info["fault"] = Fault.PLATFORM
+        elif finish.status == "timed_out" and not finish.was_starved:
+            info["fault"] = Fault.WORKLOAD
     return info
 
 
@@ -215,6 +223,14 @@ async def list_commands(node: ThisNode, sandbox_id: str) -> list[CommandInfo]:
         is_alive = start not in known or (is_listed and latest[start.pid] == start)
         described.append(_describe_command(start, finish, is_alive))
     return described
+
+
+@router.get("/sandboxes/{sandbox_id}/guest")
+async def guest_status(node: ThisNode, sandbox_id: str) -> GuestStatus:
+    """Tell whether a sandbox's guest has stopped answering. The guest itself is not asked."""
+    await node.sandboxes.get(sandbox_id)
+    instance = node.sandboxes.find_instance(sandbox_id)
+    return {"hung": bool(instance and instance.machine.envd.is_hung)}
 
 
 @router.get("/sandboxes/{sandbox_id}/processes")

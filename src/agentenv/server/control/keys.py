@@ -38,6 +38,8 @@ class Quotas(StrictBody):
     memory_mb: Annotated[Limit, Field(alias="memoryMB")] = None
     snapshots: Limit = None
     templates: Limit = None
+    # It holds on each node of a cluster.
+    storage_mb: Annotated[Limit, Field(alias="storageMB")] = None
 
 
 class NewKey(StrictBody):
@@ -82,7 +84,7 @@ class Keys:
             "id": row.digest[:12],
             "name": row.name,
             "quotas": {quota: row.quotas.get(quota) for quota in Quota},
-            "usage": {quota: usage[quota] for quota in Quota},
+            "usage": {quota: usage[quota] for quota in Quota if quota in usage},
             "createdAt": rfc3339(row.created_at),
         }
 

@@ -27,7 +27,7 @@ from agentenv.storage.catalog.database import Database
 from agentenv.storage.catalog.paging import Page, PageRequest
 from agentenv.storage.catalog.shared import SharedDatabase
 from agentenv.storage.snapshots import names
-from agentenv.storage.snapshots.names import NamedSnapshot
+from agentenv.storage.snapshots.names import TaggedSnapshot
 from agentenv.templates.records import page_of_templates
 
 router = APIRouter()
@@ -51,7 +51,7 @@ class Lists:
 
     async def snapshots(
         self, sandbox_id: str | None, name: str | None, request: PageRequest
-    ) -> Page[NamedSnapshot]:
+    ) -> Page[TaggedSnapshot]:
         """Read a page of snapshots, perhaps only of one sandbox or one name."""
         return await self._database.run(names.list_user_snapshots, sandbox_id, name, request)
 

@@ -14,6 +14,7 @@ from agentenv.runtime.network.policy import Policy
 from agentenv.runtime.records import Ingress, Mount, SandboxOptions
 from agentenv.server.http.bodies import Environment, StrictBody, Text
 from agentenv.server.http.errors import invalid_input
+from agentenv.storage.snapshots.manifest import Inheritance
 from agentenv.templates.resolver import Attachment, ShapeRequest
 
 MAX_FORKS = 100
@@ -81,16 +82,18 @@ class Network(Egress):
     mask_request_host: Annotated[str | None, Field(pattern=r"^[!-~]{1,255}$")] = None
     https_ports: list[Annotated[int, Field(ge=1, le=65535)]] | None = None
 
-    def ingress(self) -> Ingress:
+    def ingress(self, defaults: Ingress) -> Ingress:
         """Return the rules for reaching the sandbox's ports."""
         if PORT in (self.https_ports or ()):
             raise InvalidRequest(f"network.httpsPorts cannot hold envd's port, {PORT}")
-        return Ingress(
-            is_public=self.allow_public_traffic is not False,
-            reaches_loopback=self.expose_localhost_ports is not False,
-            host_mask=self.mask_request_host,
-            tls_ports=tuple(self.https_ports or ()),
-        )
+        given = {
+            "is_public": self.allow_public_traffic,
+            "reaches_loopback": self.expose_localhost_ports,
+            "host_mask": self.mask_request_host,
+            "tls_ports": None if self.https_ports is None else tuple(self.https_ports),
+        }
+        changes = {name: value for name, value in given.items() if value is not None}
+        return defaults.model_copy(update=changes)
 
 
 class VolumeMount(StrictBody):
@@ -157,7 +160,7 @@ class CreateRequest(StrictBody):
             raise InvalidRequest("two volumeMounts have the same path")
         return SandboxOptions(
             policy=network.policy(self.allow_internet_access),
-            ingress=network.ingress(),
+            ingress=network.ingress(Ingress()),
             is_secure=self.secure,
             wake_seconds=max(_MIN_WAKE_SECONDS, self.timeout) if wakes else 0,
             pause_keeps_memory=self.auto_pause_memory,
@@ -167,12 +170,31 @@ class CreateRequest(StrictBody):
             extension=self.custom_extension_params or {},
         )
 
+    @property
+    def chooses_internet(self) -> bool:
+        """Whether the client has said if the sandbox may reach the internet."""
+        return self.allow_internet_access is not None
+
+    def inheriting(self, options: SandboxOptions, earlier: Inheritance) -> SandboxOptions:
+        """Return the options with a snapshot's network settings, where the request has none."""
+        network = self.network or Network()
+        rules = network.allow_out, network.deny_out, network.dns_servers
+        has_policy = self.chooses_internet or any(each is not None for each in rules)
+        policy = options.policy if has_policy else Policy.model_validate(earlier.policy)
+        ingress = network.ingress(Ingress.model_validate(earlier.ingress))
+        return options.model_copy(update={"policy": policy, "ingress": ingress})
+
 
 class CreateRequestV1(CreateRequest):
     """A request to create a sandbox, with the defaults of SDKs up to 2.45."""
 
     timeout: Seconds = 15
     secure: bool = False
+
+    @property
+    def chooses_internet(self) -> bool:
+        """Whether the client has forbidden the internet. Those SDKs allow it without being told."""
+        return self.allow_internet_access is False
 
 
 class DriveSource(StrictBody):

@@ -192,15 +192,18 @@ async def create(
     mounts = []
     for wanted in body.volume_mounts or ():
         mounts.append(wanted.mount((await node.runtime.volumes.get(name=wanted.name)).id))
-    options = body.options(mounts)
+    options, environment = body.options(mounts), body.env_vars or {}
     is_cold = isinstance(body, bodies.ColdCreateRequest)
     template = node.templates.resolve(body.source, shape, memory=body.memory, is_image=is_cold)
     async with template as (named, manifest):
+        if named.recipe is None and manifest.inheritance:
+            options = body.inheriting(options, manifest.inheritance)
+            environment = manifest.inheritance.environment | environment
         spec = SandboxSpec(
             template_id=named.template_id,
             alias=named.name,
             metadata=body.metadata or {},
-            environment=body.env_vars or {},
+            environment=environment,
             on_timeout="pause" if body.auto_pause else "kill",
             vcpus=manifest.size.vcpus,
             memory_mib=manifest.size.memory_mib,

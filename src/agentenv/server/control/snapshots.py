@@ -62,11 +62,12 @@ async def storage_status(
     }
 
 
-def describe_snapshot(named: names.NamedSnapshot) -> ListedSnapshot:
+def describe_snapshot(snapshot: names.TaggedSnapshot) -> ListedSnapshot:
     """Describe a snapshot for a list."""
+    named = snapshot.handle
     return {
         "snapshotID": named.reference,
-        "names": [named.reference] if named.name else [],
+        "names": snapshot.names,
         "createdAt": rfc3339(named.created_at),
         "updatedAt": rfc3339(named.created_at),
         "expiresAt": optional_rfc3339(named.expires_at),
@@ -87,11 +88,11 @@ async def snapshot(
     # An explicit null means never, whatever the server's default is.
     is_given = "expires_in_seconds" in body.model_fields_set
     seconds = body.expires_in_seconds if is_given else node.settings.snapshot.expiry_secs
-    named = await node.sandboxes.snapshot(
+    taken = await node.sandboxes.snapshot(
         sandbox_id, body.name, memory=body.memory, expires_at=_from_now(seconds)
     )
     return {
-        **describe_snapshot(named),
+        **describe_snapshot(taken),
         "cpuCount": spec.vcpus,
         "memoryMB": spec.memory_mib,
         "diskSizeMB": spec.disk_mib,
@@ -102,18 +103,21 @@ async def snapshot(
 async def snapshot_info(node: ThisNode, reference: str, wait: Wait = None) -> SnapshotInfo:
     """Describe a snapshot. With `wait`, answer once it is durable or published."""
     sync = node.runtime.repository_sync
-    named = await sync.names.resolve(reference)
+    named = await sync.names.resolve_whole(reference)
     if wait == "published" and named.name == names.BASE:
         raise InvalidRequest(f"'{names.BASE}' is never published: each node has its own")
     await sync.wait(wait or "usable", named.snapshot_id, sync.names.backlog, named.template_id)
     is_published = await sync.names.is_published(named)
     storage = await storage_status(node.store, named.snapshot_id, is_published)
-    return {**describe_snapshot(named), **storage}
+    snapshot = names.TaggedSnapshot([named])
+    if named.recipe is None:
+        snapshot = await node.store.database.run(names.with_tags, named)
+    return {**describe_snapshot(snapshot), **storage}
 
 
 @router.put("/snapshots/{reference:path}/expiry", status_code=204)
 async def set_expiry(node: ThisNode, reference: str, body: ExpiryRequest) -> None:
     """Set when a snapshot is deleted."""
-    await node.runtime.repository_sync.names.resolve(reference)
+    await node.runtime.repository_sync.names.resolve_whole(reference)
     await node.store.database.run(names.set_expiry, reference, _from_now(body.expires_in_seconds))
     await node.runtime.repository_sync.publish_tags(reference)

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Base64Bytes, Field, model_validator
 
 from agentenv.config import MAX_DISK_MIB
 from agentenv.errors import prefix_errors
@@ -102,6 +102,8 @@ class Dockerfile(StrictBody):
     escape: Literal["\\", "`"] = "\\"
     # The stages before the last, which is the template's own.
     stages: list[StageRequest] = Field(default_factory=list, max_length=MAX_STAGES)
+    # What RUN --mount=type=secret can ask for, by ID.
+    secrets: dict[Text, Base64Bytes] = Field(default_factory=dict, repr=False)
 
 
 class StartRequest(StrictBody):
@@ -139,6 +141,7 @@ class StartRequest(StrictBody):
             ready_command=self.ready_cmd,
             size=MachineSize(vcpus=build.wanted.vcpus, memory_mib=build.wanted.memory_mib),
             free_disk_mib=build.wanted.free_disk_mib,
+            secrets=tuple(self.dockerfile.secrets.items()) if self.dockerfile else (),
         )
 
 

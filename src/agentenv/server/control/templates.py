@@ -256,7 +256,7 @@ async def delete_template(node: ThisNode, reference: str) -> None:
     """Delete a template or a snapshot, or only the tag that the reference names."""
     _, tag = names.split(reference)
     if tag:
-        await node.runtime.repository_sync.names.resolve(reference)
+        await node.runtime.repository_sync.names.resolve_whole(reference)
     else:
         await node.runtime.repository_sync.names.refresh_template(reference, most=1)
     await node.store.database.run(names.remove, reference)

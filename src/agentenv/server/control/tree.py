@@ -58,11 +58,11 @@ class ChangedPath(TypedDict):
 
 def describe_branch(branch: Branch) -> BranchInfo:
     """Describe a snapshot in the tree."""
-    first = branch.tags[0]
+    first = branch.handle
     return {
         "snapshotID": first.reference,
-        "names": [named.reference for named in branch.tags if named.name],
-        "parentID": branch.parent.tags[0].reference if branch.parent else None,
+        "names": branch.names,
+        "parentID": branch.parent.handle.reference if branch.parent else None,
         "sandboxID": first.sandbox_id,
         "templateID": branch.template_id,
         "createdAt": rfc3339(first.created_at),
@@ -104,7 +104,7 @@ async def prune_tree(node: ThisNode, body: PruneRequest) -> Pruned:
     node.store.schedule_collection()
     for template_id in {named.template_id for named in deleted}:
         await sync.publish_tags(template_id)
-    return {"deleted": [named.reference for named in deleted]}
+    return {"deleted": tree.handles_among(deleted)}
 
 
 @router.get("/snapshot-diff")

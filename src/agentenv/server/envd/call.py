@@ -15,11 +15,13 @@ from starlette.types import ASGIApp
 
 from agentenv.cluster.auth import RECEIPTS
 from agentenv.errors import InvalidRequest, TooLarge, Unauthorized
-from agentenv.runtime.guest.client import EnvdClient, Stall
+from agentenv.runtime.guest.client import EnvdClient
+from agentenv.runtime.guest.stall_clock import Stopwatch
 from agentenv.runtime.records import Sandbox
 from agentenv.server.envd import messages
 from agentenv.server.envd.uploads import decoded, once
 from agentenv.server.http.bodies import M, parse, read_whole
+from agentenv.storage.snapshots.manifest import GuestDefaults
 
 MAX_MESSAGE_BYTES = 32 << 20
 END_OF_STREAM = 2
@@ -52,12 +54,11 @@ class Call:
     sandbox: Sandbox
     envd: EnvdClient
     # The user and the directory for requests that name none.
-    default_user: str
-    workdir: str
+    defaults: GuestDefaults
     # For a new command, all the variables that it inherits. Otherwise only the sandbox's own.
     environment: dict[str, str] = field(repr=False)
-    # For how long the host had stalled the sandbox, in all, when the request came.
-    earlier_stall: Stall
+    # It was started when the request came.
+    stopwatch: Stopwatch
 
     @property
     def is_relayed(self) -> bool:
@@ -79,12 +80,12 @@ class Call:
         """The user to act as, whom the Connect services name as Basic authentication does."""
         scheme, _, value = self.request.headers.get("authorization", "").partition(" ")
         if scheme.lower() != "basic":
-            return self.default_user
+            return self.defaults.user
         try:
             name = base64.b64decode(value, validate=True).decode().partition(":")[0]
         except ValueError:
             raise Unauthorized("the Authorization header is not valid Basic") from None
-        return name or self.default_user
+        return name or self.defaults.user
 
     def _number_header(self, name: str, default: int) -> int:
         value = self.request.headers.get(name)
@@ -127,10 +128,10 @@ class Call:
         """Return the response of a unary call."""
         return Response(self.encode(message), media_type=f"application/{self.codec}")
 
-    async def message(self, model: type[M]) -> M:
+    async def message(self, model: type[M], limit: int = MAX_MESSAGE_BYTES) -> M:
         """Read the message of a unary call."""
         body = decoded(self.request.stream(), self.request.headers.get("content-encoding"))
-        return self._parse(model, await read_whole(body, MAX_MESSAGE_BYTES))
+        return self._parse(model, await read_whole(body, limit))
 
     async def streamed_messages(self, model: type[M]) -> AsyncIterator[M]:
         """Read the messages of a client's stream as they arrive."""

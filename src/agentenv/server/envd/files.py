@@ -25,7 +25,7 @@ _OCTET_STREAM = "application/octet-stream"
 
 
 def _user(call: Call) -> str:
-    return call.request.query_params.get("username") or call.default_user
+    return call.request.query_params.get("username") or call.defaults.user
 
 
 async def _range(call: Call, path: str) -> tuple[range, int] | None:
@@ -62,7 +62,7 @@ async def _uncompressed(pieces: AsyncIterator[bytes], first: bytes) -> AsyncGene
 
 async def download(call: Call) -> ASGIApp:
     """Stream a file, or a range of it, out of the guest."""
-    path = call.request.query_params.get("path") or call.workdir
+    path = call.request.query_params.get("path") or call.defaults.workdir
     headers = {"content-type": _OCTET_STREAM, "accept-ranges": "bytes"}
     offset_and_length = []
     encode = _uncompressed
@@ -134,7 +134,7 @@ async def upload(call: Call) -> ASGIApp:
                 raise InvalidRequest(f"a part is named {part.name[:100]!r}, and not 'file'")
             if given_path and written:
                 raise InvalidRequest("with several files, give each a filename and leave out path")
-            await write(given_path or part.filename, parts.content())
+            await write(given_path or part.path, parts.content())
     else:
         raise InvalidRequest(
             f"Content-Type must be {_OCTET_STREAM}, or multipart/form-data with a boundary"

@@ -75,7 +75,7 @@ def _describe(entry: files.Entry) -> dict[str, Any]:
 
 async def stat_path(call: Call) -> ASGIApp:
     """Describe a path."""
-    path = (await call.message(PathRequest)).path or call.workdir
+    path = (await call.message(PathRequest)).path or call.defaults.workdir
     try:
         return call.reply({"entry": _describe(await files.stat(call.envd, call.user, path))})
     except GuestError as error:
@@ -108,7 +108,7 @@ async def list_directory(call: Call) -> ASGIApp:
     """List a directory."""
     request = await call.message(ListRequest)
     found = files.list_directory(
-        call.envd, call.user, request.path or call.workdir, request.depth or 1
+        call.envd, call.user, request.path or call.defaults.workdir, request.depth or 1
     )
     # Encoded as they come, so that a long listing does not hold up the event loop at its end.
     async with contextlib.aclosing(found):
@@ -125,7 +125,7 @@ class WatchRequest(PathRequest):
 
     def watch(self, call: Call) -> files.Watch:
         """Check the request, and return what envd is to watch."""
-        path = self.path or call.workdir
+        path = self.path or call.defaults.workdir
         for mount in call.sandbox.spec.options.mounts:
             if not self.allow_network_mounts and f"{path}/".startswith(f"{mount.path}/"):
                 raise InvalidRequest(

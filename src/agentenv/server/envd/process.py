@@ -18,6 +18,8 @@ from agentenv.server.http.bodies import Body, Environment, Text
 START = "POST", "/process.Process/Start"
 CONNECT = "POST", "/process.Process/Connect"
 
+# The SDKs send all of one `send_stdin` as one message, in base64.
+_MAX_INPUT_MESSAGE_BYTES = 256 << 20
 _SIGNALS = {"SIGNAL_SIGKILL": signal.SIGKILL, "SIGNAL_SIGTERM": signal.SIGTERM}
 
 
@@ -132,8 +134,8 @@ async def start(call: Call) -> ASGIApp:
         arguments=[config.cmd, *config.args],
         environment=call.environment | config.envs,
         user=call.user,
-        directory=config.cwd or call.workdir,
-        directory_must_exist=bool(config.cwd),
+        directory=config.cwd or call.defaults.workdir,
+        directory_must_exist=bool(config.cwd) or call.defaults.requires_workdir(call.user),
         with_input=request.stdin,
         timeout_ms=call.timeout_ms,
         tag=request.tag or "",
@@ -183,7 +185,7 @@ async def _write_input(call: Call, selector: commands.Selector, given: Input) ->
 
 async def send_input(call: Call) -> ASGIApp:
     """Write to a command's stdin or terminal."""
-    request = await call.message(InputRequest)
+    request = await call.message(InputRequest, _MAX_INPUT_MESSAGE_BYTES)
     await _write_input(call, request.selector, request.input)
     return call.reply({})
 

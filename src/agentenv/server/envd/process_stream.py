@@ -6,12 +6,19 @@ import contextlib
 import os
 import time
 from collections.abc import Awaitable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from starlette.types import Scope
 
-from agentenv.runtime.guest.client import CommandFinished, CommandStarted, Stall
-from agentenv.runtime.guest.commands import CommandSpec, CommandStream, ExitStatus, Output
+from agentenv.runtime.guest.client import CommandStarted
+from agentenv.runtime.guest.commands import (
+    CommandSpec,
+    CommandStream,
+    ExitStatus,
+    Output,
+    finish_of,
+)
 from agentenv.runtime.guest.protocol import Cause, Frame
 from agentenv.server.envd.acks import LINGER_SECONDS, AckTracker, ClientProgress, RelayedClient
 from agentenv.server.envd.call import Call
@@ -23,19 +30,23 @@ from agentenv.server.http.connection import (
     wait_for_disconnect,
 )
 from agentenv.server.http.errors import DeadlineExceeded
-from agentenv.storage.catalog.schema import now
 
 T = TypeVar("T")
 
-# The host is blamed for a timeout if it stalled the sandbox for this share of it.
+# Load may have caused a timeout if the host stalled the sandbox for this share of it, or kept it
+# frozen for this smaller share. Nobody can know, so its fault is left undecided.
 _STARVED_SHARE = 0.1
-# Such a timeout is reported early by this share, while the client still listens.
-_LEAD_SHARE = 0.1
-_MAX_LEAD_SECONDS = 1
+_BRIEFLY_FROZEN_SHARE = 0.02
+# The platform is to blame if it kept the sandbox frozen for this share. Sharing CPUs never counts,
+# because any workload can make its node busy.
+_FROZEN_SHARE = 0.5
+# Such timeouts are reported early by this share, while the client still listens.
+_LEAD_SHARE = 0.02
+_MAX_LEAD_SECONDS = 0.25
+# A client's timer began before its request arrived. One that hangs up this early has timed out.
+_HANG_UP_SHARE = 0.1
+_MAX_HANG_UP_SECONDS = 1
 _STARVATION_POLL_SECONDS = 0.1
-# How much of a command line its sandbox's history keeps.
-_MAX_WORDS = 16
-_MAX_WORD_LENGTH = 2000
 _STREAMS = {Frame.STDOUT: b"stdout", Frame.STDERR: b"stderr", Frame.TERMINAL: b"pty"}
 
 
@@ -44,7 +55,7 @@ def end_event(exit_status: ExitStatus) -> dict[str, Any]:
     exited = os.WIFEXITED(exit_status.wait_status)
     code = os.WEXITSTATUS(exit_status.wait_status) if exited else -1
     event = {"exitCode": code, "exited": exited, "status": exit_status.status}
-    return event | ({"error": str(exit_status)} if code else {})
+    return event | ({"error": str(exit_status)} if code or exit_status.may_lack_output else {})
 
 
 class ProcessStream(ServerStream):
@@ -61,39 +72,43 @@ class ProcessStream(ServerStream):
         self._opening = opening
         self._spec = spec
         self._seconds = call.timeout_ms / 1000 if spec else 0
-        # The SDKs count the timeout too, and once it is up they listen to nothing more.
-        lead = min(_MAX_LEAD_SECONDS, _LEAD_SHARE * self._seconds)
-        self._report_by = arrival_time(call.request.scope) + self._seconds - lead
-
-    @property
-    def _stall(self) -> Stall:
-        return self._call.envd.stall - self._call.earlier_stall
+        self._expires_at = arrival_time(call.request.scope) + self._seconds
 
     @property
     def _is_starved(self) -> bool:
-        return self._stall.seconds >= _STARVED_SHARE * self._seconds > 0
+        stall = self._call.stopwatch.stall
+        is_slowed = stall.seconds >= _STARVED_SHARE * self._seconds
+        was_stopped = stall.frozen_seconds >= _BRIEFLY_FROZEN_SHARE * self._seconds
+        return self._seconds > 0 and (is_slowed or was_stopped)
+
+    @property
+    def _is_frozen(self) -> bool:
+        return self._call.stopwatch.stall.frozen_seconds >= _FROZEN_SHARE * self._seconds > 0
 
     @property
     def _is_out_of_time(self) -> bool:
-        return bool(self._seconds) and time.monotonic() >= self._report_by
+        margin = min(_MAX_HANG_UP_SECONDS, _HANG_UP_SHARE * self._seconds)
+        return bool(self._seconds) and time.monotonic() >= self._expires_at - margin
 
     def _timeout(self) -> DeadlineExceeded:
         error = super()._timeout()
-        if self._is_starved:
-            stalled = f"the host stalled the sandbox for {self._stall}"
-            return DeadlineExceeded(f"{error}, and {stalled} [fault: platform]")
-        return error
+        if not self._is_starved:
+            return error
+        stalled = f"the host stalled the sandbox for {self._call.stopwatch.stall}"
+        fault = "platform" if self._is_frozen else "unknown"
+        return DeadlineExceeded(f"{error}, and {stalled} [fault: {fault}]")
 
     async def _unless_starved(self, work: Awaitable[T]) -> T:
-        """Await `work`, but time out a little early if the host is to blame.
+        """Await `work`, but time out a moment early if the host has stalled the sandbox.
 
-        At the real timeout the client would no longer listen to whose fault it was.
+        The SDKs count the timeout too, and at its end they no longer listen to the figures.
         """
         if not self._seconds:
             return await work
 
         async def watch() -> None:
-            await asyncio.sleep(self._report_by - time.monotonic())
+            lead = min(_MAX_LEAD_SECONDS, _LEAD_SHARE * self._seconds)
+            await asyncio.sleep(self._expires_at - lead - time.monotonic())
             while not self._is_starved:  # noqa: ASYNC110 (stalls are sampled, so there is no event)
                 await asyncio.sleep(_STARVATION_POLL_SECONDS)
             limit.reschedule(0)
@@ -109,14 +124,9 @@ class ProcessStream(ServerStream):
 
     def _note_finish(self, pid: int, exit_status: ExitStatus | None) -> None:
         """Record the command's end in its sandbox's history. No status means a timeout."""
-        seconds = self._stall.seconds
-        if not exit_status or Cause.TIMEOUT in exit_status.causes:
-            finish = CommandFinished(pid, now(), "timed_out", None, seconds, self._is_starved)
-        elif os.WIFEXITED(exit_status.wait_status):
-            code = os.WEXITSTATUS(exit_status.wait_status)
-            finish = CommandFinished(pid, now(), "exited", code, seconds)
-        else:
-            finish = CommandFinished(pid, now(), "signalled", None, seconds)
+        finish = finish_of(pid, exit_status, self._call.stopwatch.stall.seconds)
+        if finish.status == "timed_out":
+            finish = replace(finish, was_starved=self._is_starved, was_frozen=self._is_frozen)
         self._call.envd.note_command(finish)
 
     async def run(self, scope: Scope) -> None:
@@ -135,8 +145,7 @@ class ProcessStream(ServerStream):
             acks = AckTracker(client, stream.acknowledge)
             ended = False
             if spec := self._spec:
-                words = [word[:_MAX_WORD_LENGTH] for word in spec.arguments[:_MAX_WORDS]]
-                started = CommandStarted(stream.pid, now(), words, spec.user[:100])
+                started = CommandStarted.of(stream.pid, spec.arguments, spec.user)
                 self._call.envd.note_command(started)
             await self.send({"event": {"start": {"pid": stream.pid}}})
             try:

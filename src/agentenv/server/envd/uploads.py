@@ -1,17 +1,22 @@
 """Takes upload bodies apart as they arrive."""
 
 import collections
+import re
 import zlib
 from collections.abc import AsyncGenerator, AsyncIterator
 from dataclasses import dataclass
 
 from python_multipart.exceptions import FormParserError
-from python_multipart.multipart import MultipartParser, parse_options_header
+from python_multipart.multipart import MultipartParser
 
 from agentenv.errors import InvalidRequest, TooLarge, Unsupported
 
 _PIECE_BYTES = 256 * 1024
 _MAX_PART_HEADER_BYTES = 32 * 1024
+_OPTION = re.compile(rb';\s*([\w*]+)\s*=\s*(?:"((?:[^"]|"(?!\s*(?:;|$)))*)"|([^;\s]*))')
+# Clients write a quote or a control character in these ways, but leave "%" itself as it is. Some
+# also escape a backslash, and some do not.
+_AMBIGUOUS = re.compile(r'%(22|[01][0-9A-F])|\\[\\"]')
 
 
 async def gunzip(compressed: AsyncIterator[bytes]) -> AsyncGenerator[bytes]:
@@ -52,6 +57,17 @@ class Part:
     # E2B's clients put a whole path here.
     filename: str
 
+    @property
+    def path(self) -> str:
+        """The file's name. It raises if the name may stand for another."""
+        if found := _AMBIGUOUS.search(self.filename):
+            raise InvalidRequest(
+                f"the name {self.filename[:200]!r} has {found[0]}, which in an upload of several"
+                " files may stand for a quote, a backslash or a control character; write this file"
+                " by itself, or with use_octet_stream"
+            )
+        return self.filename
+
 
 class Multipart:
     """A streaming reader of multipart/form-data. Alternate `next_part` and `content`."""
@@ -85,7 +101,9 @@ class Multipart:
         options: dict[bytes, bytes] = {}
         for header in self._headers.split(b"\n"):
             if header.lower().startswith(wanted):
-                _, options = parse_options_header(header[len(wanted) :])
+                # python-multipart's own parser would cut a name that looks like a path of Windows.
+                found = _OPTION.findall(header[len(wanted) :])
+                options = {name.lower(): quoted or bare for name, quoted, bare in found}
         self._headers = b""
         name, filename = options.get(b"name", b""), options.get(b"filename", b"")
         self._events.append(Part(name.decode(), filename.decode()))

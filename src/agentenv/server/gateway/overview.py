@@ -20,12 +20,13 @@ from agentenv.server.control.inspection import LatestMetrics
 from agentenv.server.control.lists import Lists
 from agentenv.server.control.nodes import ClusterId
 from agentenv.server.control.serialization import Repeated, split_commas
+from agentenv.server.control.storage import NodeStorage
 from agentenv.server.control.templates import ListedTemplate, describe_template
 from agentenv.server.control.tree import BranchInfo, Pruned, PruneRequest, describe_branch
 from agentenv.storage.catalog.paging import Page, PageRequest
 from agentenv.storage.catalog.shared import SharedDatabase
 from agentenv.storage.snapshots import names, tree
-from agentenv.storage.snapshots.names import NamedSnapshot
+from agentenv.storage.snapshots.names import NamedSnapshot, TaggedSnapshot
 from agentenv.storage.snapshots.tree import Branch
 from agentenv.tasks import logging_failure, map_bounded
 from agentenv.templates.records import SUMMARY
@@ -49,7 +50,7 @@ class Cluster(Lists):
 
     async def snapshots(
         self, sandbox_id: str | None, name: str | None, request: PageRequest
-    ) -> Page[NamedSnapshot]:
+    ) -> Page[TaggedSnapshot]:
         """Read a page of all nodes' snapshots."""
         return await self.database.run(catalog.list_user_snapshots, sandbox_id, name, request)
 
@@ -140,6 +141,16 @@ async def latest_metrics(
     return found
 
 
+@router.get("/storage")
+async def storage(cluster: ThisCluster, key: ApiKey) -> list[NodeStorage]:
+    """List what takes the disk of every node."""
+    present = await cluster.database.run(nodes.present)
+    reports = await map_bounded(
+        lambda node: cluster.peers.call(node, "GET", "/storage", key), present, _CONCURRENCY
+    )
+    return [report for (report,) in reports]
+
+
 @router.delete("/cache", dependencies=OPERATOR_ONLY, status_code=204)
 async def prune(cluster: ThisCluster, request: Request, key: ApiKey) -> None:
     """Prune the cache of every node."""
@@ -172,4 +183,4 @@ async def prune_tree(cluster: ThisCluster, body: PruneRequest, key: ApiKey) -> P
     prunable = await cluster.database.run(_locate_prunable, body)
     if not body.dry_run:
         await map_bounded(delete, prunable, _CONCURRENCY)
-    return {"deleted": [named.reference for named, _ in prunable]}
+    return {"deleted": tree.handles_among([named for named, _ in prunable])}

@@ -102,10 +102,25 @@ def error_response(error: Exception) -> JSONResponse:
     return plain_response(status, message)
 
 
+def _with_fault(error: Exception, status: int, message: str) -> str:
+    """Add whose fault a data-plane error is, unless its status or its own text says so.
+
+    The text is all that the SDKs pass on. The tag comes last, so no path in the text can forge it.
+    """
+    says_so = errors.NotRunning | errors.NodeUnreachable | DeadlineExceeded
+    if status in (400, 401, 404) or isinstance(error, says_so):
+        return message
+    if isinstance(error, errors.GuestError | errors.GuestBroken):
+        return f"{message} [fault: workload]"
+    if (status >= 500 or status == 429) and not isinstance(error, errors.GuestUnreachable):
+        return f"{message} [fault: platform]"
+    return message
+
+
 def connect_error(error: Exception) -> dict[str, str]:
     """Describe an error as the last frame of a Connect stream does."""
-    _, code, message = _classify(error)
-    return {"code": code, "message": message}
+    status, code, message = _classify(error)
+    return {"code": code, "message": _with_fault(error, status, message)}
 
 
 def sandbox_error_response(
@@ -115,9 +130,10 @@ def sandbox_error_response(
 
     A 404 from here would read as a missing file, so a missing sandbox is a 502.
     """
-    if isinstance(error, errors.NotRunning | errors.GuestUnreachable):
-        return plain_response(502, str(error), sandboxId=sandbox_id)
     status, code, message = _classify(error)
+    message = _with_fault(error, status, message)
+    if isinstance(error, errors.NotRunning | errors.GuestUnreachable):
+        return plain_response(502, message, sandboxId=sandbox_id)
     if is_rpc:
         return JSONResponse({"code": code, "message": message}, _CONNECT_STATUS.get(code, status))
     return plain_response(status, message)

@@ -65,10 +65,15 @@ def _enforce_references(connection: Connection) -> None:
     connection.connection.cursor().execute("PRAGMA foreign_keys=ON")
 
 
+def _is_full(error: DatabaseError) -> bool:
+    return getattr(error.orig, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
+
+
 class Database:
     """The catalog. A commit survives the server's crash at once, and the host's after `sync`."""
 
     def __init__(self, path: Path, thread: ThreadPoolExecutor, connection: Connection) -> None:
+        self.ballast = durable.Ballast(path.parent)
         self._path = path
         self._thread = thread
         self._connection = connection
@@ -107,16 +112,33 @@ class Database:
                 failpoints.reach("catalog.commit" + failpoints.DONE)
             return result
 
+        def despite_a_full_disk() -> T:
+            # Only the catalog can record a deletion, so it must be able to write.
+            while True:
+                try:
+                    return transaction()
+                except DatabaseError as error:
+                    if not _is_full(error) or not self._make_room():
+                        raise
+
         # The context carries the owner on whose behalf the transaction runs.
         context = contextvars.copy_context()
         try:
             return await asyncio.get_running_loop().run_in_executor(
-                self._thread, context.run, transaction
+                self._thread, context.run, despite_a_full_disk
             )
         except DatabaseError as error:
-            if getattr(error.orig, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL:
+            if _is_full(error):
                 raise StorageFull("the server's disk is full: cannot write the catalog") from error
             raise StorageError(f"the catalog failed: {error.orig}") from error
+
+    def _make_room(self) -> bool:
+        """Give up some ballast, and empty the log so that it is reused instead of growing."""
+        if not self.ballast.release_some(self._path):
+            return False
+        with contextlib.suppress(sqlite3.OperationalError):
+            self._connection.connection.cursor().execute("PRAGMA wal_checkpoint(PASSIVE)")
+        return True
 
     async def sync(self) -> None:
         """Make all commits durable, on another thread so that no transaction waits for the disk."""

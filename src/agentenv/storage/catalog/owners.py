@@ -12,7 +12,17 @@ from typing import Any, NamedTuple
 from sqlalchemy import ColumnElement, Connection, Select, func, select, true
 
 from agentenv.errors import OverQuota
-from agentenv.storage.catalog.schema import api_keys, sandboxes, tags, templates
+from agentenv.storage.catalog.schema import (
+    api_keys,
+    builds,
+    layers,
+    sandboxes,
+    snapshot_layers,
+    tags,
+    templates,
+    variants,
+    volumes,
+)
 
 OPERATOR = ""
 
@@ -28,6 +38,11 @@ class Quota(StrEnum):
     MEMORY = "memoryMB"
     SNAPSHOTS = "snapshots"
     TEMPLATES = "templates"
+    STORAGE = "storageMB"
+
+
+_CONCURRENCY = Quota.RUNNING, Quota.SANDBOXES, Quota.VCPUS, Quota.MEMORY
+_CONCURRENCY_REACHED = "you have reached the maximum number of concurrent E2B sandboxes: "
 
 
 class Allowance(NamedTuple):
@@ -57,12 +72,34 @@ def scoped(name: str) -> str:
     return name if current.get() == OPERATOR else f"{current.get()} {name}"
 
 
+def stored_bytes(owner: str) -> ColumnElement[int]:
+    """Return the SQL for the bytes of an owner's volumes and layers, without those of `base`."""
+    owned = select(templates.c.id).filter_by(owner=owner)
+    tagged = select(tags.c.snapshot_id).where(tags.c.template_id.in_(owned))
+    held = tagged.union(
+        select(builds.c.snapshot_id).where(builds.c.template_id.in_(owned)),
+        select(variants.c.snapshot_id).where(variants.c.source_id.in_(tagged)),
+        select(sandboxes.c.head).filter_by(owner=owner),
+    )
+    base = select(tags.c.snapshot_id).join(templates).where(templates.c.name == "base")
+    used = select(snapshot_layers.c.layer_id)
+    in_layers = select(func.coalesce(func.sum(layers.c.stored_bytes), 0)).where(
+        layers.c.id.in_(used.where(snapshot_layers.c.snapshot_id.in_(held))),
+        layers.c.id.not_in(used.where(snapshot_layers.c.snapshot_id.in_(base))),
+    )
+    in_volumes = select(func.coalesce(func.sum(volumes.c.used_bytes), 0)).filter_by(owner=owner)
+    return in_layers.scalar_subquery() + in_volumes.scalar_subquery()
+
+
 def _usage_query(quota: Quota, owner: str, but_sandbox: str) -> Select[Any]:
-    if quota in (Quota.SNAPSHOTS, Quota.TEMPLATES):
-        owned = select(func.count()).select_from(templates).filter_by(owner=owner)
-        if quota is Quota.TEMPLATES:
-            return owned.where(templates.c.recipe.is_not(None))
-        return owned.where(templates.c.recipe.is_(None)).join(tags)
+    owned = select(func.count()).select_from(templates).filter_by(owner=owner)
+    if quota is Quota.TEMPLATES:
+        return owned.where(templates.c.recipe.is_not(None))
+    if quota is Quota.SNAPSHOTS:
+        snapshots = owned.where(templates.c.recipe.is_(None)).join(tags)
+        return snapshots.with_only_columns(func.count(tags.c.snapshot_id.distinct()))
+    if quota is Quota.STORAGE:
+        return select(stored_bytes(owner) // (1 << 20))
     sums = {Quota.VCPUS: sandboxes.c.vcpus, Quota.MEMORY: sandboxes.c.memory_mib}
     query = select(func.sum(sums[quota]) if quota in sums else func.count())
     query = query.where(sandboxes.c.owner == owner, sandboxes.c.id != but_sandbox)
@@ -84,8 +121,10 @@ def check(
             continue
         taken = used(quota)
         if taken + amount > limit:
+            # Harbor and others wait and try again when they read E2B's words for this.
+            why = _CONCURRENCY_REACHED if quota in _CONCURRENCY and amount <= limit else ""
             raise OverQuota(
-                f"the key '{owner}' has used {taken} of its quota of {limit} {quota}, and this"
+                f"{why}the key '{owner}' has used {taken} of its quota of {limit} {quota}, and this"
                 f" needs {amount} more; free some, or ask the operator to raise it"
             )
 

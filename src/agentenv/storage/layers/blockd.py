@@ -46,6 +46,7 @@ class _Request(IntEnum):
     READS = 25
     DROP = 26
     OVERLAY = 27
+    RESERVE = 28
 
 
 @dataclass(frozen=True)
@@ -152,6 +153,10 @@ class Blockd:
             code = fields.number()
             found[name] = StorageError.from_errno(code, f"its disk is stalled: {os.strerror(code)}")
         return found
+
+    async def keep_reserve(self, size: int) -> None:
+        """Refuse guests' writes while the host's disk has less than this free. A crash ends it."""
+        await self._call(_Request.RESERVE, size)
 
     async def changes(self, name: str, exposed_at: Path) -> Changes:
         """Return what has been written to a disk, or raise if any I/O on it has failed."""

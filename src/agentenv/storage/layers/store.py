@@ -49,18 +49,24 @@ class LayerStore:
     def __init__(self, directory: Path, blockd: Blockd) -> None:
         directory.mkdir(exist_ok=True)
         self.blockd = blockd
-        self._directory = directory
+        self.directory = directory
         # Least recently used first.
         self._indexes: dict[str, lsmt.Index] = {}
         self._indexes_lock = threading.Lock()
 
     def path(self, layer_id: str) -> Path:
         """Return the path of a layer's file."""
-        return self._directory / layer_id
+        return self.directory / layer_id
+
+    def allocated_bytes(self, layer_id: str) -> int:
+        """Return how much of the disk a layer's file takes, or 0 if it has gone. It blocks."""
+        with contextlib.suppress(FileNotFoundError):
+            return self.path(layer_id).stat().st_blocks * 512
+        return 0
 
     def ids(self) -> set[str]:
         """Return the IDs of all layers that have a file or a map."""
-        return {name.removesuffix(MAP) for name in os.listdir(self._directory)}
+        return {name.removesuffix(MAP) for name in os.listdir(self.directory)}
 
     def index(self, layer_id: str) -> lsmt.Index:
         """Return a layer's index. The first call for a layer blocks."""
@@ -141,7 +147,7 @@ class LayerStore:
             with contextlib.suppress(FileNotFoundError):
                 await asyncio.to_thread(durable.sync, self.path(layer_id + MAP))
             await asyncio.to_thread(durable.sync_gently, self.path(layer_id))
-            await asyncio.to_thread(durable.sync, self._directory)
+            await asyncio.to_thread(durable.sync, self.directory)
 
     async def remove(self, layer_ids: Iterable[str]) -> None:
         """Delete the layers' files, if they exist."""

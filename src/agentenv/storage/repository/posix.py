@@ -16,6 +16,7 @@ from typing import BinaryIO, TypeVar
 from agentenv import failpoints
 from agentenv.errors import NotFound, RepositoryUnreachable
 from agentenv.host import durable
+from agentenv.storage.repository.documents import COLLECTIONS
 from agentenv.storage.repository.objects import Entry
 
 T = TypeVar("T")
@@ -24,7 +25,9 @@ PARTIAL = "partial/"
 
 _PAGE = 1000
 _ATTEMPTS = 100
-_MIN_FREE_BYTES = 1 << 30
+_SMALL_BYTES = 1024
+# Twice the reserve that guests cannot use, so that publishing never freezes them.
+_MIN_FREE_BYTES = 4 << 30
 # Not the shared threads: a file server that hangs would take them all.
 _threads = ThreadPoolExecutor(32, "repository")
 
@@ -32,8 +35,9 @@ _threads = ThreadPoolExecutor(32, "repository")
 class Directory:
     """An `ObjectStore` that keeps each object in a file."""
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, ballast: durable.Ballast | None = None) -> None:
         self._root = root
+        self._ballast = ballast
 
     def __str__(self) -> str:
         return str(self._root)
@@ -109,10 +113,20 @@ class Directory:
     async def write(self, key: str, content: bytes) -> None:
         """Write a file under `partial/`, sync it, and rename it into place."""
 
+        # Deleting takes a write too: a small record, or a collection's notice.
+        may_free_room = len(content) < _SMALL_BYTES or key.startswith(COLLECTIONS)
+        ballast = self._ballast if may_free_room else None
+
         def write_file() -> None:
-            with self._draft() as draft:
-                draft.write(content)
-                self._commit(draft, key)
+            while True:
+                try:
+                    with self._draft() as draft:
+                        draft.write(content)
+                        return self._commit(draft, key)
+                except OSError as error:
+                    is_full = error.errno == errno.ENOSPC
+                    if not (is_full and ballast and ballast.release_some(self._root)):
+                        raise
 
         with failpoints.step(f"repository.write.{key.partition('/')[0]}"):
             await self._run(write_file)
@@ -122,7 +136,7 @@ class Directory:
         # It may be the disk that guests write to.
         with failpoints.step(f"repository.upload.{key.partition('/')[0]}"):
             disk = await self._run(lambda: shutil.disk_usage(self._root))
-            if disk.free < max_bytes + min(_MIN_FREE_BYTES, disk.total // 10):
+            if disk.free < max_bytes + min(_MIN_FREE_BYTES, disk.total // 6):
                 raise RepositoryUnreachable(f"the repository {self} has too little room for {key}")
             stack = contextlib.ExitStack()
             try:

@@ -13,6 +13,7 @@ from typing import Self, TypeVar
 
 from agentenv.config import Settings
 from agentenv.errors import ChecksumMismatch, NotFound, RepositoryUnreachable
+from agentenv.host.durable import Ballast
 from agentenv.storage.repository import documents
 from agentenv.storage.repository.documents import CHECKSUM_SIZE, Document, Notice, OwnershipRecord
 from agentenv.storage.repository.objects import ObjectStore
@@ -40,7 +41,8 @@ class Repository:
     def of(cls, settings: Settings) -> Self:
         """Return the repository that the settings describe."""
         if settings.snapshot.repository_backend == "posix_fs":
-            return cls(Directory(settings.snapshot_store / "repository"))
+            ballast = Ballast(settings.home_path)
+            return cls(Directory(settings.snapshot_store / "repository", ballast))
         from agentenv.storage.repository.s3 import Bucket
 
         return cls(Bucket(settings.backend.oss))

@@ -23,7 +23,9 @@ def key_of(*facts: object) -> str:
 
 def put(db: Connection, key: str, snapshot_id: str) -> None:
     """Keep a snapshot under `key`."""
-    top = records.manifest_of(db, snapshot_id).stacks[Role.DISK].layers[-1]
+    manifest = records.manifest_of(db, snapshot_id)
+    # Whoever has this layer has all the others too.
+    top = manifest.stacks[Role.MEMORY if manifest.platform else Role.DISK].layers[-1]
     db.execute(delete(cached).where(cached.c.key == key))
     values = {"snapshot_id": snapshot_id, "layer_id": top, "used_at": now()}
     db.execute(insert(cached), {"key": key, **values})

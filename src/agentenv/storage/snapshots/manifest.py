@@ -3,15 +3,19 @@
 import json
 from collections.abc import Mapping
 from enum import StrEnum
-from typing import Self
+from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from agentenv.errors import FormatError
 
-VERSION = 1
+VERSION = 2
+# The account that E2B's SDKs expect.
+USER = "user"
 # The variable by which a template asks for systemd.
 INIT = "AENV_INIT"
+# The variable by which envd knows that /run is to stay on the disk.
+_BUILD = "AENV_BUILD"
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # Two calibrations of one clock differ a little.
 _CLOCK_TOLERANCE = 0.01
@@ -103,6 +107,18 @@ class GuestDefaults(_Frozen):
     user: str
     workdir: str = "~"
     environment: dict[str, str]
+    # An image's ENTRYPOINT, CMD, SHELL and ONBUILD, for the Dockerfiles that build on it.
+    entrypoint: tuple[str, ...] = ()
+    command: tuple[str, ...] = ()
+    shell: tuple[str, ...] = ()
+    triggers: tuple[str, ...] = ()
+
+    def requires_workdir(self, user: str) -> bool:
+        """Tell whether a command must fail if the default directory is missing.
+
+        Otherwise it runs in "/". That is for accounts other than E2B's, which often have no home.
+        """
+        return self.workdir != "~" or user == USER
 
 
 class Drive(_Frozen):
@@ -124,10 +140,21 @@ class Boot(_Frozen):
     drives: tuple[Drive, ...] = ()
     start_command: str | None = None
     ready_command: str | None = None
+    # Whether the start command is the image's ENTRYPOINT and CMD, which need no shell.
+    starts_as_image: bool = False
     # For working on the disk: neither systemd nor the start command runs.
     is_plain: bool = False
     # How many layers the disk had when it was last booted.
     layers: int = 0
+
+
+class Inheritance(_Frozen):
+    """The variables and the network settings of the sandbox that a snapshot was taken from."""
+
+    environment: dict[str, str]
+    # As the sandbox's own options have them.
+    policy: dict[str, Any]
+    ingress: dict[str, Any]
 
 
 class Manifest(_Frozen):
@@ -144,6 +171,8 @@ class Manifest(_Frozen):
     defaults: GuestDefaults
     stacks: dict[Role, Stack]
     boot: Boot = Boot()
+    # A template has none, and nor has a snapshot of version 1.
+    inheritance: Inheritance | None = None
 
     @model_validator(mode="after")
     def _has_its_stacks(self) -> Self:
@@ -172,7 +201,8 @@ class Manifest(_Frozen):
     def kernel_arguments(self) -> str:
         """What a boot adds to the kernel's command line."""
         init = f" {INIT}=/lib/systemd/systemd" if self.runs_systemd else ""
-        return self.boot.kernel_arguments + init
+        build = f" {_BUILD}=1" if self.boot.is_plain else ""
+        return self.boot.kernel_arguments + init + build
 
     def changed(self, **fields: object) -> Self:
         """Return a copy with these fields replaced."""

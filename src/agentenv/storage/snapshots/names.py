@@ -1,7 +1,8 @@
 """The names that users know snapshots by. Each function is part of a transaction.
 
 As in E2B, a template is a set of tagged snapshots with an ID and perhaps a name. What a user takes
-from a sandbox is a template too.
+from a sandbox is a template too. A snapshot that is given a name gets two tags: its *handle*, which
+is its own ID and never moves, and the tag that the user asked for, which the next one takes over.
 """
 
 import functools
@@ -19,8 +20,10 @@ from sqlalchemy import (
     Connection,
     Row,
     Select,
+    Table,
     bindparam,
     delete,
+    exists,
     insert,
     or_,
     select,
@@ -43,6 +46,7 @@ BUILD, IMAGE, UPLOAD = "build", "image", "upload"
 _MAX_REFERENCE_LENGTH = 600
 _WORD = r"\w[\w.-]{0,127}"
 _ID = re.compile("[0-9a-f]{20}")
+UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _OWN_NAME = re.compile(rf"(?:{_WORD}/)?{_WORD}(?::{_WORD})?", re.ASCII)
 # An image's full name is a template's too, with its digest as a tag.
 _REFERENCE = re.compile(
@@ -77,6 +81,28 @@ class NamedSnapshot:
         """The full `name:tag` by which a client asks for it."""
         return (self.name or self.template_id) + self.suffix
 
+    @property
+    def is_handle(self) -> bool:
+        """Whether this is the tag of a user's snapshot that never moves."""
+        return self.recipe is None and self.tag == self.build_id
+
+
+@dataclass
+class TaggedSnapshot:
+    """A user's snapshot with all its tags, oldest first."""
+
+    tags: list[NamedSnapshot]
+
+    @property
+    def handle(self) -> NamedSnapshot:
+        """The tag by which clients should know it. One without a name has only its first."""
+        return next((named for named in self.tags if named.is_handle), self.tags[0])
+
+    @property
+    def names(self) -> list[str]:
+        """The names that lead to it at present."""
+        return [named.reference for named in self.tags if named.name and not named.is_handle]
+
 
 _FIELDS_OF = operator.attrgetter(*(field.name for field in fields(NamedSnapshot)))
 
@@ -103,6 +129,10 @@ def _invalid(reference: str) -> InvalidRequest:
         f"{reference[:200]!r} is not a valid name: use [namespace/]name[:tag], with letters,"
         " digits, '_', '-' and '.', and at most 128 in each part"
     )
+
+
+def _immovable(reference: str) -> InvalidRequest:
+    return InvalidRequest(f"'{reference}' is a snapshot's ID, which never moves; choose a name")
 
 
 def split(reference: str) -> tuple[str, str | None]:
@@ -143,6 +173,13 @@ def tags_of(db: Connection, template_id: str) -> list[NamedSnapshot]:
     return list(map(tagged_from, db.execute(query)))
 
 
+def with_tags(db: Connection, named: NamedSnapshot) -> TaggedSnapshot:
+    """Return a snapshot with all the tags that its template has for it."""
+    same = tags.c.template_id == named.template_id, tags.c.snapshot_id == named.snapshot_id
+    rows = db.execute(TAGGED.where(*same).order_by(tags.c.created_at))
+    return TaggedSnapshot(list(map(tagged_from, rows)) or [named])
+
+
 def has_tag(db: Connection, snapshot_id: str) -> bool:
     """Return whether any tag refers to a snapshot."""
     return db.execute(select(tags.c.tag).filter_by(snapshot_id=snapshot_id)).first() is not None
@@ -159,7 +196,7 @@ def _resolution(_current_owner: str) -> Select[Any]:
     tag: BindParameter[str] = bindparam("tag")
     return TAGGED.where(
         _is_called(bindparam("name")), or_(tags.c.tag == tag, tags.c.build_id == tag)
-    )
+    ).order_by(tags.c.tag != tag)
 
 
 def resolve(db: Connection, reference: str) -> NamedSnapshot:
@@ -190,8 +227,10 @@ def check_usable(db: Connection, reference: str, recipe: str | None = None) -> N
     """Raise unless a build, or with no `recipe` a sandbox's snapshot, may be given this name."""
     if not _OWN_NAME.fullmatch(reference):
         raise _invalid(reference)
-    name, _ = split(reference)
+    name, tag = split(reference)
     row = db.execute(select(templates).where(_is_called(name))).first()
+    if not recipe and ((row and row.name is None) or UUID.fullmatch(tag or "")):
+        raise _immovable(reference)
     if not row and _ID.fullmatch(name) and owners.current.get() != owners.OPERATOR:
         raise InvalidRequest(f"'{name}' has the form of an ID; choose another name")
     if row and row.recipe != recipe:
@@ -246,11 +285,12 @@ def set_tag(
     expires_at: int | None = None,
 ) -> None:
     """Point a tag at a snapshot, within the owner's quota, and queue it for publishing."""
-    owner = owners.current.get()
-    if owner != owners.OPERATOR:
-        is_snapshot = db.scalar(select(templates.c.recipe).filter_by(id=template_id)) is None
-        is_new = tag not in {each.tag for each in tags_of(db, template_id)}
-        owners.require_room(db, owner, {Quota.SNAPSHOTS: 1} if is_snapshot and is_new else {})
+    if db.scalar(select(templates.c.recipe).filter_by(id=template_id)) is None:
+        if UUID.fullmatch(tag) and tag != build_id:
+            raise _immovable(tag)
+        is_new = not has_tag(db, snapshot_id)
+        needs = {Quota.SNAPSHOTS: 1, Quota.STORAGE: 1} if is_new else {}
+        owners.require_room(db, owners.current.get(), needs)
     ids = snapshot_id, build_id
     put_tag(db, NamedSnapshot(template_id, None, tag, *ids, None, now(), sandbox_id, expires_at))
     note_change(db, template_id, tag)
@@ -261,8 +301,9 @@ def set_expiry(db: Connection, reference: str, expires_at: int | None) -> None:
     named = resolve(db, reference)
     if named.recipe is not None:
         raise InvalidRequest(f"'{reference}' is a template, and only snapshots expire")
-    put_tag(db, replace(named, expires_at=expires_at))
-    note_change(db, named.template_id, named.tag)
+    for each in with_tags(db, named).tags:
+        put_tag(db, replace(each, expires_at=expires_at))
+        note_change(db, each.template_id, each.tag)
 
 
 def bind(
@@ -278,6 +319,8 @@ def bind(
     name, tag = split(reference) if reference else (None, None)
     template_id = ensure_template(db, name, recipe)
     tag = tag or DEFAULT_TAG
+    if name and not recipe:
+        set_tag(db, template_id, snapshot_id, snapshot_id, snapshot_id, sandbox_id, expires_at)
     set_tag(db, template_id, tag, snapshot_id, snapshot_id, sandbox_id, expires_at)
     return tagged_from(
         db.execute(TAGGED.where(templates.c.id == template_id, tags.c.tag == tag)).one()
@@ -293,10 +336,23 @@ def changeable(db: Connection, reference: str) -> str:
 
 
 def remove_tags(db: Connection, template_id: str, removed: Iterable[str]) -> None:
-    """Remove tags, and the template too if that leaves it empty."""
+    """Remove tags, and the template too if that leaves it empty.
+
+    A user's snapshot goes as a whole with its handle, or with the last of its names.
+    """
     for tag in removed:
-        if db.execute(delete(tags).filter_by(template_id=template_id, tag=tag)).rowcount:
-            note_change(db, template_id, tag)
+        row = db.execute(TAGGED.where(tags.c.template_id == template_id, tags.c.tag == tag)).first()
+        if not row:
+            continue
+        named, going = tagged_from(row), {tag}
+        if named.name and named.recipe is None:
+            snapshot = with_tags(db, named)
+            if named.is_handle or len(snapshot.names) == 1:
+                # Only another node may have the handle.
+                going = {named.build_id, *(each.tag for each in snapshot.tags)}
+        for each in going:
+            db.execute(delete(tags).filter_by(template_id=template_id, tag=each))
+            note_change(db, template_id, each)
     delete_if_empty(db, template_id)
 
 
@@ -317,16 +373,38 @@ def remove(db: Connection, reference: str) -> None:
         note_change(db, template_id, EVERY_TAG)
 
 
+def page_of_snapshots(
+    db: Connection, table: Table, query: Select[Any], tag: str | None, request: PageRequest
+) -> Page[TaggedSnapshot]:
+    """Return a page of the snapshots whose tags `query` selects, or of those that have this `tag`.
+
+    `table` has the tags: a node's, or a cluster's.
+    """
+    own, other = table.c, table.alias().c
+    is_sibling = (other.template_id == own.template_id) & (other.snapshot_id == own.snapshot_id)
+    has_handle = exists().where(is_sibling, other.tag == own.build_id, other.tag != own.tag)
+    wanted = query.where(~has_handle)
+    if tag:
+        wanted = wanted.where(exists().where(is_sibling, other.tag == tag))
+    page = fetch_page(db, wanted, (own.created_at, own.snapshot_id), request, tagged_from)
+    handles = {
+        named.snapshot_id: TaggedSnapshot([named]) for named in page.items if named.is_handle
+    }
+    if handles:
+        for row in db.execute(query.where(own.snapshot_id.in_(handles), own.tag != own.build_id)):
+            handles[row.snapshot_id].tags.append(tagged_from(row))
+    items = [handles.get(named.snapshot_id) or TaggedSnapshot([named]) for named in page.items]
+    return Page(items, page.cursor)
+
+
 def list_user_snapshots(
     db: Connection, sandbox_id: str | None, reference: str | None, request: PageRequest
-) -> Page[NamedSnapshot]:
+) -> Page[TaggedSnapshot]:
     """Return a page of the snapshots that were taken from sandboxes."""
     query = TAGGED.where(templates.c.recipe.is_(None), listed())
     if sandbox_id:
         query = query.where(tags.c.sandbox_id == sandbox_id)
-    if reference:
-        name, tag = split(reference)
+    name, tag = split(reference) if reference else (None, None)
+    if name:
         query = query.where(_is_called(name))
-        if tag:
-            query = query.where(tags.c.tag == tag)
-    return fetch_page(db, query, (tags.c.created_at, tags.c.snapshot_id), request, tagged_from)
+    return page_of_snapshots(db, tags, query, tag, request)

@@ -16,7 +16,7 @@ from agentenv.storage.catalog.schema import (
     snapshots,
 )
 from agentenv.storage.layers.store import Layer
-from agentenv.storage.snapshots.manifest import Manifest, Role
+from agentenv.storage.snapshots.manifest import VERSION, Inheritance, Manifest, Role
 
 # True of a layer whose only copy is on this node.
 UNPUBLISHED = layers.c.digest.is_(None) & ~exists().where(remote_layers.c.layer_id == layers.c.id)
@@ -108,6 +108,7 @@ def _link(db: Connection, manifest: Manifest) -> None:
 
 def add_snapshot(db: Connection, manifest: Manifest, device_state: bytes) -> None:
     """Add a snapshot whose layers are in the catalog. It inherits its parent's trace."""
+    manifest = manifest.changed(version=VERSION)
     values: dict[str, object] = {"id": manifest.id, "manifest": manifest.model_dump_json()}
     values["parent_id"] = manifest.parent
     values["device_state"] = bytes(cramjam.zstd.compress(device_state, level=1))
@@ -116,10 +117,10 @@ def add_snapshot(db: Connection, manifest: Manifest, device_state: bytes) -> Non
     _link(db, manifest)
 
 
-def add_twin(db: Connection, snapshot_id: str, twin_id: str) -> None:
+def add_twin(db: Connection, snapshot_id: str, twin_id: str, inheritance: Inheritance) -> None:
     """Add a child of a snapshot that has the same content."""
     twin = intact_manifest_of(db, snapshot_id).changed(id=twin_id, parent=snapshot_id)
-    add_snapshot(db, twin, device_state_of(db, snapshot_id))
+    add_snapshot(db, twin.changed(inheritance=inheritance), device_state_of(db, snapshot_id))
 
 
 def _manifest_of(db: Connection, snapshot_id: str) -> tuple[Manifest, bool]:

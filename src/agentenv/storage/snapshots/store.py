@@ -26,6 +26,7 @@ from agentenv.storage.snapshots import names, records
 from agentenv.storage.snapshots.manifest import (
     Boot,
     GuestDefaults,
+    Inheritance,
     MachineSize,
     Manifest,
     Platform,
@@ -61,6 +62,8 @@ class CapturedState:
     disk: Layer | None
     # A template's layers stay shared: compaction leaves them alone.
     is_template: bool = False
+    # It is None for a guest that is no sandbox, and then the parent's stays.
+    inheritance: Inheritance | None = None
     # These three are left out if only the disk is kept.
     platform: Platform | None = None
     device_state: bytes = b""
@@ -104,6 +107,8 @@ class PendingSnapshot:
         manifest = parent.changed(
             id=self.id, parent=parent.id, platform=state.platform, stacks=stacks
         )
+        if state.inheritance:
+            manifest = manifest.changed(inheritance=state.inheritance)
         if not state.memory:
             manifest = manifest.without_memory()
         records.add_snapshot(db, manifest, state.device_state)
@@ -218,9 +223,9 @@ class SnapshotStore:
     async def shut_down(self) -> None:
         """Make every snapshot durable, or raise."""
         await self._tasks.cancel()
-        await self._collect()
+        await self.collect()
         await self.writeback.wait(self.writeback.pending)
-        await self._collect()
+        await self.collect()
 
     async def close(self) -> None:
         """Stop all background work."""
@@ -285,9 +290,9 @@ class SnapshotStore:
 
         return await self._add(add)
 
-    async def duplicate(self, source_id: str) -> SnapshotRef:
-        """Add a child of a snapshot that is just the same."""
-        return await self._add(lambda db, copy_id: records.add_twin(db, source_id, copy_id))
+    async def duplicate(self, source_id: str, inheritance: Inheritance) -> SnapshotRef:
+        """Add a child of a snapshot that has the same memory and disk."""
+        return await self._add(lambda db, new: records.add_twin(db, source_id, new, inheritance))
 
     async def disk_of(
         self, source_id: str, size: MachineSize, change: ManifestChange
@@ -392,7 +397,9 @@ class SnapshotStore:
         """Have the snapshots that nothing refers to deleted in the background."""
         self._may_have_garbage.set()
 
-    async def _collect(self) -> None:
+    async def collect(self) -> None:
+        """Delete the snapshots and layers that nothing refers to, now."""
+
         def search(db: Connection) -> tuple[set[str], set[str]]:
             began = time.thread_time()
             found = records.delete_unreferenced(db, self.refs)
@@ -422,7 +429,7 @@ class SnapshotStore:
             self._may_have_garbage.clear()
             try:
                 # Shielded: stopping between the catalog and the files would leave a frozen VMM.
-                await asyncio.shield(self._collect())
+                await asyncio.shield(self.collect())
             except AenvError as error:
                 log.warning("cannot delete unused snapshots: %s", error)
                 self.schedule_collection()

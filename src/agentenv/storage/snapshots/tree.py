@@ -15,7 +15,7 @@ from agentenv.errors import InvalidRequest, TooLarge
 from agentenv.storage.catalog import owners
 from agentenv.storage.catalog.schema import sandboxes, snapshots, tags, templates
 from agentenv.storage.snapshots import names
-from agentenv.storage.snapshots.names import NamedSnapshot
+from agentenv.storage.snapshots.names import NamedSnapshot, TaggedSnapshot
 
 MAX_LISTED = 20_000
 _PARENT = select(snapshots.c.parent_id).filter_by(id=bindparam("key"))
@@ -24,11 +24,9 @@ _USER_SNAPSHOTS = select(tags.c.snapshot_id).join(templates).where(templates.c.r
 
 
 @dataclass
-class Branch:
+class Branch(TaggedSnapshot):
     """A user's snapshot as a node of the tree."""
 
-    # Oldest first.
-    tags: list[NamedSnapshot]
     parent: "Branch | None" = None
     template_id: str | None = None
     # The sandboxes that descend from it and have no nearer ancestor in the tree.
@@ -172,6 +170,16 @@ def prunable(
         below += [child.id for child in children[snapshot_id]]
     going = set(below) - spared
     return [tag for branch in branches if branch.id in going for tag in branch.tags]
+
+
+def handles_among(pruned: Collection[NamedSnapshot]) -> list[str]:
+    """Return the references of these tags, without the names of snapshots that have a handle."""
+    with_handle = {named.snapshot_id for named in pruned if named.is_handle}
+    return [
+        named.reference
+        for named in pruned
+        if named.is_handle or named.snapshot_id not in with_handle
+    ]
 
 
 def prune(

@@ -14,6 +14,7 @@ from agentenv.config import Durability, Settings
 from agentenv.errors import RepositoryAccessDenied, RepositoryUnreachable, prefix_errors
 from agentenv.storage.catalog.schema import layers, tags
 from agentenv.storage.layers.copies import Source
+from agentenv.storage.layers.store import as_storage_errors
 from agentenv.storage.repository import documents
 from agentenv.storage.repository.documents import Document, Packed, Trace
 from agentenv.storage.repository.maintenance import GarbageCollection
@@ -133,8 +134,34 @@ class RepositorySync:
             if entry.modified > time.time() - settings.gc_interval_secs / 2:
                 return
         await self.repository.save(_LAST_COLLECTION, Document())
-        report = await GarbageCollection(self.repository, settings.forget_nodes_days).run()
-        log.info("a collection deleted %d objects of the repository", len(report.deleted))
+        await self._collect()
+
+    async def _collect(self) -> None:
+        report = await self._collection().run()
+        if report.deleted:
+            log.info("a collection deleted %d objects of the repository", len(report.deleted))
+
+    def _collection(self) -> GarbageCollection:
+        return GarbageCollection(self.repository, self._settings.snapshot.forget_nodes_days)
+
+    async def garbage_bytes(self) -> int:
+        """Return how much a collection of the repository would delete."""
+        await self.member.ready()
+        return sum((await self._collection().garbage()).values())
+
+    async def make_room(self) -> None:
+        """Delete what is deleted from the repository too, if that shares the node's disk."""
+        settings = self._settings
+        if settings.snapshot.repository_backend != "posix_fs" or not self.member.has_joined:
+            return
+        with as_storage_errors("look at the repository's disk"):
+            places = settings.snapshot_store, settings.home_path
+            store, home = [await asyncio.to_thread(place.stat) for place in places]
+        if store.st_dev == home.st_dev:
+            await self.names.publish_deletions()
+            for key in await self.member.needless_pins():
+                await self.member.unpin(key)
+            await self._collect()
 
     async def _layers_to_offload(self) -> list[str]:
         """Return the largest unpublished layers, named or not, once they crowd the cache."""

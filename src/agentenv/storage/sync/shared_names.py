@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import math
-import re
 import time
 import weakref
 from collections.abc import Awaitable, Callable
@@ -24,7 +23,6 @@ from agentenv.tasks import map_bounded
 
 log = logging.getLogger(__name__)
 
-_BUILD_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 # For a tag that the node has: how long to wait for the repository, and then to do without it.
 _CHECK_SECONDS = 2
 _OUTAGE_SECONDS = 10
@@ -52,7 +50,7 @@ def is_changed_here(db: Connection, template_id: str, tag: str | None = None) ->
 
 
 def _is_built_here(db: Connection, tag: str) -> bool:
-    if not _BUILD_ID.fullmatch(tag):
+    if not names.UUID.fullmatch(tag):
         return False
     ready = builds.c.id == tag, builds.c.snapshot_id.is_not(None)
     return bool(db.scalar(select(exists().where(*ready))))
@@ -100,6 +98,13 @@ class SharedNames:
         """Publish every change to a tag now."""
         while due := await self._due(is_urgent=True):
             await map_bounded(self.backlog.finish, due, _AT_ONCE)
+
+    async def publish_deletions(self) -> None:
+        """Publish now the changes to templates that have no tag left."""
+        is_empty = ~exists().where(tags.c.template_id == name_changes.c.template_id)
+        query = select(name_changes.c.template_id).where(is_empty).distinct()
+        emptied = await self._database.run(lambda db: db.scalars(query).all())
+        await map_bounded(self.backlog.finish, emptied, _AT_ONCE)
 
     async def _due(self, *, is_urgent: bool = False) -> list[str]:
         changes = name_changes.c
@@ -168,6 +173,14 @@ class SharedNames:
         except NotFound as error:
             raise outage or error from None
 
+    async def resolve_whole(self, reference: str) -> NamedSnapshot:
+        """Resolve a name, and for a user's snapshot also update its handle and its bare name."""
+        named = await self.resolve(reference)
+        if named.name and named.recipe is None:
+            for tag in (named.build_id, names.DEFAULT_TAG):
+                await self.refresh(f"{named.template_id}:{tag}")
+        return named
+
     async def _refresh(
         self, template_id: str, tag: str, has_fallback: Fallback | None = None
     ) -> None:
@@ -219,7 +232,10 @@ class SharedNames:
             if commit and not commit.has_expired:
                 _import_tag(db, NamedSnapshot(**commit.subject), edition)
             elif ours:
-                _drop(db, template_id, tag)
+                # A name that has moved on elsewhere would keep a deleted handle alive here.
+                for each in names.tags_of(db, template_id):
+                    if each.tag == tag or (each.recipe is None and each.build_id == tag):
+                        _drop(db, template_id, each.tag)
 
         if commit and not commit.has_expired:
             (await self._transfer.adopt(commit, record)).release()
@@ -241,7 +257,7 @@ class SharedNames:
             commit = None if key in known else await self._repository.load(key, Commit)
             tag = commit.subject["tag"] if commit else known.get(key)
             # A build stays under its ID, which is no tag.
-            if tag and (most or key in known or not _BUILD_ID.fullmatch(tag)):
+            if tag and (most or key in known or not names.UUID.fullmatch(tag)):
                 await self._refresh(template_id, tag)
 
         try:

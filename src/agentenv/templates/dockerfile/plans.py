@@ -4,8 +4,8 @@ import contextlib
 import copy
 import functools
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 from e2b_dockerfile_utils import DockerfileInstruction, DockerfileSyntaxError, parse_dockerfile_ast
 
@@ -25,6 +25,9 @@ _MAX_STAGES = 50
 # Docker passes these to every stage, with no ARG.
 _PROXIES = re.compile("(https?|ftp|no|all)_proxy", re.IGNORECASE)
 
+# Given an image's name, it returns that image's ONBUILD instructions.
+TriggerLookup = Callable[[str], Sequence[str]]
+
 
 @dataclass
 class Plan:
@@ -34,11 +37,6 @@ class Plan:
     # The stages that are copied from, then the template's. Each includes its ancestors' steps.
     stages: list[Stage] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-
-    @property
-    def start_command(self) -> str | None:
-        """The target's ENTRYPOINT and CMD, as a shell command."""
-        return self.stages[-1].start_command
 
 
 @dataclass
@@ -56,11 +54,27 @@ def _errors_at(instruction: DockerfileInstruction) -> Iterator[None]:
         raise BuildError(f"line {instruction.start_line}: {error}") from None
 
 
+def _take_triggers(stage: Stage, opening: DockerfileInstruction) -> list[DockerfileInstruction]:
+    """Return the base's ONBUILD instructions, as if they stood on the line of its FROM."""
+    triggers, stage.triggers = stage.triggers, []
+    if not triggers:
+        return []
+    stage.steps.append(Step("ONBUILD", (), f"line {opening.start_line}: the base's ONBUILD"))
+    try:
+        parsed = [each for text in triggers for each in parse_dockerfile_ast(text).instructions]
+    except DockerfileSyntaxError as error:
+        raise ValueError(f"an ONBUILD instruction of its base is malformed: {error}") from None
+    if any(each.name in ("FROM", "ONBUILD") for each in parsed):
+        raise ValueError("its base has a FROM or an ONBUILD as an ONBUILD instruction")
+    return [replace(each, start_line=opening.start_line) for each in parsed]
+
+
 class _Planner:
-    def __init__(self, escape: str, given: Mapping[str, str]) -> None:
+    def __init__(self, escape: str, given: Mapping[str, str], triggers_of: TriggerLookup) -> None:
         self.plan = Plan(escape)
         self.blocks: list[_Block] = []
         self._given = given
+        self._triggers_of = triggers_of
         platform = {name: given.get(name) or Unknown(name) for name in PLATFORM_ARGUMENTS}
         self._outer = Variables(escape, has_image=False, arguments=dict(platform))
         self._stages: dict[int, Stage] = {}
@@ -98,8 +112,6 @@ class _Planner:
     def _on_image(self, image: str) -> Stage:
         if not image:
             raise ValueError("the image's name is empty; give its ARG a value")
-        if image == "scratch":
-            raise ValueError("FROM scratch is not supported; name an image, such as busybox")
         stage = Stage(image, Variables(self.plan.escape))
         for name in filter(_PROXIES.fullmatch, self._given):
             stage.variables.arguments[name] = value = self._given[name]
@@ -113,7 +125,9 @@ class _Planner:
         base = self._outer.value(opening.args[0])
         parent = self.find(base)
         if parent is None or parent >= number:
-            return self._on_image(image or base)
+            stage = self._on_image(image or base)
+            stage.triggers = list(self._triggers_of(stage.image))
+            return stage
         stage = copy.deepcopy(self.stage(parent, image))
         stage.has_own_command = False
         return stage
@@ -123,8 +137,9 @@ class _Planner:
         if number not in self._stages:
             with _errors_at(self.blocks[number].opening):
                 stage = self._base(number, image)
+                triggered = _take_triggers(stage, self.blocks[number].opening)
             source = functools.partial(self._source, number)
-            for instruction in self.blocks[number].body:
+            for instruction in (*triggered, *self.blocks[number].body):
                 with _errors_at(instruction):
                     warn = functools.partial(self._warn, instruction)
                     Translator(
@@ -147,7 +162,11 @@ class _Planner:
 
 
 def plan(
-    text: str, arguments: Mapping[str, str], target: str | None = None, image: str | None = None
+    text: str,
+    arguments: Mapping[str, str],
+    target: str | None = None,
+    image: str | None = None,
+    triggers_of: TriggerLookup = lambda _: (),
 ) -> Plan:
     """Plan a build. Every mistake is a `BuildError` that names its line."""
     try:
@@ -159,7 +178,7 @@ def plan(
     instructions = tree.instructions
     if image and not any(instruction.name == "FROM" for instruction in instructions):
         instructions = [*parse_dockerfile_ast("FROM given").instructions, *instructions]
-    planner = _Planner(tree.escape_token, arguments)
+    planner = _Planner(tree.escape_token, arguments, triggers_of)
     for instruction in instructions:
         with _errors_at(instruction):
             planner.add(instruction)

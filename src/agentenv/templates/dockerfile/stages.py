@@ -1,7 +1,8 @@
 """Translates each instruction into a stage's steps. A mistake is a ValueError."""
 
+import csv
+import posixpath
 import re
-import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,6 +25,17 @@ _FLAGS = {
     "COPY": {"from", "chown", "chmod", "link"},
     "ADD": {"chown", "chmod", "link", "checksum"},
     "HEALTHCHECK": {"interval", "timeout", "start-period", "start-interval", "retries"},
+}
+_MOUNT_OPTIONS = {
+    "bind": {"target", "source", "from", "rw", "ro"},
+    "secret": {"target", "source", "id", "env", "required", "mode", "uid", "gid"},
+    "tmpfs": {"target"},
+}
+_MOUNT_ALIASES = {
+    **dict.fromkeys(("dst", "destination"), "target"),
+    "src": "source",
+    "readwrite": "rw",
+    "readonly": "ro",
 }
 _DESCRIPTIVE = {"EXPOSE", "LABEL", "MAINTAINER", "STOPSIGNAL", "VOLUME"}
 _GIT = re.compile(r"git@|git://|ssh://|https?://[^#]*\.git(#|$)")
@@ -99,7 +111,7 @@ class Variables:
 
 @dataclass(frozen=True)
 class Files:
-    """The sources that a COPY or an ADD takes from the client."""
+    """The sources that a COPY, an ADD or a mount takes from the client."""
 
     line: int
     sources: tuple[str, ...]
@@ -124,17 +136,10 @@ class Stage:
     image: str
     variables: Variables
     steps: list[Step] = field(default_factory=list)
-    shell: list[str] = field(default_factory=lambda: ["/bin/sh", "-c"])
-    entrypoint: list[str] = field(default_factory=list)
-    command: list[str] = field(default_factory=list)
-    # False if `command` comes from an earlier stage, in which case an ENTRYPOINT cancels it.
+    # The ONBUILD instructions that a stage on top of this one begins with.
+    triggers: list[str] = field(default_factory=list)
+    # Unless the stage has a CMD of its own, an ENTRYPOINT cancels the one that it inherits.
     has_own_command: bool = False
-
-    @property
-    def start_command(self) -> str | None:
-        """The ENTRYPOINT and CMD as a shell command, if there is either."""
-        words = [*self.entrypoint, *self.command]
-        return f"exec {shlex.join(words)}" if words else None
 
 
 def flags_of(instruction: DockerfileInstruction) -> list[tuple[str, str]]:
@@ -175,7 +180,8 @@ class Translator:
         """Add the instruction's steps and settings to the stage."""
         name, flags = self.instruction.name, flags_of(self.instruction)
         if name == "ONBUILD":
-            raise ValueError("ONBUILD is not supported; put its instruction where it should run")
+            self._add_trigger()
+            return
         if not (self.instruction.args or self.instruction.json):
             raise ValueError(f"{name} needs an argument")
         if name == "RUN":
@@ -198,21 +204,29 @@ class Translator:
         label = f"line {self.instruction.start_line}: {shown}"[:_MAX_LABEL_CHARS]
         self.stage.steps.append(Step(kind, arguments, label, files))
 
-    def _words(self) -> list[str]:
-        given = self.instruction.args
-        return given if self.instruction.json else [*self.stage.shell, *given]
-
     def _configure(self) -> None:
-        stage, name = self.stage, self.instruction.name
+        name, is_list = self.instruction.name, self.instruction.json
+        words = self.instruction.args
+        if name == "SHELL":
+            if not (is_list and words):
+                raise ValueError('SHELL needs a list, such as ["/bin/bash", "-c"]')
+            self._add(name, *words)
+            return
         if name == "CMD":
-            stage.command, stage.has_own_command = self._words(), True
-        elif name == "ENTRYPOINT":
-            stage.entrypoint = [] if self._words() == [""] else self._words()
-            stage.command = stage.command if stage.has_own_command else []
-        elif self.instruction.json and self.instruction.args:
-            stage.shell = self.instruction.args
-        else:
-            raise ValueError('SHELL needs a list, such as ["/bin/bash", "-c"]')
+            self.stage.has_own_command = True
+        elif not self.stage.has_own_command:
+            self._add("CMD", "exec")
+        if name == "ENTRYPOINT" and words == [""]:
+            words = []
+        self._add(name, "exec" if is_list else "shell", *words)
+
+    def _add_trigger(self) -> None:
+        text = re.sub(r"(?i)^\s*ONBUILD\s*", "", self.instruction.original)
+        first_word = "".join(text.split()[:1]).upper()
+        if first_word in ("", "ONBUILD", "FROM", "MAINTAINER") or self.instruction.heredocs:
+            raise ValueError("ONBUILD takes one instruction: no FROM, ONBUILD or heredoc")
+        self.stage.triggers.append(text)
+        self._add("ONBUILD", text)
 
     def _declare(self) -> None:
         variables = self.stage.variables
@@ -243,11 +257,13 @@ class Translator:
 
     def _run(self, flags: list[tuple[str, str]]) -> None:
         for name, value in flags:
-            if name == "mount" and "type=cache" in value.split(",") and "from=" not in value:
-                self.warn("RUN --mount=type=cache is ignored, so that directory is in the template")
+            if name == "mount":
+                self._mount(value)
             elif (name, value) not in (("network", "default"), ("security", "sandbox")):
                 raise ValueError(f"RUN --{name}={value} is not supported")
-        words, heredocs = self._words(), self.instruction.heredocs
+        words, heredocs = list(self.instruction.args), self.instruction.heredocs
+        # The server puts the image's SHELL before the script of a RUN.
+        kind = "EXEC" if self.instruction.json else "RUN"
         if not words or not words[0]:
             raise ValueError("RUN needs a command")
         if len(heredocs) == 1 and parse_heredoc(words[-1]):
@@ -255,10 +271,56 @@ class Translator:
             first_line = script.partition("\n")[0]
             program = first_line[2:].strip().split(None, 1)
             if first_line.startswith("#!") and program:
-                words = ["/bin/sh", "-c", _INTERPRET, script, *program]
+                kind, words = "EXEC", ["/bin/sh", "-c", _INTERPRET, script, *program]
         elif heredocs:
             words[-1] += "".join(f"\n{heredoc.content}{heredoc.name}" for heredoc in heredocs)
-        self._add("EXEC", *words)
+        self._add(kind, *words)
+
+    def _mount(self, text: str) -> None:
+        """Add the step for one --mount, which the RUN that follows it gets."""
+        pairs = (option.partition("=") for option in next(csv.reader([text]), ()))
+        options = {
+            _MOUNT_ALIASES.get(name.lower(), name.lower()): value if equals else "true"
+            for name, equals, value in pairs
+        }
+        kind, variables = options.pop("type", "bind"), self.stage.variables
+        if kind == "cache" and "from" not in options:
+            self.warn("RUN --mount=type=cache is ignored, so that directory is in the template")
+            return
+        if kind not in _MOUNT_OPTIONS:
+            raise ValueError(f"RUN --mount={text} is not supported")
+        if unknown := sorted(options.keys() - _MOUNT_OPTIONS[kind]):
+            raise ValueError(f"RUN --mount=type={kind} has no option {unknown[0]!r}")
+        if kind == "secret":
+            self._mount_secret({name: variables.value(word) for name, word in options.items()})
+            return
+        if not options.get("target"):
+            raise ValueError(f"RUN --mount=type={kind} needs a target")
+        target, source = variables.passed_on(options["target"]), options.get("source", "/")
+        access = "rw" if options.get("rw") == "true" or options.get("ro") == "false" else ""
+        shown = f"--mount={text}"
+        if kind == "tmpfs":
+            self._add("MOUNT_TMPFS", "", target, shown=shown)
+        elif "from" in options:
+            stage = str(self.source_stage(options["from"]))
+            self._add("MOUNT_FROM", stage, target, access, variables.passed_on(source), shown=shown)
+        else:
+            self._add("MOUNT", "", target, access, files=self._files([source], None), shown=shown)
+
+    def _mount_secret(self, options: Mapping[str, str]) -> None:
+        target, variable = options.get("target", ""), options.get("env", "")
+        secret_id = options.get("id") or options.get("source") or posixpath.basename(target)
+        if not secret_id:
+            raise ValueError("RUN --mount=type=secret needs an id")
+        if not target and not variable:
+            target = f"/run/secrets/{posixpath.basename(secret_id)}"
+        owner = f"{options.get('uid', '0')}:{options.get('gid', '0')}"
+        mode = options.get("mode", "")
+        if not re.fullmatch(r"\d+:\d+", owner) or not re.fullmatch("[0-7]{0,4}", mode):
+            raise ValueError("a secret's uid and gid are numbers, and its mode is octal")
+        need = "required" if options.get("required") == "true" else ""
+        words = secret_id, self.stage.variables.quoted(target), owner, mode, variable, need
+        self._add("MOUNT_SECRET", *words, shown=f"--mount=type=secret,id={secret_id}")
 
     def _copy(self, flags: dict[str, str]) -> None:
         variables, name = self.stage.variables, self.instruction.name

@@ -212,6 +212,10 @@ class Export:
             "User": defaults.user,
             "Env": [f"{name}={value}" for name, value in defaults.environment.items()],
             "WorkingDir": "" if defaults.workdir == "~" else defaults.workdir,
+            "Entrypoint": defaults.entrypoint or None,
+            "Cmd": defaults.command or None,
+            "Shell": defaults.shell or None,
+            "OnBuild": defaults.triggers or None,
         }
         rootfs = {"type": "layers", "diff_ids": [await workers.pack(disk, directory / "layer")]}
         config = _json(

@@ -56,9 +56,12 @@ class Converter:
         self._unpack_slots = asyncio.Semaphore(CPUS)
 
     async def convert(
-        self, image: spec.Image, source: spec.Source, progress: Progress
+        self, image: spec.Image, source: spec.Source | None, progress: Progress
     ) -> SnapshotRef:
-        """Convert the layers that are not cached, and return a snapshot that is only a disk."""
+        """Convert the layers that are not cached, and return a snapshot that is only a disk.
+
+        An image with no layers needs no source.
+        """
         # Acceleration layers are only traces for prefetching.
         pairs = [
             (layer, diff_id)
@@ -124,7 +127,7 @@ class Converter:
 
     @staticmethod
     def _download(
-        source: spec.Source,
+        source: spec.Source | None,
         blobs: dict[int, spec.Descriptor],
         directory: Path,
         stack: contextlib.AsyncExitStack,
@@ -132,6 +135,7 @@ class Converter:
         slots = asyncio.Semaphore(_DOWNLOADS_AT_ONCE)
 
         async def download(blob: spec.Descriptor, path: Path) -> Path:
+            assert source
             async with slots:
                 await source.download(blob, path)
             return path

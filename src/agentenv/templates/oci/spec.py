@@ -74,6 +74,10 @@ class Runtime(BaseModel):
     user: str | None = Field(default=None, alias="User")
     environment: list[str] | None = Field(default=None, alias="Env")
     workdir: str | None = Field(default=None, alias="WorkingDir")
+    entrypoint: list[str] | None = Field(default=None, alias="Entrypoint")
+    command: list[str] | None = Field(default=None, alias="Cmd")
+    shell: list[str] | None = Field(default=None, alias="Shell")
+    triggers: list[str] | None = Field(default=None, alias="OnBuild")
 
 
 class RootFs(BaseModel):
@@ -96,6 +100,10 @@ class Config(Platform):
             user=runtime.user or "",
             workdir=f"/{runtime.workdir.lstrip('/')}" if runtime.workdir else "~",
             environment={"PATH": DEFAULT_PATH} | {name: value for name, _, value in pairs if name},
+            entrypoint=tuple(runtime.entrypoint or ()),
+            command=tuple(runtime.command or ()),
+            shell=tuple(runtime.shell or ()),
+            triggers=tuple(runtime.triggers or ()),
         )
 
 
@@ -110,6 +118,10 @@ class Image:
     def diff_ids(self) -> Sequence[str]:
         """The digest of each layer, uncompressed."""
         return self.config.rootfs.diff_ids or ()
+
+
+# What `FROM scratch` means.
+EMPTY_IMAGE = Image(Config(rootfs=RootFs()), ())
 
 
 class Source(Protocol):

@@ -1,0 +1,108 @@
+"""Whatever root in a guest does to its devices and its kernel, the platform is never to blame."""
+
+import pytest
+from harness.guest import fork, script
+
+from agentenv import sdk
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(3 * 3600)]
+
+
+def reboot(command):
+    return f"perl -e 'syscall(169, 0xfee1dead, 672274793, {command}, 0)'; sleep 900"
+
+
+def outb(*pairs):
+    write = "printf '\\x{:02x}' | dd of=/dev/port bs=1 seek={} status=none"
+    return "; ".join(write.format(value, port) for port, value in pairs)
+
+
+def unbind(driver, bus="virtio", again=False):
+    rebind = f"echo $name >/sys/bus/{bus}/drivers/{driver}/bind" if again else ":"
+    return (
+        f"cd /sys/bus/{bus}/drivers/{driver}; for path in */driver; do name=${{path%/*}};"
+        f" echo $name >unbind; {rebind}; done"
+    )
+
+
+def poke(body):
+    """Run `body` on the registers of each virtio device that is no disk, with no driver on it."""
+    return script(
+        f"""
+        import glob, mmap, os, random, re
+        random.seed(1)
+        places = re.findall(r"(\\w+)-\\w+ : (LNRO\\S+|virtio-mmio\\S*)", open("/proc/iomem").read())
+        for address, name in dict(reversed(places)).items():
+            home = f"/sys/bus/platform/devices/{{name}}"
+            if not glob.glob(f"{{home}}/virtio*/block") and glob.glob(f"{{home}}/virtio*"):
+                with open(f"{{home}}/driver/unbind", "w") as file:
+                    file.write(name)
+                start = int(address, 16)
+                page = mmap.mmap(os.open("/dev/mem", os.O_RDWR), 4096, offset=start & ~4095)
+                registers = memoryview(page)[start & 4095 :].cast("I")
+                def put(offset, value):
+                    registers[offset // 4] = value
+                {body}
+        """
+    )
+
+
+SET_UP = "[put(*each) for each in ((0x70, 0), (0x70, 3), (0x24, 1), (0x20, 1), (0x70, 11)"
+ACTS = {
+    **{f"sysrq {key}": f"echo {key} >/proc/sysrq-trigger; sleep 2" for key in "obcfiu"},
+    "power off": reboot("0x4321fedc"),
+    "reboot": reboot("0x1234567"),
+    "halt": reboot("0xcdef0123"),
+    "hang": "echo 0 >/proc/sys/kernel/panic; echo c >/proc/sysrq-trigger",
+    "suspend": "for state in mem freeze disk; do echo $state >/sys/power/state; done",
+    "offline a CPU": "for n in 0 1; do echo $n | tee /sys/devices/system/cpu/cpu*/online; done",
+    **{f"unbind {name}": unbind(name) for name in ("virtio_net", "virtio_blk", "virtio_balloon")},
+    **{f"reset {name}": unbind(name, again=True) for name in ("virtio_net", "virtio_balloon")},
+    "unbind the transport": unbind("virtio-mmio", "platform"),
+    "reset by a port": outb((0x64, 0xFE), (0xCF9, 6), (0x92, 1)),
+    "write other ports": outb((0xF4, 1), (0x501, 1), (0x505, 1), (0x604, 0), (0x605, 0x20)),
+    "flood the ports": "dd if=/dev/urandom of=/dev/port bs=4096 count=1",
+    "write MSRs": (
+        "for n in 16 27 1263947012 1263947009; do"
+        " head -c8 /dev/urandom | dd of=/dev/cpu/0/msr bs=8 seek=$n oflag=seek_bytes; done"
+    ),
+    "overwrite the disk": "dd if=/dev/urandom of=/dev/vda bs=1M count=4 oflag=direct; ls -R /usr",
+    "discard the disk": "blkdiscard -f /dev/vda; echo 3 >/proc/sys/vm/drop_caches; ls -R /usr",
+    "write the read-only disk": "blockdev --setrw /dev/vdb; dd if=/dev/zero of=/dev/vdb count=9",
+    "freeze the disk": "fsfreeze -f /; touch /file",
+    "stop envd": "perl -e 'syscall(101, 16, 1, 0, 0); sleep 900'",
+    "queues outside memory": poke(
+        f"{SET_UP}, *[(at, n if at == 0x30 else to) for n in (0, 1, 2) for at, to in ((0x30, 0),"
+        " (0x38, 8), (0x80, 0xfff0f000), (0x90, 0xfff0e000), (0xa0, 0xfff0d000), (0x44, 1))],"
+        " (0x70, 15), (0x50, 0), (0x50, 1), (0x50, 2))]"
+    ),
+    "random registers": poke(
+        "[put(4 * random.randrange(68), random.choice((0, 1, 2, 15, random.getrandbits(32))))"
+        " for _ in range(3000)]"
+    ),
+}
+
+
+def test_nothing_that_root_does_is_the_platforms_fault(server):
+    parent = server.create(timeout=9000, request_timeout=900)
+    warm_up = sdk.run(parent, f"perl -e 1; {script('import mmap, random')}", timeout=900)
+    seconds = max(3, 3 * (warm_up.seconds - warm_up.stalled_seconds))
+    blamed = {}
+    for name, command in ACTS.items():
+        (victim,) = fork(parent)
+        try:
+            result = sdk.run(victim, command, user="root", timeout=seconds)
+            # It may have left its devices in a state that cannot be saved or restored.
+            if not sdk.ending(victim):
+                server.hibernate(victim)
+            after = sdk.run(victim, "true", timeout=seconds / 3)
+        except Exception as error:
+            if sdk.fault(victim, error) != "workload":
+                blamed[name] = error
+            print(f"{name}: {error!r}")
+        else:
+            print(
+                f"{name}: {result.exit_code} {result.error} {result.stderr[-80:]!r}; {after.error}"
+            )
+        victim.kill()
+    assert not blamed
