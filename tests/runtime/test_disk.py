@@ -64,8 +64,8 @@ def test_a_guest_that_undoes_its_limit_is_stopped_at_its_own_cost(small_home, ow
 def test_what_is_deleted_is_collected_before_any_guest_is_refused(small_home, own_server):
     server = own_server(small_home)
     earlier = server.create()
-    output(earlier, "head -c 150M /dev/urandom >f; sync; " + REREAD)
-    earlier.pause()
+    output(earlier, "head -c 150M /dev/urandom >f")
+    earlier.pause(keep_memory=False)
     server.published(f"/sandboxes/{earlier.sandbox_id}")
     earlier.kill()
     eventually(lambda: disk_of(server)["repositoryGarbageBytes"] > 150 * MIB)
@@ -114,7 +114,6 @@ def test_a_key_is_held_to_its_quota_of_bytes(server):
         with pytest.raises(CommandExitException, match="No space left"):
             output(hers, FILL)
         assert 30 * MIB < int(output(hers, "sync; stat -c %s big")) < 70 * MIB
-        server.durable(hers.create_snapshot().snapshot_id)
         with pytest.raises(RateLimitException, match="60 storageMB"):
             hers.create_snapshot()
         hers.pause()

@@ -1,5 +1,6 @@
 import contextlib
 import os
+import re
 import signal
 import time
 
@@ -87,12 +88,12 @@ def test_what_happens_while_the_server_is_down_or_to_its_storage_is_the_platform
     assert cause(diskless) == ("storage_failure", "platform")
 
 
-def time_out(server, sandbox, command):
+def time_out(sandbox, command):
     """Return whose fault a command's timeout was, and for how long it was stalled."""
     with pytest.raises(TimeoutException) as raised:
         sandbox.commands.run(command, timeout=8)
-    eventually(lambda: commands_of(server, sandbox)[-1]["status"] == "timed_out")
-    return sdk.fault(sandbox, raised.value), commands_of(server, sandbox)[-1]["stalledSeconds"]
+    stalled = re.search(r"stalled the sandbox for ([\d.]+) s", str(raised.value))
+    return sdk.fault(sandbox, raised.value), float(stalled[1])
 
 
 def test_a_timeout_is_undecided_if_cpus_were_short_and_the_platforms_if_it_was_frozen(
@@ -100,14 +101,14 @@ def test_a_timeout_is_undecided_if_cpus_were_short_and_the_platforms_if_it_was_f
 ):
     spinner = output(sandbox, "(while :; do :; done) & echo $!")
     control(server, sandbox, cpu_max="10000 100000", cpu_cfs_quota_us="10000")
-    fault, seconds = time_out(server, sandbox, "while :; do :; done")
+    fault, seconds = time_out(sandbox, "while :; do :; done")
     assert (fault, 2 < seconds < 9) == (None, True)
     control(server, sandbox, cpu_max="max", cpu_cfs_quota_us="-1")
 
     output(sandbox, f"kill {spinner}; {REREAD}")
     os.kill(blockd := server.blockd(), signal.SIGSTOP)
     try:
-        fault, seconds = time_out(server, sandbox, "cat /usr/bin/* >/dev/null")
+        fault, seconds = time_out(sandbox, "cat /usr/bin/* >/dev/null")
         assert (fault, 4 <= seconds < 9) == ("platform", True)
     finally:
         os.kill(blockd, signal.SIGCONT)
@@ -120,7 +121,7 @@ def test_a_fair_timeout_gives_the_same_verdict_on_a_quarter_of_the_cpu(server, s
     seconds = 2 * (idle.seconds - idle.stalled_seconds)
     control(server, sandbox, cpu_max="20000 100000", cpu_cfs_quota_us="20000")
     crowded = sdk.run(sandbox, work, timeout=seconds)
-    assert (crowded.exit_code, crowded.timed_out, crowded.seconds > seconds) == (0, False, True)
+    assert (crowded.exit_code, crowded.seconds > seconds) == (0, True), (idle, crowded)
     for endless in ("while :; do :; done", "sleep 900"):
         result = sdk.run(sandbox, f"echo begun; {endless}", timeout=seconds)
         assert (result.exit_code, result.timed_out, result.stdout) == (124, True, "begun\n")

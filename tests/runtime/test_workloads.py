@@ -11,6 +11,13 @@ import pytest
 from e2b import CommandExitException, NotEnoughSpaceException
 from harness.guest import output, script
 
+BOMB = "bomb() { bomb | bomb; }; bomb"
+
+
+def limit_tasks(count):
+    """Return a command that lowers its own limit, which takes long to reach under emulation."""
+    return f"echo {count} | sudo tee /sys/fs/cgroup$(cut -d: -f3 /proc/$$/cgroup)/pids.max >&2"
+
 
 def install_nft(sandbox):
     """The host's own, with its libraries: guests have no way to a package mirror here."""
@@ -30,10 +37,15 @@ def install_nft(sandbox):
     [
         (script("memory = b'x' * (1536 << 20)"), "MemoryError"),
         (script("memory = [b'x' * (1 << 20) for _ in range(1536)]"), "ran out of memory"),
-        ("bomb() { bomb | bomb; }; bomb", "limit of .* processes"),
-        (script("import os\nwhile True: os.fork()"), "limit of .* processes|ran out of memory"),
+        (f"{limit_tasks(600)}; {BOMB}", "limit of .* processes"),
+        pytest.param(BOMB, "limit of .* processes", marks=pytest.mark.slow),
+        pytest.param(
+            script("import os\nwhile True: os.fork()"),
+            "limit of .* processes|ran out of memory",
+            marks=pytest.mark.slow,
+        ),
     ],
-    ids=["memory at once", "memory in pieces", "shell bomb", "fork bomb"],
+    ids=["memory at once", "memory in pieces", "small bomb", "shell bomb", "fork bomb"],
 )
 def test_a_command_that_exhausts_the_guest_fails_and_says_why(sandbox, command, cause):
     with pytest.raises(CommandExitException) as raised:
@@ -59,8 +71,7 @@ THREADS = """
 def test_many_threads_run_and_at_the_limit_the_next_is_only_refused(server):
     sandbox = server.create()
     assert output(sandbox, script(THREADS.replace("WANTED", "1200"))) == "1200"
-    lower = "echo 50 | sudo tee /sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)/pids.max >/dev/null"
-    shown = output(sandbox, f"{lower}; {script(THREADS.replace('WANTED', '100'))}")
+    shown = output(sandbox, f"{limit_tasks(50)}; {script(THREADS.replace('WANTED', '100'))}")
     assert shown.split()[0] == "refused"
 
 

@@ -22,7 +22,7 @@ def test_a_sandbox_is_an_ordinary_linux_of_the_default_size(server):
     sandbox = server.create(metadata={"run": "1"})
     info = sandbox.get_info()
     assert (info.name, info.state, info.metadata) == ("base", SandboxState.RUNNING, {"run": "1"})
-    assert (info.cpu_count, info.memory_mb) == (2, 512)
+    assert (info.cpu_count, info.memory_mb) == (2, 1024)
     assert output(sandbox, "nproc; lsblk -bndo SIZE /dev/vda").split() == ["2", str(16 << 30)]
     kinds = output(sandbox, "stat -fc %T /dev/shm /dev/pts /sys/fs/cgroup").split()
     assert kinds == ["tmpfs", "devpts", "cgroup2fs"]

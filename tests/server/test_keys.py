@@ -43,7 +43,7 @@ def test_a_key_sees_only_its_own_and_names_do_not_collide(server, keys):
     assert output(his, "cat f") == "bob"
     assert (len(ann.sandbox_ids()), bob.sandbox_ids()) == (2, [his.sandbox_id])
     assert sorted(server.listed("/v2/sandboxes", "key")) == ["ann", "ann", "bob"]
-    assert (bob.snapshot_ids(), server.snapshot_ids()) == (["work:default"], [])
+    assert (bob.listed("/snapshots", "names"), server.snapshot_ids()) == ([["work:default"]], [])
     assert bob.listed("/snapshot-tree", "sandboxID") == [his.sandbox_id]
     assert bob.request("GET", f"/sandboxes/metrics?sandbox_ids={hers.sandbox_id}").json() == {
         "sandboxes": {}
@@ -86,7 +86,7 @@ def test_a_key_sees_only_its_own_and_names_do_not_collide(server, keys):
     server.request("DELETE", "/api-keys/ann").raise_for_status()
     assert ann.request("GET", "/snapshots").status_code == 401
     again = keys("ann")
-    assert again.snapshot_ids() == ["work:default"]
+    assert again.listed("/snapshots", "names") == [["work:default"]]
     assert again.key not in str(server.query("select * from api_keys"))
     for each in (again, bob):
         each.request("DELETE", f"/volumes/{each.listed('/volumes', 'volumeID')[0]}")

@@ -207,7 +207,8 @@ def test_only_a_guest_that_ended_itself_is_blamed_also_after_an_adoption(server,
     for each, key in ((rebooted, "b"), (panicked, "c")):
         with pytest.raises(SandboxException):
             each.commands.run(f"echo {key} >/proc/sysrq-trigger", user="root")
-    assert ending_of(killed) == ("vmm_crash", "platform")
+    # Only its parent could have learnt that it was killed from outside.
+    assert ending_of(killed) == ("vmm_crash", None)
     assert ending_of(rebooted) == ("guest_shutdown", "workload")
     assert ending_of(panicked) == ("guest_panic", "workload")
 

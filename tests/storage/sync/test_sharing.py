@@ -29,7 +29,9 @@ def test_a_program_goes_on_at_an_empty_node_after_its_own_has_been_deleted(s3_no
     first.vanish()
 
     second = s3_node()
-    assert set(second.listed("/repository/templates", "reference")) == {snapshot, "again:default"}
+    handle = second.request("GET", "/snapshots/again").json()["snapshotID"]
+    published = set(second.listed("/repository/templates", "reference"))
+    assert published == {snapshot, handle, "again:default"}
     page = second.request("GET", "/repository/templates?limit=1")
     rest = second.request(
         "GET", "/repository/templates", params={"nextToken": page.headers["x-next-token"]}
@@ -86,7 +88,8 @@ def test_damage_is_found_by_verify_and_loses_only_the_sandbox_that_reads_it(posi
         if marker in (content := path.read_bytes()) and 8 << 20 < len(content) < 10 << 20:
             path.write_bytes(content.replace(marker, marker[::-1]))
     checked = first.aenv("verify")
-    assert (checked.returncode, "is wrong; needed by hurt:default" in checked.stdout) == (1, True)
+    assert (checked.returncode, "is wrong; needed by hurt:" in checked.stdout) == (1, True)
+    assert "hurt:default" in checked.stdout
 
     second = posix_node()
     reader, neighbour = second.create("hurt"), second.create("hurt")

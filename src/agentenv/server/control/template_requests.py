@@ -103,7 +103,9 @@ class Dockerfile(StrictBody):
     # The stages before the last, which is the template's own.
     stages: list[StageRequest] = Field(default_factory=list, max_length=MAX_STAGES)
     # What RUN --mount=type=secret can ask for, by ID.
-    secrets: dict[Text, Base64Bytes] = Field(default_factory=dict, repr=False)
+    secrets: dict[Text, Annotated[Base64Bytes, Field(strict=False)]] = Field(
+        default_factory=dict, repr=False
+    )
 
 
 class StartRequest(StrictBody):

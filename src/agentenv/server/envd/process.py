@@ -91,7 +91,7 @@ class SelectRequest(Body):
 class Input(Body):
     """Bytes in base64, for a command's stdin or for its terminal."""
 
-    stdin: str = ""
+    stdin: Annotated[str, Field(max_length=_MAX_INPUT_MESSAGE_BYTES)] = ""
     pty: str | None = None
 
 
