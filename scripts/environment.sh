@@ -26,7 +26,13 @@ if [ "$(id -u)" != 0 ] && ! may_sudo; then
     PATH=$prefix/usr/bin:$prefix/usr/sbin:$prefix/bin:$prefix/sbin:$PATH
     export LD_LIBRARY_PATH=$prefix/usr/$libraries:$prefix/$libraries${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 elif [ "$(id -u)" != 0 ]; then
-    kept=$(compgen -e | grep -iE '^(AENV_.*|API_ADDR|CI|(https?|no)_proxy)$' | paste -sd, || true)
+    # Root has another home, so the user's own logins are named outright.
+    [ ! -f "$HOME/.docker/config.json" ] || export DOCKER_CONFIG=${DOCKER_CONFIG:-$HOME/.docker}
+    [ ! -f "$HOME/.aws/config" ] || export AWS_CONFIG_FILE=${AWS_CONFIG_FILE:-$HOME/.aws/config}
+    [ ! -f "$HOME/.aws/credentials" ] ||
+        export AWS_SHARED_CREDENTIALS_FILE=${AWS_SHARED_CREDENTIALS_FILE:-$HOME/.aws/credentials}
+    wanted='^(AENV_.*|AWS_.*|DOCKER_CONFIG|API_ADDR|CI|(https?|no)_proxy)$'
+    kept=$(compgen -e | grep -iE "$wanted" | paste -sd, || true)
     as_root=(sudo ${kept:+"--preserve-env=$kept"})
 fi
 
@@ -57,12 +63,14 @@ install_packages() {
         apt-get install -y -qq --no-install-recommends -o DPkg::Lock::Timeout=300 "$@" >&2
 }
 
-# Each argument is a program's name or a file's path, then "=", then the package that has it.
+# Each argument is a program's name, a library's or a file's path, then "=", then the package that has it.
 need() {
     local wanted missing=()
     for wanted in "$@"; do
         case $wanted in
         /*) [ -e "${wanted%=*}" ] || [ -e "$prefix${wanted%=*}" ] ;;
+        lib*.so.*) [[ $(ldconfig -p) == *"${wanted%=*} "* ]] ||
+            [[ $prefix && -e $prefix/usr/$libraries/${wanted%=*} ]] ;;
         *) command -v "${wanted%=*}" >/dev/null ;;
         esac || missing+=("${wanted#*=}")
     done
@@ -113,12 +121,24 @@ install_agentenv() {
 }
 
 prepare() {
-    need qemu-system-x86_64=qemu-system-x86 mmdebstrap=mmdebstrap mke2fs=e2fsprogs depmod=kmod \
-        mount=mount nft=nftables slirp4netns=slirp4netns \
-        "/usr/$libraries/libseccomp.so.2=libseccomp2" \
-        /usr/share/keyrings/debian-archive-keyring.gpg=debian-archive-keyring \
-        /etc/ssl/certs/ca-certificates.crt=ca-certificates "$@"
+    local qemu=qemu-system-x86_64=qemu-system-x86 for_setup=()
+    [ "$(uname -m)" != aarch64 ] || qemu=qemu-system-aarch64=qemu-system-arm
+    # Without apt, the guest's files come from another machine, and `aenv doctor` says how.
+    ! command -v apt-get >/dev/null || for_setup=(mmdebstrap=mmdebstrap depmod=kmod
+        /usr/share/keyrings/debian-archive-keyring.gpg=debian-archive-keyring
+        /etc/ssl/certs/ca-certificates.crt=ca-certificates)
+    need "$qemu" mke2fs=e2fsprogs mount=mount nft=nftables slirp4netns=slirp4netns \
+        libseccomp.so.2=libseccomp2 "${for_setup[@]}" "$@"
     prepare_python
+}
+
+# Refuses to begin what would exhaust this machine. The sizes are in MiB.
+require_room() {
+    local memory disk
+    memory=$(awk '/^MemAvailable:/ { print int($2 / 1024) }' /proc/meminfo)
+    disk=$(df -Pm "$4" | awk 'NR == 2 { print $4 }')
+    [ "$memory" -ge "$2" ] || fail "$1 needs $2 MiB of free memory, and there are $memory"
+    [ "$disk" -ge "$3" ] || fail "$1 needs $3 MiB of free disk, and $4 has $disk"
 }
 
 prepare_python() {
@@ -126,6 +146,7 @@ prepare_python() {
         flock 9
         # A virtual environment does not survive a move of its folder.
         if [ "$(cat "$venv/root.stamp" 2>/dev/null)" != "$root" ] || [ ! -x "$venv/bin/python" ]; then
+            require_room "installing the Python packages" 768 2048 "$root"
             make_venv
             echo "$root" >"$venv/root.stamp"
         fi
@@ -148,6 +169,7 @@ prepare_python() {
 
 prepare_for_tests() {
     [ -z "$prefix" ] || fail "this needs root or sudo; scripts/run and scripts/test --quick do not"
+    require_room "running the tests on real VMs" 3072 6144 "${TMPDIR:-/tmp}"
     prepare ip=iproute2 unshare=util-linux umoci=umoci skopeo=skopeo \
         htpasswd=apache2-utils openssl=openssl "$@"
     compgen -G '/usr/lib/postgresql/*/bin/postgres' >/dev/null || install_packages postgresql

@@ -140,7 +140,8 @@ async def measure(
         async with serving() as server:
             progress("Booting the baselines")
             dependencies = Dependencies(settings.model_copy(update={"runtime_path": root}))
-            machine = SelfTestResults(root / "home").best_of(find_vmms(settings).candidates)
+            served = settings.model_copy(update={"home_path": root / "home"})
+            machine = SelfTestResults(served).best_of(find_vmms(settings).candidates)
             assert machine
             usual, bare = baselines(machine, size)
             async with (

@@ -6,6 +6,7 @@ import contextlib
 import json
 import os
 import re
+import secrets
 import shlex
 import socket
 import sys
@@ -53,18 +54,19 @@ class Server:
     @contextlib.asynccontextmanager
     async def start(cls, variables: Mapping[str, str], log: Path) -> AsyncIterator[Self]:
         """Run a server for the length of the block."""
+        key = f"e2b_{secrets.token_hex(24)}"
         with await asyncio.to_thread(log.open, "wb") as errors:
             process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-m", "agentenv", "serve"),
-                env={**os.environ, **variables},
+                env={**os.environ, **variables, "AENV_API_KEY": key},
                 stdout=asyncio.subprocess.PIPE,
                 stderr=errors,
             )
         try:
             assert process.stdout
-            exports: dict[str, str] = {}
-            while "E2B_API_KEY" not in exports:
-                line = await process.stdout.readline()
+            exports = {"E2B_API_KEY": key}
+            # The last line says that the key is the one in the settings.
+            while b"E2B_API_KEY" not in (line := await process.stdout.readline()):
                 if not line:
                     said = await asyncio.to_thread(log.read_text)
                     raise HostError(f"the server did not start: {said}")

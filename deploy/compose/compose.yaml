@@ -31,6 +31,8 @@ x-node: &node
   environment:
     <<: *settings
     AENV_DEPS_PATH: /var/cache/aenv
+    # On a machine without KVM, put AENV_QEMU_ACCELERATOR=tcg in .env.
+    AENV_QEMU_ACCELERATOR: ${AENV_QEMU_ACCELERATOR:-auto}
   # To pause and publish every sandbox.
   stop_grace_period: 15m
 

@@ -12,6 +12,11 @@ spec:
       labels: {app.kubernetes.io/name: agentenv-node}
     spec:
       nodeSelector: {agentenv/node: "true"}
+      # The kubelet never evicts such a pod, which would lose all its sandboxes with no drain.
+      priorityClassName: system-node-critical
+      # The label alone decides, also on machines that are set aside with a taint.
+      tolerations:
+        - {operator: Exists}
       automountServiceAccountToken: false
       enableServiceLinks: false
       # The pod's own first process then reaps orphans.
@@ -23,6 +28,8 @@ spec:
           image: agentenv
           args: [serve]
           securityContext: {privileged: true}
+          env:
+            - {name: DOCKER_CONFIG, value: /etc/aenv/docker}
           envFrom:
             - configMapRef: {name: agentenv}
             - secretRef: {name: agentenv}
@@ -33,6 +40,7 @@ spec:
             requests: {cpu: "1", memory: 2Gi}
           volumeMounts:
             - {name: home, mountPath: /var/lib/aenv}
+            - {name: logins, mountPath: /etc/aenv/docker, readOnly: true}
           # The first start fetches a kernel and builds the base image.
           startupProbe:
             httpGet: {path: /health, port: http}
@@ -56,3 +64,25 @@ spec:
       volumes:
         - name: home
           hostPath: {path: /var/lib/aenv, type: DirectoryOrCreate}
+        - name: logins
+          secret:
+            secretName: agentenv-registries
+            optional: true
+            items: [{key: .dockerconfigjson, path: config.json}]
+---
+# Nodes speak plain HTTP, so only gateways and other nodes may reach them.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: agentenv-node
+spec:
+  podSelector:
+    matchLabels: {app.kubernetes.io/name: agentenv-node}
+  policyTypes: [Ingress]
+  ingress:
+    - from:
+        - podSelector:
+            matchExpressions:
+              - key: app.kubernetes.io/name
+                operator: In
+                values: [agentenv-node, agentenv-gateway]

@@ -266,6 +266,7 @@ class FakeDriver:
     max_vcpus = 32
     passes_on_io_errors = False
     supports_overlays = True
+    receives_before_overlay = False
     # Whether it starts VMMs before it knows their guests, as Firecracker's does.
     starts_empty = False
     platform = Platform(

@@ -18,6 +18,7 @@ import httpx
 import psycopg
 
 from agentenv.host import probes
+from harness.registries import free_port
 from harness.server import Server, copy_home
 from harness.waiting import eventually
 
@@ -84,6 +85,27 @@ class Postgres:
         return name
 
 
+@contextlib.contextmanager
+def pooled(postgres, name, directory):
+    """Yield a URL through PgBouncer, which gives a transaction either of two sessions."""
+    port = free_port()
+    settings = {"listen_addr": "127.0.0.1", "listen_port": port, "unix_socket_dir": ""}
+    settings |= {"auth_type": "any", "pool_mode": "transaction", "default_pool_size": 2}
+    lines = [
+        "[databases]",
+        f"{name} = host=127.0.0.1 port={postgres.port} user=aenv",
+        "[pgbouncer]",
+    ]
+    lines += [f"{key} = {value}" for key, value in settings.items()]
+    (config := directory / "pgbouncer.ini").write_text("\n".join(lines))
+    command = probes.find_program("pgbouncer"), "--quiet", "--user", "nobody", config
+    with subprocess.Popen(command) as process:
+        try:
+            yield f"postgresql://aenv@127.0.0.1:{port}/{name}"
+        finally:
+            process.kill()
+
+
 class Gateway(Server):
     role = "gateway"
 
@@ -141,8 +163,7 @@ class Cluster:
                 "API_ADDR": f"{address}:0",
                 "AENV_DATABASE_URL": self.postgres.url(self.name, address),
             }
-            # With a worker, and without.
-            new.append(Server(home, **own | {"AENV_WORKERS": int(not self.nodes)} | variables))
+            new.append(Server(home, **own | variables))
             self.nodes.append(new[-1])
         for _ in range(gateways):
             home, url = (

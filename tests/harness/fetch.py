@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 from agentenv.cli.terminal import progress
+from agentenv.config import DebianSettings
 from agentenv.config.loading import load_settings
 from agentenv.host import durable
 from agentenv.templates import tools
@@ -26,7 +27,8 @@ WHEELS = CACHE / "wheels"
 # What an installation takes, for the slow tests that make one with no network.
 INSTALL_WHEELS = CACHE / "install-wheels"
 MINIO = CACHE / "minio" / "bin" / "minio"
-_SOURCE = tools.Source(platform.machine(), os.environ.get("AENV_DEBIAN_MIRROR"))
+_MIRROR = DebianSettings(mirror=os.environ.get("AENV_DEBIAN_MIRROR"))
+_SOURCE = tools.Source.of(platform.machine(), _MIRROR)
 
 
 def dependencies(architecture=""):

@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import http.server
 import json
+import math
 import socket
 import subprocess
 import threading
@@ -16,6 +17,8 @@ from agentenv.templates.oci import spec
 from harness.fetch import PROGRAMS
 from harness.images import run
 from harness.waiting import eventually
+
+_PASSED_BACK = "Content-Range", "Docker-Content-Digest"
 
 
 def free_port():
@@ -97,6 +100,14 @@ class Front:
         self.faults = []
         self.is_down = False
         self.paths, self.blob_bytes = [], 0
+        # As on Docker Hub, only a GET of a manifest counts, and past the limit it gets 429.
+        self.pulls, self.pull_limit = 0, math.inf
+        # A blob's answer ends after so many bytes.
+        self.cut_after = None
+        # As a proxy cache has: a project's name after /v2. Other paths get a page of HTML.
+        self.project = None
+        # A token that has been given, and the one that has expired, which gets 403 as on ECR.
+        self.token, self.expired_token = "granted", None
 
     @classmethod
     @contextlib.contextmanager
@@ -112,9 +123,9 @@ class Front:
                 for name, value in {"Content-Length": len(body), **headers}.items():
                     handler.send_header(name, value)
                 handler.end_headers()
-                handler.wfile.write(body)
+                handler.wfile.write(body * (handler.command != "HEAD"))
 
-            do_POST = do_GET
+            do_POST = do_HEAD = do_GET
 
             def log_message(*_):
                 pass
@@ -137,7 +148,7 @@ class Front:
         is_known = request.headers["Authorization"] == basic or form.get("refresh_token") == [basic]
         if asked["service"] != ["front"] or (self.login and not is_known):
             return 401, {}, b""
-        return 200, {}, b'{"access_token": "granted"}'
+        return 200, {}, json.dumps({"access_token": self.token}).encode()
 
     def _answer(self, request):
         path, is_store = request.path, request.headers["Host"].startswith("localhost")
@@ -147,20 +158,33 @@ class Front:
             return self._token(request)
         if is_store and request.headers["Authorization"]:
             return 400, {}, b"credentials have followed a redirect"
-        is_granted = request.headers["Authorization"] == "Bearer granted"
+        if request.headers["Authorization"] == f"Bearer {self.expired_token}":
+            return 403, {}, b""
+        is_granted = request.headers["Authorization"] == f"Bearer {self.token}"
         if self.login is not None and not is_store and not is_granted:
             challenge = f'Bearer realm="http://{self.host}/token",service="front"'
             return 401, {"WWW-Authenticate": challenge}, b""
         if "/blobs/" in path and not is_store:
             return 307, {"Location": f"http://localhost:{self._port}{path}"}, b""
+        if self.project and not path.startswith(f"/v2/{self.project}/"):
+            return 200, {}, b"<html>"
+        path = path.replace(f"/v2/{self.project}/", "/v2/")
+        if request.command == "GET" and "/manifests/" in path:
+            self.pulls += 1
+            if self.pulls > self.pull_limit:
+                return 429, {"Retry-After": 3600}, b""
         self.paths.append(path)
         fault = self.faults.pop(0) if self.faults else None
         if isinstance(fault, int):
             return fault, {"Retry-After": 0}, b""
         passed = {name: value for name in ("Accept", "Range") if (value := request.headers[name])}
         response = self._client.get(path, headers=passed)
-        headers = {name: response.headers.get(name, "") for name in ("Content-Range",)}
+        headers = {name: response.headers.get(name, "") for name in _PASSED_BACK}
         self.blob_bytes += len(response.content) * is_store
+        if is_store and self.cut_after:
+            request.close_connection = True
+            headers["Content-Length"] = len(response.content)
+            return response.status_code, headers, response.content[: self.cut_after]
         if fault == "cut":
             request.close_connection = True
             return 200, {"Content-Length": len(response.content)}, response.content[:10]

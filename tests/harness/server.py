@@ -100,9 +100,11 @@ class BaseServer:
             "AENV_NETWORK_DNS_SERVERS": DNS_SERVER,
             **variables,
         }
+        if "AENV_DATABASE_URL" in variables and "AENV_QEMU_ACCELERATOR" not in os.environ:
+            self.variables.setdefault("AENV_QEMU_ACCELERATOR", "tcg")
 
     def _connect_to(self, exports):
-        self.exports = exports
+        self.exports = {"E2B_API_KEY": self.variables.get("AENV_API_KEY")} | exports
         self.url, self.key = self.exports["E2B_API_URL"], self.exports["E2B_API_KEY"]
         # So that clients' handles still work after a restart.
         host, port = self.variables["API_ADDR"].split(":")[0], self.url.rpartition(":")[2]
@@ -285,9 +287,12 @@ class Server(BaseServer):
                 stderr=log,
                 text=True,
             )
-        self.exports = {}
+        self.exports, self.printed = {}, ""
         with self.process.stdout as lines:
             for line in lines:
+                self.printed += line
+                if line.startswith("# Set E2B_API_KEY"):
+                    break
                 keyword, assignment = shlex.split(line)
                 assert keyword == "export"
                 self.exports.update([assignment.split("=", 1)])

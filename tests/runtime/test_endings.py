@@ -114,12 +114,13 @@ def test_a_timeout_is_undecided_if_cpus_were_short_and_the_platforms_if_it_was_f
         os.kill(blockd, signal.SIGCONT)
 
 
-def test_a_fair_timeout_gives_the_same_verdict_on_a_quarter_of_the_cpu(server, sandbox):
-    work = "for ((i = 0; i < 30000; i++)); do :; done"
+def test_a_fair_timeout_gives_the_same_verdict_on_a_fraction_of_the_cpu(server, sandbox):
+    work = "for ((i = 0; i < 15000; i++)); do :; done"
     sdk.run(sandbox, work, timeout=900)
     idle = sdk.run(sandbox, work, timeout=900)
-    seconds = 2 * (idle.seconds - idle.stalled_seconds)
-    control(server, sandbox, cpu_max="20000 100000", cpu_cfs_quota_us="20000")
+    # Emulation costs more CPU time in short turns, and a host's own speed varies too.
+    seconds = 3 * (idle.seconds - idle.stalled_seconds)
+    control(server, sandbox, cpu_max="15000 100000", cpu_cfs_quota_us="15000")
     crowded = sdk.run(sandbox, work, timeout=seconds)
     assert (crowded.exit_code, crowded.seconds > seconds) == (0, True), (idle, crowded)
     for endless in ("while :; do :; done", "sleep 900"):

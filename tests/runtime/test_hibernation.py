@@ -99,3 +99,26 @@ def test_it_outlives_blockd_and_a_crash_of_the_host(own_server):
     again = sandbox.commands.connect(handle.pid)
     sandbox.commands.send_stdin(handle.pid, "2\n")
     assert (again.wait().stdout, sandbox.files.read("/dev/shm/f")) == ("2\n", "kept")
+
+
+@pytest.mark.parametrize("receives_early", [False, True])
+def test_a_wake_writes_no_overlay_where_a_packet_could_come_first(own_fake, receives_early):
+    server = own_fake()
+    server.host.driver.receives_before_overlay = receives_early
+    sandbox = server.create()
+    sandbox.files.write("f", "kept")
+    server.hibernate(sandbox)
+    assert sandbox.files.read("f") == "kept"
+    assert server.query("select head = origin from sandboxes") == [(receives_early,)]
+
+
+def test_a_sandbox_gets_back_the_time_that_it_was_forced_to_hibernate(own_fake):
+    server = own_fake()
+    sandbox = server.create()
+    server.host.load.free_bytes = 0
+    eventually(lambda: server.info(sandbox)["hibernatedAt"])
+    time.sleep(1)
+    server.host.load.free_bytes = server.host.load.total_bytes
+    output(sandbox, "true")
+    stalls = server.open_node.sandboxes.find_instance(sandbox.sandbox_id).machine.envd.stalls
+    assert stalls.owed_seconds >= 1

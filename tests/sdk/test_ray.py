@@ -64,6 +64,7 @@ def test_the_example_scores_each_attempt_and_leaves_no_process(drive, homes):
 
 def test_two_workers_share_a_gateway(drive, tmp_path):
     shared = {
+        "AENV_QEMU_ACCELERATOR": "tcg",
         "AENV_DATABASE_URL": f"sqlite:///{tmp_path}/cluster.db",
         "AENV_SNAPSHOT_STORE": tmp_path / "store",
     }

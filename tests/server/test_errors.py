@@ -126,3 +126,8 @@ def test_a_paused_sandbox_says_so(fake_sandbox):
     for call in (lambda: fake_sandbox.commands.run("true"), fake_sandbox.fork):
         with pytest.raises(SandboxException, match="paused"):
             call()
+
+
+def test_a_template_cannot_be_published_and_the_error_says_what_to_do(fake):
+    refusal = fake.request("PATCH", "/v2/templates/base", json={"public": True})
+    assert (refusal.status_code, "aenv export" in refusal.text) == (400, True)

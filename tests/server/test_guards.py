@@ -13,8 +13,6 @@ from harness.guest import output
 
 from agentenv.server.envd import traffic
 
-PUBLIC = {("GET", "/metrics")}
-
 
 def test_every_route_of_the_control_plane_refuses_a_missing_or_wrong_key(server, sandbox):
     sources = "".join(path.read_text() for path in ROOT.glob("src/agentenv/**/*.py"))
@@ -27,7 +25,7 @@ def test_every_route_of_the_control_plane_refuses_a_missing_or_wrong_key(server,
     token = server.guest_headers(sandbox)["X-Access-Token"]
     wrong = ["X-API-Key", "Authorization"]
     for headers in ({}, dict.fromkeys(wrong, f"e2b_{'0' * 48}"), dict.fromkeys(wrong, token)):
-        for method, path in routes - PUBLIC:
+        for method, path in routes:
             filled = re.sub(r"\{(\w+)[^}]*\}", lambda name: real.get(name[1], "base"), path)
             answer = server.request(method, f"{filled}?path=/f&token=1-x", headers, json={})
             assert answer.status_code == 401, (method, path, answer.text)
@@ -41,6 +39,77 @@ def test_every_route_into_a_sandbox_refuses_a_missing_or_foreign_token(fake, fak
         for method, path in traffic.ROUTES:
             answer = fake.port(fake_sandbox, 49983, method, f"{path}?path=/f", headers, json={})
             assert answer.status_code == 401, (method, path, answer.text)
+
+
+@pytest.mark.parametrize("path", ["/sandboxes", "/v2/sandboxes"])
+def test_a_sandbox_is_secure_unless_its_request_says_otherwise(fake, path):
+    for body, status in (({}, 401), ({"secure": False}, 404)):
+        made = fake.request("POST", path, json={"timeout": 900, **body}).json()
+        headers = {"E2b-Sandbox-Id": made["sandboxID"]}
+        assert fake.request("GET", "/files?path=/none", headers).status_code == status
+    assert fake.info(fake.connect(fake.client("start", "base", "-d").strip()))["envdAccessToken"]
+
+
+def test_the_interpreters_port_asks_for_the_token_wherever_code_runs(fake, fake_sandbox):
+    token = {"X-Access-Token": fake.guest_headers(fake_sandbox)["X-Access-Token"]}
+    for path in ("/execute", "/", "/contexts/%2e%2e/execute", "/contexts/a/b"):
+        for headers in ({}, {"X-Access-Token": "0" * 64}):
+            assert fake.port(fake_sandbox, 49999, "POST", path, headers).status_code == 401
+    # The fake guest has no such port.
+    assert fake.port(fake_sandbox, 49999, "POST", "/execute", token).status_code == 502
+    assert fake.port(fake_sandbox, 49999, "POST", "/contexts").status_code == 502
+
+
+def test_the_operator_can_close_ports_by_default(own_fake):
+    server = own_fake(AENV_SANDBOX_ALLOW_PUBLIC_TRAFFIC="false")
+    closed, opened = server.create(), server.create(network={"allow_public_traffic": True})
+    assert [server.port(each, 80).status_code for each in (closed, opened)] == [403, 502]
+
+
+def test_a_key_for_metrics_reads_only_those_and_an_ordinary_key_does_not(own_fake):
+    server = own_fake()
+    reader = server.client("key", "create", "prometheus", "--metrics").strip()
+    ordinary = server.client("key", "create", "ann").strip()
+    for headers, statuses in (
+        ({}, [401, 401]),
+        ({"X-API-Key": server.key}, [200, 200]),
+        ({"X-API-Key": ordinary}, [403, 200]),
+        ({"X-API-Key": reader}, [200, 403]),
+        ({"Authorization": f"Bearer {reader}"}, [200, 401]),
+    ):
+        answers = [server.request("GET", path, headers) for path in ("/metrics", "/v2/sandboxes")]
+        assert [answer.status_code for answer in answers] == statuses
+
+
+def test_a_volumes_token_dies_with_its_key(own_fake):
+    server = own_fake(AENV_API_KEY=f"e2b_{'1' * 40}")
+
+    def status(volume):
+        bearer = {"Authorization": f"Bearer {volume['token']}"}
+        path = f"/volumecontent/{volume['volumeID']}/path?path=/"
+        return server.request("GET", path, bearer).status_code
+
+    def new_key():
+        return {"X-API-Key": server.client("key", "create", "ann").strip()}
+
+    hers = server.request("POST", "/volumes", new_key(), json={"name": "v"}).json()
+    path = f"/volumes/{hers['volumeID']}"
+    operators = server.request("GET", path).json()
+    assert (status(hers), status(operators)) == (200, 200)
+    server.client("key", "delete", "ann")
+    assert (status(hers), status(operators)) == (401, 200)
+    key = new_key()
+    renewed = server.request("GET", path, key).json()
+    server.variables["AENV_API_KEY"] = f"e2b_{'2' * 40}"
+    server.restart()
+    assert (status(hers), status(operators), status(renewed)) == (401, 401, 200)
+    server.request("DELETE", path, key).raise_for_status()
+
+
+def test_a_key_from_the_settings_is_never_printed(own_server):
+    server = own_server(AENV_API_KEY=f"e2b_{secrets.token_hex(20)}")
+    assert "export E2B_API_URL" in server.printed
+    assert server.key not in server.printed + server.log.read_text()
 
 
 def test_no_secret_reaches_a_log(s3_node, faults, front, busybox, tmp_path):

@@ -11,7 +11,7 @@ from agentenv import logs
 
 
 def scrape(server):
-    families = text_string_to_metric_families(server.request("GET", "/metrics", {}).text)
+    families = text_string_to_metric_families(server.request("GET", "/metrics").text)
     samples = (sample for family in families for sample in family.samples)
     return {(each.name, *each.labels.values()): each.value for each in samples}
 

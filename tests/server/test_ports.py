@@ -142,18 +142,18 @@ def test_large_headers_and_too_many_requests_are_refused(server, sandbox):
     refusal = server.request("GET", "/health", {"Big": "x" * 65536})
     assert (refusal.status_code, "65536 bytes" in refusal.json()["message"]) == (431, True)
     assert server.request("GET", "/health", {"Big": "x" * 60000}).status_code == 204
-    # Its stream is one open request for as long as this is kept.
     next(_stream := iter(sandbox.commands.run(script(DEAF), background=True, timeout=0)))
     with contextlib.ExitStack() as stack:
         answers = stack.enter_context(selectors.DefaultSelector())
         # They can arrive in any order.
-        for _ in range(MAX_OPEN_REQUESTS):
+        for _ in range(MAX_OPEN_REQUESTS + 1):
             connection = stack.enter_context(server.connection())
             connection.request("GET", "/", headers={"Host": sandbox.get_host(8000)})
             answers.register(connection.sock, selectors.EVENT_READ, connection)
         ((refused, _),) = answers.select(60)
         assert refused.data.getresponse().status == server.port(sandbox, 8001).status_code == 429
-        assert output(server.create(), "echo ok") == "ok"
+        # Whoever floods its ports takes nothing from its owner.
+        assert (output(sandbox, "echo ok"), sandbox.is_running()) == ("ok", True)
     eventually(lambda: server.port(sandbox, 8001).status_code == 502)
 
 

@@ -185,6 +185,15 @@ def call_template_routes(api):
     assert len(api("GET /templates/{reference}/builds")) == len(described["builds"]) == 2
     assert api("GET /templates/aliases/{name}")["templateID"] == described["templateID"]
     assert api("GET /templates") == api("GET /v2/templates") != []
+    logs = "GET /templates/{template}/builds/{build_id}/logs"
+    (last,) = api(logs, params={"direction": "backward", "level": "error"})["logs"]
+    assert "The build failed" in last["message"]
+    assert api("GET /default-templates")[0]["names"] == ["base"]
+    for version in ("", "/v2"):
+        update = f"PATCH {version}/templates/{{reference}}"
+        assert api(update, json={"public": False}) == {"names": ["task"]}
+    behind_tls = {"X-API-Key": api.server.key, "X-Forwarded-Proto": "https"}
+    assert api("GET /templates/{template}/files/{key}", 201, headers=behind_tls)["url"][4] == "s"
     assert api("GET /image-triggers", params={"name": "task"}) == []
     assert api("GET /storage")[0]["items"]
     api("DELETE /templates/{reference}", 204)
@@ -223,7 +232,7 @@ def call_operator_routes(api):
     api("DELETE /api-keys/{name}", 204)
     api.values["node_id"] = api("GET /nodes")[0]["id"]
     api("GET /nodes/{node_id}")
-    assert "aenv_sandboxes" in api("GET /metrics", headers={})
+    assert "aenv_sandboxes" in api("GET /metrics")
     api("DELETE /cache", 204)
 
 
@@ -277,7 +286,7 @@ def test_a_gateways_own_routes_answer_as_a_nodes_are_declared(cluster):
     assert api("POST /snapshot-tree/prune", json={"snapshotID": snapshot_id})["deleted"]
     api("DELETE /sandboxes/{sandbox_id}", 204)
     assert api("GET /endings")
-    api("GET /metrics", headers={})
+    api("GET /metrics")
     api("DELETE /cache", 204)
 
 

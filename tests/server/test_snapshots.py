@@ -4,10 +4,12 @@ import contextlib
 
 import pytest
 from e2b import Sandbox, SandboxException, Template
+from fakes import failing
 from harness.fake_cluster import FakeCluster
-from harness.guest import output
+from harness.guest import fork, output
 
 from agentenv import sdk
+from agentenv.errors import StorageFull
 
 
 def two_of_one_name(first, second):
@@ -102,3 +104,29 @@ def test_a_snapshot_has_the_policy_that_its_sandbox_got_while_paused(fake, fake_
     fake.request("PUT", path, json={"allow_internet_access": False}).raise_for_status()
     child = fake.create(fake_sandbox.create_snapshot().snapshot_id)
     assert not fake.info(child)["allowInternetAccess"]
+
+
+@pytest.mark.parametrize("operation", ["pause", "snapshots"])
+def test_what_is_acknowledged_is_durable_unless_the_request_asks_for_less(
+    fake, fake_sandbox, operation
+):
+    hurried = fake.create()
+
+    def status(sandbox, query=""):
+        path = f"/sandboxes/{sandbox.sandbox_id}/{operation}{query}"
+        return fake.request("POST", path).status_code
+
+    with failing("catalog.sync", StorageFull("injected"), times=None):
+        assert status(fake_sandbox) == 507
+        assert status(hurried, "?wait=usable") < 300
+        assert len(fork(fake.create(), 2)) == 2
+
+
+def test_a_clusters_snapshot_outlives_its_node_from_the_moment_of_its_answer(tmp_path):
+    with contextlib.closing(FakeCluster(tmp_path)) as cluster:
+        doomed = cluster.add_node(AENV_SNAPSHOT_PUBLISH_DELAY_SECS=900)
+        survivor, sandbox = cluster.add_node(), doomed.create()
+        sandbox.files.write("f", "kept")
+        handle = sandbox.create_snapshot(name="start").snapshot_id
+        doomed.vanish()
+        assert survivor.create(handle).files.read("f") == "kept"

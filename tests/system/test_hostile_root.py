@@ -1,5 +1,8 @@
 """Whatever root in a guest does to its devices and its kernel, the platform is never to blame."""
 
+import os
+import re
+
 import pytest
 from harness.guest import fork, script
 
@@ -26,23 +29,25 @@ def unbind(driver, bus="virtio", again=False):
 
 
 def poke(body):
-    """Run `body` on the registers of each virtio device that is no disk, with no driver on it."""
+    """Run `body` on the registers of each virtio device, with no driver on any, and then reboot."""
     return script(
         f"""
-        import glob, mmap, os, random, re
+        import mmap, os, random, re
         random.seed(1)
-        places = re.findall(r"(\\w+)-\\w+ : (LNRO\\S+|virtio-mmio\\S*)", open("/proc/iomem").read())
-        for address, name in dict(reversed(places)).items():
-            home = f"/sys/bus/platform/devices/{{name}}"
-            if not glob.glob(f"{{home}}/virtio*/block") and glob.glob(f"{{home}}/virtio*"):
-                with open(f"{{home}}/driver/unbind", "w") as file:
-                    file.write(name)
-                start = int(address, 16)
-                page = mmap.mmap(os.open("/dev/mem", os.O_RDWR), 4096, offset=start & ~4095)
-                registers = memoryview(page)[start & 4095 :].cast("I")
-                def put(offset, value):
-                    registers[offset // 4] = value
-                {body}
+        places = re.findall(r"(\\w+)-\\w+ : LNRO", open("/proc/iomem").read())
+        memory, driver = os.open("/dev/mem", os.O_RDWR), "/sys/bus/platform/drivers/virtio-mmio"
+        reboot = open("/proc/sysrq-trigger", "wb", 0)
+        for name in os.listdir(driver):
+            if name.startswith("LNRO"):
+                open(f"{{driver}}/unbind", "wb", 0).write(name.encode())
+        for start in sorted({{int(address, 16) for address in places}}):
+            page = mmap.mmap(memory, 4096, offset=start & ~4095)
+            registers = memoryview(page)[start & 4095 :].cast("I")
+            def put(offset, value):
+                registers[offset // 4] = value
+            {body}
+        assert places
+        reboot.write(b"b")
         """
     )
 
@@ -63,11 +68,11 @@ ACTS = {
     "write other ports": outb((0xF4, 1), (0x501, 1), (0x505, 1), (0x604, 0), (0x605, 0x20)),
     "flood the ports": "dd if=/dev/urandom of=/dev/port bs=4096 count=1",
     "write MSRs": (
-        "for n in 16 27 1263947012 1263947009; do"
-        " head -c8 /dev/urandom | dd of=/dev/cpu/0/msr bs=8 seek=$n oflag=seek_bytes; done"
+        "mknod /dev/msr c 202 0; for n in 16 27 1263947012 1263947009; do"
+        " head -c8 /dev/urandom | dd of=/dev/msr bs=8 seek=$n oflag=seek_bytes; done"
     ),
     "overwrite the disk": "dd if=/dev/urandom of=/dev/vda bs=1M count=4 oflag=direct; ls -R /usr",
-    "discard the disk": "blkdiscard -f /dev/vda; echo 3 >/proc/sys/vm/drop_caches; ls -R /usr",
+    "discard the disk": "fallocate -p -l 1G /dev/vda; echo 3 >/proc/sys/vm/drop_caches; ls -R /usr",
     "write the read-only disk": "blockdev --setrw /dev/vdb; dd if=/dev/zero of=/dev/vdb count=9",
     "freeze the disk": "fsfreeze -f /; touch /file",
     "stop envd": "perl -e 'syscall(101, 16, 1, 0, 0); sleep 900'",
@@ -89,9 +94,15 @@ def test_nothing_that_root_does_is_the_platforms_fault(server):
     seconds = max(3, 3 * (warm_up.seconds - warm_up.stalled_seconds))
     blamed = {}
     for name, command in ACTS.items():
+        if not re.search(os.environ.get("AENV_TEST_ACTS", ""), name):
+            continue
         (victim,) = fork(parent)
         try:
-            result = sdk.run(victim, command, user="root", timeout=seconds)
+            # The acts that end in a reboot prove by it that they have reached the registers.
+            must_end = "/dev/mem" in command
+            result = sdk.run(victim, command, user="root", timeout=seconds * (1 + 9 * must_end))
+            if must_end and not sdk.ending(victim):
+                blamed[name] = result
             # It may have left its devices in a state that cannot be saved or restored.
             if not sdk.ending(victim):
                 server.hibernate(victim)

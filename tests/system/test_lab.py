@@ -85,8 +85,20 @@ def test_nothing_that_root_does_to_firecracker_is_the_platforms_fault():
         pytest.param(
             "runtime/vmm templates", "qemu_on_kvm or falls_back", {}, id="QEMU", marks=slow
         ),
+        pytest.param("runtime/network/test_links.py", "arp", {}, id="ARP", marks=slow),
         pytest.param(
-            "runtime/vmm", "firecracker_", {}, id="Firecracker", marks=[slow, needs_firecracker]
+            "runtime/vmm/test_firecracker_host.py",
+            "test",
+            FIRECRACKER,
+            id="Firecracker's hosts",
+            marks=[slow, needs_firecracker],
+        ),
+        pytest.param(
+            "runtime/vmm",
+            "firecracker_ and not firecracker_host",
+            {},
+            id="Firecracker",
+            marks=[slow, needs_firecracker],
         ),
         pytest.param(
             "system/test_examples.py runtime/test_checkpoints.py"

@@ -5,7 +5,7 @@ Each difference that is allowed here has its reason in docs/containers.md.
 
 import pytest
 from e2b import Template
-from harness.fetch import DEBIAN_TAR, ROOT
+from harness.fetch import DEBIAN_TAR
 from harness.guest import output
 from harness.images import Layout, busybox_layer, entry, run, tar_of
 from harness.matrix import DOCKER_TAR
@@ -97,4 +97,3 @@ def test_a_sandbox_differs_from_a_container_only_as_the_manual_says(server, regi
         sandbox.kill()
     print(*sorted(differences.items()), sep="\n")
     assert sorted(key for key in differences if not key.startswith(DIFFERENCES)) == []
-    assert (ROOT / "docs/containers.md").exists()

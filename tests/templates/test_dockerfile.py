@@ -143,7 +143,7 @@ def test_only_the_stages_that_the_target_needs_are_built():
 def test_what_is_ignored_gets_a_warning():
     text = "FROM --platform=linux/amd64 i\nRUN --mount=type=cache,target=/c a\nHEALTHCHECK CMD a"
     warnings = plan(text, {"TYPO": "1"}).warnings
-    assert [each[:7] for each in warnings] == ["line 1:", "line 2:", "line 3:", "no ARG "]
+    assert [each[:7] for each in warnings] == ["line 2:", "line 3:", "no ARG "]
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,9 @@ def broken(tmp_path):
     return make
 
 
-def test_a_failure_is_explained_and_remembered_until_the_next_setup(broken, tmp_path):
+def test_a_failure_is_explained_and_after_three_starts_remembered_until_the_next_setup(
+    broken, tmp_path
+):
     environment = clean_environment(
         AENV_HOME_PATH=tmp_path / "home",
         AENV_DEPS_PATH=DEPS,
@@ -33,7 +35,7 @@ def test_a_failure_is_explained_and_remembered_until_the_next_setup(broken, tmp_
         AENV_QEMU_BINARY_PATH=broken(f'exec {shutil.which("qemu-system-x86_64")} "$@"'),
         API_ADDR="127.0.0.1:0",
     )
-    for command, runs_the_test in (("serve", True), ("serve", False), ("setup", True)):
+    for command, runs_the_test in (*[("serve", True)] * 3, ("serve", False), ("setup", True)):
         result = subprocess.run([*AENV, command], env=environment, capture_output=True, text=True)
         assert result.returncode == 1
         assert "failed its self-test" in result.stderr

@@ -17,6 +17,7 @@ from agentenv.config.loading import load_settings
 from agentenv.errors import AenvError, HostError
 from agentenv.host import cgroups, probes, seccomp, user_namespace
 from agentenv.host.linux import NetworkNamespace
+from agentenv.host.pressure import HostLoad
 from agentenv.host.probes import native_program
 from agentenv.runtime import guest_setup
 from agentenv.runtime.network import nftables
@@ -26,9 +27,21 @@ from agentenv.templates import tools
 from agentenv.templates.base import SelfTestResults
 from agentenv.templates.dependencies import Dependencies
 from agentenv.templates.ext4.reading import load_library
+from agentenv.templates.oci.logins import DockerConfig
 
 _MIN_KERNEL = (6, 8)
+_RECOVERING_KERNEL = (6, 9)
+_NO_RECOVERY = (
+    "if blockd crashes or is killed, every running sandbox is lost; paused ones and snapshots stay."
+    " On Ubuntu 24.04, linux-generic-hwe-24.04 has a later one"
+)
 _MIN_FREE_GIB = 5
+# What the first start needs, with a margin over its peaks. docs/running.md has those.
+_SETUP_MEMORY_MIB, _SETUP_DISK_MIB = 1024, 2048
+_NO_APT = (
+    "the guest kernel and the base image are made with Debian's apt; use the container image, or"
+    " run `aenv setup` on Debian or Ubuntu and copy its deps/ to {}"
+)
 _MIN_OPEN_FILES = 8192
 _FILES_PER_SANDBOX = 8
 _ONE_UID = (
@@ -57,9 +70,11 @@ def settings_with_privileges(config: Path | None) -> Settings:
 
 
 def _kernel() -> Finding:
-    if probes.kernel_version() >= _MIN_KERNEL:
+    if probes.kernel_version() >= _RECOVERING_KERNEL:
         return Finding("ok", "host kernel", platform.release())
-    text = f"{platform.release()} is older than 6.8; it works if nothing here is missing"
+    text = f"{platform.release()} is older than 6.9, so {_NO_RECOVERY}"
+    if probes.kernel_version() < _MIN_KERNEL:
+        text += "; before 6.8 it is untested too"
     return Finding("warning", "host kernel", text)
 
 
@@ -113,7 +128,7 @@ def _pagemap() -> Finding:
 
 def _vmm(settings: Settings) -> Iterator[Finding]:
     machines = find_vmms(settings)
-    self_tests = SelfTestResults(settings.home_path)
+    self_tests = SelfTestResults(settings)
     best = self_tests.best_of(machines.candidates)
     for problem in machines.problems:
         yield Finding("warning", "VMM", problem)
@@ -162,6 +177,8 @@ def _options(settings: Settings) -> Iterator[Finding]:
         yield Finding("missing", "uplink", "veth needs root; set network.uplink to slirp4netns")
     elif uplink == "veth" and probes.sysctl("net.ipv4.ip_forward") == "0":
         yield Finding("missing", "uplink", "veth needs: sysctl net.ipv4.ip_forward=1")
+    elif uplink == "veth" and os.path.exists("/sys/class/net/docker0"):
+        yield Finding("warning", "uplink", "Docker's firewall drops what veth forwards; allow it")
     else:
         yield Finding("ok", "uplink", uplink)
     if settings.network.ca_certificates_path:
@@ -176,6 +193,28 @@ def _programs(settings: Settings) -> Finding:
         return Finding("missing", "envd, blockd", str(error))
 
 
+def _nearest_existing(path: Path) -> Path:
+    return next(each for each in (path, *path.parents) if os.path.exists(each))
+
+
+def _room_for_setup(settings: Settings) -> Iterator[Finding]:
+    budgets = HostLoad(cgroups.own_memory_group()).memory_budgets()
+    memory_mib = min(budget.free_bytes for budget in budgets) >> 20
+    disk_mib = shutil.disk_usage(_nearest_existing(settings.deps_path)).free >> 20
+    if memory_mib < _SETUP_MEMORY_MIB:
+        text = f"setting up needs {_SETUP_MEMORY_MIB} MiB free, and there are {memory_mib}"
+        yield Finding("missing", "memory", text)
+    if disk_mib < _SETUP_DISK_MIB:
+        text = f"setting up needs {_SETUP_DISK_MIB} MiB free, and {settings.deps_path} has"
+        yield Finding("missing", "disk", f"{text} {disk_mib}; make room, or set AENV_HOME_PATH")
+
+
+def _logins(settings: Settings) -> Finding:
+    path = DockerConfig(settings.image.docker_config_path).path
+    text = f"from {path}" if os.path.exists(path) else f"none, since there is no {path}"
+    return Finding("ok", "registry logins", text)
+
+
 def _images(settings: Settings) -> Iterator[Finding]:
     try:
         load_library()
@@ -187,7 +226,11 @@ def _images(settings: Settings) -> Iterator[Finding]:
         kernel = settings.kernel.image_path or dependencies.kernel.release
         yield Finding("ok", "guest", f"kernel {kernel} and the base image, in {settings.deps_path}")
         return
+    if not probes.find_program("apt-get"):
+        yield Finding("missing", "guest", _NO_APT.format(settings.deps_path))
+        return
     yield Finding("ok", "guest", "not fetched yet; `aenv setup` or `aenv serve` will")
+    yield from _room_for_setup(settings)
     for name, package in tools.PACKAGES.items():
         if found := probes.find_program(name):
             yield Finding("ok", name, str(found))
@@ -199,7 +242,7 @@ def _images(settings: Settings) -> Iterator[Finding]:
 
 def _home(settings: Settings) -> Finding:
     home = settings.home_path
-    existing = next(path for path in (home, *home.parents) if os.path.exists(path))
+    existing = _nearest_existing(home)
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         return Finding("missing", "home", f"cannot write to {existing}; set AENV_HOME_PATH")
     if kind := probes.network_file_system(existing):
@@ -235,6 +278,7 @@ def _host(settings: Settings) -> list[Finding]:
         *_options(settings),
         _programs(settings),
         *_images(settings),
+        _logins(settings),
         _home(settings),
     ]
 

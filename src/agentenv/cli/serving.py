@@ -41,6 +41,8 @@ def stop_on_signals() -> asyncio.Event:
 def _announce(environment: dict[str, str]) -> None:
     say("Ready. Point the E2B SDKs here with:")
     lines = [f"export {name}={shlex.quote(value)}" for name, value in environment.items()]
+    if "E2B_API_KEY" not in environment:
+        lines.append("# Set E2B_API_KEY to the api_key of the server's settings.")
     print("\n".join(lines), flush=True)
 
 
@@ -59,13 +61,22 @@ async def _run(settings: Settings, endpoint: serving.Endpoint | None) -> None:
             await serving.serve(node, endpoint, stop, _announce)
 
 
+def _warn_of_plain_http(settings: Settings) -> None:
+    host = settings.listen_address[0]
+    if not settings.tls.is_on and not host.startswith(("127.", "::1", "localhost")):
+        say(
+            f"warning: {settings.api_addr} speaks plain HTTP, so whoever sees its traffic has the"
+            " key; set tls.local_ca, or keep that network private"
+        )
+
+
 def setup(config: Path | None) -> None:
-    """Fetch the dependencies again, and build the base template."""
+    """Fetch what is missing, test the VMMs again, and build the base template."""
     settings = settings_with_privileges(config)
     require_usable_host(settings)
     with claimed(settings):
-        Dependencies(settings).fetch(progress, again=True)
-        SelfTestResults(settings.home_path).forget_failures()
+        Dependencies(settings).fetch(progress)
+        SelfTestResults(settings).forget_failures()
         require_vmm(settings)
         uvloop.run(_run(settings, None))
     say(f"The base template is ready in {settings.home_path}.")
@@ -79,7 +90,9 @@ def serve(config: Path | None) -> None:
     require_usable_host(settings)
     with claimed(settings), serving.bind(settings) as listener:
         endpoint = serving.Endpoint.of(settings, listener)
+        _warn_of_plain_http(settings)
         Dependencies(settings).fetch(progress)
+        SelfTestResults(settings).forget_failures(unless_repeated=True)
         require_vmm(settings)
         uvloop.run(_run(settings, endpoint))
 

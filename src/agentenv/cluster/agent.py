@@ -1,13 +1,15 @@
 """A node's part in a cluster: it joins, holds its lease, reports on itself, and leaves."""
 
 import asyncio
+import contextlib
 import logging
 import os
 import socket
 from collections.abc import Awaitable, Callable, Mapping
+from ipaddress import ip_address
 from typing import Any
 
-from sqlalchemy import Connection, delete, make_url, select
+from sqlalchemy import Connection, delete, select
 
 from agentenv.background import Tasks
 from agentenv.cluster import catalog, nodes, reaping
@@ -28,7 +30,7 @@ from agentenv.runtime.instance import InstanceTable
 from agentenv.storage.catalog import owners
 from agentenv.storage.catalog.owners import Allowance, Quota
 from agentenv.storage.catalog.schema import api_keys
-from agentenv.storage.catalog.shared import SharedDatabase, upsert
+from agentenv.storage.catalog.shared import SharedDatabase, first_host, upsert
 from agentenv.storage.repository.store import Repository
 from agentenv.tasks import logging_failure, map_bounded
 
@@ -40,24 +42,45 @@ _FLUSH_SECONDS = 0.25
 _FENCE_SECONDS = 0.1
 _MAX_RENEWAL_SECONDS = 2
 _AT_ONCE = 8
+# It is set aside for documentation, so only a default route leads there.
+_ANY_OTHER_HOST = "192.0.2.1"
 # How many leases a server that is being restarted asks for.
 _RESTART_LEASES = 4
 _COUNTED_HERE = Quota.SNAPSHOTS, Quota.TEMPLATES
 
 
-def _own_url(settings: Settings, port: int) -> str:
-    if settings.cluster.advertise_url:
-        return settings.cluster.advertise_url
-    host = settings.listen_address[0]
-    if host in ("0.0.0.0", "::"):
-        database = make_url(settings.database_url or "")
-        family, kind, _, _, address = socket.getaddrinfo(
-            database.host or "127.0.0.1", 1, socket.AF_INET if "." in host else 0, socket.SOCK_DGRAM
-        )[0]
+def _address_towards(host: str, family: int) -> str | None:
+    """Return this node's address on its route to a host, unless that is loopback's."""
+    with contextlib.suppress(OSError):
+        family, kind, _, _, address = socket.getaddrinfo(host, 1, family, socket.SOCK_DGRAM)[0]
         # It sends nothing, and only asks the kernel for a route.
         with socket.socket(family, kind) as probe:
             probe.connect(address)
-            host = probe.getsockname()[0]
+            own = str(probe.getsockname()[0])
+        return None if ip_address(own).is_loopback else own
+    return None
+
+
+def _own_host(listening_on: str, database_url: str) -> str:
+    if listening_on not in ("0.0.0.0", "::"):
+        return listening_on
+    if database_url.startswith("sqlite:"):
+        return "127.0.0.1" if listening_on == "0.0.0.0" else "::1"
+    family = socket.AF_INET if listening_on == "0.0.0.0" else socket.AF_UNSPEC
+    # A database on loopback may be a proxy of one elsewhere, so the default route decides then.
+    for other in filter(None, (first_host(database_url), _ANY_OTHER_HOST)):
+        if own := _address_towards(other, family):
+            return own
+    raise ConfigError(
+        "this node has no address that gateways could reach; set cluster.advertise_url, or an"
+        " address in API_ADDR"
+    )
+
+
+def _own_url(settings: Settings, port: int) -> str:
+    if settings.cluster.advertise_url:
+        return settings.cluster.advertise_url
+    host = _own_host(settings.listen_address[0], settings.database_url or "")
     scheme = "https" if settings.tls.is_on else "http"
     return f"{scheme}://{f'[{host}]' if ':' in host else host}:{port}"
 

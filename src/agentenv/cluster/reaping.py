@@ -2,6 +2,7 @@
 
 import logging
 import time
+from functools import partial
 
 from sqlalchemy import Connection, delete, select, update
 
@@ -39,6 +40,15 @@ def give_up(db: Connection, node_id: str) -> None:
     db.execute(delete(holdings).filter_by(node_id=node_id))
 
 
+def _suspect_lapsed(db: Connection) -> set[str]:
+    """Return the nodes whose leases have run out, after proving that they could have renewed."""
+    node_ids = lapsed(db)
+    if node_ids:
+        # The write is the proof: a database that is read-only or full refuses it too.
+        db.execute(update(nodes).where(nodes.c.id.in_(node_ids)).values(room=0))
+    return set(node_ids)
+
+
 def _give_up_if_lapsed(db: Connection, node_id: str) -> bool:
     is_lapsed = bool(lapsed(db, node_id))
     if is_lapsed:
@@ -69,6 +79,8 @@ class Reaper:
         self._lease = lease
         # Nodes cannot renew their leases while the database is away, so they get a whole new one.
         self._patient_until = 0.0
+        # A node is given up at the second look that finds it silent, so it has had time to renew.
+        self._suspects: set[str] = set()
         self._tidied_at = time.monotonic()
         self._may_have_orphans = True
 
@@ -107,17 +119,20 @@ class Reaper:
         found = await self._database.run(lambda db: db.execute(tags).all())
         await map_bounded(self._settle_tag, found, _AT_ONCE)
 
-    async def _reap(self) -> None:
-        try:
-            node_ids = await self._database.attempt(lapsed)
-        except AenvError:
-            self._patient_until = time.monotonic() + self._lease
-            raise
+    async def _give_up_silent_nodes(self) -> None:
+        earlier, self._suspects = self._suspects, await self._database.attempt(_suspect_lapsed)
         if time.monotonic() > self._patient_until:
-            for node_id in node_ids:
-                if await self._database.run(_give_up_if_lapsed, node_id):
+            for node_id in sorted(earlier & self._suspects):
+                if await self._database.attempt(partial(_give_up_if_lapsed, node_id=node_id)):
                     log.warning("node %s is lost: its lease has run out", node_id[:12])
                     self._may_have_orphans = True
+
+    async def _reap(self) -> None:
+        try:
+            await self._give_up_silent_nodes()
+        except AenvError:
+            self._patient_until, self._suspects = time.monotonic() + self._lease, set()
+            raise
         await self._database.run(_end_expired)
         if time.monotonic() > self._tidied_at + _TIDY_SECONDS:
             await self._database.run(_tidy)

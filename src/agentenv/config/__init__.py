@@ -4,7 +4,6 @@ import logging
 import os
 import platform
 import re
-from collections.abc import Callable
 from ipaddress import IPv4Network, ip_address
 from pathlib import Path
 from typing import Annotated, Literal, Self
@@ -12,14 +11,13 @@ from urllib.parse import urlsplit
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
     Field,
-    ValidationInfo,
     field_validator,
     model_validator,
 )
+
+from agentenv.config.section import Section, Words, check_each
+from agentenv.config.storage import BackendSettings, PeerSettings, SnapshotSettings
 
 log = logging.getLogger(__name__)
 
@@ -31,29 +29,7 @@ MAX_DISK_MIB = 4 * 1024 * 1024
 CPUS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _split_commas(value: object) -> object:
-    if isinstance(value, str):
-        return [word for word in map(str.strip, value.split(",")) if word]
-    return value
-
-
-# A list in the file; in a variable, words with commas between them.
-Words = Annotated[tuple[str, ...], BeforeValidator(_split_commas)]
-
-
-class _Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _refuse_booleans_as_numbers(cls, value: object, info: ValidationInfo) -> object:
-        wanted = cls.model_fields[info.field_name or ""].annotation
-        if isinstance(value, bool) and wanted in (int, float, int | None):
-            raise ValueError("must be a number")
-        return value
-
-
-class _RateLimit(_Section):
+class _RateLimit(Section):
     """A limit on each sandbox's bandwidth."""
 
     enabled: bool = False
@@ -86,7 +62,7 @@ class NetworkRateLimit(_RateLimit):
     """A limit on each sandbox's network bandwidth, each way."""
 
 
-class MachineSettings(_Section):
+class MachineSettings(Section):
     """The default size of a guest, its architecture and its rate limits."""
 
     vcpu_count: Annotated[int, Field(ge=1, le=MOST_VCPUS)] = 2
@@ -97,7 +73,7 @@ class MachineSettings(_Section):
     network_rate_limit: NetworkRateLimit = NetworkRateLimit()
 
 
-class VmmSettings(_Section):
+class VmmSettings(Section):
     """The choice of VMM, and the uids that VMMs run as."""
 
     driver: Literal["auto", "firecracker", "qemu"] = "auto"
@@ -105,7 +81,7 @@ class VmmSettings(_Section):
     first_uid: Annotated[int, Field(ge=1, le=2**31 - 2**24)] = 0x7000_0000
 
 
-class FirecrackerSettings(_Section):
+class FirecrackerSettings(Section):
     """Where Firecracker comes from, how it takes snapshots, and its CPU template."""
 
     binary_path: Path | None = None
@@ -122,12 +98,13 @@ class FirecrackerSettings(_Section):
         return self
 
 
-class ResolverSettings(_Section):
+class ResolverSettings(Section):
     """The registries that images may come from."""
 
     search_registries: Annotated[Words, Field(min_length=1)] = ("docker.io",)
     allowed_registries: Words | None = None
     insecure_registries: Words = ()
+    shared_registries: Words = ()
     mirrors: Words = ()
     e2b_base_image: str | None = None
 
@@ -141,15 +118,16 @@ class ResolverSettings(_Section):
         return mirrors
 
 
-class ImageSettings(_Section):
+class ImageSettings(Section):
     """How images are found and pulled."""
 
     resolver: ResolverSettings = ResolverSettings()
     docker_config_path: Path | None = None
     overlaybd: Literal["on_demand", "whole"] = "on_demand"
+    tag_check_secs: Annotated[float, Field(ge=0, le=10**10)] = 600
 
 
-class TemplateSettings(_Section):
+class TemplateSettings(Section):
     """The limits of builds, and how long their cache is kept."""
 
     max_builds: Annotated[int, Field(ge=1)] = max(2, CPUS // 2)
@@ -166,25 +144,16 @@ def _parse_range_and_port(text: str) -> tuple[IPv4Network, int]:
     return IPv4Network(place, strict=False), int(port or 0)
 
 
-def _check_each(check: Callable[[str], object]) -> AfterValidator:
-    def check_all(words: tuple[str, ...]) -> tuple[str, ...]:
-        for word in words:
-            check(word)
-        return words
-
-    return AfterValidator(check_all)
-
-
 def _check_domain(text: str) -> None:
     if not re.fullmatch(r"[a-z0-9-]+(\.[a-z0-9-]+)*", text):
         raise ValueError(f"{text!r} is not a domain in lower case, with no port and no '*'")
 
 
-class EgressSettings(_Section):
+class EgressSettings(Section):
     """The operator's exceptions to what guests may reach."""
 
-    always_denied_cidrs: Annotated[Words, _check_each(lambda word: IPv4Network(word, False))] = ()
-    allowed_private: Annotated[Words, _check_each(_parse_range_and_port)] = ()
+    always_denied_cidrs: Annotated[Words, check_each(lambda word: IPv4Network(word, False))] = ()
+    allowed_private: Annotated[Words, check_each(_parse_range_and_port)] = ()
 
     @property
     def opened(self) -> list[tuple[IPv4Network, int]]:
@@ -192,11 +161,11 @@ class EgressSettings(_Section):
         return list(map(_parse_range_and_port, self.allowed_private))
 
 
-class NetworkSettings(_Section):
+class NetworkSettings(Section):
     """How guests reach the outside."""
 
     uplink: Literal["slirp4netns", "veth", "none"] = "slirp4netns"
-    dns_servers: Annotated[Words, _check_each(ip_address)] = ()
+    dns_servers: Annotated[Words, check_each(ip_address)] = ()
     proxy_url: Annotated[
         str | None, Field(pattern=r"^http://(\S+@)?[\w.-]+(:\d{1,5})?/?$", repr=False)
     ] = None
@@ -205,13 +174,13 @@ class NetworkSettings(_Section):
     egress: EgressSettings = EgressSettings()
 
 
-class ProxySettings(_Section):
+class ProxySettings(Section):
     """The domains under which sandboxes' ports have hosts."""
 
-    domains: Annotated[Words, _check_each(_check_domain)] = ()
+    domains: Annotated[Words, check_each(_check_domain)] = ()
 
 
-class TlsSettings(_Section):
+class TlsSettings(Section):
     """The server's certificate, which is the operator's or comes from a local authority."""
 
     certificate_path: Path | None = None
@@ -230,20 +199,20 @@ class TlsSettings(_Section):
         return self.local_ca or bool(self.certificate_path)
 
 
-class ExtensionSettings(_Section):
+class ExtensionSettings(Section):
     """The operator's service that is told when sandboxes start and stop."""
 
     url: Annotated[str | None, Field(pattern=r"^https?://\S+$")] = None
     timeout_ms: Annotated[int, Field(ge=1)] = 5000
 
 
-class VolumeSettings(_Section):
+class VolumeSettings(Section):
     """The size limit of each volume."""
 
     max_size_mib: Annotated[int, Field(ge=1, le=1 << 40)] = 102400
 
 
-class PoolSettings(_Section):
+class PoolSettings(Section):
     """How much is prepared ahead of need."""
 
     low_watermark: Annotated[int, Field(ge=0, le=1000)] = 2
@@ -251,7 +220,7 @@ class PoolSettings(_Section):
     demand_secs: Annotated[float, Field(gt=0, le=10**6)] = 120
 
 
-class AdmissionSettings(_Section):
+class AdmissionSettings(Section):
     """When a node counts as full, and how long starts then wait."""
 
     memory_limit_mib: Annotated[int | None, Field(ge=512)] = None
@@ -264,13 +233,13 @@ class AdmissionSettings(_Section):
     queue_length: Annotated[int, Field(ge=1)] = 4096
 
 
-class BlockdSettings(_Section):
+class BlockdSettings(Section):
     """How disks reach the VMMs."""
 
     transport: Literal["fuse", "ublk"] = "fuse"
 
 
-class QemuSettings(_Section):
+class QemuSettings(Section):
     """QEMU's program, accelerator and CPU model."""
 
     binary_path: Path | None = None
@@ -287,102 +256,39 @@ class QemuSettings(_Section):
         return model
 
 
-class KernelSettings(_Section):
+class KernelSettings(Section):
     """The guests' kernel."""
 
     image_path: Path | None = None
 
 
-class DebianSettings(_Section):
+class DebianSettings(Section):
     """Where the base image's packages come from."""
 
     mirror: str | None = None
+    security_mirror: str | None = None
+
+    @model_validator(mode="after")
+    def _check_mirrors(self) -> Self:
+        if self.security_mirror and not self.mirror:
+            raise ValueError("security_mirror is set, so set mirror too")
+        return self
 
 
-class EnvdSettings(_Section):
+class EnvdSettings(Section):
     """How long a guest's envd may take to accept a request."""
 
     init_timeout_secs: Annotated[float, Field(gt=0)] = 60
 
 
-class SandboxSettings(_Section):
-    """The seed of sandboxes' tokens, and the intervals of their upkeep."""
+class SandboxSettings(Section):
+    """The seed of sandboxes' tokens, their ports' default, and the intervals of their upkeep."""
 
     access_token_hash_seed: Annotated[str | None, Field(min_length=1, repr=False)] = None
+    allow_public_traffic: bool = True
     metrics_interval_secs: Annotated[float, Field(ge=1)] = 60
     hibernate_after_secs: Annotated[float, Field(ge=0, le=10**9)] = 0
     reclaim_after_secs: Annotated[float, Field(ge=0, le=10**9)] = 60
-
-
-Durability = Literal["usable", "durable", "published"]
-Gibibytes = Annotated[float, Field(ge=0.125, le=10**7)]
-Secret = Annotated[str | None, Field(min_length=1, repr=False)]
-
-
-class PosixSettings(_Section):
-    """A repository in a directory."""
-
-    snapshot_store: Path | None = None
-
-
-class OssSettings(_Section):
-    """A repository in an S3 bucket."""
-
-    endpoint: Annotated[str | None, Field(pattern=r"^https?://[\w.:\[\]-]+/?$")] = None
-    bucket: Annotated[str, Field(pattern=r"^[\w.-]*$")] = ""
-    region: str | None = None
-    prefix: str = ""
-    addressing_style: Literal["auto", "path", "virtual"] = "auto"
-    access_key_id: Secret = None
-    access_key_secret: Secret = None
-    security_token: Secret = None
-    credential_process: Secret = None
-
-    @model_validator(mode="after")
-    def _check_keys(self) -> Self:
-        if bool(self.access_key_id) != bool(self.access_key_secret):
-            raise ValueError("set both access_key_id and access_key_secret, or neither")
-        return self
-
-
-class BackendSettings(_Section):
-    """The places where a repository can be."""
-
-    posix_fs: PosixSettings = PosixSettings()
-    oss: OssSettings = OssSettings()
-
-
-def _check_socket(text: str) -> str:
-    host, _, port = text.rpartition(":")
-    if not port.isdecimal() or int(port) > 65535:
-        raise ValueError("must be ADDRESS:PORT, such as 10.0.0.5:7842")
-    ip_address(host.strip("[]"))
-    return text
-
-
-class PeerSettings(_Section):
-    """Fetching layers from other nodes."""
-
-    enabled: bool = False
-    listen_addr: Annotated[str, AfterValidator(_check_socket)] = "0.0.0.0:0"
-    advertise_addrs: Annotated[Words, _check_each(_check_socket)] = ()
-    timeout_secs: Annotated[float, Field(gt=0)] = 2
-
-
-class SnapshotSettings(_Section):
-    """How snapshots are taken, published, cached and collected."""
-
-    wait_for: Durability = "usable"
-    repository_backend: Literal["posix_fs", "oss"] = "posix_fs"
-    publish_delay_secs: Annotated[float, Field(ge=0, le=10**9)] = 5
-    cache_max_size_gb: Gibibytes = 100
-    fetch_patience_secs: Annotated[float, Field(ge=0)] = 300
-    expiry_secs: Annotated[int | None, Field(ge=1, le=10**10)] = None
-    gc_interval_secs: Annotated[float, Field(ge=0, le=10**9)] = 3600
-    forget_nodes_days: Annotated[float, Field(ge=1, le=36500)] = 30
-    copy_limit_mib: Annotated[int | None, Field(ge=0)] = None
-    overlay_limit_mib: Annotated[int, Field(ge=0)] = 48
-    max_depth: Annotated[int, Field(ge=2, le=100)] = 12
 
 
 def _check_url(value: str) -> str:
@@ -401,7 +307,7 @@ def _check_database(value: str) -> str:
 Url = Annotated[str, AfterValidator(_check_url)]
 
 
-class ClusterSettings(_Section):
+class ClusterSettings(Section):
     """How this node takes part in a cluster."""
 
     advertise_url: Url | None = None
@@ -409,7 +315,7 @@ class ClusterSettings(_Section):
     max_sandboxes: Annotated[int | None, Field(ge=0)] = None
 
 
-class Settings(_Section):
+class Settings(Section):
     """All the settings of a node or a gateway."""
 
     home_path: Path
@@ -488,11 +394,11 @@ class Settings(_Section):
         return host.strip("[]"), int(port)
 
 
-def setting_names(section: type[_Section] = Settings) -> list[str]:
+def setting_names(section: type[Section] = Settings) -> list[str]:
     """List the dotted name of every setting."""
     names = []
     for name, field in section.model_fields.items():
-        if isinstance(field.default, _Section):
+        if isinstance(field.default, Section):
             names += [f"{name}.{key}" for key in setting_names(type(field.default))]
         else:
             names.append(name)

@@ -105,6 +105,12 @@ def _vacate(cgroup: Path, top: Path) -> None:
                 (cgroup / _LEAF / "cgroup.procs").write_text(member)
 
 
+def _spare_siblings(cgroup: Path) -> None:
+    """Have the OOM killer take one VMM. Kubernetes tells it to take a container's all."""
+    with contextlib.suppress(OSError):
+        (cgroup / "memory.oom.group").write_text("0")
+
+
 def _parent_in(hierarchy: Hierarchy) -> Path:
     """Choose a parent as near to the server's cgroup as can be, so that its limits still hold."""
     own = hierarchy.own
@@ -117,6 +123,8 @@ def _parent_in(hierarchy: Hierarchy) -> Path:
                 if cgroup == own:
                     _vacate(cgroup, hierarchy.top)
                 (cgroup / "cgroup.subtree_control").write_text(_ENABLE_CONTROLLERS)
+                if cgroup == start:
+                    _spare_siblings(cgroup)
                 return cgroup
     raise HostError(f"no cgroup from {own} up can have limits; under systemd, set Delegate=yes")
 

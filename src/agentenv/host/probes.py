@@ -4,6 +4,7 @@ import contextlib
 import os
 import platform
 import re
+import resource
 import shutil
 import subprocess
 from dataclasses import dataclass
@@ -66,6 +67,8 @@ def loader_variables() -> dict[str, str]:
 
 def install_hint(package: str) -> str:
     """Say how this user can get a Debian package."""
+    if not find_program("apt-get"):
+        return f"install what Debian calls {package}"
     if is_rootless():
         return f"unpack the package {package}, as docs/without-root.md shows"
     return f"run: apt-get install {package}"
@@ -160,6 +163,17 @@ def sysctl(name: str) -> str | None:
     with contextlib.suppress(OSError):
         return Path("/proc/sys", *name.split(".")).read_text().strip()
     return None
+
+
+def jails_have_io_uring() -> bool:
+    """Tell whether any number of programs without privileges can use io_uring."""
+    # From Linux 6.14, the rings of one uid's programs share one small limit on locked memory.
+    is_limited = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0] != resource.RLIM_INFINITY
+    if is_rootless() and is_limited and kernel_version() >= (6, 14):
+        return False
+    # From Linux 6.6, every kernel that has io_uring has this setting.
+    setting = sysctl("kernel.io_uring_disabled")
+    return setting == "0" or (setting is None and kernel_version() < (6, 6))
 
 
 def network_file_system(path: Path) -> str | None:

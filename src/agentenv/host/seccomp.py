@@ -21,7 +21,7 @@ _DENIED_CALLS = """
     shmget swapoff swapon sync syncfs syslog umount2 unshare userfaultfd vmsplice
 """
 _ALLOW, _FAIL_WITH = 0x7FFF0000, 0x50000
-_DIFFERS, MASKED_EQUALS = 1, 7
+_DIFFERS, AT_LEAST, MASKED_EQUALS = 1, 5, 7
 _PR_SET_SECCOMP, _PR_SET_NO_NEW_PRIVS, _MODE_FILTER = 22, 38, 2
 _INSTRUCTION_SIZE = 8
 

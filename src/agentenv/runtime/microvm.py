@@ -224,6 +224,9 @@ class MicroVm:
     async def restore(self, head: Manifest, earlier_origin: str | None) -> None:
         """Stage a fresh VMM and load a snapshot into it."""
         began = time.monotonic()
+        # A network that has had a guest may have connections, and a new one is silent.
+        if self._driver and self._driver.receives_before_overlay:
+            earlier_origin = None
         await self.stage(await choose_origin(self._runtime, head, earlier_origin, 1))
         await self.load(head)
         self._runtime.copy_cost.note_restore(time.monotonic() - began)

@@ -11,7 +11,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from agentenv import logs
 from agentenv.background import Tasks
-from agentenv.config import Durability
+from agentenv.config.storage import Durability
 from agentenv.errors import AenvError, Conflict, InvalidRequest, NotRunning, prefix_errors
 from agentenv.runtime import booting, endings, records
 from agentenv.runtime.capacity.admission import Admission
@@ -326,10 +326,17 @@ class SandboxService:
 
     # Saving them.
 
-    async def pause(self, sandbox_id: str, *, memory: bool = True, checked: bool = False) -> None:
+    async def pause(
+        self,
+        sandbox_id: str,
+        *,
+        memory: bool = True,
+        checked: bool = False,
+        goal: Durability | None = None,
+    ) -> None:
         """Pause a live sandbox. If `checked`, or without `memory`, its guest must answer first."""
         head = await self._pause(sandbox_id, memory, checked)
-        await self.wait_for_pause(sandbox_id, head, self._store.settings.wait_for)
+        await self.wait_for_pause(sandbox_id, head, goal or self._store.settings.wait_for)
 
     @_operation
     async def _pause(self, sandbox_id: str, memory: bool, checked: bool) -> str:
@@ -366,13 +373,17 @@ class SandboxService:
                 await self.ownership.publish(sandbox_id)
 
     async def snapshot(
-        self, sandbox_id: str, name: str | None, *, memory: bool, expires_at: int | None
+        self,
+        sandbox_id: str,
+        name: str | None,
+        *,
+        memory: bool,
+        expires_at: int | None,
+        goal: Durability | None = None,
     ) -> TaggedSnapshot:
         """Save a sandbox's present state under a name. Without `memory`, only its disk is kept."""
         snapshot = await self._snapshot(sandbox_id, name, memory, expires_at)
-        named = snapshot.handle
-        sync, goal = self._runtime.repository_sync, self._store.settings.wait_for
-        await sync.wait(goal, named.snapshot_id, sync.names.backlog, named.template_id)
+        await self._runtime.repository_sync.wait(snapshot.handle, goal)
         return snapshot
 
     @_operation

@@ -67,8 +67,9 @@ class _Server:
             if line.startswith("export "):
                 name, _, value = shlex.split(line)[1].partition("=")
                 exports[name] = value
-                if name == "E2B_API_KEY":
-                    return exports
+            # The last line has the key, or says that it is the one in the settings.
+            if "E2B_API_KEY" in line:
+                return exports
         raise HostError(f"{self._name} did not start: {self._log_tail()}")
 
     def stop(self) -> None:
@@ -179,4 +180,4 @@ def start(
             undo.callback(ray.kill, actors[-1])
         *_, environment = _results([actor.wait_until_ready.remote() for actor in actors], timeout)
         undo.pop_all()
-    return Cluster(actors, environment)
+    return Cluster(actors, {"E2B_API_KEY": shared.get("AENV_API_KEY", "")} | environment)

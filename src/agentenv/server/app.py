@@ -18,7 +18,7 @@ from agentenv.errors import AenvError, TooManyRequests
 from agentenv.runtime.guest.protocol import PORT
 from agentenv.runtime.guest.stall_clock import Stopwatch
 from agentenv.server import clustered
-from agentenv.server.auth import PUBLIC_PATHS, Authenticator
+from agentenv.server.auth import METRICS_PATH, PUBLIC_PATHS, Authenticator
 from agentenv.server.control.app import control_app, is_upload, with_json_body
 from agentenv.server.credentials import Signature
 from agentenv.server.envd import process, traffic
@@ -41,7 +41,7 @@ class App:
         self._authenticator = authenticator
         self._credentials = authenticator.credentials
         self._control = control_app(node, authenticator.credentials, authenticator.keys, domain)
-        self._open_requests: Counter[str] = Counter()
+        self._open_requests: Counter[tuple[str, bool]] = Counter()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Answer one request."""
@@ -76,7 +76,7 @@ class App:
         response: ASGIApp = self._control
         if not is_upload(request):
             response = await with_json_body(response, request)
-        if agent and path not in PUBLIC_PATHS:
+        if agent and path not in (*PUBLIC_PATHS, METRICS_PATH):
             response = clustered.replicate_before_reply(response, agent)
         return response
 
@@ -85,7 +85,6 @@ class App:
     ) -> ASGIApp:
         """Check the token, wake the sandbox, and call into it. `stack` ends with the request."""
         sandbox_id, sandboxes = target.sandbox_id, self._node.sandboxes
-        stack.enter_context(self._counting_request(sandbox_id))
         await self._redirect_if_migrating(sandbox_id)
         route = target.envd_route(request.method)
         try:
@@ -93,6 +92,7 @@ class App:
                 await sandboxes.instance(sandbox_id)
                 return Response(status_code=204)
             await self._authorize(request, target)
+            stack.enter_context(self._counting_request(target))
             instance = await sandboxes.instance(sandbox_id, auto_resume=True)
             stack.enter_context(instance.serving_request())
             machine = instance.machine
@@ -134,28 +134,32 @@ class App:
             return
         instance = sandboxes.find_instance(sandbox_id)
         options = (instance.sandbox if instance else await sandboxes.get(sandbox_id)).spec.options
-        if target.port != PORT:
-            if not options.ingress.is_public:
-                token = request.headers.get("e2b-traffic-access-token")
-                self._credentials.check_traffic_token(sandbox_id, token)
-            return
-        signature = Signature.of(request) if target.path == b"/files" else None
+        if target.port != PORT and not options.ingress.is_public:
+            traffic_token = request.headers.get("e2b-traffic-access-token")
+            self._credentials.check_traffic_token(sandbox_id, traffic_token)
+        is_file = (target.port, target.path) == (PORT, b"/files")
+        signature = Signature.of(request) if is_file else None
         if signature:
             self._credentials.find_signer(signature, [sandbox_id])
-        elif options.is_secure:
-            self._credentials.check_access_token(sandbox_id, None)
+        elif options.is_secure and target.needs_access_token:
+            self._credentials.check_access_token(sandbox_id, token)
 
     @contextlib.contextmanager
-    def _counting_request(self, sandbox_id: str) -> Iterator[None]:
-        if self._open_requests[sandbox_id] >= MAX_OPEN_REQUESTS:
-            raise TooManyRequests(f"a sandbox can have {MAX_OPEN_REQUESTS} requests open at once")
-        self._open_requests[sandbox_id] += 1
+    def _counting_request(self, target: Target) -> Iterator[None]:
+        """Count a request toward its share. Ports have one of their own, as anybody may ask."""
+        share = target.sandbox_id, target.needs_access_token
+        if self._open_requests[share] >= MAX_OPEN_REQUESTS:
+            kind = "commands and files" if target.needs_access_token else "ports"
+            raise TooManyRequests(
+                f"a sandbox can have {MAX_OPEN_REQUESTS} requests open at once for its {kind}"
+            )
+        self._open_requests[share] += 1
         try:
             yield
         finally:
-            self._open_requests[sandbox_id] -= 1
-            if not self._open_requests[sandbox_id]:
-                del self._open_requests[sandbox_id]
+            self._open_requests[share] -= 1
+            if not self._open_requests[share]:
+                del self._open_requests[share]
 
     async def _redirect_if_migrating(self, sandbox_id: str) -> None:
         if self._node.cluster and clustered.gateway.get():

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 
 from starlette.requests import Request
 
-from agentenv.errors import Unauthorized, UnknownAccessToken
+from agentenv.errors import Forbidden, Unauthorized, UnknownAccessToken
 from agentenv.runtime.guest.protocol import PORT
 from agentenv.server.control.keys import Keys
 from agentenv.server.credentials import Credentials, Signature
@@ -13,7 +13,8 @@ from agentenv.server.envd import traffic
 from agentenv.server.envd.traffic import Target
 from agentenv.storage.catalog import owners
 
-PUBLIC_PATHS = ("/health", "/openapi.json", "/metrics")
+PUBLIC_PATHS = ("/health", "/openapi.json")
+METRICS_PATH = "/metrics"
 # Requests under these paths carry tokens of their own, which their routes check.
 _TOKEN_PATHS = ("/uploads/", "/volumecontent/")
 _MAX_CACHED_TOKENS = 10_000
@@ -73,15 +74,26 @@ class Authenticator:
     async def identify(self, request: Request) -> None:
         """Check a control request's API key, and act as its owner from here on."""
         path, key = request.scope["path"], request.headers.get("x-api-key")
+        scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+        if path == METRICS_PATH and scheme.lower() == "bearer":
+            # This is how Prometheus sends a secret.
+            key = key or bearer
         if path in PUBLIC_PATHS or path.startswith(_TOKEN_PATHS):
             return
         try:
             self.credentials.check_api_key(key)
         except Unauthorized:
-            owner = await self.keys.owner_of(key or "")
-            if not owner:
+            found = await self.keys.find(key or "")
+            if not found:
                 raise
-            owners.current.set(owner)
+            if found.scope == "metrics" and path != METRICS_PATH:
+                raise Forbidden(f"this key can only read {METRICS_PATH}") from None
+            if found.scope != "metrics" and path == METRICS_PATH:
+                raise Forbidden(
+                    f"{METRICS_PATH} needs the operator's key, or one from"
+                    " `aenv key create NAME --metrics`"
+                ) from None
+            owners.current.set(found.name)
 
     async def secrets_in(self, request: Request, sandbox_id: str) -> tuple[bytes, ...]:
         """List the keys and tokens that a sandbox's guest must not find in this request."""

@@ -113,9 +113,9 @@ class Credentials:
         """Derive the token for the ports of a sandbox that is not public."""
         return self.access_token(f"sandbox-traffic-{sandbox_id}")
 
-    def volume_token(self, volume_id: str) -> str:
-        """Derive the token for a volume's content."""
-        return self.access_token(f"volume {volume_id}")
+    def volume_token(self, volume_id: str, key_digest: str | None) -> str:
+        """Derive the token for a volume's content from a key's digest, or the operator's key."""
+        return self.access_token(f"volume {volume_id} {key_digest or self.api_key}")
 
     def secrets(self, sandbox_id: str) -> tuple[bytes, ...]:
         """List the operator's key and a sandbox's two tokens."""
@@ -142,9 +142,10 @@ class Credentials:
         """Raise Forbidden unless this is the sandbox's traffic token."""
         _check(given, self.traffic_token(sandbox_id), "E2B-Traffic-Access-Token", Forbidden)
 
-    def check_volume_token(self, volume_id: str, given: str | None) -> None:
-        """Raise Unauthorized unless this is the volume's token."""
-        _check(given, self.volume_token(volume_id), "Authorization")
+    def check_volume_token(self, volume_id: str, key_digest: str | None, given: str) -> None:
+        """Raise Unauthorized unless this is the volume's token for that key, or the operator's."""
+        if not hmac.compare_digest(given.encode(), self.volume_token(volume_id, None).encode()):
+            _check(given, self.volume_token(volume_id, key_digest), "Authorization")
 
     def upload_token(self, key: str, expiry: int | None = None) -> str:
         """Derive a token that allows one upload of a build's files until it expires."""

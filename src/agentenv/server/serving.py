@@ -78,12 +78,15 @@ class Endpoint:
 
 
 def sdk_environment(settings: Settings, url: str, credentials: Credentials) -> dict[str, str]:
-    """Return the variables that point the E2B SDKs at this server."""
+    """Return the variables that point the E2B SDKs at this server.
+
+    A key from the settings is left out: its owner has it, and what is printed may go to a log.
+    """
     variables = dict.fromkeys(("E2B_API_URL", "E2B_SANDBOX_URL", "E2B_VOLUME_API_URL"), url)
     if settings.tls.local_ca:
         authority = str(tls.authority_path(settings))
         variables |= dict.fromkeys(("SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS"), authority)
-    return {**variables, "E2B_API_KEY": credentials.api_key}
+    return variables if settings.api_key else {**variables, "E2B_API_KEY": credentials.api_key}
 
 
 async def _report(node: Node, agent: ClusterAgent) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from sqlalchemy import Connection
 
-from agentenv.config import MachineSettings
+from agentenv.config import MachineSettings, Settings
 from agentenv.errors import (
     GuestError,
     GuestUnreachable,
@@ -36,8 +36,12 @@ from agentenv.templates.tools import Progress
 DEFAULTS = GuestDefaults(user=USER, environment={"PATH": DEFAULT_PATH, "LANG": "C.UTF-8"})
 log = logging.getLogger(__name__)
 
-_SELF_TEST_SIZE = MachineSize(vcpus=1, memory_mib=256)
+_MAX_ATTEMPTS = 3
 _PASSED = "passed"
+
+
+def _size_of(machine: MachineSettings) -> MachineSize:
+    return MachineSize(vcpus=machine.vcpu_count, memory_mib=machine.mem_size_mib)
 
 
 async def _base_disk(
@@ -59,7 +63,7 @@ async def ensure_base(
 ) -> None:
     """Build `base` if it is missing, or if envd, the kernel, its size or the VMM has changed."""
     store = runtime.store
-    size = MachineSize(vcpus=machine.vcpu_count, memory_mib=machine.mem_size_mib)
+    size = _size_of(machine)
     check_size(runtime, size)
     recipe = dependencies.fingerprint(runtime.boot_files)
     with contextlib.suppress(NotFound, SnapshotLost):
@@ -82,14 +86,16 @@ async def ensure_base(
 class SelfTestResults:
     """The stored results: a file for each VMM build, which holds "passed" or the failure."""
 
-    def __init__(self, home: Path) -> None:
-        self._directory = home / "self-tests"
+    def __init__(self, settings: Settings) -> None:
+        self._directory = settings.home_path / "self-tests"
+        self._size = _size_of(settings.machine)
 
     def _path(self, machine: Machine) -> Path:
         binary = machine.binary.stat()
         # Not the clock's rate, which is measured anew at each boot of the host.
         platform = machine.platform.model_copy(update={"clock_khz": 0})
         facts = f"{machine} {platform} {binary.st_size} {binary.st_mtime_ns} {os.uname().release}"
+        facts += f" {self._size}"
         return self._directory / hashlib.sha256(facts.encode()).hexdigest()[:16]
 
     def has_passed(self, machine: Machine) -> bool:
@@ -110,11 +116,16 @@ class SelfTestResults:
         self._directory.mkdir(exist_ok=True)
         with durable.creating(self._path(machine)) as partial:
             partial.write_text(failure or _PASSED)
+        if failure:
+            with self._path(machine).with_suffix(".attempts").open("a") as attempts:
+                attempts.write("failed\n")
 
-    def forget_failures(self) -> None:
-        """Let the machines that have failed be tested again."""
+    def forget_failures(self, *, unless_repeated: bool = False) -> None:
+        """Let the machines that have failed be tested again, or only those that failed seldom."""
         for path in self._directory.glob("*"):
-            if self._read(path) != _PASSED:
+            attempts = (self._read(path.with_suffix(".attempts")) or "").split()
+            is_kept = unless_repeated and (path.suffix or len(attempts) >= _MAX_ATTEMPTS)
+            if not is_kept and self._read(path) != _PASSED:
                 path.unlink()
 
     @staticmethod
@@ -124,9 +135,10 @@ class SelfTestResults:
 
 async def _round_trip(runtime: RuntimeContext, dependencies: Dependencies) -> None:
     """Boot a guest, checkpoint and restore it, and check its memory and its disk."""
-    word = secrets.token_hex(16)
+    word, size = secrets.token_hex(16), _size_of(dependencies.settings.machine)
+    check_size(runtime, size)
     with (
-        await _base_disk(runtime.store, dependencies, _SELF_TEST_SIZE) as disk,
+        await _base_disk(runtime.store, dependencies, size) as disk,
         await boot_and_snapshot(runtime, disk.id, is_template=True) as booted,
     ):
         async with running_vm(runtime, booted.id) as machine:
@@ -150,7 +162,7 @@ async def choose_driver(
 
     The candidates are the first of the runtime's drivers, from which those that fail are dropped.
     """
-    results = SelfTestResults(dependencies.settings.home_path)
+    results = SelfTestResults(dependencies.settings)
     for machine in candidates:
         if not results.has_passed(machine) and not results.failure_of(machine):
             progress(f"Testing {machine}")

@@ -33,7 +33,7 @@ from agentenv.storage.snapshots.store import ManifestChange
 from agentenv.templates import disks, records
 from agentenv.templates.copying import Uploads
 from agentenv.templates.images import SCRATCH, Images
-from agentenv.templates.oci.distribution import Login
+from agentenv.templates.oci.logins import Login
 from agentenv.templates.records import Build, Line
 from agentenv.templates.resolver import TemplateResolver, grown
 from agentenv.templates.step_executor import Sources, StepExecutor, ensure_user
@@ -82,6 +82,8 @@ class Recipe:
     free_disk_mib: int
     # What RUN --mount=type=secret can ask for, by ID. No cache key or log has them.
     secrets: tuple[tuple[str, bytes], ...] = field(default=(), repr=False)
+    # Whether FROM asks the registry now, and leaves the caller's own templates aside.
+    must_pull: bool = False
 
 
 @dataclass
@@ -159,6 +161,8 @@ class _Job:
         self.log.step = "base"
         escape = self.recipe.escape
         await self._prepare_base(stage, is_source=is_source)
+        if image := (await self._runtime.store.manifest(self._disk_id)).image:
+            self.log.note(f"The image is {image}")
         if stage.steps or not is_source:
             await self._check_triggers(stage)
         if escape:
@@ -223,7 +227,8 @@ class _Job:
 
     async def _start_from_image(self, image: str, login: Login | None) -> None:
         """Take the caller's own template of this name, as Docker looks in its store, or pull it."""
-        if built := await self._templates.built(image):
+        built = None if self.recipe.must_pull else await self._templates.built(image)
+        if built:
             named, _ = await self._templates.hold(built.reference, self._refs)
             self.log.note(f"Starting from {named.reference}")
             self._disk_id = named.snapshot_id
@@ -232,7 +237,8 @@ class _Job:
             return
         if image != SCRATCH:
             self.log.note(f"Pulling {image}")
-        disk = await self._images.disk(image, login, self.log.output)
+        must_pull = self.recipe.must_pull or self.recipe.forced_from == 0
+        disk = await self._images.disk(image, login, self.log.output, must_pull=must_pull)
         self._disk_id = self._refs.enter_context(disk).id
 
     async def _check_triggers(self, stage: Stage) -> None:
@@ -409,13 +415,14 @@ class Builds:
         self._jobs[key].builds.append(build)
         self._logs[build.id] = self._jobs[key].log
 
-    async def triggers_of(self, image: str) -> tuple[str, ...]:
+    async def triggers_of(self, image: str, *, must_pull: bool) -> tuple[str, ...]:
         """Return the ONBUILD instructions of the image or the template that FROM would find."""
         if image in (*_E2B_BASES, names.BASE, SCRATCH):
             return ()
-        if built := await self._templates.built(image):
+        built = None if must_pull else await self._templates.built(image)
+        if built:
             return (await self._runtime.store.manifest(built.snapshot_id)).defaults.triggers
-        return await self._images.triggers(image)
+        return await self._images.triggers(image, must_pull=must_pull)
 
     async def status(self, template: str, build_id: str) -> tuple[Build, list[Line]]:
         """Return a build and its log so far."""

@@ -28,7 +28,7 @@ from agentenv.errors import ConfigError, HostError
 from agentenv.host import durable, linux, probes
 from agentenv.host.probes import ARCHITECTURES, native_program
 from agentenv.runtime.vmm.drivers import why_not_kvm
-from agentenv.runtime.vmm.firecracker_machine import RELEASE, downloaded_binary
+from agentenv.runtime.vmm.firecracker_machine import CHECKSUMS, RELEASE, downloaded_binary
 from agentenv.runtime.vmm.interface import BootFiles
 from agentenv.storage.snapshots.manifest import USER
 from agentenv.templates import tools
@@ -270,11 +270,10 @@ def _download_firecracker(target: Path, releases_url: str, architecture: str) ->
     """Download the official release, check it against its checksum, and unpack the binary."""
     suffix = f"{RELEASE}-{architecture}"
     url = f"{releases_url.rstrip('/')}/{RELEASE}/firecracker-{suffix}.tgz"
-    published = _download(f"{url}.sha256.txt")[:64].decode(errors="replace")
     archive = _download(url)
     actual = hashlib.sha256(archive).hexdigest()
-    if actual != published:
-        raise HostError(f"{url} has the checksum {actual}, and the published one is {published!r}")
+    if actual != CHECKSUMS[architecture]:
+        raise HostError(f"{url} has the checksum {actual}, and not {CHECKSUMS[architecture]}")
     name = f"release-{suffix}/firecracker-{suffix}"
     try:
         with tarfile.open(fileobj=io.BytesIO(archive)) as members:
@@ -327,17 +326,14 @@ class Dependencies:
         except HostError as error:
             if settings.vmm.driver == "firecracker":
                 raise
-            log.warning("%s; QEMU is used until `aenv setup` gets Firecracker", error)
+            log.warning("%s; QEMU is used, and the next start tries again", error)
 
-    def fetch(self, progress: tools.Progress, *, again: bool = False) -> None:
-        """Fetch what is missing. It blocks.
-
-        Firecracker is optional, so once the rest is here, it is tried only with `again`.
-        """
-        if self.are_present and not (again and self._lacks_firecracker):
+    def fetch(self, progress: tools.Progress) -> None:
+        """Fetch what is missing. It blocks."""
+        if self.are_present and not self._lacks_firecracker:
             return
         settings = self.settings
-        source = tools.Source(settings.machine.architecture, settings.debian.mirror)
+        source = tools.Source.of(settings.machine.architecture, settings.debian)
         settings.deps_path.mkdir(0o700, parents=True, exist_ok=True)
         with durable.locked(settings.deps_path, wait=True):
             if self._lacks_firecracker:

@@ -4,10 +4,8 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterable, AsyncIterator
-from typing import NamedTuple
 
-from agentenv.errors import ImageError, ImageNotFound, NotFound, prefix_errors
-from agentenv.host.probes import ARCHITECTURES
+from agentenv.errors import AenvError, ImageError, NotFound, prefix_errors
 from agentenv.runtime.booting import reboot
 from agentenv.runtime.context import RuntimeContext
 from agentenv.storage.catalog import owners
@@ -18,84 +16,52 @@ from agentenv.tasks import KeyedExecutor
 from agentenv.templates.disks import clean_disk, derive_cached
 from agentenv.templates.oci import spec
 from agentenv.templates.oci.archives import Archive, Export, Staging, receive
-from agentenv.templates.oci.converter import Converter
-from agentenv.templates.oci.distribution import Login
-from agentenv.templates.oci.references import Reference
+from agentenv.templates.oci.logins import Login
+from agentenv.templates.oci.references import Reference, parse
 from agentenv.templates.oci.registry import Registries
+from agentenv.templates.pulls import Pulls
 from agentenv.templates.tools import Progress
 
 log = logging.getLogger(__name__)
 
 SCRATCH = "scratch"
-_LOOKUP_SECONDS = 60
-
-
-class _FoundImage(NamedTuple):
-    reference: Reference
-    source: spec.Source
-    image: spec.Image
+# A create waits this long for an image whose tag has moved, and then takes the older one.
+_RENEWAL_SECONDS = 30
 
 
 class Images:
-    """The service that pulls, imports and exports images."""
+    """The service that makes templates of images, and images of snapshots."""
 
     def __init__(self, runtime: RuntimeContext, registries: Registries, staging: Staging) -> None:
         self.registries = registries
         self._runtime = runtime
         self._store = runtime.store
         self._staging = staging
-        machine = runtime.settings.machine
-        on_demand = runtime.settings.image.overlaybd == "on_demand"
-        self._architecture = ARCHITECTURES[machine.architecture].debian_name
-        self._converter = Converter(
-            runtime.store, staging, machine.disk_size_mib, on_demand=on_demand
-        )
-        self._pulls = KeyedExecutor()
-        # What `triggers` has just read, for the build that follows. Registries count each read.
-        self._looked_up: dict[str, _FoundImage] = {}
+        self._pulls = Pulls(runtime.store, runtime.settings, registries, staging)
+        self._boots = KeyedExecutor()
 
     async def close(self) -> None:
         """Cancel the pulls under way."""
-        await self._pulls.abandon()
+        await self._boots.abandon()
 
-    async def _disk(
-        self, image: spec.Image, source: spec.Source | None, progress: Progress
-    ) -> SnapshotRef:
-        """Convert an image to a disk that has the image's user, directory and variables."""
-        defaults = image.config.defaults()
-        with await self._converter.convert(image, source, progress) as layers:
-            key = build_cache.key_of("image", layers.id, defaults.model_dump())
-            return await derive_cached(
-                self._store, key, layers.id, lambda manifest: manifest.changed(defaults=defaults)
-            )
-
-    async def _look_up(self, name: str, login: Login | None) -> _FoundImage:
-        """Read an image's description from the first of the search registries that has it."""
-
-        async def read(reference: Reference) -> _FoundImage:
-            with prefix_errors(f"image {reference}"):
-                source = self.registries.open(reference, login)
-                return _FoundImage(reference, source, await source.image(self._architecture))
-
-        *others, last = self.registries.candidates(name)
-        for reference in others:
-            with contextlib.suppress(ImageNotFound):
-                return await read(reference)
-        return await read(last)
-
-    async def _pull(self, found: _FoundImage, progress: Progress) -> SnapshotRef:
-        with prefix_errors(f"image {found.reference}"):
-            return await self._disk(found.image, found.source, progress)
-
-    async def triggers(self, name: str) -> tuple[str, ...]:
-        """Return an image's ONBUILD instructions, without pulling its layers."""
+    async def _uploaded(self, name: str, login: Login | None, must_pull: bool) -> str | None:
+        """Return the snapshot of an uploaded image. For another, prepare the pull that follows."""
         known = await self.known(name)
         if known and known.recipe == names.UPLOAD:
-            return (await self._store.manifest(known.snapshot_id)).defaults.triggers
-        found = self._looked_up[owners.scoped(name)] = await self._look_up(name, None)
-        loop = asyncio.get_running_loop()
-        loop.call_later(_LOOKUP_SECONDS, self._looked_up.pop, owners.scoped(name), None)
-        return found.image.config.defaults().triggers
+            return known.snapshot_id
+        if known and not must_pull:
+            # Another node may have followed the tag already.
+            image = (await self._store.manifest(known.snapshot_id)).image
+            must_pull = bool(image) and not self._pulls.is_current(parse(known.reference), image)
+        if must_pull:
+            self._pulls.forget_checks(name, login)
+        return None
+
+    async def triggers(self, name: str, *, must_pull: bool) -> tuple[str, ...]:
+        """Return an image's ONBUILD instructions, without pulling its layers."""
+        if uploaded := await self._uploaded(name, None, must_pull):
+            return (await self._store.manifest(uploaded)).defaults.triggers
+        return await self._pulls.triggers(name)
 
     async def known(self, name: str, *, refresh: bool = True) -> names.NamedSnapshot | None:
         """Find an image's template on this node, or with `refresh`, on any node."""
@@ -106,26 +72,25 @@ class Images:
                 return await self._store.database.run(names.resolve, reference)
         return None
 
-    async def disk(self, name: str, login: Login | None, progress: Progress) -> SnapshotRef:
-        """Return an image's disk as its registry has it now, or as it was uploaded.
+    async def disk(
+        self, name: str, login: Login | None, progress: Progress, *, must_pull: bool
+    ) -> SnapshotRef:
+        """Return an image's disk. With `must_pull`, its registry is asked whatever the time.
 
         Its user is empty if the image names none.
         """
         if name == SCRATCH:
-            return await self._disk(spec.EMPTY_IMAGE, None, progress)
-        known = await self.known(name)
-        if known and known.recipe == names.UPLOAD:
-            with self._store.refs.take(known.snapshot_id):
+            return await self._pulls.convert(spec.EMPTY_IMAGE, None, progress)
+        if uploaded := await self._uploaded(name, login, must_pull):
+            with self._store.refs.take(uploaded):
                 # The snapshot that it was booted from has gone, and this stands in for it.
-                key = build_cache.key_of("upload", known.snapshot_id)
                 return await derive_cached(
                     self._store,
-                    key,
-                    known.snapshot_id,
+                    build_cache.key_of("upload", uploaded),
+                    uploaded,
                     lambda manifest: manifest.as_before_boot().with_user({"0": ""}),
                 )
-        found = None if login else self._looked_up.pop(owners.scoped(name), None)
-        return await self._pull(found or await self._look_up(name, login), progress)
+        return (await self._pulls.disk(name, login, progress))[1]
 
     async def _boot_as_template(
         self, disk: SnapshotRef, reference: Reference, recipe: str
@@ -144,17 +109,47 @@ class Images:
             return await self._store.database.run(names.resolve, str(reference))
 
     async def template(self, name: str) -> names.NamedSnapshot:
-        """Return an image's template. It is pulled once, and kept until it is deleted."""
+        """Return an image's template, and pull the image if there is none."""
 
         async def pull() -> names.NamedSnapshot:
             if known := await self.known(name):
                 return known
-            found = await self._look_up(name, None)
-            disk = await self._pull(found, log.info)
-            return await self._boot_as_template(disk, found.reference, names.IMAGE)
+            reference, disk = await self._pulls.disk(name, None, log.info)
+            return await self._boot_as_template(disk, reference, names.IMAGE)
 
         subject = owners.scoped(str(self.registries.candidates(name)[0]))
-        return await self.known(name) or await self._pulls.single_flight(subject, pull)
+        return await self.known(name) or await self._boots.single_flight(subject, pull)
+
+    async def renew(self, named: names.NamedSnapshot, image: str | None) -> bool:
+        """Follow a pulled template's tag if that has moved. Tell whether the template has changed.
+
+        `image` is what the template was made of. If the new one fails, the template stays.
+        """
+        is_pulled = named.recipe == names.IMAGE and named.owner == owners.current.get()
+        reference = parse(named.reference) if is_pulled else None
+        if not reference or self._pulls.is_current(reference, image):
+            return False
+
+        async def follow() -> bool:
+            if not await self._pulls.has_moved(reference, None, image):
+                return False
+            try:
+                _, disk = await self._pulls.disk(str(reference), None, log.info)
+                if (await self._store.manifest(disk.id)).image == image:
+                    disk.release()
+                    return False
+                await self._boot_as_template(disk, reference, names.IMAGE)
+            except AenvError as error:
+                self._pulls.keep(reference, image, error)
+                return False
+            self._store.schedule_collection()
+            return True
+
+        with contextlib.suppress(TimeoutError):
+            # The pull goes on after the timeout.
+            async with asyncio.timeout(_RENEWAL_SECONDS):
+                return await self._boots.single_flight(f"renew {named.snapshot_id}", follow)
+        return False
 
     async def upload(
         self, name: str, content: AsyncIterable[bytes], wanted: str | None
@@ -169,7 +164,8 @@ class Images:
             with prefix_errors(f"image {reference}"):
                 archive = await asyncio.to_thread(Archive, directory / "upload", wanted, limit)
                 (directory / "upload").unlink()
-                disk = await self._disk(await archive.image(self._architecture), archive, log.info)
+                image = await archive.image(self._pulls.architecture)
+                disk = await self._pulls.convert(image, archive, log.info)
         return await self._boot_as_template(disk, reference, names.UPLOAD)
 
     @contextlib.asynccontextmanager
@@ -180,5 +176,6 @@ class Images:
                 defaults = (await self._store.manifest(disk.id)).defaults
                 view = await self._store.views.open(disk.id, Role.DISK)
                 with contextlib.closing(view):
-                    export = await Export.of(view.path, defaults, self._architecture, directory)
+                    architecture = self._pulls.architecture
+                    export = await Export.of(view.path, defaults, architecture, directory)
             yield export

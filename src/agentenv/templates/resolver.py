@@ -14,6 +14,7 @@ from agentenv.runtime.context import RuntimeContext
 from agentenv.storage.catalog.schema import variants
 from agentenv.storage.snapshots import build_cache, names
 from agentenv.storage.snapshots.manifest import Drive, MachineSize, Manifest, Role
+from agentenv.storage.snapshots.records import manifest_of
 from agentenv.tasks import KeyedExecutor
 from agentenv.templates.images import Images
 
@@ -69,10 +70,20 @@ def _attached(manifest: Manifest, source: Manifest, wanted: Attachment) -> Manif
 
 
 def _may_be_an_image(db: Connection, reference: str) -> bool:
-    """Tell whether to pull a name that was not found. A user's own missing tag is never pulled."""
-    with contextlib.suppress(NotFound):
-        return names.template(db, reference).recipe in (names.IMAGE, names.UPLOAD)
-    return bool(re.search("[:/]", reference)) and not _OURS.fullmatch(reference)
+    """Tell whether to pull a name that was not found.
+
+    A missing tag of a user's own template is pulled only if that template is named after its image,
+    as `aenv pull` does.
+    """
+    looks_like_one = bool(re.search("[:/]", reference)) and not _OURS.fullmatch(reference)
+    try:
+        template = names.template(db, reference)
+    except NotFound:
+        return looks_like_one
+    if template.recipe != names.BUILD:
+        return template.recipe in (names.IMAGE, names.UPLOAD)
+    images = (manifest_of(db, each.snapshot_id).image for each in names.tags_of(db, template.id))
+    return looks_like_one and any(f"/{template.name}@" in (image or "") for image in images)
 
 
 class TemplateResolver:
@@ -93,7 +104,7 @@ class TemplateResolver:
         Both stay for as long as the body runs. Without `memory`, the snapshot's disk is booted.
         """
         with contextlib.ExitStack() as refs:
-            named, manifest = await self.hold(reference, refs, is_image=is_image)
+            named, manifest = await self._hold_current(reference, refs, is_image)
             usual = manifest.size
             size = MachineSize(
                 vcpus=usual.vcpus if shape.vcpus is None else shape.vcpus,
@@ -174,6 +185,16 @@ class TemplateResolver:
             with contextlib.suppress(NotFound):
                 return named, await self._store.manifest(named.snapshot_id)
 
+    async def _hold_current(
+        self, reference: str, refs: contextlib.ExitStack, is_image: bool
+    ) -> tuple[names.NamedSnapshot, Manifest]:
+        """Do as `hold` does, but follow an image's tag that has moved in its registry."""
+        named, manifest = await self.hold(reference, refs, is_image=is_image)
+        is_pinned = reference.endswith(named.build_id)
+        if not is_pinned and await self._images.renew(named, manifest.image):
+            return await self.hold(reference, refs, is_image=is_image)
+        return named, manifest
+
     async def _variant(
         self,
         named: names.NamedSnapshot,
@@ -183,7 +204,7 @@ class TemplateResolver:
     ) -> Manifest:
         """Boot the template's disk in another shape, once for as long as the template lasts."""
         drives = [
-            ((await self.hold(wanted.image, refs, is_image=True))[1], wanted)
+            ((await self._hold_current(wanted.image, refs, True))[1], wanted)
             for wanted in shape.attachments
         ]
         key = build_cache.key_of(

@@ -38,6 +38,7 @@ _DOCKER_ARGUMENT_COUNTS = {
     "MOUNT_TMPFS": (2, 2),
     **dict.fromkeys(("SHELL", "CMD", "ENTRYPOINT"), (1, 10_000)),
     "ONBUILD": (0, 1),
+    "PLATFORM": (1, 1),
 }
 COPIES = "COPY", "COPY_FROM", "WRITE"
 # These change only what an image says of itself.
@@ -48,6 +49,7 @@ _MAX_EXPANSION_BYTES = 16 << 20
 _PATTERN = re.compile(r"\$\{[^}]?\w*[#%/]")
 _EXPANSION_SECONDS = 30
 _EXPANSION_REVISION = 2
+_OTHER_SPELLINGS = {"amd64": "x86_64", "arm64": "aarch64"}
 _EXPANDER = """
 import json, resource, sys
 from e2b_dockerfile_utils import ShellLex
@@ -207,8 +209,18 @@ class Scope:
         facts = {"OS": "linux", "ARCH": self.architecture, "PLATFORM": f"linux/{self.architecture}"}
         return facts.get(re.sub("^(TARGET|BUILD)", "", name), "")
 
+    async def _require_platform(self, word: str) -> None:
+        facts = {name: self._predefined(name) for name in re.findall(r"\w+", word)}
+        wanted = (await self.expand(word, facts)).lower()
+        own = self.architecture, _OTHER_SPELLINGS.get(self.architecture)
+        if wanted not in ("", "linux") and wanted.removeprefix("linux/").split("/")[0] not in own:
+            raise BuildError(f"it needs {wanted}, and guests here are linux/{self.architecture}")
+
     async def resolve(self, step: Step, environment: Mapping[str, str]) -> Step | None:
         """Return the step with its words expanded, or None if it leaves a guest nothing to do."""
+        if step.kind == "PLATFORM":
+            await self._require_platform(step.argument(0))
+            return None
         known = {**self._arguments, **environment}
         words = list(step.arguments)
         expanded = {

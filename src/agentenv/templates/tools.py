@@ -9,9 +9,11 @@ import subprocess
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
+from agentenv.config import DebianSettings
 from agentenv.errors import HostError
-from agentenv.host import linux, probes, seccomp
+from agentenv.host import confinement, linux, probes, seccomp
 from agentenv.host.probes import ARCHITECTURES
 from agentenv.storage.layers.lsmt import layer_from_raw
 
@@ -34,7 +36,21 @@ class Source:
     """Which Debian to fetch."""
 
     architecture: str
-    mirror: str | None
+    # Each is a URL or a line of sources.list. With none, mmdebstrap takes Debian's own.
+    mirrors: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, architecture: str, settings: DebianSettings) -> Self:
+        """Return the source that the settings name. The kernel is among the security updates."""
+        mirror, security = settings.mirror, settings.security_mirror
+        if not mirror:
+            return cls(architecture)
+        if not security and " " not in mirror:
+            # Mirrors keep them at /debian-security, beside /debian.
+            security = f"{mirror.rstrip('/')}-security"
+        if security and " " not in security:
+            security = f"deb {security} {SUITE}-security main"
+        return cls(architecture, (mirror, security) if security else (mirror,))
 
 
 def debian_keyring() -> Path | None:
@@ -122,14 +138,20 @@ def bootstrap(
     # apt's own user cannot enter the home directory.
     general = ["--format=directory", '--aptopt=APT::Sandbox::User "root"', *keyring]
     general.append(f"--architectures={ARCHITECTURES[source.architecture].debian_name}")
-    mirrors = [source.mirror] if source.mirror else []
-    hint = "If Debian is out of reach, set debian.mirror."
+    hint = "If Debian is out of reach, set debian.mirror, and perhaps debian.security_mirror."
     if source.architecture != platform.machine():
         # Its own check knows only one of the ways to register an emulator.
         general.append("--skip=check/qemu")
         hint += f" To run {source.architecture} programs: apt-get install qemu-user-static"
+
+    def install() -> None:
+        # It mounts /proc, /sys and /dev in the tree, and runs packages' scripts there.
+        linux.call("unshare", linux.CLONE_NEWUTS)
+        confinement.keep_mounts_private()
+        run("mmdebstrap", [*general, *options, SUITE, root, *source.mirrors], on_line, variables)
+
     try:
-        run("mmdebstrap", [*general, *options, SUITE, root, *mirrors], on_line, variables)
+        linux.on_own_thread(install)
     except HostError as error:
         raise HostError(f"{error}\n{hint}") from error
 

@@ -89,11 +89,17 @@ async def test_a_bucket_can_be_named_in_the_host(faults, monkeypatch):
 @pytest.mark.parametrize("source", ["variables", "profile", "process", "profile's process"])
 async def test_credentials_come_from_the_usual_places(faults, source, tmp_path, monkeypatch):
     variables = {name: value for name, value in faults.variables.items() if "_KEY_" not in name}
-    said = {"AccessKeyId": USER, "SecretAccessKey": PASSWORD, "Expiration": "2999-01-01T00:00:00Z"}
+    said = {
+        "Version": 1,
+        "AccessKeyId": USER,
+        "SecretAccessKey": PASSWORD,
+        "Expiration": "2999-01-01T00:00:00Z",
+    }
     command = shlex.join(["echo", json.dumps(said)])
     monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setenv("AWS_PROFILE", "rl")
-    monkeypatch.setenv("AWS_METADATA_ENDPOINT", faults.url)
+    if "profile" in source:
+        monkeypatch.setenv("AWS_PROFILE", "rl")
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     (files := tmp_path / ".aws").mkdir()
     if source == "variables":
         monkeypatch.setenv("AWS_ACCESS_KEY_ID", USER)

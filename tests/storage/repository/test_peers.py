@@ -9,7 +9,7 @@ import pytest
 from harness.commits import make_layer, uploaded
 from harness.guest import REREAD, output
 
-from agentenv.config import PeerSettings
+from agentenv.config.storage import PeerSettings
 from agentenv.storage.layers.copies import CHUNK
 from agentenv.storage.repository import documents
 from agentenv.storage.repository.documents import NodeDocument

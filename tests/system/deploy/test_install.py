@@ -172,8 +172,8 @@ def vm(host, server, registry):
 
 def test_under_systemd_a_sandbox_outlives_restarts_and_upgrades_and_a_stop_pauses_it(vm):
     vm.install("old", f"{FRUGAL} {INSTALL}")
-    assert KEY in vm.run("cat /run/aenv/exports")
-    assert KEY not in vm.run("journalctl --no-pager")
+    assert "E2B_API_URL" in vm.run("cat /run/aenv/exports")
+    assert KEY not in vm.run("cat /run/aenv/exports; journalctl --no-pager")
     created = json.loads(vm.ask("POST", "/sandboxes", '{"templateID": "base", "timeout": 3000}'))
     path, note = f"/sandboxes/{created['sandboxID']}", "/files?path=/dev/shm/note"
     guest = {"E2b-Sandbox-Id": created["sandboxID"], "E2b-Sandbox-Port": "49983"}

@@ -104,7 +104,7 @@ def test_kubernetes_takes_the_manifests_and_would_admit_their_pods(kubectl, tmp_
     apply = "apply", "--validate=strict", "--warnings-as-errors", "--kustomize", directory
     assert "secrets.env" in kubectl(*apply).stderr
     follow_the_manual("secrets.env", directory)
-    assert len(said(kubectl(*apply)).splitlines()) == 7
+    assert len(said(kubectl(*apply)).splitlines()) == 8
     assert said(kubectl("diff", "--kustomize", directory)) == ""
 
     def get(*what):
@@ -123,6 +123,7 @@ def test_kubernetes_takes_the_manifests_and_would_admit_their_pods(kubectl, tmp_
         for name, value in get("secret", secret["secretRef"]["name"])["data"].items():
             variables[name] = base64.b64decode(value).decode()
         assert settings_from(variables).api_key.startswith("e2b_")
+    assert get("pod/agentenv-node")["spec"]["priority"] >= 2_000_000_000
     selector = get("service/agentenv-gateway")["spec"]["selector"]
     chosen = get("pods", "--selector", ",".join(map("=".join, selector.items())))["items"]
     assert [each["metadata"]["name"] for each in chosen] == ["agentenv-gateway"]

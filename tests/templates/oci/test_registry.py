@@ -11,8 +11,9 @@ from harness.registries import Registry, free_port
 
 from agentenv.config import ImageSettings
 from agentenv.errors import AenvError, ImageError, ImageNotFound, RegistryUnreachable
+from agentenv.storage.catalog import owners
 from agentenv.templates.oci import references, spec
-from agentenv.templates.oci.distribution import Login
+from agentenv.templates.oci.logins import Login
 from agentenv.templates.oci.registry import Registries
 
 LOGIN = "trainer", "se:cret"
@@ -155,3 +156,90 @@ async def test_every_blob_is_checked(registry, small, pull, part, damage, cause)
     stored.write_bytes(damage(stored.read_bytes()))
     with pytest.raises(ImageError, match=f"blob {blob['digest']} {cause}"):
         await pull(name)
+
+
+async def test_a_mirror_or_a_search_registry_can_be_a_project(
+    front, registry, busybox, pull, caplog
+):
+    front.project = "hub"
+    for path in ("hub", "v2/hub/"):
+        await pull("nowhere.test/busybox:1", mirrors=[f"nowhere.test=http://{front.host}/{path}"])
+    await pull("busybox:1", search_registries=[f"{front.host}/hub"])
+    # Without its project it answers with a page, and the registry itself is asked.
+    await pull(busybox, mirrors=[f"{registry.host}=http://{front.host}"])
+    assert f"the mirror {front.host} does not serve" in caplog.text
+
+
+async def test_a_download_goes_on_from_where_it_was_cut(
+    front, registry, pull, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("agentenv.templates.oci.distribution._FIRST_DELAY_SECONDS", 0)
+    layout = Layout(tmp_path / "long").add(tar_of(entry("f", os.urandom(32 << 20))))
+    registry.push(layout, "long:1")
+    front.cut_after = 5 << 20
+    await pull(f"{front.host}/long:1")
+    assert len(front.paths) > 8
+
+
+@pytest.fixture
+def helpers(tmp_path, monkeypatch):
+    """Installs a credential helper that runs a script."""
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+
+    def install(name, script):
+        (path := tmp_path / f"docker-credential-{name}").write_text(f"#!/bin/sh\n{script}\n")
+        path.chmod(0o755)
+
+    return install
+
+
+async def test_aws_keys_give_a_new_password_when_one_has_expired(front, busybox, helpers):
+    front.login = LOGIN
+    helpers("ecr-login", """echo '{"Username": "trainer", "Secret": "'$AWS_SECRET_ACCESS_KEY'"}'""")
+    registries = Registries(ImageSettings())
+    name = registries.candidates(f"{front.host}/busybox:1")[0]
+    source = registries.open(name, Login.for_aws("id", LOGIN[1], "eu-west-1"))
+    digest = await source.digest()
+    front.token, front.expired_token = "newer", front.token
+    assert await source.digest() == digest
+    await registries.close()
+
+
+async def test_a_login_that_fails_is_never_replaced_by_the_servers(
+    front, busybox, pull, helpers, tmp_path
+):
+    front.login = LOGIN
+    config = {"auths": {front.host: {"username": LOGIN[0], "password": LOGIN[1]}}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    helpers("ecr-login", "echo credentials not found in native keychain; exit 1")
+    for login in (Login.for_aws("id", "wrong", ""), Login.for_aws("", "", "")):
+        with pytest.raises(ImageError, match="the AWS keys give no login"):
+            await pull(f"{front.host}/busybox:1", login)
+
+
+async def test_a_public_image_needs_no_helper_that_works(front, busybox, pull, tmp_path):
+    front.login = ()
+    (tmp_path / "config.json").write_text('{"credsStore": "desktop"}')
+    assert (await pull(f"{front.host}/busybox:1")).name.startswith(f"{front.host}/busybox@sha256:")
+
+
+async def test_another_key_gets_no_private_address_and_no_login_unless_they_are_shared(
+    front, busybox, pull, tmp_path, monkeypatch
+):
+    name, front.login = f"{front.host}/busybox:1", LOGIN
+    config = {"auths": {front.host: {"username": LOGIN[0], "password": LOGIN[1]}}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    owners.current.set("ann")
+    for spelling in ("127.0.0.1", "localhost", "[::ffff:7f00:1]"):
+        with pytest.raises(ImageError, match=r"private address.*shared_registries"):
+            await pull(name.replace("127.0.0.1", spelling), Login(*LOGIN))
+    assert not front.paths
+    await pull(name, shared_registries=[front.host])
+
+    # From here on the registry counts as public, but not the store that it redirects to.
+    distribution = "agentenv.templates.oci.distribution"
+    monkeypatch.setattr(f"{distribution}._is_public", lambda _: not front.paths[3:])
+    with pytest.raises(ImageNotFound, match="not shared with this key"):
+        await pull(name)
+    with pytest.raises(ImageError, match="localhost has a private address"):
+        await pull(name, Login(*LOGIN))

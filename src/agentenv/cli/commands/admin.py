@@ -90,12 +90,13 @@ def key() -> None:
 
 @key.command()
 @click.argument("name")
+@click.option("--metrics", is_flag=True, help="It can only read /metrics, as for Prometheus.")
 @_quotas
-def create(name: str, **quotas: int | str | None) -> None:
+def create(name: str, metrics: bool, **quotas: int | str | None) -> None:
     """Make a key, and print it."""
-    made = open_client().call(
-        "POST", "/api-keys", {"name": name, "quotas": _merge_quotas({}, quotas)}
-    )
+    scope = "metrics" if metrics else "sandboxes"
+    body = {"name": name, "scope": scope, "quotas": _merge_quotas({}, quotas)}
+    made = open_client().call("POST", "/api-keys", body)
     print_result(made["key"])
     say("Keep it: it cannot be shown again.")
 
@@ -105,7 +106,8 @@ def create(name: str, **quotas: int | str | None) -> None:
 def list_keys(output: str | None) -> None:
     """List the keys, with what each uses of its quotas."""
     uses = {heading: _usage_column(name) for name, _, heading in _QUOTAS}
-    columns: tables.Columns = {"NAME": "name", **uses, "CREATED": tables.when("createdAt")}
+    columns: tables.Columns = {"NAME": "name", "SCOPE": "scope", **uses}
+    columns = {**columns, "CREATED": tables.when("createdAt")}
     tables.show(open_client().get("/api-keys"), columns, output)
 
 

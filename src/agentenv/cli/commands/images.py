@@ -69,7 +69,7 @@ def _pull_all(
         # Only a create can tell whether it has been booted at that size.
         if not (cpu or memory) and client.find(known):
             return f"Already have {image}"
-        body = {"image": image, "cpuCount": cpu, "memoryMB": memory, "secure": True}
+        body = {"image": image, "cpuCount": cpu, "memoryMB": memory}
         body |= {"timeout": _TRIAL_SECONDS, "autoPause": False, "allowInternetAccess": False}
         trial = client.call("POST", "/sandboxes-cold", body)
         with contextlib.suppress(ApiError):
@@ -121,11 +121,11 @@ def pull(
     if not wanted:
         raise click.UsageError("Give an IMAGE, or --file.")
     image = references.parse(wanted[0])
-    # Once a template has its name, python:3.12 can mean only that template's tag.
+    # From now on python:3.12 means this template's tag, and has its size and its start command.
     tags = [] if name or image.is_digest else ["default", image.version]
     name = name or image.repository.rpartition("/")[2]
     build = templates.Build.request(open_client(), name, cpu, memory, tags)
-    build.start({"fromImage": wanted[0], "dockerfile": {}}, start_cmd, ready_cmd, probe)
+    build.start({"fromImage": wanted[0], "dockerfile": {"pull": True}}, start_cmd, ready_cmd, probe)
     templates.report_build(build, wait=not detach, seconds=timeout)
 
 

@@ -42,7 +42,11 @@ def _post(typed: str, action: str, body: dict[str, object]) -> str:
 @click.command()
 @options.reference("target")
 @click.option("--cold", is_flag=True, help="TARGET is an image, even if a template has its name.")
-@click.option("--secure", is_flag=True, help="Ask for its token with every command and file.")
+@click.option(
+    "--secure/--no-secure",
+    default=True,
+    help="Whether its commands and files need its token, as they do by default.",
+)
 @options.lifetime
 @options.creation
 @click.option("--detach", "-d", is_flag=True, help="Print its ID, and open no shell.")

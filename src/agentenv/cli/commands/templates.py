@@ -25,6 +25,7 @@ _COLUMNS: tables.Columns = {
     "MEM (MiB)": "memoryMB",
     "DISK (MiB)": "diskSizeMB",
     "UPDATED": tables.when("updatedAt"),
+    "IMAGE DIGEST": lambda item: (item.get("image") or "").partition("@")[2][:19],
 }
 
 start_options = options.together(
@@ -181,6 +182,7 @@ def delete(names: tuple[str, ...]) -> None:
 )
 @click.option("--target", metavar="STAGE", help="The stage to build. Default: the last.")
 @click.option("--image", "--user-image", "image", help="Build on this, in place of FROM's.")
+@click.option("--pull", is_flag=True, help="Ask FROM's registry now, and use no own template.")
 @click.option("--no-cache", is_flag=True, help="Run every step again.")
 @options.size
 @start_options
@@ -194,6 +196,7 @@ def build(
     secret: tuple[str, ...],
     target: str | None,
     image: str | None,
+    pull: bool,
     no_cache: bool,
     cpu: int | None,
     memory: int | None,
@@ -214,10 +217,12 @@ def build(
     dockerfile = dockerfile / "Dockerfile" if dockerfile.is_dir() else dockerfile
     client = open_client()
     secrets = dict(map(build_context.read_secret, secret))
-    plan = build_context.read(client, dockerfile, build_arg, target, image)
+    plan = build_context.read(client, dockerfile, build_arg, target, image, pull=pull)
     with build_context.packed(plan, dockerfile, context or dockerfile.parent) as archives:
         created = Build.request(client, name, cpu, memory)
-        recipe = build_context.upload(client, created.template_id, plan, archives, secrets)
+        recipe = build_context.upload(
+            client, created.template_id, plan, archives, secrets, pull=pull
+        )
     created.start({**recipe, "force": no_cache}, start_cmd, ready_cmd, probe)
     report_build(created, wait=wait or timeout is not None, seconds=timeout)
 

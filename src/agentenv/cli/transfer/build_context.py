@@ -31,6 +31,8 @@ def read(
     arguments: Mapping[str, str],
     target: str | None,
     image: str | None,
+    *,
+    pull: bool,
 ) -> plans.Plan:
     """Plan a Dockerfile's build, and print its warnings."""
 
@@ -38,7 +40,7 @@ def read(
     def triggers_of(name: str) -> list[str]:
         # If the image cannot be read, the build says so. It never drops such instructions.
         with contextlib.suppress(ApiError):
-            return list(client.get(route("/image-triggers", name=name)))
+            return list(client.get(route("/image-triggers", name=name, pull=str(pull))))
         return []
 
     text = context.read_text(dockerfile)
@@ -101,6 +103,8 @@ def upload(
     plan: plans.Plan,
     archives: Mapping[Files, Archive],
     secrets: Mapping[str, bytes],
+    *,
+    pull: bool,
 ) -> dict[str, object]:
     """Send the archives that the server lacks, and return the request that starts the build."""
     for archive in archives.values():
@@ -118,4 +122,5 @@ def upload(
 
     *earlier, last = map(described, plan.stages)
     encoded = {name: base64.b64encode(value).decode() for name, value in secrets.items()}
-    return {**last, "dockerfile": {"escape": plan.escape, "stages": earlier, "secrets": encoded}}
+    dockerfile = {"escape": plan.escape, "stages": earlier, "secrets": encoded, "pull": pull}
+    return {**last, "dockerfile": dockerfile}

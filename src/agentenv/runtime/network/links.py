@@ -11,7 +11,8 @@ _NEW_LINK, _DELETE_LINK, _NEW_ADDRESS, _GET_ADDRESS, _NEW_ROUTE = 16, 17, 20, 22
 _REQUEST_AND_ACK, _CREATE, _DUMP = 0x5, 0x600, 0x300
 _ERROR, _DONE = 2, 3
 _NAME, _LINK_INFO, _NAMESPACE_FD, _KIND, _DATA, _PEER = 3, 18, 28, 1, 2, 1
-_LOCAL, _GATEWAY = 2, 5
+_LOCAL, _GATEWAY, _MAC = 2, 5, 1
+_NEW_NEIGHBOUR, _REPLACE, _PERMANENT, _DESTINATION, _LINK_ADDRESS = 28, 0x500, 0x80, 1, 2
 _MAIN_TABLE, _STATIC, _UNICAST, _UP = 254, 4, 1, 1
 
 
@@ -49,6 +50,11 @@ def _change(kind: int, flags: int, body: bytes) -> None:
     list(_exchange(kind, flags, body))
 
 
+def mac_of(address: str) -> bytes:
+    """Return the MAC address of the device that has this IP address."""
+    return b"\x06\x00" + socket.inet_aton(address)
+
+
 def add_pair(name: str, peer: str, peer_namespace: int) -> None:
     """Create two veth devices, or raise FileExistsError if a name is taken."""
     other = _link(peer) + _attribute(_NAMESPACE_FD, struct.pack("i", peer_namespace))
@@ -56,11 +62,22 @@ def add_pair(name: str, peer: str, peer_namespace: int) -> None:
     _change(_NEW_LINK, _CREATE, _link(name) + _attribute(_LINK_INFO, info))
 
 
-def bring_up(name: str, address: str) -> None:
+def add_neighbour(name: str, address: str) -> None:
+    """Give a device a permanent ARP entry.
+
+    All namespaces share one table, which by default has room for only 1024 entries of other kinds.
+    """
+    header = struct.pack("B3xiH2x", socket.AF_INET, socket.if_nametoindex(name), _PERMANENT)
+    place = _attribute(_DESTINATION, socket.inet_aton(address))
+    _change(_NEW_NEIGHBOUR, _REPLACE, header + place + _attribute(_LINK_ADDRESS, mac_of(address)))
+
+
+def bring_up(name: str, address: str, peer_address: str) -> None:
     """Give a device its address on a link that has two, and bring it up."""
     header = struct.pack("BB2xI", socket.AF_INET, 31, socket.if_nametoindex(name))
     _change(_NEW_ADDRESS, _CREATE, header + _attribute(_LOCAL, socket.inet_aton(address)))
-    _change(_NEW_LINK, 0, _link(name, _UP))
+    _change(_NEW_LINK, 0, _link(name, _UP) + _attribute(_MAC, mac_of(address)))
+    add_neighbour(name, peer_address)
 
 
 def add_default_route(gateway: str) -> None:

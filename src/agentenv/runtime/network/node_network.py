@@ -90,8 +90,8 @@ def _link_to(
             links.add_pair(UPLINK, f"{prefix}{number}", parent.fd)
             gateway, own = str(first + 2 * number), str(first + 2 * number + 1)
             with parent.entered():
-                links.bring_up(f"{prefix}{number}", gateway)
-            links.bring_up(UPLINK, own)
+                links.bring_up(f"{prefix}{number}", gateway, own)
+            links.bring_up(UPLINK, own, gateway)
             links.add_default_route(gateway)
             return own
     raise HostError("no address is free for another network")

@@ -32,12 +32,12 @@ class Card:
     @property
     def host_mac(self) -> bytes:
         """The tap's MAC address."""
-        return b"\x06\x00" + socket.inet_aton(self.host_address)
+        return links.mac_of(self.host_address)
 
     @property
     def guest_mac(self) -> bytes:
         """The card's MAC address."""
-        return b"\x06\x00" + socket.inet_aton(self.guest_address)
+        return links.mac_of(self.guest_address)
 
 
 WORKLOAD = Card("workload", "10.254.1.1", "10.254.1.2")
@@ -68,9 +68,9 @@ _CARD_SETTINGS = {
 
 _TUNSETIFF, _TUNSETPERSIST, _TUNSETGROUP = 0x400454CA, 0x400454CB, 0x400454CE
 _SIOCSIFFLAGS, _SIOCSIFADDR, _SIOCSIFNETMASK = 0x8914, 0x8916, 0x891C
-_SIOCSIFHWADDR, _SIOCSARP = 0x8924, 0x8955
+_SIOCSIFHWADDR = 0x8924
 _IFF_UP, _IFF_TAP, _IFF_NO_PI, _IFF_VNET_HDR = 0x1, 0x2, 0x1000, 0x4000
-_ARPHRD_ETHER, _ATF_COMPLETE_AND_PERMANENT = 1, 0x6
+_ARPHRD_ETHER = 1
 
 
 def _inet(address: str) -> bytes:
@@ -101,8 +101,7 @@ def _add_tap(control: socket.socket, card: Card) -> None:
     fcntl.ioctl(control, _SIOCSIFADDR, request(_inet(card.host_address)))
     fcntl.ioctl(control, _SIOCSIFNETMASK, request(_inet(_NETMASK)))
     fcntl.ioctl(control, _SIOCSIFFLAGS, request(struct.pack("H", _IFF_UP)))
-    flags = struct.pack("i16x16s", _ATF_COMPLETE_AND_PERMANENT, card.tap.encode())
-    fcntl.ioctl(control, _SIOCSARP, _inet(card.guest_address) + _ether(card.guest_mac) + flags)
+    links.add_neighbour(card.tap, card.guest_address)
 
 
 def _add_taps() -> None:

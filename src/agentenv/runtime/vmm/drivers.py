@@ -73,6 +73,8 @@ def find_vmms(settings: Settings) -> Survey:
     for machine in found.machines:
         if isinstance(machine, QemuMachine):
             found.others.extend(machine.with_old_hardware())
+        elif machine.uses_io_uring:
+            found.others.append(machine.without_io_uring())
     if settings.qemu.cpu_model or _has_cpu_template(settings):
         return _with_common_cpu(found, settings)
     return found
@@ -89,12 +91,18 @@ def _probe_vmms(settings: Settings) -> Survey:
     wants_pagemap = wants_firecracker and settings.firecracker.snapshot_route == "auto"
     wants_qemu = settings.vmm.driver != "firecracker"
     accelerator = settings.qemu.accelerator
+    # Others would place sandboxes here that are ten times slower, and less well isolated.
+    may_emulate = accelerator == "tcg" or (accelerator == "auto" and not settings.database_url)
+    if no_kvm and accelerator == "auto" and not may_emulate:
+        found.problems.append(
+            "a node without KVM joins a cluster only if asked to: set AENV_QEMU_ACCELERATOR=tcg"
+        )
     table: list[tuple[Callable[[Settings, Any], Machine], str, bool, bool]] = [
         # The VMM, its variant, whether to look for it, and whether it may boot guests.
         (FirecrackerMachine.probe, "pagemap", has_kvm and wants_pagemap, True),
         (FirecrackerMachine.probe, "diff", has_kvm, wants_firecracker),
         (QemuMachine.probe, "kvm", has_kvm, wants_qemu and accelerator != "tcg"),
-        (QemuMachine.probe, "tcg", True, wants_qemu and accelerator != "kvm"),
+        (QemuMachine.probe, "tcg", True, wants_qemu and may_emulate),
     ]
     for probe, variant, is_possible, may_boot in table:
         if is_possible:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import fcntl
 import io
 import json
 import os
@@ -43,6 +44,7 @@ _LOG = "vmm-log"
 _CONSOLE = "console"
 _REGIONS = "regions"
 
+_FIRST_DESCRIPTORS = 255
 _POLL_SECONDS = 0.002
 _MAX_RESPONSE_BYTES = 16 * 1024
 _LOG_TAIL_BYTES = 4096
@@ -105,9 +107,16 @@ class FirecrackerVm:
         # logged only at this level. Firecracker limits the rate of lines that a guest can cause.
         arguments += ["--log-path", _LOG, "--level", "Info", "--show-level"]
         outputs = parts.STATE, _DIFF, _LOG
-        program = Program(arguments, machine.runtime, outputs, stdout=self._console.fd)
         async with undone_on_failure(self.kill):
-            await jail.start(program, slot.namespace)
+            # A table of descriptors that grew during a load would cost tens of milliseconds.
+            high = fcntl.fcntl(self._console.fd, fcntl.F_DUPFD_CLOEXEC, _FIRST_DESCRIPTORS)
+            try:
+                program = Program(
+                    arguments, machine.runtime, outputs, [high], high, rules=requests.RULES
+                )
+                await jail.start(program, slot.namespace)
+            finally:
+                os.close(high)
             await self._wait_for_api()
             self._open_log()
         return self
@@ -297,6 +306,7 @@ class FirecrackerDriver:
 
     max_vcpus = requests.MAX_VCPUS
     passes_on_io_errors = True
+    receives_before_overlay = True
 
     def __init__(
         self, machine: FirecrackerMachine, jailer: Jailer, settings: MachineSettings
@@ -316,7 +326,12 @@ class FirecrackerDriver:
         vm = await self._launch(hardware, parts.boot_files(files))
         async with undone_on_failure(vm.kill):
             # Its memory is anonymous, so only a diff can find what it holds.
-            setup = requests.boot_requests(hardware.size, files.arguments, track_dirty_pages=True)
+            setup = requests.boot_requests(
+                hardware.size,
+                files.arguments,
+                track_dirty_pages=True,
+                io_uring=self.machine.uses_io_uring,
+            )
             if template := self.machine.cpu_template:
                 setup.append(template.request)
             await vm.boot(setup, [self._limit])

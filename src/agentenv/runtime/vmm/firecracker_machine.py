@@ -1,5 +1,6 @@
 """Which Firecracker to run, and the requests that make its virtual hardware."""
 
+import errno
 import hashlib
 import json
 import re
@@ -12,20 +13,31 @@ from agentenv.errors import HostError
 from agentenv.host import probes
 from agentenv.host.confinement import BindMount
 from agentenv.host.jail import runtime_of
+from agentenv.host.seccomp import AT_LEAST, Rule
 from agentenv.runtime.network.slot import CARDS
 from agentenv.runtime.vmm import hardware
 from agentenv.storage.snapshots.manifest import MachineSize, Platform
 
 RELEASE = "v1.16.1"
+# The SHA-256 of the release's archive for each architecture.
+CHECKSUMS = {
+    "x86_64": "382a02a869e4d6d5cb14c40577f9545e8458021ea8b0b2d3fc10ec14d9c242e6",
+    "aarch64": "8d0e69f6d6f9a1724551f607f18504052c16c1828ee3d4d7b6e6c73380871e0e",
+}
 MAX_VCPUS = 32
 
-_HARDWARE_VERSION = 1
+# Two versions of the virtual hardware, since a snapshot keeps its disks' engine.
+_WITH_IO_URING, _WITHOUT_IO_URING = 1, 2
+_DESCRIPTORS = 2048
+# Firecracker grows its table of descriptors to its limit, which is the server's, by duplicating
+# one to the end. That would take up to 8 MiB of the kernel's. It carries on if the call fails.
+RULES = tuple(Rule(name, errno.EBADF, (1, AT_LEAST, _DESCRIPTORS, 0)) for name in ("dup2", "dup3"))
 _MIN_VERSION = (1, 16)
 _REFILLS_PER_SECOND = 10
 # Where a load writes the guest's new generation ID and clock, on x86-64. Guests only read it.
 OWN_MEMORY = range(0xA0000, 0xE0000)
 
-# How a checkpoint finds changed memory. docs/architecture.md compares them.
+# How a checkpoint finds changed memory. docs/mechanisms.md compares them.
 Route = Literal["pagemap", "diff"]
 
 
@@ -96,7 +108,7 @@ class FirecrackerMachine:
         platform = Platform(
             vmm="firecracker",
             version=found[1],
-            hardware=_HARDWARE_VERSION,
+            hardware=_WITH_IO_URING if probes.jails_have_io_uring() else _WITHOUT_IO_URING,
             architecture=settings.machine.architecture,
             accelerator="kvm",
             cpu=hardware.host_cpu(),
@@ -118,8 +130,19 @@ class FirecrackerMachine:
         platform = self.platform.model_copy(update={"cpu": hardware.common_cpu(template.name)})
         return replace(self, platform=platform, cpu_template=template)
 
+    @property
+    def uses_io_uring(self) -> bool:
+        """Whether its disks use io_uring. Otherwise a slow read holds all of the VMM up."""
+        return self.platform.hardware == _WITH_IO_URING
+
+    def without_io_uring(self) -> Self:
+        """Return this machine with the disks that a host without io_uring gives its guests."""
+        platform = self.platform.model_copy(update={"hardware": _WITHOUT_IO_URING})
+        return replace(self, platform=platform)
+
     def __str__(self) -> str:
         slower = ", with diff snapshots" if self.route == "diff" else ""
+        slower += "" if self.uses_io_uring else ", without io_uring"
         cpu = hardware.shown_as(self.cpu_template.name if self.cpu_template else None)
         return f"Firecracker {self.platform.version}{slower}{cpu}"
 
@@ -128,7 +151,8 @@ class FirecrackerMachine:
         """Whether a snapshot's pages may be written over the memory after the load.
 
         The memory is mapped only by the load, which must therefore read none of it. That is known
-        of 1.16. On arm64, KVM reads the interrupt controller's tables.
+        of 1.16, for as long as no packet comes. On arm64, KVM reads the interrupt controller's
+        tables.
         """
         is_known = self.platform.version.startswith("1.16.")
         return is_known and self.route == "pagemap" and self.platform.architecture == "x86_64"
@@ -142,7 +166,9 @@ class FirecrackerMachine:
         return not any(mount.path.name == "ld.so.cache" for mount in self.runtime.values())
 
 
-def boot_requests(size: MachineSize, extra: str = "", *, track_dirty_pages: bool) -> list[Request]:
+def boot_requests(
+    size: MachineSize, extra: str = "", *, track_dirty_pages: bool, io_uring: bool = True
+) -> list[Request]:
     """Return the requests that configure a guest. `extra` goes on the kernel's command line."""
     machine = {"vcpu_count": size.vcpus, "mem_size_mib": size.memory_mib}
     source = {
@@ -157,7 +183,11 @@ def boot_requests(size: MachineSize, extra: str = "", *, track_dirty_pages: bool
         Request("PUT", "/balloon", balloon),
     ]
     for name in (hardware.DISK, hardware.MODULES):
-        drive = {"drive_id": name, "path_on_host": name, "io_engine": "Async"}
+        drive = {
+            "drive_id": name,
+            "path_on_host": name,
+            "io_engine": "Async" if io_uring else "Sync",
+        }
         flags = {"is_root_device": False, "is_read_only": name == hardware.MODULES}
         requests.append(Request("PUT", f"/drives/{name}", drive | flags))
     for card in CARDS:

@@ -108,6 +108,8 @@ class Driver(Protocol):
     # If so, the guest would take the host's I/O errors for its own, and must not be shown them.
     passes_on_io_errors: bool
     supports_overlays: bool
+    # If so, a packet that came during a load would be put in memory that is still the origin's.
+    receives_before_overlay: bool
 
     async def start_empty(self, slot: NetworkSlot) -> Vm | None:
         """Start a VMM that knows nothing of its guest yet, or return None if it cannot."""

@@ -255,6 +255,7 @@ class QemuDriver:
     max_vcpus = MOST_VCPUS
     passes_on_io_errors = False
     supports_overlays = True
+    receives_before_overlay = False
 
     def __init__(self, machine: QemuMachine, jailer: Jailer, settings: MachineSettings) -> None:
         self.machine = machine

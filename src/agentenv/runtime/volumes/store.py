@@ -69,6 +69,12 @@ class Volumes:
         query = query.where(owners.visible(volumes.c.owner))
         return await self._database.run(lambda db: [Volume(*row) for row in db.execute(query)])
 
+    async def owner_of(self, volume_id: str) -> str | None:
+        """Return a volume's owner, or None if there is no such volume."""
+        query = select(volumes.c.owner).filter_by(id=volume_id)
+        owner: str | None = await self._database.run(lambda db: db.scalar(query))
+        return owner
+
     async def get(self, **wanted: str) -> Volume:
         """Return the caller's volume with this `id` or `name`, or raise NotFound."""
         whose = {"owner": owners.current.get()} if "name" in wanted else {}

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import AsyncIterator
-from typing import Annotated, NotRequired
+from typing import Annotated, Literal, NotRequired
 from urllib.parse import quote
 
 from fastapi import APIRouter, Query, Request, Response
@@ -23,6 +23,7 @@ from agentenv.server.clustered import gateway
 from agentenv.server.control import template_requests as bodies
 from agentenv.server.control.dependencies import Access, ThisNode
 from agentenv.server.control.serialization import raw_body, rfc3339
+from agentenv.server.http.connection import origin_of
 from agentenv.server.node import Node
 from agentenv.storage.catalog import owners
 from agentenv.storage.snapshots import names
@@ -34,6 +35,7 @@ from agentenv.templates.records import BuildRequest, Status
 router = APIRouter()
 
 _MAX_LOG_LINES = 1000
+_LEVELS = "debug", "info", "warn", "error"
 _TAR = "application/x-tar"
 
 
@@ -61,6 +63,12 @@ class BuildLogEntry(TypedDict):
     timestamp: str
     level: str
     message: str
+
+
+class BuildLogs(TypedDict):
+    """A part of a build's log."""
+
+    logs: list[BuildLogEntry]
 
 
 class BuildStatus(TypedDict):
@@ -126,7 +134,7 @@ async def locate_files(
     await node.store.database.run(names.template, template)
     if not key.isalnum() or not key.isascii():
         raise InvalidRequest("a hash of files is letters and digits")
-    origin = node.settings.public_url or str(request.base_url).rstrip("/")
+    origin = node.settings.public_url or origin_of(request)
     query = f"token={access.credentials.upload_token(owners.scoped(key))}"
     if owner := owners.current.get():
         query += f"&owner={quote(owner)}"
@@ -156,8 +164,33 @@ async def start_build(
 ) -> None:
     """Give a build its steps, and start it in the background."""
     registry = body.from_image_registry
-    login = await registry.login(body.from_image or "") if registry else None
+    login = registry.login() if registry else None
     await node.builds.start(template, build_id, functools.partial(body.recipe, login))
+
+
+def _describe_line(line: records.Line) -> BuildLogEntry:
+    return {"timestamp": rfc3339(line.time), "level": line.level, "message": line.text}
+
+
+@router.get("/templates/{template}/builds/{build_id}/logs")
+async def build_logs(
+    node: ThisNode,
+    template: str,
+    build_id: str,
+    cursor: int | None = None,
+    limit: Annotated[int, Query(ge=0, le=_MAX_LOG_LINES)] = 100,
+    direction: Literal["forward", "backward"] = "forward",
+    level: Literal["debug", "info", "warn", "error"] = "debug",
+) -> BuildLogs:
+    """Read a build's log, either way from a Unix time in milliseconds."""
+    _, lines = await node.builds.status(template, build_id)
+    step, levels = 1 if direction == "forward" else -1, _LEVELS[_LEVELS.index(level) :]
+    found = [
+        line
+        for line in lines[::step]
+        if line.level in levels and (cursor is None or (line.time // 1000 - cursor) * step >= 0)
+    ]
+    return {"logs": list(map(_describe_line, found[:limit]))}
 
 
 @router.get("/templates/{template}/builds/{build_id}/status")
@@ -176,10 +209,7 @@ async def build_status(
         "templateID": build.template_id,
         "buildID": build.id,
         "status": build.status,
-        "logEntries": [
-            {"timestamp": rfc3339(line.time), "level": line.level, "message": line.text}
-            for line in shown
-        ],
+        "logEntries": list(map(_describe_line, shown)),
         "logs": [line.text for line in shown],
     }
     if build.reason:
@@ -188,9 +218,9 @@ async def build_status(
 
 
 @router.get("/image-triggers")
-async def image_triggers(node: ThisNode, name: bodies.Name) -> list[str]:
+async def image_triggers(node: ThisNode, name: bodies.Name, pull: bool = False) -> list[str]:
     """List the ONBUILD instructions of what FROM would find. A client turns them into steps."""
-    return list(await node.builds.triggers_of(name))
+    return list(await node.builds.triggers_of(name, must_pull=pull))
 
 
 @router.put("/images/{name:path}", status_code=201)
@@ -227,7 +257,7 @@ async def export(node: ThisNode, body: bodies.ExportRequest) -> PushedImage | Re
         raise ImageError("the target is named with a tag, and not a digest")
     if not body.registry and owners.current.get() != owners.OPERATOR:
         raise Forbidden("only the operator pushes with the server's logins; give `registry`")
-    login = await body.registry.login(body.target) if body.registry else None
+    login = body.registry.login() if body.registry else None
     repository = node.images.registries.open(target, login)
     with contextlib.ExitStack() as refs:
         named, _ = await node.templates.hold(body.snapshot_id, refs)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import json
 from collections.abc import AsyncIterator
 from typing import Annotated, Literal
 
@@ -306,6 +307,11 @@ def _describe_event(event: journal.Event) -> LogEntry:
     }
 
 
+def _as_json_line(event: journal.Event) -> str:
+    """Return an event in the form that E2B's command line parses."""
+    return json.dumps({"level": "info", "logger": event.source, "message": event.text})
+
+
 async def _read_events(node: Node, sandbox_id: str) -> list[journal.Event]:
     """Bring a sandbox's log up to date, and read it. The log outlasts the sandbox."""
     if instance := node.sandboxes.find_instance(sandbox_id):
@@ -322,7 +328,8 @@ async def logs(node: ThisNode, sandbox_id: str, start: int = 0, limit: Count = 1
     events = [event for event in await _read_events(node, sandbox_id) if event.time >= start * 1000]
     return {
         "logs": [
-            {"timestamp": rfc3339(event.time), "line": event.text} for event in events[:limit]
+            {"timestamp": rfc3339(event.time), "line": _as_json_line(event)}
+            for event in events[:limit]
         ],
         "logEntries": list(map(_describe_event, events[:limit])),
     }

@@ -3,7 +3,7 @@
 import hashlib
 import re
 import secrets
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, NamedTuple
 
 from fastapi import APIRouter, Depends, Request
 from pydantic import Field
@@ -24,8 +24,10 @@ from agentenv.storage.catalog.shared import SharedDatabase
 router = APIRouter(prefix="/api-keys", dependencies=OPERATOR_ONLY)
 
 _KEY = re.compile(rb"e2b_[0-9a-f]{48}")
-_OWNER = select(api_keys.c.name).filter_by(digest=bindparam("digest"))
+_BY_DIGEST = select(api_keys.c.name, api_keys.c.scope).filter_by(digest=bindparam("digest"))
 
+# What a key is for: things of its own, or only reading /metrics.
+Scope = Literal["sandboxes", "metrics"]
 Limit = Annotated[int | None, Field(ge=0, le=10**12)]
 
 
@@ -46,7 +48,15 @@ class NewKey(StrictBody):
     """A request for a new API key."""
 
     name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.@-]{0,63}$")]
+    scope: Scope = "sandboxes"
     quotas: Quotas = Quotas()
+
+
+class Holder(NamedTuple):
+    """Whose a valid key is, and what it is for."""
+
+    name: str
+    scope: Scope
 
 
 class KeyInfo(TypedDict):
@@ -54,6 +64,7 @@ class KeyInfo(TypedDict):
 
     id: str
     name: str
+    scope: Scope
     quotas: dict[Quota, int | None]
     usage: dict[Quota, int]
     createdAt: str
@@ -83,28 +94,40 @@ class Keys:
         return {
             "id": row.digest[:12],
             "name": row.name,
+            "scope": row.scope,
             "quotas": {quota: row.quotas.get(quota) for quota in Quota},
             "usage": {quota: usage[quota] for quota in Quota if quota in usage},
             "createdAt": rfc3339(row.created_at),
         }
 
-    async def owner_of(self, key: str) -> str | None:
-        """Return the name of a key, or None if it is no valid key."""
+    async def find(self, key: str) -> Holder | None:
+        """Return the holder of a key, or None if it is no valid key."""
 
-        def find(db: Connection) -> str | None:
-            owner: str | None = db.scalar(_OWNER, {"digest": _digest(key.encode())})
-            return owner
+        def find(db: Connection) -> Holder | None:
+            row = db.execute(_BY_DIGEST, {"digest": _digest(key.encode())}).first()
+            return Holder(*row) if row else None
 
         return await self._database.run(find) if _KEY.fullmatch(key.encode()) else None
 
+    async def digest_of(self, name: str) -> str | None:
+        """Return the digest of the key that has this name at present, if one has."""
+        query = select(api_keys.c.digest).filter_by(name=name)
+        digest: str | None = await self._database.run(lambda db: db.scalar(query))
+        return digest
+
     async def found_in(self, text: bytes) -> list[bytes]:
         """List the valid keys that occur anywhere in a text."""
-        return [key for key in _KEY.findall(text) if await self.owner_of(key.decode())]
+        return [key for key in _KEY.findall(text) if await self.find(key.decode())]
 
-    async def create(self, name: str, quotas: Quotas) -> CreatedKey:
+    async def create(self, name: str, scope: Scope, quotas: Quotas) -> CreatedKey:
         """Generate a key, and store its digest durably."""
         key = f"e2b_{secrets.token_hex(24)}"
-        values = {"name": name, "digest": _digest(key.encode()), "created_at": now()}
+        values = {
+            "name": name,
+            "scope": scope,
+            "digest": _digest(key.encode()),
+            "created_at": now(),
+        }
 
         def add(db: Connection) -> KeyInfo:
             query = select(api_keys).filter_by(name=name)
@@ -150,7 +173,7 @@ AllKeys = Annotated[Keys, Depends(_keys)]
 @router.post("", status_code=201)
 async def create_key(keys: AllKeys, body: NewKey) -> CreatedKey:
     """Create an API key."""
-    return await keys.create(body.name, body.quotas)
+    return await keys.create(body.name, body.scope, body.quotas)
 
 
 @router.get("")

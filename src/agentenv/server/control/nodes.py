@@ -260,7 +260,7 @@ async def _take_readings(node: Node) -> _Readings:
 
 @router.get("/metrics", response_class=Response, responses={200: raw_body("text/plain")})
 async def scrape(node: ThisNode) -> Response:
-    """Return the node's metrics for Prometheus. This route needs no key."""
+    """Return the node's metrics for Prometheus."""
     readings = CollectorRegistry()
     readings.register(await _take_readings(node))
     counted = await asyncio.to_thread(generate_latest, metrics.REGISTRY)

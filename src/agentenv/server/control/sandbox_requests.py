@@ -149,7 +149,7 @@ class CreateRequest(StrictBody):
         """Return the size and the drives that the sandbox is to have."""
         return ShapeRequest(self.cpu_count, self.memory_mb, self.disk_size_mb)
 
-    def options(self, mounts: Sequence[Mount]) -> SandboxOptions:
+    def options(self, mounts: Sequence[Mount], settings: Settings) -> SandboxOptions:
         """Check the sandbox's options, and return them as its record has them."""
         _refuse_unsupported({"mcp": self.mcp is not None, "iam": self.iam})
         network = self.network or Network()
@@ -160,7 +160,7 @@ class CreateRequest(StrictBody):
             raise InvalidRequest("two volumeMounts have the same path")
         return SandboxOptions(
             policy=network.policy(self.allow_internet_access),
-            ingress=network.ingress(Ingress()),
+            ingress=network.ingress(Ingress(is_public=settings.sandbox.allow_public_traffic)),
             is_secure=self.secure,
             wake_seconds=max(_MIN_WAKE_SECONDS, self.timeout) if wakes else 0,
             pause_keeps_memory=self.auto_pause_memory,
@@ -189,7 +189,6 @@ class CreateRequestV1(CreateRequest):
     """A request to create a sandbox, with the defaults of SDKs up to 2.45."""
 
     timeout: Seconds = 15
-    secure: bool = False
 
     @property
     def chooses_internet(self) -> bool:

@@ -96,6 +96,8 @@ class SandboxInfo(ListedSandbox, SandboxHandle):
     network: SandboxNetwork
     allowInternetAccess: bool
     lifecycle: Lifecycle
+    # The image that its disk began as, with its digest.
+    image: str | None
 
 
 class PausedSandboxInfo(SandboxInfo, StorageStatus):
@@ -155,7 +157,7 @@ def describe_sandbox(sandbox: Sandbox) -> ListedSandbox:
     }
 
 
-def _info(sandbox: Sandbox, access: Access) -> SandboxInfo:
+def _info(sandbox: Sandbox, access: Access, image: str | None) -> SandboxInfo:
     options = sandbox.spec.options
     network: SandboxNetwork = {
         "allowOut": options.policy.allow,
@@ -170,6 +172,7 @@ def _info(sandbox: Sandbox, access: Access) -> SandboxInfo:
         **describe_sandbox(sandbox),
         **_handle(sandbox, access),
         "network": network,
+        "image": image,
         "allowInternetAccess": options.policy.internet,
         "lifecycle": {
             "autoResume": bool(options.wake_seconds),
@@ -192,7 +195,7 @@ async def create(
     mounts = []
     for wanted in body.volume_mounts or ():
         mounts.append(wanted.mount((await node.runtime.volumes.get(name=wanted.name)).id))
-    options, environment = body.options(mounts), body.env_vars or {}
+    options, environment = body.options(mounts, node.settings), body.env_vars or {}
     is_cold = isinstance(body, bodies.ColdCreateRequest)
     template = node.templates.resolve(body.source, shape, memory=body.memory, is_image=is_cold)
     async with template as (named, manifest):
@@ -286,10 +289,14 @@ async def resume(
 
 
 @router.post("/sandboxes/{sandbox_id}/pause", status_code=204)
-async def pause(node: ThisNode, sandbox_id: str, body: bodies.PauseRequest | None = None) -> None:
-    """Store a sandbox, and free what it holds on the host."""
+async def pause(
+    node: ThisNode, sandbox_id: str, body: bodies.PauseRequest | None = None, wait: Wait = None
+) -> None:
+    """Store a sandbox, and free what it holds on the host. `wait` says when to answer."""
     body = body or bodies.PauseRequest()
-    await node.sandboxes.pause(sandbox_id, memory=body.memory, checked=body.require_healthy_guest)
+    await node.sandboxes.pause(
+        sandbox_id, memory=body.memory, checked=body.require_healthy_guest, goal=wait
+    )
 
 
 @router.post("/sandboxes/{sandbox_id}/fork", status_code=201)
@@ -323,15 +330,16 @@ async def describe(
 ) -> PausedSandboxInfo | SandboxInfo:
     """Describe a sandbox. With `wait`, answer once a paused one is durable or published."""
     sandbox = await node.sandboxes.get(sandbox_id)
-    if sandbox.state is not State.PAUSED:
-        return _info(sandbox, access)
     with node.store.refs.take(sandbox.binding.head) as head:
-        has_memory = bool((await node.store.database.run(manifest_of, head.id)).platform)
+        manifest = await node.store.database.run(manifest_of, head.id)
+        info = _info(sandbox, access, manifest.image)
+        if sandbox.state is not State.PAUSED:
+            return info
         await node.sandboxes.wait_for_pause(sandbox_id, head.id, wait or "usable")
         is_published = await node.sandboxes.ownership.is_published(sandbox_id)
         storage = await storage_status(node.store, head.id, is_published)
-    mode: Literal["full", "filesystem"] = "full" if has_memory else "filesystem"
-    paused: PausedSandboxInfo = {**_info(sandbox, access), **storage, "pauseMode": mode}
+    mode: Literal["full", "filesystem"] = "full" if manifest.platform else "filesystem"
+    paused: PausedSandboxInfo = {**info, **storage, "pauseMode": mode}
     return paused
 
 

@@ -5,6 +5,7 @@ from typing import Literal
 from fastapi import APIRouter
 from typing_extensions import TypedDict
 
+from agentenv.config.storage import Durability
 from agentenv.errors import InvalidRequest
 from agentenv.server.control.dependencies import ThisNode
 from agentenv.server.control.sandbox_requests import ExpiryRequest, SnapshotRequest
@@ -15,7 +16,7 @@ from agentenv.storage.snapshots.store import SnapshotStore
 
 router = APIRouter()
 
-Wait = Literal["durable", "published"] | None
+Wait = Durability | None
 
 
 class StorageStatus(TypedDict):
@@ -80,16 +81,16 @@ def _from_now(seconds: int | None) -> int | None:
 
 @router.post("/sandboxes/{sandbox_id}/snapshots", status_code=201)
 async def snapshot(
-    node: ThisNode, sandbox_id: str, body: SnapshotRequest | None = None
+    node: ThisNode, sandbox_id: str, body: SnapshotRequest | None = None, wait: Wait = None
 ) -> NewSnapshot:
-    """Take a snapshot of a sandbox, which goes on running."""
+    """Take a snapshot of a sandbox, which goes on running. `wait` says when to answer."""
     body = body or SnapshotRequest()
     spec = (await node.sandboxes.get(sandbox_id)).spec
     # An explicit null means never, whatever the server's default is.
     is_given = "expires_in_seconds" in body.model_fields_set
     seconds = body.expires_in_seconds if is_given else node.settings.snapshot.expiry_secs
     taken = await node.sandboxes.snapshot(
-        sandbox_id, body.name, memory=body.memory, expires_at=_from_now(seconds)
+        sandbox_id, body.name, memory=body.memory, expires_at=_from_now(seconds), goal=wait
     )
     return {
         **describe_snapshot(taken),
@@ -106,7 +107,7 @@ async def snapshot_info(node: ThisNode, reference: str, wait: Wait = None) -> Sn
     named = await sync.names.resolve_whole(reference)
     if wait == "published" and named.name == names.BASE:
         raise InvalidRequest(f"'{names.BASE}' is never published: each node has its own")
-    await sync.wait(wait or "usable", named.snapshot_id, sync.names.backlog, named.template_id)
+    await sync.wait(named, wait or "usable")
     is_published = await sync.names.is_published(named)
     storage = await storage_status(node.store, named.snapshot_id, is_published)
     snapshot = names.TaggedSnapshot([named])

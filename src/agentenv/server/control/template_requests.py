@@ -5,11 +5,11 @@ from typing import Annotated, Literal, Self
 from pydantic import Base64Bytes, Field, model_validator
 
 from agentenv.config import MAX_DISK_MIB
-from agentenv.errors import prefix_errors
+from agentenv.errors import InvalidRequest, prefix_errors
 from agentenv.server.http.bodies import StrictBody, Text
 from agentenv.storage.snapshots.manifest import MachineSize
 from agentenv.templates.builds import Recipe, Stage
-from agentenv.templates.oci.distribution import Login, login_from_helper
+from agentenv.templates.oci.logins import Login
 from agentenv.templates.records import Build
 from agentenv.templates.steps import Step
 
@@ -26,6 +26,8 @@ class BuildRequest(StrictBody):
     name: Name | None = None
     alias: Name | None = None
     tags: Tags | None = None
+    # E2B no longer reads it either: the key says whose the template is.
+    team_id: Annotated[Text | None, Field(alias="teamID")] = None
     cpu_count: int | None = None
     memory_mb: Annotated[int | None, Field(alias="memoryMB")] = None
     # Any template starts at any size, so these promise nothing more.
@@ -45,17 +47,15 @@ class RegistryLogin(StrictBody):
     aws_region: Text = ""
     service_account_json: Text = ""
 
-    async def login(self, image: str) -> Login | None:
-        """Return the user name and the password for an image's registry."""
+    def login(self) -> Login:
+        """Return the credentials as a registry's client takes them."""
         if self.type == "aws":
-            variables = {
-                "AWS_ACCESS_KEY_ID": self.aws_access_key_id,
-                "AWS_SECRET_ACCESS_KEY": self.aws_secret_access_key,
-                "AWS_REGION": self.aws_region,
-                "AWS_SESSION_TOKEN": "",
-                "AWS_ECR_DISABLE_CACHE": "true",
-            }
-            return await login_from_helper("ecr-login", image.partition("/")[0], variables)
+            # With an empty key, AWS's helper would go on to the server's own.
+            if not (self.aws_access_key_id and self.aws_secret_access_key):
+                raise InvalidRequest("a login for AWS needs awsAccessKeyId and awsSecretAccessKey")
+            return Login.for_aws(
+                self.aws_access_key_id, self.aws_secret_access_key, self.aws_region
+            )
         if self.type == "gcp":
             return Login("_json_key", self.service_account_json)
         return Login(self.username, self.password)
@@ -106,6 +106,8 @@ class Dockerfile(StrictBody):
     secrets: dict[Text, Annotated[Base64Bytes, Field(strict=False)]] = Field(
         default_factory=dict, repr=False
     )
+    # Whether FROM asks the registry now, and leaves the caller's own templates aside.
+    pull: bool = False
 
 
 class StartRequest(StrictBody):
@@ -144,6 +146,7 @@ class StartRequest(StrictBody):
             size=MachineSize(vcpus=build.wanted.vcpus, memory_mib=build.wanted.memory_mib),
             free_disk_mib=build.wanted.free_disk_mib,
             secrets=tuple(self.dockerfile.secrets.items()) if self.dockerfile else (),
+            must_pull=bool(self.dockerfile and self.dockerfile.pull),
         )
 
 
@@ -152,6 +155,12 @@ class AssignTags(StrictBody):
 
     target: Name
     tags: Tags
+
+
+class TemplateUpdate(StrictBody):
+    """A request to publish a template to other keys, or to stop that."""
+
+    public: bool | None = None
 
 
 class RemoveTags(StrictBody):

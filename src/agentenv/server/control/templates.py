@@ -72,6 +72,8 @@ class ListedTemplate(_FinishedBuild, _WithDefaultBuild):
     buildCount: int
     buildStatus: Status
     isDefault: bool
+    # The image that it was made from, with its digest.
+    image: str | None
 
 
 class TemplateInfo(ListedTemplate):
@@ -93,6 +95,12 @@ class AssignedTags(TypedDict):
 
     buildID: str
     tags: list[str]
+
+
+class TemplateNames(TypedDict):
+    """The names of a template."""
+
+    names: list[str]
 
 
 class AliasTarget(TypedDict):
@@ -130,6 +138,7 @@ def describe_template(summary: Summary) -> ListedTemplate:
         "spawnCount": row.spawn_count,
         "buildCount": summary.build_count,
         "buildStatus": Status.READY,
+        "image": manifest.image,
         "isDefault": row.name == names.BASE,
     }
 
@@ -195,6 +204,12 @@ async def remove_tags(node: ThisNode, body: bodies.RemoveTags) -> None:
     await _publish_change(node, body.name)
 
 
+@router.get("/default-templates")
+async def default_templates(node: ThisNode) -> list[ListedTemplate]:
+    """List the templates that every key has, which is only `base`."""
+    return [describe_template(await node.store.database.run(records.summarize, names.BASE))]
+
+
 @router.get("/templates/aliases/{name:path}")
 async def find_alias(node: ThisNode, name: str) -> AliasTarget:
     """Find the template that has a name."""
@@ -249,6 +264,19 @@ async def describe(node: ThisNode, reference: str) -> TemplateInfo:
     builds = await run(records.builds_of, summary.template.id, list(Status))
     described = [_describe_build(build, tags) for build in builds]
     return {**describe_template(summary), "builds": described}
+
+
+@router.patch("/v2/templates/{reference:path}")
+@router.patch("/templates/{reference:path}")
+async def update(node: ThisNode, reference: str, body: bodies.TemplateUpdate) -> TemplateNames:
+    """Confirm that a template is private. None can be made public."""
+    info = await describe(node, reference)
+    if body.public:
+        raise InvalidRequest(
+            "a template cannot be published: on this server each key has only its own; share it"
+            " as an image, with `aenv export`"
+        )
+    return {"names": info["names"]}
 
 
 @router.delete("/templates/{reference:path}", status_code=204)

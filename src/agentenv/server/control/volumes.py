@@ -16,6 +16,7 @@ from agentenv.errors import InvalidRequest, TooLarge
 from agentenv.runtime.volumes.store import Volume, Volumes
 from agentenv.runtime.volumes.tree import Node, Tree, refusal
 from agentenv.server.control.dependencies import Access, ThisNode
+from agentenv.server.control.keys import AllKeys
 from agentenv.server.control.serialization import raw_body, rfc3339
 from agentenv.server.http.bodies import StrictBody, Text
 from agentenv.storage.catalog import owners
@@ -165,8 +166,11 @@ def _remove(tree: Tree, path: bytes) -> None:
             tree.unlink(*pending.pop())
 
 
-def _handle(volume: Volume, node: ThisNode, access: Access) -> VolumeHandle:
-    token = access.credentials.volume_token(volume.id)
+async def _handle(volume: Volume, node: ThisNode, access: Access, keys: AllKeys) -> VolumeHandle:
+    caller = owners.current.get()
+    # A key that has just been deleted must not get the operator's token.
+    digest = (await keys.digest_of(caller) or "deleted") if caller else None
+    token = access.credentials.volume_token(volume.id, digest)
     handle: VolumeHandle = {"volumeID": volume.id, "name": volume.name, "token": token}
     if node.settings.sandbox_proxy.domains:
         handle["domain"] = access.domain
@@ -174,9 +178,11 @@ def _handle(volume: Volume, node: ThisNode, access: Access) -> VolumeHandle:
 
 
 @router.post("", status_code=201)
-async def create_volume(node: ThisNode, access: Access, body: NewVolume) -> VolumeHandle:
+async def create_volume(
+    node: ThisNode, access: Access, keys: AllKeys, body: NewVolume
+) -> VolumeHandle:
     """Create an empty volume."""
-    return _handle(await node.runtime.volumes.create(body.name), node, access)
+    return await _handle(await node.runtime.volumes.create(body.name), node, access, keys)
 
 
 @router.get("")
@@ -187,9 +193,11 @@ async def list_volumes(node: ThisNode) -> list[ListedVolume]:
 
 
 @router.get("/{volume_id}")
-async def describe_volume(node: ThisNode, access: Access, volume_id: str) -> VolumeHandle:
+async def describe_volume(
+    node: ThisNode, access: Access, keys: AllKeys, volume_id: str
+) -> VolumeHandle:
     """Describe a volume, with the token for its content."""
-    return _handle(await node.runtime.volumes.get(id=volume_id), node, access)
+    return await _handle(await node.runtime.volumes.get(id=volume_id), node, access, keys)
 
 
 @router.delete("/{volume_id}", status_code=204)
@@ -199,10 +207,16 @@ async def delete_volume(node: ThisNode, volume_id: str) -> None:
 
 
 async def _authorized(
-    node: ThisNode, access: Access, volume_id: str, authorization: Annotated[str, Header()] = ""
+    node: ThisNode,
+    access: Access,
+    keys: AllKeys,
+    volume_id: str,
+    authorization: Annotated[str, Header()] = "",
 ) -> Volumes:
     """Check the volume's token, which stands in for an API key, and return the store."""
-    access.credentials.check_volume_token(volume_id, authorization.partition(" ")[2])
+    owner = await node.runtime.volumes.owner_of(volume_id)
+    digest = await keys.digest_of(owner) if owner else None
+    access.credentials.check_volume_token(volume_id, digest, authorization.partition(" ")[2])
     await node.runtime.volumes.get(id=volume_id)
     return node.runtime.volumes
 

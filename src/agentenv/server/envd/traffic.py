@@ -20,6 +20,9 @@ _ID_AND_PORT_HEADERS = (
     ("e2b-sandbox-id", "e2b-sandbox-port"),
 )
 _CONTROL_PATH = re.compile(rb"(/v\d)?/(sandboxes|snapshots|templates|volumes)")
+# The code interpreter's port, and the only paths to which its SDKs send no token. They run no code.
+_INTERPRETER_PORT = 49999
+_CONTEXTS_PATH = re.compile(rb"/contexts(/[\w-]+(/restart)?)?")
 _PROXY_PREFIX = re.compile(rb"/proxy(/|$)")
 
 
@@ -31,6 +34,13 @@ class Target:
     port: int
     # Still percent-encoded, and without the prefix /proxy.
     path: bytes
+
+    @property
+    def needs_access_token(self) -> bool:
+        """Whether a secure sandbox asks for its token here: wherever code runs, or files are."""
+        if self.port == _INTERPRETER_PORT:
+            return not _CONTEXTS_PATH.fullmatch(self.path)
+        return self.port == PORT
 
     def envd_route(self, method: str) -> tuple[str, str] | None:
         """Return the method and the path, or None if the port is not envd's."""

@@ -16,7 +16,7 @@ from agentenv.errors import NodeConnectionLost, OnAnotherNode
 from agentenv.server.clustered import MISDIRECTED, Gateway
 from agentenv.server.envd.acks import ACK_BYTES, LINGER_SECONDS, AckTracker
 from agentenv.server.envd.call import END_OF_STREAM, ENVELOPE
-from agentenv.server.http.connection import ClientConnection, transport_of
+from agentenv.server.http.connection import ClientConnection, origin_of, transport_of
 from agentenv.server.http.proxy import Headers, ReverseProxy
 from agentenv.tasks import cancel
 
@@ -160,7 +160,7 @@ class Forwarder:
     def _headers(self, framing: dict[str, str]) -> Headers:
         given = self.request.headers
         added = {
-            auth.ORIGIN: self.front.url or str(self.request.base_url).rstrip("/"),
+            auth.ORIGIN: self.front.url or origin_of(self.request),
             auth.DOMAIN: self.front.domain,
             "x-request-id": logs.request_id.get(),
             **framing,

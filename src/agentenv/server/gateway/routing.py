@@ -24,7 +24,7 @@ from agentenv.storage.snapshots import names
 _SANDBOX = re.compile(r"(?:/v2)?/sandboxes/([^/]+)(/.*)?")
 _CREATES = ("/sandboxes", "/v2/sandboxes", "/sandboxes-cold")
 _TEMPLATE = re.compile(
-    r"(?:/v2)?/templates/(?:aliases/)?(.+?)(/tags|/builds|/builds/[^/]+(?:/status)?|/files/[^/]+)?"
+    r"(?:/v2)?/templates/(?:aliases/)?(.+?)(/tags|/builds|/builds/[^/]+(?:/status|/logs)?|/files/[^/]+)?"
 )
 _SNAPSHOT = re.compile(r"/snapshots/(.+?)(?:/expiry)?")
 _VOLUME = re.compile(r"/(?:volumes|volumecontent)/([^/]+).*")

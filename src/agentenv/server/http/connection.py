@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Self
 
 import uvicorn
+from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
@@ -205,3 +206,10 @@ class ClientConnection:
             acknowledged, queued = self._bytes_acked(), self._queued()
             if acknowledged == self._bytes_acked():
                 return acknowledged + queued + self._transport.get_write_buffer_size()
+
+
+def origin_of(request: Request) -> str:
+    """Return the scheme and the host that a request's client used, also behind a proxy for TLS."""
+    is_tls = request.headers.get("x-forwarded-proto", "").partition(",")[0].strip() == "https"
+    url = request.base_url.replace(scheme="https") if is_tls else request.base_url
+    return str(url).rstrip("/")

@@ -37,6 +37,8 @@ api_keys = Table(
     # The key's SHA-256.
     Column("digest", Text, nullable=False, unique=True),
     Column("quotas", JSON, nullable=False),
+    # "sandboxes", or "metrics" for a key that only reads those.
+    Column("scope", Text, nullable=False, server_default="sandboxes"),
     Column("created_at", BigInteger, nullable=False),
 )
 

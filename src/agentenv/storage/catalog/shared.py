@@ -7,8 +7,10 @@ import sqlite3
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
 from sqlalchemy import (
     BigInteger,
     ColumnElement,
@@ -20,7 +22,6 @@ from sqlalchemy import (
     event,
     extract,
     func,
-    make_url,
     select,
 )
 from sqlalchemy.dialects import postgresql, sqlite
@@ -47,7 +48,9 @@ _POSTGRESQL_OPTIONS = {
     "keepalives_interval": 1,
     "application_name": "aenv",
 }
-_SESSION = "SET idle_in_transaction_session_timeout = '10s'"
+_READ_ONLY = "25006"
+# For each transaction, since a pooler may give it any session.
+_LIMIT = "SET LOCAL idle_in_transaction_session_timeout = '10s'"
 
 
 def clock(db: Connection) -> ColumnElement[int]:
@@ -62,22 +65,40 @@ def upsert(db: Connection, table: Table) -> postgresql.Insert | sqlite.Insert:
     return sqlite.insert(table) if db.dialect.name == "sqlite" else postgresql.insert(table)
 
 
-def _engine(text: str) -> Engine:
-    url = make_url(text)
+def _postgresql_options(url: str) -> dict[str, Any]:
+    """Parse a URL as libpq does, which allows several hosts and a socket's directory."""
+    try:
+        return conninfo_to_dict(url)
+    except psycopg.ProgrammingError:
+        # Its message may quote the password.
+        raise ConfigError("database_url is not a URL that PostgreSQL's clients accept") from None
+
+
+def _shown(url: str) -> str:
+    """Return a database's name for messages, without its password."""
+    if url.startswith("sqlite:"):
+        return url
+    options = _postgresql_options(url)
+    port = f":{options['port']}" if "port" in options else ""
+    return f"postgresql://{options.get('host', '')}{port}/{options.get('dbname', '')}"
+
+
+def first_host(url: str) -> str | None:
+    """Return the first host of a PostgreSQL URL, unless that is a Unix socket."""
+    host = str(_postgresql_options(url).get("host", "")).partition(",")[0]
+    return host if host and host[0] not in "/@" else None
+
+
+def _engine(url: str) -> Engine:
     size = {"pool_size": _CONNECTIONS + 1, "hide_parameters": True}
-    if url.get_backend_name() != "sqlite":
-        options = {
-            name: value for name, value in _POSTGRESQL_OPTIONS.items() if name not in url.query
-        }
-        engine = create_engine(
-            url.set(drivername="postgresql+psycopg"), connect_args=options, **size
-        )
-
-        @event.listens_for(engine, "connect")
-        def limit(connection: sqlite3.Connection, _: object) -> None:
-            connection.execute(_SESSION)
-            connection.commit()
-
+    if not url.startswith("sqlite:"):
+        given = _postgresql_options(url)
+        # Behind PgBouncer, the next transaction would not find a prepared statement.
+        options = {**_POSTGRESQL_OPTIONS, "prepare_threshold": None}
+        if "," in given.get("host", ""):
+            options["target_session_attrs"] = "read-write"
+        engine = create_engine("postgresql+psycopg://", connect_args=options | given, **size)
+        event.listen(engine, "begin", lambda db: db.exec_driver_sql(_LIMIT))
         return engine
     engine = create_engine(url, **size)
 
@@ -97,7 +118,7 @@ class SharedDatabase:
 
     def __init__(self, url: str) -> None:
         self.engine = _engine(url)
-        self._name = make_url(url).set(query={}).render_as_string(hide_password=True)
+        self._name = _shown(url)
         self._threads = ThreadPoolExecutor(_CONNECTIONS, "cluster")
         # A lease never waits behind other work.
         self._lease_thread = ThreadPoolExecutor(1, "lease")
@@ -149,6 +170,10 @@ class SharedDatabase:
             cause = " ".join(str(error.orig).split())[:300]
             if isinstance(error, DataError):
                 raise InvalidRequest(f"the cluster's database cannot hold that: {cause}") from None
+            if getattr(error.orig, "sqlstate", None) == _READ_ONLY:
+                # After a failover, the connections that are open may lead to a standby for ever.
+                self.engine.dispose()
+                raise ClusterUnreachable(f"the database {self} is read-only: {cause}") from None
             if isinstance(error, OperationalError | InterfaceError) or error.connection_invalidated:
                 raise ClusterUnreachable(f"the database {self} does not answer: {cause}") from None
             raise StorageError(f"the database {self} failed: {cause}") from error

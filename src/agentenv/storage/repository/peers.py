@@ -16,7 +16,7 @@ from blake3 import blake3
 
 from agentenv import wire
 from agentenv.background import Tasks
-from agentenv.config import PeerSettings
+from agentenv.config.storage import PeerSettings
 from agentenv.errors import AenvError, HostError
 from agentenv.storage.layers.copies import CHUNK, SEGMENT_CHUNKS
 from agentenv.storage.repository import documents

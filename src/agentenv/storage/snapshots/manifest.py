@@ -173,6 +173,8 @@ class Manifest(_Frozen):
     boot: Boot = Boot()
     # A template has none, and nor has a snapshot of version 1.
     inheritance: Inheritance | None = None
+    # The registry's image that its disk began as, in the form `registry/name@digest`.
+    image: str | None = None
 
     @model_validator(mode="after")
     def _has_its_stacks(self) -> Self:

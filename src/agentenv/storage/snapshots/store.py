@@ -4,16 +4,18 @@ import asyncio
 import collections
 import contextlib
 import logging
+import shutil
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal
 
 from sqlalchemy import Connection
 
 from agentenv.background import Tasks
-from agentenv.config import SnapshotSettings
+from agentenv.config.storage import SnapshotSettings
 from agentenv.errors import AenvError, NotFound, StorageError
 from agentenv.host.processes import Process
 from agentenv.storage.cache.eviction import Evictor
@@ -163,6 +165,13 @@ def run_length(sizes: Sequence[int], max_depth: int) -> int:
     return len(sizes) - start
 
 
+def _cache_limit(settings: SnapshotSettings, directory: Path) -> int:
+    """Return the cache's size in bytes. By default it leaves most of its disk to others."""
+    if settings.cache_max_size_gb:
+        return round(settings.cache_max_size_gb * 2**30)
+    return min(100 << 30, shutil.disk_usage(directory.parent).total // 3)
+
+
 class SnapshotStore:
     """A node's snapshots: their catalog, their layers, and the background work on both."""
 
@@ -172,7 +181,7 @@ class SnapshotStore:
         self.settings = settings
         self._may_have_garbage = asyncio.Event()
         self.refs = SnapshotRefs(self._may_have_garbage.set)
-        self.cache = LayerCache(database, layers, round(settings.cache_max_size_gb * 2**30))
+        self.cache = LayerCache(database, layers, _cache_limit(settings, layers.directory))
         self.views = Views(database, layers, self.cache, self.refs)
         self.traces = Traces(database, self.cache, self.views)
         self.fetcher = Fetcher(self.cache, settings.fetch_patience_secs)
@@ -370,6 +379,8 @@ class SnapshotStore:
         with self.refs.take(snapshot_id):
             await self.writeback.wait((await self.manifest(snapshot_id)).layers)
             await self.manifest(snapshot_id)  # Raises if it was lost meanwhile.
+        # Its name, or its sandbox's pause, may be newer than its layers.
+        await self.database.sync()
 
     async def was_written_out(self, snapshot_id: str, frozen_layers: Set[str]) -> bool:
         """Tell, after a failed restore, whether another attempt would read a file instead of a VMM.

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from agentenv.background import Cleanup, Tasks
+from agentenv.config import CPUS
 from agentenv.errors import AenvError, StorageError
 from agentenv.host.processes import Process
 from agentenv.storage.catalog.database import Database
@@ -19,7 +20,7 @@ log = logging.getLogger(__name__)
 
 _FIRST_RETRY_SECONDS = 0.1
 _MAX_RETRY_SECONDS = 2
-_AT_ONCE = 2
+_AT_ONCE = max(2, min(8, CPUS // 4))
 
 
 @dataclass

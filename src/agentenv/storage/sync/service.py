@@ -10,7 +10,8 @@ from typing import Any
 from sqlalchemy import Connection, Row, exists, select
 
 from agentenv.background import RetryQueue, Tasks
-from agentenv.config import Durability, Settings
+from agentenv.config import Settings
+from agentenv.config.storage import Durability
 from agentenv.errors import RepositoryAccessDenied, RepositoryUnreachable, prefix_errors
 from agentenv.storage.catalog.schema import layers, tags
 from agentenv.storage.layers.copies import Source
@@ -19,7 +20,7 @@ from agentenv.storage.repository import documents
 from agentenv.storage.repository.documents import Document, Packed, Trace
 from agentenv.storage.repository.maintenance import GarbageCollection
 from agentenv.storage.repository.store import Repository
-from agentenv.storage.snapshots.names import id_for, split
+from agentenv.storage.snapshots.names import NamedSnapshot, id_for, split
 from agentenv.storage.snapshots.records import UNPUBLISHED, LayerState
 from agentenv.storage.snapshots.store import SnapshotStore
 from agentenv.storage.sync.membership import Membership
@@ -106,15 +107,17 @@ class RepositorySync:
         if self.sources.peers:
             await self.sources.peers.close()
 
-    async def wait(
-        self, goal: Durability, snapshot_id: str, backlog: RetryQueue, subject: str
-    ) -> None:
-        """Wait until a snapshot reaches `goal`. `backlog` publishes it as `subject`."""
+    async def wait(self, named: NamedSnapshot, goal: Durability | None) -> None:
+        """Wait until a snapshot is as safe as `goal`, or else the settings, say."""
+        if not goal:
+            goal = self._settings.snapshot.wait_for
+            # A cluster is expected to outlive any of its nodes.
+            goal = "published" if goal == "durable" and self._settings.database_url else goal
         if goal != "usable":
-            await self._store.wait_until_durable(snapshot_id)
+            await self._store.wait_until_durable(named.snapshot_id)
         if goal == "published":
             with prefix_errors("the snapshot is durable but not yet published"):
-                await backlog.finish(subject)
+                await self.names.backlog.finish(named.template_id)
 
     async def publish_tags(self, reference: str) -> None:
         """Wait until changed tags are published, if a setting or being in a cluster asks for it."""

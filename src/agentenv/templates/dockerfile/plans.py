@@ -118,15 +118,21 @@ class _Planner:
             stage.steps.append(Step("ARG", (name, stage.variables.quoted(value)), f"ARG {name}"))
         return stage
 
+    def _platform(self, word: str) -> str:
+        """Expand the value of --platform, unless it names facts that only the server knows."""
+        return word if any(name in word for name in PLATFORM_ARGUMENTS) else self._outer.value(word)
+
     def _base(self, number: int, image: str | None) -> Stage:
         opening = self.blocks[number].opening
-        if flags_of(opening):
-            self._warn(opening, "FROM --platform is ignored; the server's own is used")
+        platform = dict(flags_of(opening)).get("platform", "")
         base = self._outer.value(opening.args[0])
         parent = self.find(base)
         if parent is None or parent >= number:
             stage = self._on_image(image or base)
             stage.triggers = list(self._triggers_of(stage.image))
+            if platform:
+                label = f"line {opening.start_line}: FROM --platform={platform}"
+                stage.steps.append(Step("PLATFORM", (self._platform(platform),), label))
             return stage
         stage = copy.deepcopy(self.stage(parent, image))
         stage.has_own_command = False

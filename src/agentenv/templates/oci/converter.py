@@ -75,6 +75,8 @@ class Converter:
         is_native = True in kinds
         if is_native:
             origin = source if self._on_demand and isinstance(source, Repository) else None
+            # Later reads are the node's own, and could be led to any address.
+            origin = None if origin and origin.is_restricted else origin
             # Nothing proves that a registry's blob is what its digest says, so none shares it.
             place = origin and (origin.reference.registry, origin.login)
             facts: list[object] = [(layer.digest, place) for layer, _ in pairs]

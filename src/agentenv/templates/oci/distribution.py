@@ -1,30 +1,24 @@
-"""HTTP to one repository of one registry: credentials, authentication, redirects and retries."""
+"""HTTP to one repository of a registry: authentication, addresses, redirects and retries."""
 
 import asyncio
-import base64
 import contextlib
 import json
-import os
 import random
 import re
-import subprocess
+import socket
 import urllib.request
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
+from ipaddress import IPv6Address, ip_address
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
 
 import aiohttp
 from yarl import URL
 
-from agentenv.errors import ConfigError, ImageError, ImageNotFound, RegistryUnreachable
-from agentenv.templates.oci.references import DOCKER_HUB, canonical_host
+from agentenv.errors import ImageError, ImageNotFound, RegistryUnreachable
+from agentenv.templates.oci.logins import TOKEN, DockerConfig, Login
 
-# As a user name, it says that the secret is an OAuth refresh token.
-_TOKEN = "<token>"
-
-_HELPER_SECONDS = 60
 T = TypeVar("T")
 Consumer = Callable[[aiohttp.ClientResponse], Awaitable[T]]
 
@@ -33,72 +27,6 @@ _FIRST_DELAY_SECONDS = 0.25
 _MAX_DELAY_SECONDS = 60
 _MAX_REDIRECTS = 10
 _MAX_RESPONSE_BYTES = 1 << 20
-
-
-@dataclass(frozen=True)
-class Login:
-    """Credentials for a registry."""
-
-    username: str
-    secret: str = field(repr=False)
-
-    @property
-    def header(self) -> str:
-        """The value of an Authorization header."""
-        return "Basic " + base64.b64encode(f"{self.username}:{self.secret}".encode()).decode()
-
-
-async def login_from_helper(name: str, registry: str, variables: Mapping[str, str]) -> Login | None:
-    """Ask the program `docker-credential-NAME` for a registry's credentials."""
-    program = f"docker-credential-{name}"
-    address = "https://index.docker.io/v1/" if registry == DOCKER_HUB else registry
-    try:
-        if not re.fullmatch(r"[\w.-]+", name):
-            raise ValueError("that is no program's name")
-        done = await asyncio.to_thread(
-            subprocess.run,
-            [program, "get"],
-            input=address.encode(),
-            capture_output=True,
-            timeout=_HELPER_SECONDS,
-            env={**os.environ, **variables},
-        )
-        if done.returncode and b"credentials not found" in done.stdout:
-            return None
-        if done.returncode:
-            raise ValueError(repr((done.stdout + done.stderr)[-300:].decode(errors="replace")))
-        answer = json.loads(done.stdout)
-        return Login(answer["Username"], answer["Secret"]) if answer["Secret"] else None
-    except (OSError, subprocess.TimeoutExpired, ValueError, KeyError, TypeError) as error:
-        raise ImageError(f"the server's credential helper {program} failed: {error}") from None
-
-
-def _host_of(key: str) -> str:
-    return canonical_host(urlsplit(key if "//" in key else f"//{key}").netloc)
-
-
-async def _login_from_docker_config(path: Path | None, registry: str) -> Login | None:
-    """Find a registry's credentials in Docker's config.json, or with a helper that it names."""
-    usual = Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker", "config.json")
-    try:
-        config = json.loads(await asyncio.to_thread((path or usual).read_bytes))
-        helpers = {_host_of(key): name for key, name in (config.get("credHelpers") or {}).items()}
-        helper = helpers.get(registry, config.get("credsStore"))
-        login = await login_from_helper(helper, registry, {}) if helper else None
-        if login:
-            return login
-        entries = {_host_of(key): entry for key, entry in (config.get("auths") or {}).items()}
-        entry = entries.get(registry, {})
-        if entry.get("identitytoken"):
-            return Login(_TOKEN, entry["identitytoken"])
-        if entry.get("auth"):
-            return Login(*base64.b64decode(entry["auth"], validate=True).decode().split(":", 1))
-        return Login(entry["username"], entry["password"]) if entry.get("username") else None
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        if isinstance(error, FileNotFoundError) and not path:
-            return None
-        cause = error.strerror if isinstance(error, OSError) else "it is malformed"
-        raise ConfigError(f"cannot read Docker's {path or usual}: {cause}") from None
 
 
 class _RetryLater(Exception):
@@ -124,19 +52,62 @@ def _proxy_for(url: URL) -> str | None:
     return urllib.request.getproxies().get(url.scheme)
 
 
+def _is_public(text: str) -> bool:
+    address = ip_address(text)
+    mapped = address.ipv4_mapped if isinstance(address, IPv6Address) else None
+    return (mapped or address).is_global
+
+
+def _public_socket(place: aiohttp.AddrInfoType) -> socket.socket:
+    """Make a connection's socket. A name that was public a moment ago may be private by now."""
+    family, kind, protocol, _, address = place
+    if not _is_public(address[0]):
+        raise PermissionError("its address is private")
+    return socket.socket(family, kind, protocol)
+
+
+class Sessions:
+    """The connections to all registries."""
+
+    def __init__(self) -> None:
+        self.anywhere = self._session(aiohttp.TCPConnector(limit=0))
+        self.public = self._session(aiohttp.TCPConnector(limit=0, socket_factory=_public_socket))
+
+    @staticmethod
+    def _session(connector: aiohttp.TCPConnector) -> aiohttp.ClientSession:
+        return aiohttp.ClientSession(
+            connector=connector,
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=30, sock_read=120),
+            # A blob's digest is of its bytes as they are stored.
+            auto_decompress=False,
+            headers={"Accept-Encoding": "identity", "User-Agent": "agentenv"},
+            cookie_jar=aiohttp.DummyCookieJar(),
+            read_bufsize=1 << 20,
+        )
+
+    async def close(self) -> None:
+        """Close all connections."""
+        await self.anywhere.close()
+        await self.public.close()
+
+
 @dataclass(eq=False, repr=False)
 class Endpoint:
     """One repository on one host, and the token for it."""
 
-    session: aiohttp.ClientSession
+    sessions: Sessions
     host: str
-    # A second is used if the first speaks no TLS.
+    # Each ends in the path of the API, such as /v2. A second is used if the first speaks no TLS.
     origins: list[URL]
     repository: str
-    docker_config: Path | None
-    # If none is given, Docker's configuration is searched when the host asks for one.
+    # The server's logins, if the caller may use them. They count only where none is given.
+    docker_config: DockerConfig | None
     given_login: Login | None = None
+    # Whether the host, and all that it points to, must have public addresses.
+    is_restricted: bool = False
+    _public_hosts: set[str] = field(default_factory=set)
     _login: Login | None = None
+    _why_no_login: str = ""
     _authorization: str | None = None
 
     @property
@@ -148,18 +119,20 @@ class Endpoint:
         method: str,
         path: str | URL,
         consume: Consumer[T],
-        headers: Mapping[str, str] = {},
+        headers: Mapping[str, str] | Callable[[], Mapping[str, str]] = dict,
         body: Path | bytes | None = None,
     ) -> T:
         """Send a request, with retries, and return what `consume` makes of the response.
 
         `consume` gets only a successful response, and gets another if the connection breaks.
+        `headers` can be a function, for those that differ from one attempt to the next.
         """
         attempt = 0
         while True:
             delay = _FIRST_DELAY_SECONDS * 2**attempt * random.uniform(1, 1.5)
             try:
-                return await self._attempt(method, path, consume, headers, body)
+                current = headers() if callable(headers) else headers
+                return await self._attempt(method, path, consume, current, body)
             except aiohttp.ClientSSLError as error:
                 if len(self.origins) == 1:
                     raise RegistryUnreachable(
@@ -190,7 +163,7 @@ class Endpoint:
     ) -> T:
         origin = self.origins[0]
         has_logged_in = False
-        url = path if isinstance(path, URL) else origin / "v2" / self.repository / path
+        url = path if isinstance(path, URL) else origin / self.repository / path
         for _ in range(_MAX_REDIRECTS):
             # Credentials never follow a redirect to another host.
             is_home = url.origin() == origin.origin()
@@ -203,16 +176,39 @@ class Endpoint:
                     elif reply.status == 401 and is_home and not has_logged_in:
                         await self._log_in(reply.headers.get("WWW-Authenticate", ""))
                         has_logged_in = True
+                    elif reply.status == 403 and own and not has_logged_in:
+                        # ECR answers so once a password has expired. Without one, it asks anew.
+                        self._authorization = None
                     else:
                         await self._check(reply)
                         return await consume(reply)
         raise RegistryUnreachable(f"the registry {self._name} redirects without end")
 
-    def _send(
+    @contextlib.asynccontextmanager
+    async def _send(
         self, method: str, url: URL, **options: Any
-    ) -> contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]:
-        proxy = _proxy_for(url)
-        return self.session.request(method, url, proxy=proxy, allow_redirects=False, **options)
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        proxy, session = _proxy_for(url), self.sessions.anywhere
+        if self.is_restricted:
+            await self._require_public(url.host or "")
+            # The operator's proxy may itself have a private address.
+            session = session if proxy else self.sessions.public
+        sending = session.request(method, url, proxy=proxy, allow_redirects=False, **options)
+        async with sending as response:
+            yield response
+
+    async def _require_public(self, host: str) -> None:
+        if host in self._public_hosts:
+            return
+        # Behind a proxy, public names may have no address here.
+        with contextlib.suppress(OSError, UnicodeError):
+            places = await asyncio.get_running_loop().getaddrinfo(host, None)
+            if not all(_is_public(str(place[4][0])) for place in places):
+                raise ImageError(
+                    f"{host} has a private address; the operator can open the registry to this key,"
+                    " in image.resolver.shared_registries"
+                )
+        self._public_hosts.add(host)
 
     async def _check(self, response: aiohttp.ClientResponse) -> None:
         if response.status < 300:
@@ -222,6 +218,8 @@ class Endpoint:
             message = str(json.loads(message)["errors"][0]["message"]).encode()
         answer = f"{response.status} {message[:200].decode(errors='replace').strip()!r}"
         if response.status in (408, 429) or response.status >= 500:
+            if response.status == 429 and not self._login:
+                answer += f"; a login may raise the limit{self._why_no_login}"
             raise _RetryLater(answer, response.headers.get("Retry-After", ""))
         if response.status == 404:
             raise ImageNotFound(f"it was not found in {self._name} ({answer})")
@@ -231,12 +229,26 @@ class Endpoint:
         if response.status in (401, 403):
             raise ImageNotFound(
                 f"it was not found in {self._name}, or needs credentials ({answer})"
+                + self._why_no_login
             )
         raise ImageError(f"{self._name} answered {answer}")
 
+    async def _find_login(self) -> Login | None:
+        if self.given_login:
+            return await self.given_login.current(self.host)
+        if not self.docker_config:
+            self._why_no_login = "; the server's own logins are not shared with this key"
+            return None
+        self._why_no_login = f"; {self.docker_config.path} has no login for it"
+        try:
+            return await self.docker_config.login_for(self.host)
+        except ImageError as error:
+            # A public image needs none.
+            self._why_no_login = f"; {error}"
+            return None
+
     async def _log_in(self, challenge: str) -> None:
-        login = self.given_login or await _login_from_docker_config(self.docker_config, self.host)
-        self._login = login
+        login = self._login = await self._find_login()
         if not challenge.lower().startswith("bearer"):
             self._authorization = login.header if login else None
             return
@@ -245,7 +257,7 @@ class Endpoint:
         realm = _web_url(asked.get("realm", ""), self.origins[0])
         query = {"scope": asked.get("scope", f"repository:{self.repository}:pull")}
         query |= {"service": asked["service"]} if "service" in asked else {}
-        if login and login.username == _TOKEN:
+        if login and login.username == TOKEN:
             grant = {"grant_type": "refresh_token", "refresh_token": login.secret}
             asking = self._send("POST", realm, data=query | grant | {"client_id": "agentenv"})
         else:

@@ -43,7 +43,8 @@ def parse(text: str, default_registry: str = DOCKER_HUB) -> Reference:
     """Complete an image's name as Docker does, or raise ImageError."""
     registry, slash, rest = text.partition("/")
     if not slash or not (registry == "localhost" or re.search("[.:]", registry)):
-        registry, rest = default_registry, text
+        # The default may have a project's path after its host.
+        registry, _, rest = f"{default_registry.rstrip('/')}/{text}".partition("/")
     found = _REST.fullmatch(rest) if len(text) <= _MAX_LENGTH else None
     if not found or not _HOST.fullmatch(registry):
         raise ImageError(

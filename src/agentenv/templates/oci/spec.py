@@ -113,6 +113,8 @@ class Image:
 
     config: Config
     layers: Sequence[Descriptor]
+    # Its name with its digest, if it is a registry's.
+    name: str | None = None
 
     @property
     def diff_ids(self) -> Sequence[str]:
