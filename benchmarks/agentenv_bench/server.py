@@ -175,7 +175,7 @@ class ServerGuest:
 
     async def pause(self) -> None:
         """Pause the sandbox."""
-        await self._server.call("POST", f"{self.path}/pause")
+        await self._server.call("POST", f"{self.path}/pause?wait=usable")
         self._latest = self.path
 
     async def resume(self) -> None:
@@ -184,7 +184,7 @@ class ServerGuest:
 
     async def snapshot(self) -> None:
         """Take a snapshot."""
-        taken = await self._server.call("POST", f"{self.path}/snapshots")
+        taken = await self._server.call("POST", f"{self.path}/snapshots?wait=usable")
         self.snapshots.append(taken["snapshotID"])
         self._latest = f"/snapshots/{taken['snapshotID']}"
 

@@ -120,7 +120,7 @@ def test_a_mistake_in_the_context_names_its_line_and_leaves_nothing(offline, fak
         (f"ADD {site}/no /", "404"),
         (f"ADD --checksum={checksum} {site}/fetched /", "has the checksum"),
     ):
-        write(root, {"Dockerfile": f"FROM image\n{line}"})
+        write(root, {"Dockerfile": f"FROM base\n{line}"})
         complaint = aenv.complaint("build", root, "--name=no")
         assert re.search(f"Dockerfile: line 2: .*{cause}", complaint)
     assert fake.request("GET", "/templates/no/builds").status_code == 404

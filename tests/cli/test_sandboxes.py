@@ -122,7 +122,7 @@ def test_a_key_is_made_limited_and_revoked(offline, fake):
     sandbox_id = theirs("start", "base", "-d")
     assert "quota" in theirs.complaint("start", "base", "-d")
     assert sandbox_id in theirs("top", "-o", "table")
-    assert re.search(r"team +1 +1/1 ", aenv("key", "ls", "-o", "table"))
+    assert re.search(r"team +sandboxes +1 +1/1 ", aenv("key", "ls", "-o", "table"))
     aenv("key", "update", "team", "--sandboxes=none", "--snapshots=3")
     (listed,) = aenv.json("key", "ls")
     limits = {name: value for name, value in listed["quotas"].items() if value is not None}

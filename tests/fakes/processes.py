@@ -20,10 +20,16 @@ class FakeProcess:
         self.pid = next(_pids)
         self.directory = directory
         self.exited = asyncio.Event()
-        self.status = None
+        self._status = None
+        self.is_adopted = False
         self.is_suspended = False
         self.suspensions = set()
         self._loop = asyncio.get_running_loop()
+
+    @property
+    def status(self):
+        """As with a real process, only its parent learns it."""
+        return None if self.is_adopted else self._status
 
     def on_signal(self):
         """React to having been suspended, continued or ended."""
@@ -48,7 +54,7 @@ class FakeProcess:
         if number in (signal.SIGSTOP, signal.SIGCONT):
             self.is_suspended = number == signal.SIGSTOP
         else:
-            self.status = -number
+            self._status = -number
             self.exited.set()
         self.on_signal()
 
@@ -122,5 +128,6 @@ class FakeJailer:
                 shutil.rmtree(path)
         for vm in vms.values():
             vm.jail.process.suspensions.clear()
+            vm.jail.process.is_adopted = True
             vm.jail.process.signal(signal.SIGCONT)
         return [vm.jail for vm in vms.values()]

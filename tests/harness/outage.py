@@ -41,14 +41,13 @@ def before():
     for name in ("first", "second"):
         content = change(sandbox)
         sandbox.create_snapshot(name=name)
-        server.durable(name)
         report("snapshot", name, content, True)
     (paused,) = fork(sandbox)
     held, content = change(paused), change(sandbox)
     paused.pause()
-    status = server.request("GET", f"/sandboxes/{paused.sandbox_id}?wait=durable").json()
-    report("paused", paused.sandbox_id, held, status["durability"] == "durable")
-    sandbox.create_snapshot(name="last")
+    report("paused", paused.sandbox_id, held, True)
+    hurried = f"/sandboxes/{sandbox.sandbox_id}/snapshots?wait=usable"
+    server.request("POST", hurried, json={"name": "last"}).raise_for_status()
     report("snapshot", "last", content, False)
     report("running", sandbox.sandbox_id, None, False)
     # With its command, the lab ends at once.

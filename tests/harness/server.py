@@ -197,6 +197,11 @@ class BaseServer:
     def info(self, sandbox):
         return self.request("GET", f"/sandboxes/{sandbox.sandbox_id}").json()
 
+    def pause_without_waiting(self, sandbox):
+        """Return while a stopped VMM may still be the only copy of its memory."""
+        path = f"/sandboxes/{sandbox.sandbox_id}/pause?wait=usable"
+        self.request("POST", path).raise_for_status()
+
     def hibernate(self, sandbox):
         """Once, as soon as it is idle."""
         path = f"/sandboxes/{sandbox.sandbox_id}/hibernation"

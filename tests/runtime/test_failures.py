@@ -129,8 +129,8 @@ def test_a_pause_stands_if_clearing_up_after_it_fails(fake, fake_sandbox, step, 
 def test_a_pause_whose_writes_the_hosts_disk_has_dropped_is_reported_lost(fake, fake_sandbox):
     fake_sandbox.commands.run("echo work >f; sync")
     with failing("layer.sync", StorageError("Input/output error"), times=None) as failed:
-        post(fake, fake_sandbox, "pause", memory=False).raise_for_status()
-        eventually(lambda: failed and fake.info(fake_sandbox)["durability"] == "lost")
+        assert "lost" in post(fake, fake_sandbox, "pause", memory=False).text
+        assert (bool(failed), fake.info(fake_sandbox)["durability"]) == (True, "lost")
     assert "fault: platform" in post(fake, fake_sandbox, "connect", timeout=60).text
     assert sdk.ending(fake_sandbox).reason == "storage_failure"
 

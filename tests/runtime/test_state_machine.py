@@ -171,7 +171,10 @@ class Sandboxes(RuleBasedStateMachine):
         ready, self.closing = asyncio.Event(), asyncio.Event()
 
         async def serve():
-            async with self.host.open_node(**self.settings) as self.node:
+            # An operation that waits for more can fail after it has happened, and then says so.
+            async with self.host.open_node(
+                snapshot_wait_for="usable", **self.settings
+            ) as self.node:
                 ready.set()
                 await self.closing.wait()
 

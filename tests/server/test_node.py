@@ -62,7 +62,7 @@ def test_sandboxes_outlive_a_killed_server(own_server):
 
 
 def test_a_crash_of_the_host_loses_only_what_was_not_durable_and_says_so(own_server):
-    server = own_server(AENV_SNAPSHOT_WAIT_FOR="durable")
+    server = own_server()
     running, safe, unsynced = server.create(), server.create(), server.create()
     safe.files.write("f", "kept")
     safe.pause()

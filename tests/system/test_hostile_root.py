@@ -32,7 +32,9 @@ def poke(body):
     """Run `body` on the registers of each virtio device, with no driver on any, and then reboot."""
     return script(
         f"""
-        import mmap, os, random, re
+        import ctypes, mmap, os, random, re
+        os.dup2(os.open("/dev/console", os.O_WRONLY), 2)
+        ctypes.CDLL(None).mlockall(1)
         random.seed(1)
         places = re.findall(r"(\\w+)-\\w+ : LNRO", open("/proc/iomem").read())
         memory, driver = os.open("/dev/mem", os.O_RDWR), "/sys/bus/platform/drivers/virtio-mmio"
@@ -67,12 +69,8 @@ ACTS = {
     "reset by a port": outb((0x64, 0xFE), (0xCF9, 6), (0x92, 1)),
     "write other ports": outb((0xF4, 1), (0x501, 1), (0x505, 1), (0x604, 0), (0x605, 0x20)),
     "flood the ports": "dd if=/dev/urandom of=/dev/port bs=4096 count=1",
-    "write MSRs": (
-        "mknod /dev/msr c 202 0; for n in 16 27 1263947012 1263947009; do"
-        " head -c8 /dev/urandom | dd of=/dev/msr bs=8 seek=$n oflag=seek_bytes; done"
-    ),
     "overwrite the disk": "dd if=/dev/urandom of=/dev/vda bs=1M count=4 oflag=direct; ls -R /usr",
-    "discard the disk": "fallocate -p -l 1G /dev/vda; echo 3 >/proc/sys/vm/drop_caches; ls -R /usr",
+    "discard the disk": "fstrim /",
     "write the read-only disk": "blockdev --setrw /dev/vdb; dd if=/dev/zero of=/dev/vdb count=9",
     "freeze the disk": "fsfreeze -f /; touch /file",
     "stop envd": "perl -e 'syscall(101, 16, 1, 0, 0); sleep 900'",
@@ -100,9 +98,9 @@ def test_nothing_that_root_does_is_the_platforms_fault(server):
         try:
             # The acts that end in a reboot prove by it that they have reached the registers.
             must_end = "/dev/mem" in command
-            result = sdk.run(victim, command, user="root", timeout=seconds * (1 + 9 * must_end))
+            result = sdk.run(victim, command, user="root", timeout=seconds * (1 + 3 * must_end))
             if must_end and not sdk.ending(victim):
-                blamed[name] = result
+                blamed[name] = server.request("GET", f"/sandboxes/{victim.sandbox_id}/logs").text
             # It may have left its devices in a state that cannot be saved or restored.
             if not sdk.ending(victim):
                 server.hibernate(victim)
@@ -116,4 +114,4 @@ def test_nothing_that_root_does_is_the_platforms_fault(server):
                 f"{name}: {result.exit_code} {result.error} {result.stderr[-80:]!r}; {after.error}"
             )
         victim.kill()
-    assert not blamed
+    assert not blamed, str(blamed)

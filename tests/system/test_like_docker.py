@@ -78,9 +78,11 @@ def test_a_sandbox_differs_from_a_container_only_as_the_manual_says(server, regi
         for layer in layers:
             layout.add(layer())
         layout.configure("--author=test", *(f"--config.{each}" for each in settings))
-        run("skopeo", "copy", f"oci:{layout.image}", f"docker-archive:{tmp_path}/{name}.tar:{name}")
-        host.files.write("/image.tar", (tmp_path / f"{name}.tar").read_bytes(), request_timeout=900)
-        output(host, f"docker load -i /image.tar; docker run -d --name {name} {name} sleep 9000")
+        saved = tmp_path / f"{name}.saved"
+        run("skopeo", "copy", "-q", f"oci:{layout.image}", f"docker-archive:{saved}:{name}")
+        host.files.write("/image.tar", saved.read_bytes(), request_timeout=900)
+        start = f"docker load -i /image.tar; docker run -d --name {name} {name} sleep 9000"
+        output(host, start, timeout=900)
         sandbox = server.create(registry.push(layout, f"{name}:1"))
 
         def observe(where, prefix):

@@ -347,7 +347,7 @@ def test_a_resume_takes_a_staged_vmm_and_keeps_the_templates_memory_shared(
         if number == 2:
             server.hibernate(sandbox)
         else:
-            sandbox.pause()
+            server.pause_without_waiting(sandbox)
             if number:
                 server.request("GET", f"/sandboxes/{sandbox.sandbox_id}?wait=durable")
                 eventually(server.full_pools, 600)

@@ -102,7 +102,7 @@ async def test_a_vms_life_keeps_to_the_apis_rules(tmp_path, monkeypatch, route, 
     machine = SimpleNamespace(
         binary="firecracker", platform=None, runtime={}, route=route, supports_overlays=False
     )
-    machine.cpu_template = template
+    machine.cpu_template, machine.uses_io_uring = template, True
     settings = MachineSettings(disk_rate_limit=DiskRateLimit(enabled=True, iops=505))
     driver = firecracker.FirecrackerDriver(machine, jail, settings)
     hardware = Hardware(

@@ -47,9 +47,8 @@ def test_a_full_disk_is_reported_and_loses_nothing(small_disk, own_server):
     assert int(writer.wait().stdout) == 8 << 20
 
     status = f"/sandboxes/{sandbox.sandbox_id}?wait=durable"
-    with full(but_mib=10):
+    with full(but_mib=10), pytest.raises(SandboxException, match="not yet durable"):
         sandbox.pause()
-        assert "not yet durable" in server.request("GET", status).json()["message"]
     eventually(lambda: server.request("GET", status).json().get("durability") == "durable")
     assert Keeper.checksum(sandbox.connect()) == expected
     assert output(sandbox, f"{REREAD}; cat f; yes | head -c 8M | cmp - g") == "kept"

@@ -16,7 +16,7 @@ from sqlalchemy import Connection
 
 from agentenv.background import Tasks
 from agentenv.config.storage import SnapshotSettings
-from agentenv.errors import AenvError, NotFound, StorageError
+from agentenv.errors import AenvError, NotFound, StorageError, prefix_errors
 from agentenv.host.processes import Process
 from agentenv.storage.cache.eviction import Evictor
 from agentenv.storage.cache.layer_cache import Fetcher, LayerCache, SourceFactory
@@ -380,7 +380,8 @@ class SnapshotStore:
             await self.writeback.wait((await self.manifest(snapshot_id)).layers)
             await self.manifest(snapshot_id)  # Raises if it was lost meanwhile.
         # Its name, or its sandbox's pause, may be newer than its layers.
-        await self.database.sync()
+        with prefix_errors("the snapshot is usable but not yet durable"):
+            await self.database.sync()
 
     async def was_written_out(self, snapshot_id: str, frozen_layers: Set[str]) -> bool:
         """Tell, after a failed restore, whether another attempt would read a file instead of a VMM.
