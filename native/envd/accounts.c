@@ -24,7 +24,8 @@ static bool find_user(const char *name, struct account *account) {
     if (!found)
         getpwuid_r(id, &entry, storage, sizeof storage, &found);
     if (!found)
-        entry = (struct passwd){.pw_name = (char *)name, .pw_uid = id, .pw_dir = id ? "" : "/root"};
+        entry = id ? (struct passwd){.pw_name = (char *)name, .pw_uid = id, .pw_dir = ""}
+                   : (struct passwd){.pw_name = "root", .pw_dir = "/root"};
     snprintf(account->name, sizeof account->name, "%s", entry.pw_name);
     snprintf(account->home, sizeof account->home, "%s", *entry.pw_dir ? entry.pw_dir : "/");
     account->uid = entry.pw_uid;
@@ -47,6 +48,7 @@ int take_account(int fd, struct message *request, struct account *account) {
     if (request->bad || !find_user(name, account) ||
         (*colon && !find_group(colon + 1, &account->gid)))
         return send_error(fd, NO_SUCH_USER, "invalid username: '%s'", given);
+    account->has_named_group = *colon;
     return 0;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <limits.h>
+#include <stdbool.h>
 #include <sys/types.h>
 
 #include "protocol.h"
@@ -10,6 +11,8 @@ struct account {
     char name[LOGIN_NAME_MAX], home[PATH_MAX];
     uid_t uid;
     gid_t gid;
+    /* As in Docker, "user:group" gives that group and no other. */
+    bool has_named_group;
 };
 
 /* Each of these answers the request with an error when it fails. */

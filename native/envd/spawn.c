@@ -64,7 +64,8 @@ int take_launch(int fd, struct message *request, struct launch *launch) {
     gethostname(hostname, sizeof hostname);
     add_default(launch, 3, "HOSTNAME=", hostname);
     launch->group_count = MOST_GROUPS;
-    if (getgrouplist(account->name, account->gid, launch->groups, &launch->group_count) < 0) {
+    if (account->has_named_group ||
+        getgrouplist(account->name, account->gid, launch->groups, &launch->group_count) < 0) {
         launch->groups[0] = account->gid;
         launch->group_count = 1;
     }

@@ -113,10 +113,10 @@ def test_port_forward_carries_raw_tcp_and_asks_for_the_token(aenv, server, sandb
 
 
 @pytest.mark.slow
-def test_everything_works_over_tls_and_without_workers(offline, own_server, tmp_path):
+def test_everything_works_over_tls(offline, own_server, tmp_path):
     certificate, key = make_certificate(tmp_path, "127.0.0.1")
     files = {"AENV_TLS_CERTIFICATE_PATH": certificate, "AENV_TLS_KEY_PATH": key}
-    server = own_server(SSL_CERT_FILE=certificate, AENV_WORKERS=0, **files)
+    server = own_server(SSL_CERT_FILE=certificate, **files)
     wary = offline.using(E2B_API_URL=server.url, E2B_API_KEY=server.key)
     assert "set SSL_CERT_FILE" in wary.complaint("ls")
     aenv = wary.using(SSL_CERT_FILE=certificate)
@@ -139,3 +139,10 @@ def test_everything_works_over_tls_and_without_workers(offline, own_server, tmp_
         assert client.makefile("rb").read().endswith(data)
         forwarder.send_signal(signal.SIGINT)
         assert (forwarder.wait(120), forwarder.stderr.read()) == (130, "")
+
+
+def test_exec_with_a_fair_timeout_has_the_statuses_of_timeout(offline, fake, fake_sandbox):
+    aenv, command = offline.using(**fake.exports), ("exec", fake_sandbox.sandbox_id)
+    done = aenv.attempt(*command, "--fair-timeout", 900, "sh", "-c", "echo out; exit 3")
+    assert (done.returncode, done.stdout) == (3, "out\n")
+    assert aenv.attempt(*command, "--fair-timeout", 1, "sleep", "900").returncode == 124

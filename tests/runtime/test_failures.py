@@ -263,3 +263,13 @@ def test_a_fork_of_a_sandbox_that_hibernates_does_not_wake_it(fake, fake_sandbox
     fake.hibernate(fake_sandbox)
     assert fork(fake_sandbox)[0].files.read("f") == "work"
     assert fake.info(fake_sandbox)["hibernatedAt"]
+
+
+def test_a_bug_in_one_fork_does_not_hide_its_siblings(own_fake):
+    server = own_fake()
+    parent = server.create()
+    with failing("vmm.load", OSError("unforeseen")):
+        results = post(server, parent, "fork", count=3, timeout=900).json()
+    assert sorted(kind for result in results for kind in result) == ["error", "sandbox", "sandbox"]
+    assert "Traceback" in server.log.read_text()
+    server.log.write_text("")

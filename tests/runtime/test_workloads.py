@@ -118,3 +118,8 @@ def test_a_resume_puts_nothing_on_the_workloads_card(sandbox):
     before = output(sandbox, count)
     sandbox.pause()
     assert output(sandbox.connect(), count) == before
+
+
+def test_an_ordinary_user_can_listen_on_port_80(sandbox):
+    listen = "import socket; print(socket.create_server(('', 80)).getsockname()[1])"
+    assert output(sandbox, script(listen)) == "80"

@@ -90,7 +90,7 @@ def test_mistakes_are_named_and_a_job_that_just_ends_has_its_sandboxes_paused(dr
             ({"AENV_DATABASE_URL": "sqlite:////nowhere"}, "CPU"),
             ({}, "TPU"),
             ({"workers": 1}, "sandboxes"),
-            ({"AENV_WORKERS": "many"}, "sandboxes"),
+            ({"AENV_MACHINE_VCPU_COUNT": "many"}, "sandboxes"),
         ]:
             try:
                 start(settings, resource=resource)
@@ -105,7 +105,7 @@ def test_mistakes_are_named_and_a_job_that_just_ends_has_its_sandboxes_paused(dr
         "2 workers need a repository",
         "no Ray worker has the resource 'TPU'",
         "'workers' is not one of",
-        "did not start: aenv: AENV_WORKERS",
+        "did not start: aenv: AENV_MACHINE_VCPU_COUNT",
     ):
         assert cause in printed
     eventually(lambda: not homes[0].helpers(), 120)

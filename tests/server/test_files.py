@@ -104,3 +104,18 @@ def test_a_download_that_is_cut_short_does_not_pass_for_the_file(server, sandbox
         sandbox.kill()
         with pytest.raises(httpx.TransportError):
             sum(map(len, pieces))
+
+
+@pytest.mark.parametrize(
+    "name", ['say "hi"', "a%22b", "line\nbreak", "C:\\a\\b", "a\\\\b", "a;b=c"]
+)
+def test_an_uploaded_file_never_gets_another_name(fake_sandbox, name):
+    assert fake_sandbox.files.write(name, "alone").name == name
+    assert fake_sandbox.files.read(name) == "alone"
+    try:
+        fake_sandbox.files.write_files([{"path": each, "data": "together"} for each in (name, "b")])
+    except InvalidArgumentException as refusal:
+        assert "write this file by itself" in str(refusal)  # noqa: PT017
+    else:
+        assert fake_sandbox.files.read(name) == "together"
+    assert {entry.name for entry in fake_sandbox.files.list("~")} <= {name, "b"}

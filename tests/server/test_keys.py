@@ -136,7 +136,8 @@ def test_quotas_hold_under_a_race_and_refuse_by_name(own_fake):
     with pytest.raises(RateLimitException, match="runningSandboxes"):
         parent.connect()
     last.pause()
-    with pytest.raises(RateLimitException, match="quota of 4 sandboxes"):
+    # Harbor waits and tries again when it reads these words of E2B's.
+    with pytest.raises(RateLimitException, match=r"concurrent E2B.*quota of 4 sandboxes"):
         ann.create(retries=0)
     (listed,) = fake.request("GET", "/api-keys").json()
     assert list(listed["usage"].values())[:6] == [2, 4, 4, 2048, 1, 0]

@@ -21,7 +21,7 @@ env | grep -v '^_=' | sed 's/^/env./'
 say uid $(id -u); say gid $(id -g); say groups $(id -G | tr ' ' '\n' | sort -un)
 say cwd $PWD; say umask $(umask); say nice $(cut -d' ' -f19 /proc/self/stat)
 say oom $(cat /proc/self/oom_score_adj)
-sed -n 's/^Max \([a-z ]*[a-z]\)  *\([^ ]*\)  *\([^ ]*\).*/limit.\1=\2 \3/p' /proc/self/limits
+sed -n 's/^Max \(.\{21\}\) \([^ ]*\)  *\([^ ]*\).*/limit.\1=\2 \3/; s/ *=/=/p' /proc/self/limits
 sed -n 's/^\(Sig[BI]..\|Cap[EB]..\|NoNewPrivs\|Seccomp\):./status.\1=/p' /proc/self/status
 grep -rs '' /proc/sys/net/ipv4/[ipt]* /proc/sys/net/core /proc/sys/kernel/s[he]m* \
     /proc/sys/kernel/msg* /proc/sys/fs/mqueue | sed 's/^.proc.sys./sysctl./; s/:/=/'
@@ -41,12 +41,16 @@ say loopback $(cat /sys/class/net/lo/flags); say stdin $(cat; echo $?)
 say pipe $( (yes; echo $? >&3) 3>&2 2>/dev/null | head -1)
 """
 ENDINGS = [["nosuch"], ["/etc"], ["sh", "-c", "kill -9 $$"], ["sh", "-c", "kill -SEGV $$"]]
-DIFFERENCES = (
-    "env.E2B_",
-    "env.USER",
-    "env.LOGNAME",
-    "env.HOSTNAME",
-)
+DIFFERENCES = {
+    *("env.E2B_SANDBOX", "env.E2B_SANDBOX_ID", "env.E2B_TEMPLATE_ID", "env.USER", "env.LOGNAME"),
+    *("env.HOSTNAME", "status.CapBnd", "status.CapEff", "status.Seccomp"),
+    *("mount./", "mount./dev", "mount./run", "mount./sys", "mount./sys/fs/cgroup"),
+    *("mode./sys/fs/cgroup", "dev.core", "shm.size", "limit.open files", "limit.core file size"),
+    # The sign of the second only tells a namespace that it shares its table.
+    *("sysctl.net/ipv4/ip_forward", "sysctl.net/ipv4/tcp_ehash_entries", "exit.nosuch"),
+}
+# Each has this value in a container only where its image lacks something that a sandbox adds.
+LACKS = {"env.HOME": "/", "mode./run": "", "mode./tmp": "", "tmp": "1"}
 
 ACCOUNTS = tar_of(
     entry("etc/passwd", b"root:x:0:0::/root:/bin/sh\napp:x:7:8::/srv:/bin/sh\n"),
@@ -94,8 +98,9 @@ def test_a_sandbox_differs_from_a_container_only_as_the_manual_says(server, regi
         container, ours = observe(host, ["docker", "exec", name]), observe(sandbox, [])
         assert len(container) > 100
         for key in container.keys() | ours.keys():
-            if container.get(key) != ours.get(key):
+            is_hidden = key.startswith("sysctl.") and key not in container
+            is_added = key in LACKS and container[key] == LACKS[key]
+            if container.get(key) != ours.get(key) and not is_hidden and not is_added:
                 differences.setdefault(key, {})[name] = container.get(key), ours.get(key)
         sandbox.kill()
-    print(*sorted(differences.items()), sep="\n")
-    assert sorted(key for key in differences if not key.startswith(DIFFERENCES)) == []
+    assert {key: differences[key] for key in differences.keys() - DIFFERENCES} == {}

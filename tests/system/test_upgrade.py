@@ -101,6 +101,8 @@ def test_a_home_and_a_repository_of_8794137_open_whole(
     other = own_server(**shared)
     check(other.connect(published.sandbox_id))
     check(other.create("saved"))
+    power_off = "echo o >/proc/sysrq-trigger; sleep 900"
+    assert "shut down" in sdk.run(other.create("saved"), power_off, user="root").error
     assert other.create("template").files.read("f") == "built\n"
     verified = other.aenv("verify")
     assert verified.returncode == 0, verified.stdout
@@ -130,9 +132,12 @@ def test_a_home_of_the_first_release_opens_whole(own_server, tmp_path):
     del server.variables["PYTHONPATH"]
     for number in (signal.SIGTERM, signal.SIGKILL):
         server.restart(number)
-        assert server.query("select * from alembic_version") == [("4",)]
+        assert server.query("select * from alembic_version") == [("5",)]
         assert server.query("pragma foreign_key_check") == []
-        assert server.request("GET", content, token).text == "stored"
+        renewed = server.request("GET", f"/volumes/{volume['volumeID']}").json()["token"]
+        assert (
+            server.request("GET", content, {"Authorization": f"Bearer {renewed}"}).text == "stored"
+        )
         assert server.create("template").files.read("f") == "built\n"
         assert (sdk.ending(killed).reason, sdk.ending(killed).fault) == ("killed", "workload")
         sdk.rewind(running, snapshot)

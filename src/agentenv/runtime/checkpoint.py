@@ -207,11 +207,12 @@ async def _choose_mode(
     """Choose how to take the memory, and return the changed pages if the choice needed them."""
     if then is Then.PAUSE_WITHOUT_MEMORY:
         return MemoryMode.DISCARD, None
-    # A VMM that was handed over keeps all its memory, so a line of snapshots may have only one.
+    # A VMM that was handed over keeps all its memory, so at most one may be among a head's layers.
     may_hand_over = runtime.store.views.frozen.keys().isdisjoint(baseline.layers)
     if may_hand_over and then is not Then.CONTINUE:
         # Finding the changed pages takes 20 ms for each GiB, and is left to the background.
         return MemoryMode.HAND_OVER, None
+    # These are all that differ from the origin, so they add up over several checkpoints.
     changed = await machine.vm.changed_memory()
     is_slow_to_copy = data_size(changed.extents) > runtime.copy_limit
     if may_hand_over and is_slow_to_copy and machine.can_change_vmm:

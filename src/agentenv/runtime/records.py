@@ -183,7 +183,10 @@ class Sandbox:
 
     @property
     def is_restoring(self) -> bool:
-        """Whether it has no VMM only because a snapshot has taken that over."""
+        """Whether it has no VMM only because a snapshot has taken that over.
+
+        The catalog has no column for this. It is stored as a hibernation that has no origin.
+        """
         return self.hibernated_at is not None and self.binding.origin is None
 
     def awake(self) -> "Sandbox":

@@ -51,7 +51,7 @@ class RestoreRequest:
     # Whether the extension hears `start-fresh` rather than `start-resume`.
     is_cold: bool = False
     # The forks of one group wait for each other here, since a guest that runs would take the CPU
-    # from those that are still being restored.
+    # from those that are still being restored. One that has failed arrives too.
     siblings: asyncio.Barrier | None = None
 
     @property
@@ -87,7 +87,7 @@ class Restorer:
     async def restore(self, instance: Instance, request: RestoreRequest) -> None:
         """Give a sandbox a running guest, and move it to RUNNING. The caller holds the lock.
 
-        If this raises, a new sandbox does not exist, and any other is as it was.
+        If this raises, a new sandbox has ended or never existed, and any other is as it was.
         """
         before, hooks = instance.sandbox, self._runtime.hooks
         is_new, is_wake = instance.state is STARTING, request.purpose is Purpose.WAKE
@@ -165,7 +165,8 @@ class Restorer:
             return await self._load(instance, request)
         except (VmmError, StorageError) as error:
             # A stopped VMM that held the snapshot's memory may have gone in the meantime.
-            if not await self._store.was_written_out(request.sandbox.binding.head, frozen_layers):
+            head = request.sandbox.binding.head
+            if not await self._store.wait_for_second_try(head, frozen_layers):
                 raise
             log_failure("restoring from a stopped VMM's memory", error)
         return await self._load(instance, request)
@@ -204,7 +205,8 @@ class Restorer:
         async with self._ownership.claim(sandbox, needs):
             if request.runs_before_commit:
                 await self._run_and_mount(instance, request, machine)
-            # Clients can find the guest from the commit on, but must not reach it yet.
+            # Clients can find the guest from the commit on, but must not reach it yet. `restore`
+            # releases this hold once the guest runs.
             machine.envd.hold()
             await instance.transition(RUNNING, sandbox, request.event, machine=machine)
 

@@ -59,7 +59,7 @@ def _operation(
 
 
 class SandboxService:
-    """A node's sandboxes. Each method that changes one either happens whole or changes nothing."""
+    """A node's sandboxes. A change to one sandbox happens whole or not at all."""
 
     def __init__(
         self,
@@ -265,6 +265,7 @@ class SandboxService:
         self, sandbox_id: str, count: int, seconds: int, more_metadata: Mapping[str, str]
     ) -> list[Sandbox | AenvError]:
         """Checkpoint a live sandbox once, and start `count` children. Each can fail by itself."""
+        # The key is no sandbox's. It only gives the work a task that outlasts its client.
         return await self._fork(f"fork {names.new_id()}", sandbox_id, count, seconds, more_metadata)
 
     @_operation
@@ -503,3 +504,7 @@ async def _or_error(start: Awaitable[Sandbox]) -> Sandbox | AenvError:
         return await start
     except AenvError as error:
         return error
+    except Exception as error:
+        # Its siblings run, and their client must learn of them.
+        log.exception("a fork failed")
+        return AenvError(f"internal error ({type(error).__name__}); see the server's log")

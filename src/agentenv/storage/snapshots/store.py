@@ -383,19 +383,21 @@ class SnapshotStore:
         with prefix_errors("the snapshot is usable but not yet durable"):
             await self.database.sync()
 
-    async def was_written_out(self, snapshot_id: str, frozen_layers: Set[str]) -> bool:
-        """Tell, after a failed restore, whether another attempt would read a file instead of a VMM.
+    async def wait_for_second_try(self, snapshot_id: str, frozen_layers: Set[str]) -> bool:
+        """After a failed restore, wait until another could succeed. Return False if none could.
 
-        `frozen_layers` are those that were read from stopped VMMs when the restore began. If such
-        a VMM has died before it was written out, this raises SnapshotLost.
+        `frozen_layers` are those that were read from stopped VMMs when the restore began. Such a
+        VMM ends once it is written out. If it has died before that, this raises SnapshotLost.
         """
         manifest = await self.manifest(snapshot_id)
+        if frozen_layers.isdisjoint(manifest.layers):
+            return False
         try:
             await self.wait_for_writeback(manifest)
         except StorageError as error:
             log_failure("waiting for a snapshot's writeback", error)
         await self.manifest(snapshot_id)  # It raises if the snapshot was lost meanwhile.
-        return not frozen_layers.isdisjoint(manifest.layers)
+        return True
 
     async def wait_for_writeback(self, manifest: Manifest) -> None:
         """Wait until a snapshot's layers are written, without keeping it from being deleted."""
