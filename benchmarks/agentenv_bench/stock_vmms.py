@@ -31,16 +31,20 @@ _UNLIMITED = 1 << 40
 _INCOMING = ["-incoming", "defer"]
 
 
-async def _migrate(vm: QemuVm, command: str, path: Path, mode: str) -> None:
+async def _migrate(machine: QemuMachine, vm: QemuVm, command: str, path: Path, mode: str) -> None:
+    await vm.watch_migrations()
+    if machine.migrates_to_files:
+        await vm.migrate(command, f"file:{path}")
+        return
     with await asyncio.to_thread(path.open, mode) as file:
-        await vm.give(file.fileno())
-        await vm.migrate(command)
+        await vm.migrate(command, await vm.give(file.fileno()))
 
 
 class StockQemu:
     """QEMU by its manual: anonymous memory, and migration through a file at unlimited speed."""
 
     def __init__(self, machine: QemuMachine, size: MachineSize) -> None:
+        self._machine = machine
         self._arguments = machine.arguments(size, DiskRateLimit(), direct=False, maps_memory=False)
         # A migration carries the boot files too, so both of its ends need them.
         self._arguments += machine.boot_arguments()
@@ -53,19 +57,20 @@ class StockQemu:
     async def load(self, vm: Vm, snapshot: Path) -> None:
         """Migrate from the snapshot's file."""
         assert isinstance(vm, QemuVm)
-        await _migrate(vm, "migrate-incoming", snapshot / STATE, "rb")
+        await _migrate(self._machine, vm, "migrate-incoming", snapshot / STATE, "rb")
 
     async def save(self, vm: Vm, snapshot: Path) -> None:
         """Migrate to the snapshot's file."""
         assert isinstance(vm, QemuVm)
         await vm.execute("migrate-set-parameters", **{"max-bandwidth": _UNLIMITED})
-        await _migrate(vm, "migrate", snapshot / STATE, "wb")
+        await _migrate(self._machine, vm, "migrate", snapshot / STATE, "wb")
 
 
 class BareQemu:
     """QEMU at its barest: device state alone, and memory in a file that is bound late."""
 
     def __init__(self, machine: QemuMachine, size: MachineSize) -> None:
+        self._machine = machine
         self._size = size.memory_bytes
         whole = machine.arguments(size, DiskRateLimit(), direct=False)
         self._booting = whole + machine.boot_arguments()
@@ -99,7 +104,7 @@ class BareQemu:
         await vm.execute("object-add", id="ram", size=self._size, share=False, **backend)
         await vm.execute("qom-set", path="/machine", property="memory-backend", value="ram")
         await vm.execute("x-exit-preconfig")
-        await _migrate(vm, "migrate-incoming", snapshot / STATE, "rb")
+        await _migrate(self._machine, vm, "migrate-incoming", snapshot / STATE, "rb")
 
     async def save(self, vm: Vm, snapshot: Path) -> None:
         """Write the device state and the memory."""

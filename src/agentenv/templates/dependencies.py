@@ -1,4 +1,4 @@
-"""What a node fetches once: Debian's cloud kernel, the disk of `base`, and Firecracker.
+"""What a node fetches once: Debian's cloud kernel, the disk of `base`, and Firecracker or QEMU.
 
 After that it needs no network. Several homes can share the directory.
 """
@@ -30,8 +30,10 @@ from agentenv.host.probes import ARCHITECTURES, native_program
 from agentenv.runtime.vmm.drivers import why_not_kvm
 from agentenv.runtime.vmm.firecracker_machine import CHECKSUMS, RELEASE, downloaded_binary
 from agentenv.runtime.vmm.interface import BootFiles
+from agentenv.runtime.vmm.qemu_machine import downloaded_emulator
 from agentenv.storage.snapshots.manifest import USER
 from agentenv.templates import tools
+from agentenv.templates.emulator import fetch_emulator
 
 # What it takes to reach the disks and the host, and to give freed memory back.
 _BOOT_MODULES = ("virtio_mmio", "virtio_blk", "virtio_net", "virtio_balloon")
@@ -288,7 +290,7 @@ def _download_firecracker(target: Path, releases_url: str, architecture: str) ->
 
 @dataclass(frozen=True)
 class Dependencies:
-    """The guest kernel, the base disk and Firecracker, in `deps_path`."""
+    """The guest kernel, the base disk and the VMM, in `deps_path`."""
 
     settings: Settings
 
@@ -316,6 +318,22 @@ class Dependencies:
         is_here = settings.firecracker.binary_path or downloaded_binary(settings).exists()
         return is_wanted and not is_here
 
+    @property
+    def _lacks_emulator(self) -> bool:
+        settings, accelerator = self.settings, self.settings.qemu.accelerator
+        is_wanted = accelerator == "tcg" or (accelerator == "auto" and bool(why_not_kvm(settings)))
+        is_here = settings.qemu.binary_path or os.path.exists(downloaded_emulator(settings))
+        can_fetch = bool(probes.find_program("mmdebstrap"))
+        return is_wanted and settings.vmm.driver != "firecracker" and can_fetch and not is_here
+
+    def _fetch_emulator(self, source: tools.Source, progress: tools.Progress) -> None:
+        progress("Fetching the emulator")
+        try:
+            with durable.creating(downloaded_emulator(self.settings).parent) as target:
+                tools.with_tree(target, fetch_emulator, source, progress)
+        except HostError as error:
+            log.warning("%s\nThe host's own QEMU is used, and the next start tries again", error)
+
     def _fetch_firecracker(self, progress: tools.Progress) -> None:
         settings = self.settings
         progress(f"Downloading Firecracker {RELEASE}")
@@ -330,7 +348,7 @@ class Dependencies:
 
     def fetch(self, progress: tools.Progress) -> None:
         """Fetch what is missing. It blocks."""
-        if self.are_present and not self._lacks_firecracker:
+        if self.are_present and not self._lacks_firecracker and not self._lacks_emulator:
             return
         settings = self.settings
         source = tools.Source.of(settings.machine.architecture, settings.debian)
@@ -347,6 +365,8 @@ class Dependencies:
                 with durable.creating(self.base_layer.parent) as target:
                     size = settings.machine.disk_size_mib
                     tools.with_tree(target, _build_base_disk, size, source, progress)
+            if self._lacks_emulator:
+                self._fetch_emulator(source, progress)
 
     def write_boot_files(self) -> BootFiles:
         """Write the initramfs, and return it with the kernel.

@@ -7,7 +7,7 @@ import re
 import shutil
 import subprocess
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -38,6 +38,7 @@ class Source:
     architecture: str
     # Each is a URL or a line of sources.list. With none, mmdebstrap takes Debian's own.
     mirrors: tuple[str, ...] = ()
+    suite: str = SUITE
 
     @classmethod
     def of(cls, architecture: str, settings: DebianSettings) -> Self:
@@ -51,6 +52,11 @@ class Source:
         if security and " " not in security:
             security = f"deb {security} {SUITE}-security main"
         return cls(architecture, (mirror, security) if security else (mirror,))
+
+    def of_suite(self, suite: str) -> Self:
+        """Return another release of Debian, from the same mirror."""
+        mirrors = (each.replace(f" {self.suite} ", f" {suite} ") for each in self.mirrors[:1])
+        return replace(self, mirrors=tuple(mirrors), suite=suite)
 
 
 def debian_keyring() -> Path | None:
@@ -148,7 +154,8 @@ def bootstrap(
         # It mounts /proc, /sys and /dev in the tree, and runs packages' scripts there.
         linux.call("unshare", linux.CLONE_NEWUTS)
         confinement.keep_mounts_private()
-        run("mmdebstrap", [*general, *options, SUITE, root, *source.mirrors], on_line, variables)
+        arguments = [*general, *options, source.suite, root, *source.mirrors]
+        run("mmdebstrap", arguments, on_line, variables)
 
     try:
         linux.on_own_thread(install)

@@ -1,6 +1,7 @@
 """The VMMs that this host has, from the best to the last resort."""
 
 import asyncio
+import os
 import platform
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ from agentenv.runtime.vmm import firecracker, hardware
 from agentenv.runtime.vmm.firecracker_machine import FirecrackerMachine
 from agentenv.runtime.vmm.interface import Driver, Vm
 from agentenv.runtime.vmm.qemu import QemuDriver, QemuVm
-from agentenv.runtime.vmm.qemu_machine import QemuMachine
+from agentenv.runtime.vmm.qemu_machine import QemuMachine, downloaded_emulator
 from agentenv.storage.snapshots.manifest import Platform
 
 Machine: TypeAlias = FirecrackerMachine | QemuMachine
@@ -97,12 +98,16 @@ def _probe_vmms(settings: Settings) -> Survey:
         found.problems.append(
             "a node without KVM joins a cluster only if asked to: set AENV_QEMU_ACCELERATOR=tcg"
         )
+    may_emulate = may_emulate and wants_qemu
+    has_download = os.path.exists(downloaded_emulator(settings))
+    names_binary = bool(settings.qemu.binary_path)
     table: list[tuple[Callable[[Settings, Any], Machine], str, bool, bool]] = [
         # The VMM, its variant, whether to look for it, and whether it may boot guests.
         (FirecrackerMachine.probe, "pagemap", has_kvm and wants_pagemap, True),
         (FirecrackerMachine.probe, "diff", has_kvm, wants_firecracker),
         (QemuMachine.probe, "kvm", has_kvm, wants_qemu and accelerator != "tcg"),
-        (QemuMachine.probe, "tcg", True, wants_qemu and may_emulate),
+        (QemuMachine.probe_downloaded, "tcg", has_download, may_emulate and not names_binary),
+        (QemuMachine.probe, "tcg", True, may_emulate),
     ]
     for probe, variant, is_possible, may_boot in table:
         if is_possible:

@@ -3,7 +3,6 @@
 import asyncio
 import base64
 import contextlib
-import io
 import os
 import socket
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -59,8 +58,9 @@ class QemuVm:
         self._monitor = _Monitor()
         self._console = parts.ConsoleTail()
         self._socket: socket.socket
-        # While it is staged: the file that it will load, and where its memory is.
-        self._state: io.FileIO | None = None
+        # While it is staged: the socket from which it will load, and where its memory is.
+        self._state: socket.socket | None = None
+        self._state_uri = ""
         self._regions: list[Region] = []
         self._guest_ended_before_adoption = False
 
@@ -138,17 +138,21 @@ class QemuVm:
         finally:
             await cancel(event, exited)
 
-    async def give(self, fd: int) -> None:
-        """Pass QEMU the open file that the next migration reads or writes."""
-        events = [{"capability": "events", "state": True}]
-        await self.execute("migrate-set-capabilities", capabilities=events)
+    async def give(self, fd: int) -> str:
+        """Pass QEMU a descriptor for the next migration, and return its URI."""
         async with self._as_vmm_errors("getfd"):
             socket.send_fds(self._socket, [b" "], [fd])
         await self.execute("getfd", fdname=parts.STATE)
+        return f"fd:{parts.STATE}"
 
-    async def migrate(self, command: str) -> None:
+    async def watch_migrations(self) -> None:
+        """Have QEMU report the ends of migrations, which `migrate` waits for."""
+        events = [{"capability": "events", "state": True}]
+        await self.execute("migrate-set-capabilities", capabilities=events)
+
+    async def migrate(self, command: str, uri: str) -> None:
         """Run `migrate` or `migrate-incoming` to its end."""
-        await self.execute(command, uri=f"fd:{parts.STATE}")
+        await self.execute(command, uri=uri)
         async with self._as_vmm_errors(command):
             while event := await self._next_event(self._monitor.migration):
                 if event["data"]["status"] == "completed":
@@ -158,22 +162,30 @@ class QemuVm:
             raise QMPError("the migration failed")
 
     async def stage(self) -> None:
-        """Pass QEMU an empty file for the device state, and find where its memory is."""
-        self._state = io.FileIO(os.memfd_create("state"), "r+")
-        await self.give(self._state.fileno())
+        """Pass QEMU a socket for the device state, and find where its memory is."""
+        await self.watch_migrations()
+        # Later versions of QEMU refuse the descriptor of a file.
+        self._state, theirs = socket.socketpair()
+        self._state.setblocking(False)
+        with theirs:
+            self._state_uri = await self.give(theirs.fileno())
         self._regions = await asyncio.to_thread(mapped_regions, self.jail.process.pid, parts.MEMORY)
 
     async def load(self, state: bytes, overlay: Overlay | None = None) -> None:
         """Let `overlay` write over the mapped memory, and then load the device state."""
-        assert self._state
-        with self._state:
-            os.pwrite(self._state.fileno(), without_announcements(state), 0)
         if overlay:
             if not self._regions:
                 raise VmmError("QEMU has not mapped the memory file")
             # First, since its devices read their queues as they load.
             await overlay(self._regions)
-        await self.migrate("migrate-incoming")
+        await gather_all(self._send_state(state), self.migrate("migrate-incoming", self._state_uri))
+
+    async def _send_state(self, state: bytes) -> None:
+        assert self._state
+        with self._state:
+            async with self._as_vmm_errors("reading its state"):
+                loop = asyncio.get_running_loop()
+                await loop.sock_sendall(self._state, without_announcements(state))
 
     async def stop(self) -> None:
         """Stop the vCPUs."""

@@ -22,6 +22,7 @@ from agentenv.storage.snapshots.manifest import MachineSize, Platform
 # Version 1 had no balloon. Stored snapshots may still have it.
 _HARDWARE_VERSION = 2
 _MIN_VERSION = (7, 2)
+_MIGRATES_TO_FILES = (8, 2)
 # Before this, an emulated CPU can go on running code that another has just changed. Linux patches
 # itself, and now and then panics.
 _EMULATES_IN_PARALLEL = (8, 1)
@@ -31,7 +32,12 @@ _EMULATES_WIDE_EXCHANGE = (8, 0)
 # Before this, an emulated AVX2 gather whose index is in register 4 reads the wrong memory. NumPy
 # sorts with such gathers.
 _EMULATES_GATHERS = (9, 1)
+# From this release on, the emulator keeps its translated code when it loads device state, and has
+# none of the faults in integer instructions that every older one is known to have.
+_KEEPS_TRANSLATIONS = (11, 1)
 _SANDBOX = "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"
+# The name of the dynamic loader that a downloaded QEMU has beside it.
+LOADER = "ld.so"
 _QUIT = '{"execute": "qmp_capabilities"} {"execute": "quit"}'
 
 # QEMU frees what its balloon reports only if it has opened the memory file for writing, and has
@@ -82,30 +88,74 @@ _BOARDS = {
 }
 
 
+# The emulator's CPU for wheels that need AVX2, and the options that it stands for.
+_X86_64_V3 = "x86-64-v3"
+_CPU_OPTIONS = {_X86_64_V3: "Westmere-v1,+avx,+avx2,+fma,+f16c,+bmi1,+bmi2,+movbe,+abm,+xsave"}
+
+
+def downloaded_emulator(settings: Settings) -> Path:
+    """Return where the node keeps the QEMU that it has fetched."""
+    architecture = settings.machine.architecture
+    return settings.deps_path / f"qemu-{architecture}" / f"qemu-system-{architecture}"
+
+
+def _installed(settings: Settings) -> Path:
+    architecture = settings.machine.architecture
+    binary = settings.qemu.binary_path or probes.find_program(f"qemu-system-{architecture}")
+    if binary is None:
+        package = ARCHITECTURES[architecture].qemu_package
+        raise HostError(f"QEMU is missing; {probes.install_hint(package)}")
+    return binary.resolve()
+
+
 @dataclass(frozen=True)
 class QemuMachine:
     """A QEMU binary, and the way that it is run."""
 
     binary: Path
+    # The words that start it.
+    command: tuple[str, ...]
     platform: Platform
     runtime: dict[str, BindMount]
     has_own_filter: bool
     emulator_threads: Literal["single", "multi"]
     has_faulty_wide_exchange: bool
     has_faulty_gathers: bool
+    keeps_translations: bool
     # What guests get in place of the usual CPU.
     cpu_model: str | None = None
+    # Whether this is the virtual hardware that new guests get.
+    is_current: bool = True
 
     @classmethod
     def probe(cls, settings: Settings, accelerator: Literal["kvm", "tcg"]) -> Self:
-        """Find the binary and check its version, or raise HostError. It blocks."""
+        """Find the host's QEMU and check its version, or raise HostError. It blocks."""
+        binary = _installed(settings)
+        firmware = map(Path, probes.output_of(binary, "-L", "help").splitlines())
+        directories = {path.resolve() for path in firmware if path.is_dir()}
+        files = runtime_of(binary) | {str(path): BindMount(path) for path in directories}
+        return cls._of(settings, accelerator, binary, (str(binary),), files)
+
+    @classmethod
+    def probe_downloaded(cls, settings: Settings, accelerator: Literal["kvm", "tcg"]) -> Self:
+        """Check the version of the node's own QEMU, or raise HostError. It blocks."""
+        binary = downloaded_emulator(settings).resolve()
+        place = str(binary.parent)
+        loader = (f"{place}/{LOADER}", "--inhibit-cache", "--library-path", place)
+        command = (*loader, str(binary), "-L", place)
+        return cls._of(settings, accelerator, binary, command, {place: BindMount(binary.parent)})
+
+    @classmethod
+    def _of(
+        cls,
+        settings: Settings,
+        accelerator: Literal["kvm", "tcg"],
+        binary: Path,
+        command: tuple[str, ...],
+        files: dict[str, BindMount],
+    ) -> Self:
         architecture = settings.machine.architecture
-        binary = settings.qemu.binary_path or probes.find_program(f"qemu-system-{architecture}")
-        if binary is None:
-            package = ARCHITECTURES[architecture].qemu_package
-            raise HostError(f"QEMU is missing; {probes.install_hint(package)}")
-        binary = binary.resolve()
-        usage = probes.output_of(binary, "-help")
+        usage = probes.output_of(Path(command[0]), *command[1:], "-help")
         found = re.search(r"QEMU.* version ((\d+)\.(\d+).*)", usage)
         series = (int(found[2]), int(found[3])) if found else (0, 0)
         if not found or series < _MIN_VERSION:
@@ -113,26 +163,26 @@ class QemuMachine:
             raise HostError(f"{binary} {has}; install QEMU 7.2 or later, or set qemu.binary_path")
         emulated = accelerator == "tcg"
         emulates_x86 = emulated and architecture == "x86_64"
-        firmware = map(Path, probes.output_of(binary, "-L", "help").splitlines())
-        directories = {path.resolve() for path in firmware if path.is_dir()}
+        cpu = _BOARDS[architecture].emulated_cpu if emulated else hardware.host_cpu()
+        keeps_translations = emulated and series >= _KEEPS_TRANSLATIONS
         return cls(
             binary,
+            command,
             Platform(
                 vmm="qemu",
                 version=found[1],
                 hardware=_HARDWARE_VERSION,
                 architecture=architecture,
                 accelerator=accelerator,
-                cpu=_BOARDS[architecture].emulated_cpu if emulated else hardware.host_cpu(),
+                cpu=_X86_64_V3 if emulates_x86 and keeps_translations else cpu,
                 clock_khz=probes.clock_khz() if emulates_x86 else 0,
             ),
-            runtime_of(binary)
-            | {str(path): BindMount(path) for path in directories}
-            | (hardware.devices() if emulated else hardware.devices("/dev/kvm")),
+            files | (hardware.devices() if emulated else hardware.devices("/dev/kvm")),
             has_own_filter="\n-sandbox" in usage,
             emulator_threads="multi" if series >= _EMULATES_IN_PARALLEL else "single",
             has_faulty_wide_exchange=emulates_x86 and series < _EMULATES_WIDE_EXCHANGE,
             has_faulty_gathers=emulates_x86 and series < _EMULATES_GATHERS,
+            keeps_translations=keeps_translations,
         )
 
     def with_cpu_model(self, model: str) -> Self:
@@ -154,7 +204,7 @@ class QemuMachine:
     def _why_not_emulated(self) -> str | None:
         """Start QEMU without a guest, and return its complaint about the CPU model."""
         board = _BOARDS[self.platform.architecture]
-        command = [str(self.binary), "-nodefaults", "-no-user-config", "-display", "none", "-S"]
+        command = [*self.command, "-nodefaults", "-no-user-config", "-display", "none", "-S"]
         command += ["-machine", board.machine, "-accel", "tcg", "-cpu", self._cpu, "-qmp", "stdio"]
         variables = probes.loader_variables()
         try:
@@ -167,16 +217,21 @@ class QemuMachine:
         return (message or f"exit status {done.returncode}") if done.returncode else None
 
     @property
-    def is_current(self) -> bool:
-        """Whether this is the virtual hardware that new guests get."""
-        return self.platform.hardware == _HARDWARE_VERSION
+    def migrates_to_files(self) -> bool:
+        """Whether a migration can name a file."""
+        return tuple(map(int, self.platform.version.split(".")[:2])) >= _MIGRATES_TO_FILES
 
     def with_old_hardware(self) -> list[Self]:
-        """Return this machine with each older virtual hardware, for stored snapshots."""
+        """Return this machine with each older virtual hardware and CPU, for stored snapshots."""
+        cpu = self.platform.cpu
+        if cpu == _X86_64_V3:
+            cpu = _BOARDS["x86_64"].emulated_cpu
         platforms = (
-            self.platform.model_copy(update={"hardware": n}) for n in range(1, _HARDWARE_VERSION)
+            self.platform.model_copy(update={"hardware": number, "cpu": cpu})
+            for number in range(1, _HARDWARE_VERSION + 1)
         )
-        return [replace(self, platform=platform) for platform in platforms]
+        older = (platform for platform in platforms if platform != self.platform)
+        return [replace(self, platform=platform, is_current=False) for platform in older]
 
     def __str__(self) -> str:
         how = "under emulation" if self._emulated else "on KVM"
@@ -189,7 +244,8 @@ class QemuMachine:
     @property
     def _cpu(self) -> str:
         if not self.cpu_model:
-            return _BOARDS[self.platform.architecture].emulated_cpu if self._emulated else "host"
+            cpu = self.platform.cpu
+            return _CPU_OPTIONS.get(cpu, cpu) if self._emulated else "host"
         model = self.cpu_model
         if self.has_faulty_gathers:
             model += ",-avx2"
@@ -209,7 +265,7 @@ class QemuMachine:
         emulator = f"tcg,tb-size=128,thread={self.emulator_threads}"
         console = f"ringbuf,id=console,size={hardware.CONSOLE_SIZE}"
         arguments = [
-            *(str(self.binary), "-nodefaults", "-no-user-config", "-display", "none", "-S"),
+            *(*self.command, "-nodefaults", "-no-user-config", "-display", "none", "-S"),
             *(("-sandbox", _SANDBOX) if self.has_own_filter else ()),
             *("-machine", f"{board.machine},memory-backend=ram,suppress-vmdesc=on"),
             *("-global", "migration.send-configuration=off"),
