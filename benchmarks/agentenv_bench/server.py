@@ -18,7 +18,7 @@ import aiohttp
 
 from agentenv.config import Settings
 from agentenv.errors import HostError
-from agentenv.runtime.capacity.pools import WARM_AFTER_CREATES
+from agentenv.runtime.capacity.rehearsal import IN_DEMAND_AFTER_CREATES
 from agentenv.server.envd.call import envelope
 from agentenv_bench.scenarios import QUIET_SECONDS
 
@@ -117,7 +117,7 @@ class Server:
 
     async def prime(self) -> None:
         """Create `base` often enough that the pools keep it warm."""
-        for _ in range(WARM_AFTER_CREATES):
+        for _ in range(IN_DEMAND_AFTER_CREATES):
             await (await self.create()).kill()
 
 

@@ -27,6 +27,8 @@ enum {
     DROP,
     OVERLAY,
     RESERVE,
+    COMPARE,
+    FILL,
 };
 
 static int refuse(int fd, const char *action, const char *name) {
@@ -212,6 +214,39 @@ static int on_overlay(int fd, struct message *request) {
     return request->bad ? send_error(fd, EINVAL, "malformed overlay") : send_ok(fd);
 }
 
+/* The answer has two lists: where the views differ, and which of the table's pages are unwanted. */
+static int on_compare(int fd, struct message *request) {
+    scoped_device *wanted = find_device(take_text(request));
+    scoped_device *mapped = find_device(take_text(request));
+    if (!wanted || !mapped || wanted->kind != DEVICE_MEMORY || mapped->kind != DEVICE_MEMORY)
+        return send_error(fd, ENOENT, "a comparison needs two views of memory");
+    scoped(release_table) struct table table = {0};
+    scoped_payload differences = {0};
+    scoped_payload unequal = {0};
+    scoped_payload answer = {0};
+    if (take_table(request, &table) < 0 || put_unequal_pages(&table, wanted, &unequal) < 0)
+        return refuse(fd, "compare a guest's memory with", wanted->name);
+    put_view_differences(wanted, mapped, 0, wanted->size, &differences);
+    put_bytes(&answer, differences.data, differences.size);
+    put_bytes(&answer, unequal.data, unequal.size);
+    answer.bad |= differences.bad || unequal.bad;
+    return send_payload(fd, FRAME_OK, &answer);
+}
+
+/* Each extent's position is its address in the process. */
+static int on_fill(int fd, struct message *request) {
+    scoped_device *wanted = find_device(take_text(request));
+    if (!wanted || wanted->kind != DEVICE_MEMORY)
+        return send_error(fd, ENOENT, "there is no such view of memory");
+    scoped(release_table) struct table table = {0};
+    scoped_fd int output = open(take_text(request), O_WRONLY | O_CLOEXEC);
+    struct overlay overlay = {.wanted = wanted, .output = output, .requester = fd};
+    if (output < 0 || take_table(request, &table) < 0 ||
+        fill_ranges(&overlay, table.extents, table.extent_count) < 0)
+        return refuse(fd, "write a guest's memory from", wanted->name);
+    return send_ok(fd);
+}
+
 static int dispatch(int fd, struct message *request) {
     if (take_number(request) != PROTOCOL)
         return send_error(fd, EPROTONOSUPPORT, "this blockd speaks protocol %d", PROTOCOL);
@@ -238,6 +273,10 @@ static int dispatch(int fd, struct message *request) {
         return on_drop(fd, request);
     case OVERLAY:
         return on_overlay(fd, request);
+    case COMPARE:
+        return on_compare(fd, request);
+    case FILL:
+        return on_fill(fd, request);
     case RESERVE:
         keep_reserve(take_number(request));
         return send_ok(fd);

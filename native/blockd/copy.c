@@ -1,10 +1,11 @@
 #include "copy.h"
 
+#include <fcntl.h>
 #include <string.h>
 
 #include "pages.h"
 
-enum { YIELD_US = 20 * 1000, YIELD_EVERY = 1024 * 1024 };
+enum { WRITE_BEHIND = 16 * 1024 * 1024 };
 
 struct shared {
     struct copy *copy;
@@ -17,8 +18,6 @@ struct packer {
     struct payload *extents, unplaced;
     char fresh[BATCH], old[BATCH], packed[BATCH];
     size_t packed_size;
-    unsigned own_reads, others_reads;
-    int64_t since_yield;
 };
 
 static void move_extents(struct payload *to, struct payload *from, int64_t shift) {
@@ -37,6 +36,9 @@ static int flush(struct packer *packer) {
     if (is_abandoned(copy->requester) ||
         write_at(copy->output, packer->packed, packer->packed_size, position) < 0)
         return -1;
+    /* A sync follows, so the disk may as well begin. No guest is stopped meanwhile. */
+    if (copy->in_background && position % WRITE_BEHIND + packer->packed_size >= WRITE_BEHIND)
+        sync_file_range(copy->output, 0, 0, SYNC_FILE_RANGE_WRITE);
     move_extents(packer->extents, &packer->unplaced, position);
     packer->packed_size = 0;
     return 0;
@@ -71,20 +73,6 @@ static int copy_batch(struct packer *packer, int64_t offset, int64_t length) {
     return 0;
 }
 
-/* A guest that has just resumed waits for each page that it reads from the same source, and nobody
-   waits for a drain. It slows down meanwhile, but never stands still. */
-static void yield_to_readers(struct packer *packer, int64_t source, int64_t length) {
-    const struct copy *copy = packer->copy;
-    packer->own_reads++;
-    if (!copy->in_background || (packer->since_yield += length) < YIELD_EVERY)
-        return;
-    unsigned others = count_reads(copy->table, source) - packer->own_reads;
-    if (others != packer->others_reads && copy->table->source_count == 1)
-        usleep(YIELD_US);
-    packer->others_reads = others;
-    packer->since_yield = 0;
-}
-
 static int pack(struct packer *packer, const struct part *part) {
     for (size_t i = 0; i < part->count; i++) {
         struct extent extent = extent_in(part, i);
@@ -92,12 +80,9 @@ static int pack(struct packer *packer, const struct part *part) {
             put_extent(&packer->unplaced, extent);
             continue;
         }
-        for (int64_t at = 0; at < extent.length; at += BATCH) {
-            int64_t length = LESSER(BATCH, extent.length - at);
-            if (copy_batch(packer, extent.offset + at, length) < 0)
+        for (int64_t at = 0; at < extent.length; at += BATCH)
+            if (copy_batch(packer, extent.offset + at, LESSER(BATCH, extent.length - at)) < 0)
                 return -1;
-            yield_to_readers(packer, extent.source, length);
-        }
     }
     return flush(packer);
 }
@@ -122,8 +107,7 @@ int copy_table(struct copy *copy, struct payload *extents) {
         if ((table->extents[i].offset | table->extents[i].length) % SECTOR)
             return -1;
     struct shared shared = {.copy = copy};
-    size_t threads = copy->in_background ? 1 : MOST_PARTS;
-    int result = work_in_parts(table->extents, table->extent_count, threads, copy_part, &shared);
+    int result = work_in_parts(table->extents, table->extent_count, MOST_PARTS, copy_part, &shared);
     int cause = errno;
     for (size_t i = 0; i < MOST_PARTS; i++) {
         move_extents(extents, &shared.extents[i], 0);

@@ -8,7 +8,8 @@
 
 enum { RETRY_US = 200 * 1000, UNIT = 64 * 1024, BUCKETS = 4096, SERIAL_BITS = 40 };
 
-static struct device *devices, *buckets[BUCKETS];
+/* Those that are published, by their names, and all by their serials. */
+static struct device *devices[BUCKETS], *buckets[BUCKETS];
 static atomic_uint_fast64_t serials;
 static pthread_mutex_t devices_lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_rwlock_t buckets_lock = PTHREAD_RWLOCK_INITIALIZER;
@@ -63,7 +64,10 @@ struct device *find_serial(uint64_t serial) {
 }
 
 static struct device **link_to(const char *name) {
-    struct device **link = &devices;
+    uint32_t hash = 0;
+    for (const char *at = name; *at; at++)
+        hash = hash * 31 + (unsigned char)*at;
+    struct device **link = &devices[hash % BUCKETS];
     while (*link && strcmp((*link)->name, name) != 0)
         link = &(*link)->next;
     return link;
@@ -81,11 +85,11 @@ struct device *find_device(const char *name) {
 
 int publish_device(struct device *device) {
     pthread_mutex_lock(&devices_lock);
-    bool taken = *link_to(device->name) != NULL;
+    struct device **link = link_to(device->name);
+    bool taken = *link != NULL;
     if (!taken) {
         hold_device(device);
-        device->next = devices;
-        devices = device;
+        *link = device;
     }
     pthread_mutex_unlock(&devices_lock);
     errno = EEXIST;
@@ -107,17 +111,20 @@ void withdraw_device(struct device *device) {
 
 void put_device_names(struct payload *payload) {
     pthread_mutex_lock(&devices_lock);
-    for (struct device *device = devices; device; device = device->next)
-        put_text(payload, device->name);
+    for (size_t i = 0; i < BUCKETS; i++)
+        for (struct device *device = devices[i]; device; device = device->next)
+            put_text(payload, device->name);
     pthread_mutex_unlock(&devices_lock);
 }
 
 void put_stalled_devices(struct payload *payload) {
     pthread_mutex_lock(&devices_lock);
-    for (struct device *device = devices; device; device = device->next) {
-        if (device->is_patient && (device->failure || device->lacks_room)) {
-            put_text(payload, device->name);
-            put_number(payload, device->failure ? device->failure : ENOSPC);
+    for (size_t i = 0; i < BUCKETS; i++) {
+        for (struct device *device = devices[i]; device; device = device->next) {
+            if (device->is_patient && (device->failure || device->lacks_room)) {
+                put_text(payload, device->name);
+                put_number(payload, device->failure ? device->failure : ENOSPC);
+            }
         }
     }
     pthread_mutex_unlock(&devices_lock);

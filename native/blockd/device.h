@@ -9,7 +9,7 @@
 enum device_kind { DEVICE_VIEW, DEVICE_MEMORY, DEVICE_DISK };
 
 struct device {
-    /* Among those that are published, and those whose serials share a bucket. */
+    /* Among those whose names share a bucket, and those whose serials do. */
     struct device *next, *next_in_bucket;
     char *name;
     enum device_kind kind;

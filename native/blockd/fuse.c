@@ -6,6 +6,7 @@
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/mount.h>
 #include <sys/stat.h>
@@ -22,25 +23,40 @@ enum {
     /* The default, 12, lets a few sandboxes' read-ahead throttle all the others'. */
     BACKGROUND_REQUESTS = 1024,
     NOTIFY_RESEND = 7,
+    CPUS_PER_CHANNEL = 2,
 };
 
-static int channel = -1;
+/* Each has a lock of its own for the requests under way. The keeper holds all of them open. */
+static int *channels;
+static size_t channel_count;
+static atomic_size_t workers;
+/* A reply goes where its request came from. */
+static _Thread_local int channel;
 static _Thread_local bool is_replaced;
 /* NULL once it has been passed on. */
 static _Thread_local void *request_buffer;
 
 int mount_fuse(const char *mountpoint) {
     char options[128];
-    if ((channel = open("/dev/fuse", O_RDWR | O_CLOEXEC)) < 0)
+    channel_count = 1 + sysconf(_SC_NPROCESSORS_ONLN) / CPUS_PER_CHANNEL;
+    if (!(channels = calloc(channel_count, sizeof *channels)))
         return -1;
+    for (size_t i = 0; i < channel_count; i++)
+        if ((channels[i] = open("/dev/fuse", O_RDWR | O_CLOEXEC)) < 0)
+            return -1;
     snprintf(options, sizeof options, "fd=%d,rootmode=40000,user_id=%d,group_id=%d,allow_other",
-             channel, getuid(), getgid());
-    return mount("blockd", mountpoint, "fuse.blockd", MS_NOSUID | MS_NODEV | MS_NOATIME, options);
+             channels[0], getuid(), getgid());
+    if (mount("blockd", mountpoint, "fuse.blockd", MS_NOSUID | MS_NODEV | MS_NOATIME, options) < 0)
+        return -1;
+    for (size_t i = 1; i < channel_count; i++)
+        if (ioctl(channels[i], (int)FUSE_DEV_IOC_CLONE, &channels[0]) < 0)
+            return -1;
+    return 0;
 }
 
 int resend_fuse_requests(void) {
     struct fuse_out_header notice = {sizeof notice, NOTIFY_RESEND, 0};
-    return write(channel, &notice, sizeof notice) < 0 ? -1 : 0;
+    return write(channels[0], &notice, sizeof notice) < 0 ? -1 : 0;
 }
 
 static int reply(const struct fuse_in_header *request, int error, const void *body, size_t size) {
@@ -211,6 +227,7 @@ static void dispatch(const struct fuse_in_header *received, void *scratch) {
 }
 
 void *serve_fuse(void *spare) {
+    channel = channels[workers++ % channel_count];
     /* Populated: a page fault in a process that is being killed fails the request for good. */
     int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE;
     request_buffer = spare ? spare : mmap(NULL, BUFFER_SIZE, PROT_READ | PROT_WRITE, flags, -1, 0);
@@ -237,5 +254,5 @@ void evict_from_fuse(const struct device *device) {
                                      FUSE_NOTIFY_DELETE, 0};
     struct iovec parts[] = {
         {&header, sizeof header}, {&notice, sizeof notice}, {device->name, length + 1}};
-    writev(channel, parts, COUNT(parts)); /* ENOENT: the kernel never looked it up. */
+    writev(channels[0], parts, COUNT(parts)); /* ENOENT: the kernel never looked it up. */
 }

@@ -14,7 +14,7 @@
 #include "threads.h"
 #include "ublk.h"
 
-enum { FEWEST_WORKERS = 4, MOST_WORKERS = 64 };
+enum { FEWEST_WORKERS = 4 };
 
 /* Every VM depends on this process. Lowering the score needs a privilege that may be absent. */
 static void shield_from_oom_killer(void) {
@@ -45,7 +45,7 @@ int main(int argc, char **argv) {
     if (generation > 0 && (restore_devices() < 0 || resend_fuse_requests() < 0))
         return fail("blockd: cannot recover");
     prepare_ublk(argv[1]);
-    long workers = LESSER(FEWEST_WORKERS + 2 * sysconf(_SC_NPROCESSORS_ONLN), MOST_WORKERS);
+    long workers = FEWEST_WORKERS + 2 * sysconf(_SC_NPROCESSORS_ONLN);
     while (workers-- > 0)
         if (start_thread(serve_fuse, NULL) < 0)
             return fail("blockd: cannot start a worker");

@@ -18,14 +18,16 @@ struct source {
     int fd;
     pid_t process;
     size_t users;
-    atomic_uint reads;
     /* NULL if all of it is here. */
     struct presence *_Atomic presence;
     atomic_uint drops;
     char path[];
 };
 
-static struct source *sources;
+enum { BUCKETS = 4096 };
+
+/* By their inodes. */
+static struct source *sources[BUCKETS];
 static pthread_mutex_t sources_lock = PTHREAD_MUTEX_INITIALIZER;
 
 /* 0 unless the path is a process's memory. */
@@ -40,7 +42,7 @@ static struct source *open_source(const char *path) {
     if (fd < 0 || fstat(fd, &status) < 0)
         return NULL;
     pthread_mutex_lock(&sources_lock);
-    struct source *source = sources;
+    struct source **bucket = &sources[status.st_ino % BUCKETS], *source = *bucket;
     while (source && (source->inode != status.st_ino || source->device != status.st_dev))
         source = source->next;
     if (!source && (source = calloc(1, sizeof *source + strlen(path) + 1))) {
@@ -48,10 +50,10 @@ static struct source *open_source(const char *path) {
         if (open_presence(path, &presence) < 0) {
             release_memory(&source);
         } else {
-            *source = (struct source){sources, status.st_dev, status.st_ino, steal_fd(&fd),
+            *source = (struct source){*bucket, status.st_dev, status.st_ino, steal_fd(&fd),
                                       process_of(path), .presence = presence};
             strcpy(source->path, path);
-            sources = source;
+            *bucket = source;
         }
     }
     if (source)
@@ -64,7 +66,7 @@ static void close_source(struct source *source) {
     pthread_mutex_lock(&sources_lock);
     bool last = --source->users == 0;
     if (last) {
-        struct source **link = &sources;
+        struct source **link = &sources[source->inode % BUCKETS];
         while (*link != source)
             link = &(*link)->next;
         *link = source->next;
@@ -177,7 +179,6 @@ int write_at(int fd, const void *buffer, size_t length, uint64_t position) {
    file is read afterwards: if the process is still there, the pid was not someone else's. */
 static int read_source(struct source *source, char *buffer, size_t length, uint64_t position) {
     struct iovec here = {buffer, length}, there = {(void *)(uintptr_t)position, length};
-    source->reads++;
     if (source->process && process_vm_readv(source->process, &here, 1, &there, 1, 0) == (long)length)
         length = 1;
     /* A chunk that was in the map may have become a hole before it was read. */
@@ -255,10 +256,6 @@ void put_differences(const struct table *left, const struct table *right, int64_
         if (one.source != other.source || one.position != other.position)
             put_extent(extents, (struct extent){at, stop - at, 0, at});
     }
-}
-
-unsigned count_reads(const struct table *table, int64_t source) {
-    return table->sources[source]->reads;
 }
 
 void put_extent(struct payload *extents, struct extent extent) {

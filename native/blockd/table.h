@@ -23,8 +23,6 @@ int take_table(struct message *message, struct table *table);
 void put_table(struct payload *record, const struct table *table);
 int retake_table(struct message *record, struct table *table);
 void release_table(struct table *table);
-/* How often anyone has read from one of its sources. It wraps around. */
-unsigned count_reads(const struct table *table, int64_t source);
 /* For a file whose map has just lost chunks. Afterwards those can be emptied. */
 int announce_drop(const char *path);
 int read_table(const struct table *table, void *buffer, uint64_t offset, size_t length);

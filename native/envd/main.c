@@ -15,6 +15,7 @@
 #include "modules.h"
 #include "network.h"
 #include "ports.h"
+#include "preload.h"
 #include "supervisor.h"
 #include "unpack.h"
 #include "usage.h"
@@ -85,6 +86,10 @@ static int dispatch(struct connection *connection, struct message *request) {
         return on_bind(fd, request);
     case UNBIND:
         return on_unbind(fd, request);
+    case RECORD_OPENS:
+        return on_record_opens(fd);
+    case PRELOAD:
+        return on_preload(fd, request);
     default:
         return send_error(fd, ENOSYS, "this sandbox's envd is too old for request %d",
                           request->kind);

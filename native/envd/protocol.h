@@ -36,6 +36,8 @@ enum {
     LIMIT_DISK,
     BIND,
     UNBIND,
+    RECORD_OPENS,
+    PRELOAD,
 
     /* What follows it. */
     FRAME_DATA = 64,

@@ -133,6 +133,11 @@ class Disk:
         self.upper.write(offset, data)
 
 
+def _unequal(one, other, rows):
+    pages = sorted({page for row in rows for page in pages_of(*row[:2])})
+    return [page for page in pages if one.read(page, PAGE) != other.read(page, PAGE)]
+
+
 class FakeBlockd(FakeProcess):
     """The daemon. `crash` ends it, and all its devices with it."""
 
@@ -273,14 +278,30 @@ class FakeBlockd(FakeProcess):
 
     def _overlay(self, fields):
         wanted, mapped = self.device(fields.text()), self.device(fields.text())
+        vm = self._take_vm(fields)
+        for offset in _unequal(wanted, mapped, wanted.table.rows + mapped.table.rows):
+            vm.memory.write(offset, wanted.read(offset, PAGE))
+
+    def _take_vm(self, fields):
         vm = self._host.vms.get(Path(fields.text()).parent.name)
         if not vm:
             raise OSError(errno.ESRCH, "cannot write a guest's memory: its VMM has ended")
-        rows = wanted.table.rows + mapped.table.rows
-        for offset in {page for row in rows for page in pages_of(*row[:2])}:
-            page = wanted.read(offset, PAGE)
-            if page != mapped.read(offset, PAGE):
-                vm.memory.write(offset, page)
+        return vm
+
+    def _compare(self, fields):
+        wanted, mapped = self.device(fields.text()), self.device(fields.text())
+        private = _Table(fields)
+        differences = _unequal(wanted, mapped, wanted.table.rows + mapped.table.rows)
+        lists = differences, _unequal(wanted, private, private.rows)
+        return wire.pack(
+            *(as_extents([(at, PAGE, 0, at) for at in each]).tobytes() for each in lists)
+        )
+
+    def _fill(self, fields):
+        wanted, vm = self.device(fields.text()), self._take_vm(fields)
+        fields.number(), fields.text()
+        for offset, length, _, _ in extents_from_bytes(fields.data()).tolist():
+            vm.memory.write(offset, wanted.read(offset, length))
 
     def _do_nothing(self, _):
         pass
@@ -290,7 +311,7 @@ class FakeBlockd(FakeProcess):
         enumerate(
             [
                 *(_list, _put_view, _put_disk, _changes, _remove, _copy, _expose, _stalled),
-                *(_do_nothing, _reads, _do_nothing, _overlay, _do_nothing),
+                *(_do_nothing, _reads, _do_nothing, _overlay, _do_nothing, _compare, _fill),
             ],
             16,
         )

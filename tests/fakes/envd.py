@@ -19,6 +19,8 @@ _MAX_FRAME = 4 << 20
 _PIECE = 256 * 1024
 _FIRST_PID = 100
 _DISK_BYTES = 1 << 30
+# A guest that has been preloaded has the paths in this file.
+PRELOADED = "/dev/preloaded"
 
 
 def _take_user(fields):
@@ -220,6 +222,12 @@ def _limit_disk(guest, fields):
     guest.disk_room = None if room < 0 else room
 
 
+def _preload(guest, fields):
+    fields.number()
+    guest.write(PRELOADED, " ".join(_take_texts(fields)).encode())
+    return wire.pack(0)
+
+
 def _dial(_guest, _fields):
     raise OSError(errno.ECONNREFUSED, "the fake guest has no ports")
 
@@ -251,6 +259,7 @@ _CALLS = {
     Request.MEASURE: _measure,
     Request.RECLAIM: _do_nothing,
     Request.LIMIT_DISK: _limit_disk,
+    Request.PRELOAD: _preload,
 }
 
 
@@ -288,6 +297,8 @@ class Connection:
             await self._follow(*await call(_start if kind == Request.START else _attach))
         elif kind == Request.WRITE_FILE:
             await self._write_file(wire.Fields(payload))
+        elif kind == Request.RECORD_OPENS:
+            await self._record_opens()
         elif kind == Request.UNPACK:
             await self._unpack(_take_user(wire.Fields(payload)))
         elif kind in _CALLS:
@@ -299,6 +310,19 @@ class Connection:
             await self._send(wire.OK, answer)
         else:
             raise OSError(errno.ENOSYS, f"the fake envd does not know request {kind}")
+
+    async def _record_opens(self):
+        """Report each absolute path that a command has printed."""
+
+        def printed(guest):
+            frames = [frame for command in guest.commands.values() for frame in command.frames]
+            words = b" ".join(data for kind, data in frames if kind == Frame.STDOUT).split()
+            return [word for word in words if word.startswith(b"/")]
+
+        await self._send(wire.OK)
+        await self._receive()
+        await self._send(Frame.DATA, wire.pack(*await self._slot.in_guest(printed)))
+        await self._send(wire.OK)
 
     async def _receive_content(self):
         """Return the data frames' content, and the frame that follows them."""

@@ -105,6 +105,12 @@ class FakeNetwork(SandboxNetwork):
             self.slot.volumes |= {mount.volume_id for mount in options.mounts}
             self._has_applied = True
 
+    async def reset(self):
+        with failpoints.step("network.reset"):
+            await asyncio.sleep(0)
+            self.slot.policy, self.slot.volumes, self._has_applied = None, set(), False
+            self.slot.refusals, self.slot.epoch = Counter(), os.urandom(8).hex()
+
     async def refusals(self):
         return {self.slot.epoch: self.slot.refusals.copy()} if self._has_applied else {}
 

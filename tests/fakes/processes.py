@@ -75,6 +75,9 @@ class FakeProcess:
             raise VmmError(f"the VMM has ended: {self.exit_summary()}")
         yield str(self.directory)
 
+    def generated_code_bytes(self):
+        return 0
+
     def private_bytes(self):
         return 0
 

@@ -12,7 +12,7 @@ from agentenv import failpoints
 from agentenv.errors import VmmError
 from agentenv.runtime.vmm.interface import StopReason
 from agentenv.runtime.vmm.pagemap import Region
-from agentenv.storage.layers.extents import ExtentTable
+from agentenv.storage.layers.extents import ExtentTable, no_extents
 from agentenv.storage.snapshots.manifest import Platform
 from fakes.blockd import PAGE, Absent, PrivatePages
 from fakes.guest import Guest, Halt, retrieve
@@ -260,6 +260,43 @@ class FakeVm:
             await self.jail.destroy()
 
 
+class ReloadableFakeVm(FakeVm):
+    """A VMM that takes one guest after another."""
+
+    guests = 1
+    _has_ended = False
+
+    async def end_guest(self):
+        async with self._order("end_guest"):
+            if self._stop_reason:
+                raise VmmError("its guest has ended by itself")
+            self.is_running, self._has_ended = False, True
+            self.slot.close()
+
+    async def reset(self):
+        async with self._order("reset"):
+            assert self._has_ended, "its guest has not ended"
+            self.guest = self._state = None
+            self.printed, self._console_position = "", 0
+            return no_extents()
+
+    async def erase(self, ranges):
+        async with self._order("erase"):
+            for offset, length, _, _ in ranges.tolist():
+                self.pages.write(offset, bytes(length))
+            return ranges
+
+    async def reload(self, state):
+        async with self._order("reload"):
+            assert self._state is None, "it was not reset"
+            self._state = state
+
+    async def resume(self):
+        await super().resume()
+        self.guests += self._has_ended
+        self._has_ended = False
+
+
 class FakeDriver:
     """The driver. A test may change its attributes before it opens a node."""
 
@@ -267,6 +304,7 @@ class FakeDriver:
     passes_on_io_errors = False
     supports_overlays = True
     receives_before_overlay = False
+    reloads = True
     # Whether it starts VMMs before it knows their guests, as Firecracker's does.
     starts_empty = False
     platform = Platform(
@@ -290,7 +328,8 @@ class FakeDriver:
         try:
             with failpoints.step("vmm.stage"):
                 await asyncio.sleep(0)
-                vm = vm or FakeVm(self._host, hardware.slot)
+                kind = ReloadableFakeVm if self.reloads and not boots else FakeVm
+                vm = vm or kind(self._host, hardware.slot)
                 vm.attach(hardware, boots=boots)
                 return vm
         except BaseException:

@@ -260,7 +260,7 @@ class BaseServer:
             *self.home.glob("volumes/*"),
         ]
         pools = self.node()["pools"]
-        assert (pools["staged"], pools["warm"]) == (0, 0)
+        assert not any(pools[kind] for kind in ("staged", "warm", "paused", "used"))
         assert pools["berths"] <= 2
         self._check_host_is_bare(pools["berths"])
         templates = "select snapshot_id from tags union select snapshot_id from variants"

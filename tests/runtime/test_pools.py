@@ -6,11 +6,12 @@ from pathlib import Path
 from harness.guest import output
 from harness.waiting import eventually
 
-from agentenv.runtime.capacity.pools import WARM_AFTER_CREATES, Demand
+from agentenv.runtime.capacity.pools import Demand
+from agentenv.runtime.capacity.rehearsal import IN_DEMAND_AFTER_CREATES
 
 
 def make_busy(server, template=None, **arguments):
-    for _ in range(WARM_AFTER_CREATES):
+    for _ in range(IN_DEMAND_AFTER_CREATES):
         server.create(template, **arguments).kill()
     return eventually(server.full_pools, 120)
 

@@ -21,8 +21,9 @@ from pathlib import Path
 from agentenv.host import linux, probes, seccomp
 from agentenv.host.linux import call
 
-# The one directory in which the program can make things.
+# The one directory in which the program can make things, and how much it holds.
 SCRATCH = "run"
+SCRATCH_BYTES = 1 << 20
 
 _MS_NOSUID, _MS_NOEXEC, _MS_NOSYMFOLLOW, _MS_REC, _MS_PRIVATE = 2, 8, 256, 1 << 14, 1 << 18
 _MNT_DETACH = 2
@@ -152,6 +153,8 @@ def enter_new_root(
     os.mkdir(SCRATCH)
     for name in outputs:
         Path(name).touch(0o600)
+    options = f"mode=755,nr_inodes=200,size={SCRATCH_BYTES}".encode()
+    call("mount", b"scratch", SCRATCH.encode(), b"tmpfs", flags, options)
     for name in (SCRATCH, *outputs):
         if probes.is_rootless():
             call("mount", name.encode(), name.encode(), None, linux.MS_BIND, None)

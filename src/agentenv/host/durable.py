@@ -14,7 +14,7 @@ from agentenv.host.linux import call
 _SYNC_STEP_BYTES = 4 << 20
 _BALLAST_BYTES, _BALLAST_STEP_BYTES = 16 << 20, 512 << 10
 _PUNCH_HOLE = 3
-_WRITE_AND_WAIT = 7
+_WAIT, _WRITE = 1, 2
 
 
 def sync(path: Path) -> None:
@@ -35,7 +35,10 @@ def sync_gently(path: Path) -> None:
                 stop = min(offset + _SYNC_STEP_BYTES, end)
                 gathered += stop - offset
                 if gathered >= _SYNC_STEP_BYTES:
-                    call("sync_file_range", file.fileno(), done, stop - done, _WRITE_AND_WAIT)
+                    # The disk has the next step to work on while the previous one is waited for.
+                    call("sync_file_range", file.fileno(), done, stop - done, _WRITE)
+                    if done:
+                        call("sync_file_range", file.fileno(), 0, done, _WAIT)
                     done, gathered = stop, 0
         os.fsync(file.fileno())
 

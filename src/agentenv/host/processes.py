@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import mmap
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -24,6 +25,7 @@ _LOG = "log"
 _LOG_TAIL_BYTES = 2000
 _KILL_SECONDS = 30
 _EXIT_GRACE_SECONDS = 0.5
+_GENERATED_CODE = re.compile(r"^\S+ rwxp .*?^Rss: +(\d+)", re.MULTILINE | re.DOTALL)
 
 
 def marked_under(root: Path) -> Iterator[tuple[int, Path]]:
@@ -173,6 +175,13 @@ class Process:
         with contextlib.suppress(OSError), open(f"/proc/{self.pid}/statm", "rb", 0) as file:
             _, resident, shared, *_ = map(int, file.read().split())
             return 0 if self.exited.is_set() else (resident - shared) * mmap.PAGESIZE
+        return 0
+
+    def generated_code_bytes(self) -> int:
+        """Return the size of the process's memory that is both writable and executable."""
+        with contextlib.suppress(OSError):
+            text = Path(f"/proc/{self.pid}/smaps").read_text(errors="replace")
+            return sum(map(int, _GENERATED_CODE.findall(text))) << 10
         return 0
 
     async def ends_soon(self) -> bool:

@@ -78,17 +78,23 @@ async def _finish_boot(machine: MicroVm, manifest: Manifest) -> None:
 
 @contextlib.asynccontextmanager
 async def running_vm(
-    runtime: RuntimeContext, snapshot_id: str, *, online: bool = False, origin: str | None = None
+    runtime: RuntimeContext,
+    snapshot_id: str,
+    *,
+    online: bool = False,
+    is_isolated: bool = False,
+    origin: str | None = None,
 ) -> AsyncIterator[MicroVm]:
     """Yield a running guest of a snapshot: restored, or booted if it is only a disk.
 
     A snapshot that has been a sandbox is never run `online`, which would be a way around its
-    network policy.
+    network policy. One that `is_isolated` has no link at all, and no DNS.
     """
     manifest = await runtime.store.manifest(snapshot_id)
     machine = await MicroVm.start(runtime, manifest, origin)
     try:
-        await machine.network.apply(SandboxOptions(policy=Policy(internet=online)))
+        if not is_isolated:
+            await machine.network.apply(SandboxOptions(policy=Policy(internet=online)))
         await machine.resume()
         if manifest.platform is None:
             await while_vm_runs(machine, _finish_boot(machine, manifest), BOOT_SECONDS)

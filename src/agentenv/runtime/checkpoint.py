@@ -7,10 +7,12 @@ import time
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
-from agentenv.errors import AenvError
+from agentenv.errors import AenvError, NotRunning
+from agentenv.runtime.capacity.kept import KeptVms
 from agentenv.runtime.context import RuntimeContext
 from agentenv.runtime.instance import (
     HIBERNATED,
+    IS_PAUSED,
     PAUSED,
     RESTORING,
     RUNNING,
@@ -19,7 +21,6 @@ from agentenv.runtime.instance import (
 )
 from agentenv.runtime.microvm import MicroVm
 from agentenv.runtime.records import Sandbox, VmBinding
-from agentenv.runtime.restore import fall_back
 from agentenv.storage.layers.extents import ExtentTable, data_size
 from agentenv.storage.layers.store import Layer, new_layer_id
 from agentenv.storage.snapshots.manifest import Inheritance, Role
@@ -34,8 +35,12 @@ class Then(Enum):
     """What becomes of a sandbox after its checkpoint."""
 
     CONTINUE = auto()
+    # It goes on in a fresh VMM, which has none of the old one's translated code.
+    RENEW = auto()
     HIBERNATE = auto()
     PAUSE = auto()
+    # Its stopped guest is kept too, for a resume to continue.
+    PAUSE_IN_PLACE = auto()
     PAUSE_WITHOUT_MEMORY = auto()
     # It is paused only so that another node can resume it.
     PAUSE_FOR_TRANSIT = auto()
@@ -66,13 +71,15 @@ class _Capture:
 
 async def checkpoint(
     runtime: RuntimeContext, instance: Instance, then: Then, event: str | None = None
-) -> None:
+) -> MicroVm | None:
     """Make a new snapshot the head of a RUNNING sandbox, and move the sandbox on as `then` says.
 
     One transaction adds the snapshot and saves the sandbox's new state. If anything fails before
     it, this raises and the guest runs on. After it, nothing raises. The caller holds the lock.
+    After a pause in place it returns the stopped guest, which is then the caller's to close.
     """
-    machine, vm = instance.machine, instance.machine.vm
+    kept = None
+    machine, vm, origin = instance.machine, instance.machine.vm, instance.sandbox.binding.origin
     with machine.envd.held():
         async with contextlib.AsyncExitStack() as undo:
             inheritance = instance.sandbox.spec.inheritance
@@ -86,20 +93,33 @@ async def checkpoint(
 
         with capture.snapshot.committed():
             await telemetry
-            unused_upper = _give_to_snapshot(machine, capture)
+            unused_upper = _give_to_snapshot(machine, capture, lends=then is Then.PAUSE_IN_PLACE)
+            if then is Then.PAUSE_IN_PLACE:
+                kept = await _set_aside(instance, capture)
             if state is PAUSED:
                 await instance.close_paused()
             elif state is RUNNING:
                 await _continue_in_same_vm(instance, capture)
             else:
+                machine.origin_to_keep = origin if then is Then.RENEW else None
                 await machine.hibernate(vm)
             await _delete_layer(runtime, unused_upper)
+    return kept
 
 
-async def pause(runtime: RuntimeContext, instance: Instance, then: Then = Then.PAUSE) -> None:
-    """Move a live sandbox to PAUSED. Only a RUNNING one can leave its memory behind."""
+async def pause(
+    runtime: RuntimeContext,
+    instance: Instance,
+    then: Then = Then.PAUSE,
+    kept: KeptVms | None = None,
+) -> None:
+    """Move a live sandbox to PAUSED, and leave its stopped guest with `kept` if that has room."""
     if instance.state is RUNNING:
-        await checkpoint(runtime, instance, then, "paused")
+        if then is Then.PAUSE and kept and kept.has_room and instance.machine.can_change_vmm:
+            then = Then.PAUSE_IN_PLACE
+        machine = await checkpoint(runtime, instance, then, "paused")
+        if machine and kept:
+            kept.keep_paused(instance.sandbox, machine)
         return
     # A sandbox without a VMM is exactly its head already.
     paused = instance.sandbox.as_paused(instance.sandbox.binding, instance.sandbox.received)
@@ -169,7 +189,7 @@ async def _capture(
     if machine.files.disk_name in stalled_disks:
         raise stalled_disks[machine.files.disk_name]
     next_upper = None
-    if then is Then.CONTINUE:
+    if then in (Then.CONTINUE, Then.PAUSE_IN_PLACE):
         next_upper = new_layer_id()
         undo.push_async_callback(_delete_layer, runtime, next_upper)
         await store.layers.create(next_upper)
@@ -250,13 +270,13 @@ def _outcome(instance: Instance, then: Then, capture: _Capture) -> tuple[Instanc
     origin, received = sandbox.binding.origin, instance.machine.envd.received
     if then is Then.PAUSE_WITHOUT_MEMORY:
         return PAUSED, sandbox.as_paused(VmBinding(head), {})
-    if then is Then.PAUSE:
+    if then in (Then.PAUSE, Then.PAUSE_IN_PLACE):
         return PAUSED, sandbox.as_paused(VmBinding(head, origin), received)
     if then is Then.PAUSE_FOR_TRANSIT:
         return PAUSED, sandbox.as_paused(VmBinding(head, origin), received).in_transit()
     if then is Then.HIBERNATE:
         return HIBERNATED, sandbox.as_hibernated(VmBinding(head, origin), received)
-    if capture.mode is MemoryMode.HAND_OVER:
+    if capture.mode is MemoryMode.HAND_OVER or then is Then.RENEW:
         # The supervisor sees this state, and restores the guest in a fresh VMM straight away.
         return RESTORING, sandbox.as_restoring(head, received)
     binding = replace(sandbox.binding, head=head, upper=capture.next_upper)
@@ -268,13 +288,27 @@ async def _flush_telemetry(instance: Instance, next_state: InstanceState) -> Non
         await instance.observer.record()
 
 
-def _give_to_snapshot(machine: MicroVm, capture: _Capture) -> str | None:
+def _give_to_snapshot(machine: MicroVm, capture: _Capture, *, lends: bool = False) -> str | None:
     """Make the microVM let go of what the committed snapshot owns. Return a layer that is left."""
     old_upper = machine.files.upper
     machine.head, machine.files.upper = capture.snapshot.id, capture.next_upper
-    if capture.mode is MemoryMode.HAND_OVER:
+    frozen = capture.snapshot.state.frozen
+    if frozen and lends:
+        machine.lend_vm(frozen[0])
+    elif frozen:
         machine.hand_over_vm()
     return None if capture.snapshot.state.disk else old_upper
+
+
+async def _set_aside(instance: Instance, capture: _Capture) -> MicroVm | None:
+    """Take a paused sandbox's stopped guest from it, with its disk ready to go on."""
+    machine = instance.machine
+    try:
+        await machine.files.attach_disk(machine.head, capture.disk_revision)
+    except AenvError as error:
+        log_failure("keeping a paused sandbox's VMM", error)
+        return None
+    return await machine.pass_on(NotRunning(instance.id, IS_PAUSED))
 
 
 async def _continue_in_same_vm(instance: Instance, capture: _Capture) -> None:
@@ -286,7 +320,7 @@ async def _continue_in_same_vm(instance: Instance, capture: _Capture) -> None:
         # All of the guest is in the snapshot, so a fresh VMM can carry on from there.
         log_failure("continuing in the same VMM after a snapshot", error)
         restoring = instance.sandbox.as_restoring(machine.head, machine.envd.received)
-        await fall_back(instance, restoring, error)
+        await instance.fall_back(restoring, error)
     else:
         machine.envd.catch_up_clock()
 

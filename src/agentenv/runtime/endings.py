@@ -67,6 +67,9 @@ TIMED_OUT_FROZEN = Ending(
 NOT_RETAINED = Ending(Reason.EXPIRED, Fault.WORKLOAD, "it was paused for longer than its retention")
 SHUT_DOWN = Ending(Reason.GUEST_SHUTDOWN, Fault.WORKLOAD, "its guest shut down or rebooted")
 PANICKED = Ending(Reason.GUEST_PANIC, Fault.WORKLOAD, "its guest's kernel panicked")
+MISUSED_DEVICE = Ending(
+    Reason.VMM_CRASH, Fault.WORKLOAD, "its guest misused a virtual device, which ended its VMM"
+)
 GUEST_OUT_OF_MEMORY = Ending(
     Reason.OUT_OF_MEMORY, Fault.WORKLOAD, "its guest's kernel panicked for lack of memory"
 )

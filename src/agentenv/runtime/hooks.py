@@ -37,6 +37,11 @@ class Hooks:
             cause = str(error) or "it did not answer in time"
             raise HookFailed(f"the extension's {name} hook failed: {cause}") from None
 
+    @property
+    def is_enabled(self) -> bool:
+        """Whether the operator has an extension."""
+        return bool(self._settings.url)
+
     async def start(self, sandbox: Sandbox, vmm_pid: int, *, is_fresh: bool) -> None:
         """Tell the extension that a guest is about to run. It can refuse."""
         answer = await self._call(

@@ -6,14 +6,16 @@ import functools
 import logging
 import time
 from collections.abc import AsyncIterator, Iterator
+from dataclasses import replace
 from enum import Enum, auto
 
 from sqlalchemy import Connection
 
 from agentenv import metrics
 from agentenv.background import Tasks
-from agentenv.errors import NotRunning, SnapshotLost
+from agentenv.errors import AenvError, NotRunning, SnapshotLost
 from agentenv.runtime import endings, records
+from agentenv.runtime.capacity.kept import KeptVms
 from agentenv.runtime.context import RuntimeContext
 from agentenv.runtime.endings import Ending
 from agentenv.runtime.microvm import MicroVm
@@ -23,13 +25,14 @@ from agentenv.runtime.telemetry.observer import Observer
 from agentenv.runtime.vmm.interface import Vm
 from agentenv.storage.catalog import owners
 from agentenv.storage.snapshots.store import PendingSnapshot
-from agentenv.tasks import KeyedExecutor
+from agentenv.tasks import KeyedExecutor, log_failure
 
 log = logging.getLogger(__name__)
 
 IS_PAUSED = "it is paused"
 # The SDKs recognize these words, with which E2B drops a request that is under way.
 _HAS_ENDED = "the sandbox was killed or reached its end of life"
+_VISITS_PER_SECOND = 5000
 
 
 class InstanceState(Enum):
@@ -226,10 +229,28 @@ class Instance:
         await self.machine.close(NotRunning(self.id, IS_PAUSED))
         await self._runtime.hooks.stop(self._sandbox)
 
-    async def terminate(self, ending: Ending) -> None:
-        """End the sandbox for good.
+    async def fall_back(self, sandbox: Sandbox, error: AenvError) -> None:
+        """Give up a VMM that would not run, for a record that names the snapshot of all its state.
 
-        A running guest is killed first, because on a full disk that is what makes room for the
+        No client has reached the guest since that snapshot, so nothing is lost, unless the catalog
+        cannot be written: then the sandbox ends.
+        """
+        state, vm = InstanceState.of(sandbox), self.machine.vm
+        try:
+            await self.transition(state, replace(sandbox, resumed_at=self.sandbox.resumed_at))
+        except AenvError as second_error:
+            log_failure("recording that a VMM would not run", second_error)
+            await self.terminate(Ending.of_loss(error))
+            return
+        if state is PAUSED:
+            await self.close_paused()
+        else:
+            await self.machine.hibernate(vm)
+
+    async def terminate(self, ending: Ending, kept: KeptVms | None = None) -> None:
+        """End the sandbox for good. If `kept` has a use for its VMM, that is not killed.
+
+        A running guest is ended first, because on a full disk that is what makes room for the
         catalog. The sandbox is then TERMINATING until the catalog has recorded the end, which is
         tried again until it succeeds, and this method does not fail. A sandbox without a VMM is
         whole in its snapshot, so if the catalog cannot record its end, this raises and changes
@@ -238,7 +259,7 @@ class Instance:
         if self._state is RUNNING:
             self._ending = ending
             self._move(TERMINATING)
-            await self._close_ended(ending)
+            await self._close_ended(ending, kept)
             record = functools.partial(self._record_ending, ending)
             await self._runtime.cleanup.insist(record, f"recording the end of sandbox {self.id}")
             await self._runtime.hooks.stop(self._sandbox)
@@ -259,12 +280,14 @@ class Instance:
             await self.terminate(ending)
             raise NotRunning(self.id, str(ending)) from error
 
-    async def _close_ended(self, ending: Ending) -> None:
+    async def _close_ended(self, ending: Ending, kept: KeptVms | None = None) -> None:
         # A sandbox that was lost while the server was down has no microVM.
         if self._machine:
             error = NotRunning(self.id, f"{ending} ({_HAS_ENDED})")
             await self._machine.envd.abort(error)
             await self.observer.record()
+            if kept and kept.would_reuse(self._machine):
+                await kept.keep_used(await self._machine.pass_on(error), self._sandbox.spec.owner)
             await self._machine.close(error)
 
     async def _record_ending(self, ending: Ending) -> None:
@@ -311,6 +334,11 @@ class InstanceTable:
         self.by_id: dict[str, Instance] = {}
         # Its keys are sandboxes' IDs. It opens once the node has recovered.
         self.operations = KeyedExecutor(is_open=False)
+
+    @property
+    def sweep_seconds(self) -> float:
+        """The least time between two visits to every sandbox, so that they cost a fixed share."""
+        return len(self.by_id) / _VISITS_PER_SECOND
 
     def live(self) -> list[Instance]:
         """List the sandboxes that clients see as running."""

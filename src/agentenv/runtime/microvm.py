@@ -2,18 +2,18 @@
 
 import asyncio
 import contextlib
+import copy
 import signal
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Self
 
 from agentenv.errors import (
     AenvError,
     GuestUnreachable,
     IncompatibleSnapshot,
-    StorageError,
+    NotFound,
     Unhealthy,
     VmmError,
 )
@@ -24,96 +24,17 @@ from agentenv.runtime.guest.client import EnvdClient
 from agentenv.runtime.guest.protocol import Flush, Request
 from agentenv.runtime.network.sandbox_network import SandboxNetwork
 from agentenv.runtime.records import VmBinding
-from agentenv.runtime.vmm.interface import Driver, Hardware, Vm
+from agentenv.runtime.vm_files import VmFiles
+from agentenv.runtime.vmm.interface import Driver, Hardware, ReloadableVm, Vm
 from agentenv.runtime.vmm.pagemap import Region
-from agentenv.storage.layers.store import Layer, new_layer_id
+from agentenv.storage.layers.extents import data_size, union
 from agentenv.storage.snapshots.manifest import Manifest, Role
-from agentenv.storage.snapshots.store import SnapshotStore
-from agentenv.storage.snapshots.views import View
+from agentenv.storage.snapshots.writeback import FrozenVm
 from agentenv.tasks import gather_all, logging_failure, undone_on_failure
 
 _FLUSH_SECONDS = 30
-
-
-class VmFiles:
-    """The files of one VMM: read-only views of snapshots, and a writable disk over one of them."""
-
-    def __init__(self, store: SnapshotStore) -> None:
-        self.views: dict[Role, View] = {}
-        # The layer that takes the disk's writes. It is None once a snapshot has taken it over.
-        self.upper: str | None = None
-        self.disk_name = f"{new_layer_id()}.upper"
-        self.disk_path: Path
-        self._store = store
-        self._layers = store.layers
-        self._blockd = store.layers.blockd
-
-    @property
-    def layer_ids(self) -> list[str]:
-        """The layers that the views read."""
-        return [layer_id for view in self.views.values() for layer_id in view.layers]
-
-    async def create(self, snapshot_id: str, *, hold_failed_io: bool) -> None:
-        """Open a snapshot's views, and put an empty disk over them."""
-        self.upper = new_layer_id()
-        await gather_all(self._layers.create(self.upper), self._open_views(snapshot_id, *Role))
-        await self.attach_disk(snapshot_id, 0)
-        self.disk_path = await self._blockd.expose(self.disk_name, patient=hold_failed_io)
-
-    async def adopt(self, binding: VmBinding) -> None:
-        """Take over a running VMM's files, finishing a checkpoint that was already committed."""
-        self.upper, self.disk_name = binding.upper, binding.disk or ""
-        await self._open_views(binding.origin or binding.head, Role.MEMORY, Role.MODULES)
-        self.disk_path = await self._blockd.exposed_at(self.disk_name)
-        changes = await self._blockd.changes(self.disk_name, self.disk_path)
-        await self.attach_disk(binding.head, changes.revision)
-
-    async def _open_views(self, snapshot_id: str, *roles: Role) -> None:
-        async def open_view(role: Role) -> None:
-            view = await self._store.views.open(snapshot_id, role)
-            if role in self.views:
-                self.views[role].close()
-            self.views[role] = view
-
-        # All at once, since each may have to be fetched.
-        await gather_all(*map(open_view, roles))
-
-    async def attach_disk(self, snapshot_id: str, revision: int) -> None:
-        """Put the disk over a snapshot that has all of its writes up to `revision`."""
-        assert self.upper
-        await self._open_views(snapshot_id, Role.DISK)
-        view, upper = self.views[Role.DISK].name, self._layers.path(self.upper)
-        await self._blockd.put_disk(self.disk_name, view, upper, revision)
-
-    async def replace_disk(self, snapshot_id: str) -> None:
-        """Give a disk that no guest has used the content of another snapshot."""
-        await self.attach_disk(snapshot_id, 0)
-        await self._blockd.forget_cached(self.disk_name, self.disk_path)
-
-    async def seal_disk(self, disk_size: int) -> tuple[Layer | None, int]:
-        """Return the disk's writes as a layer, or None if there are none, and its revision."""
-        assert self.upper
-        changes = await self._blockd.changes(self.disk_name, self.disk_path)
-        if not len(changes.extents):
-            return None, changes.revision
-        return await self._layers.seal_upper(self.upper, disk_size, changes), changes.revision
-
-    async def detach_disk(self) -> None:
-        """Remove the disk from blockd."""
-        try:
-            await self._blockd.remove(self.disk_name)
-        except StorageError:
-            # If blockd has died, its devices have gone with it.
-            if not await self._blockd.process.ends_soon():
-                raise
-
-    async def release(self) -> None:
-        """Close the views, and delete the writes that no snapshot has."""
-        for view in self.views.values():
-            view.close()
-        if self.upper:
-            await self._layers.remove([self.upper])
-            self.upper = None
+# A VMM that takes longer to stop is waiting for its disk.
+_END_SECONDS = 2
 
 
 class MicroVm:
@@ -134,6 +55,8 @@ class MicroVm:
         self.size = manifest.size
         self.disk_size = manifest.disk_size
         self.platform = manifest.platform
+        # A VMM can be reloaded only with snapshots that have the same.
+        self.machine_key = manifest.machine
         # The snapshot that the guest last matched.
         self.head = manifest.id
         # Whether the vCPUs are stopped, and whether that is because the host's disk is full.
@@ -141,6 +64,10 @@ class MicroVm:
         self.lacks_disk_space = False
         # Why the guest's disk is smaller than it was made, if it is.
         self.disk_limit_cause: str | None = None
+        # The snapshot that the next guest in this VMM is likely to want.
+        self.likely_next: str | None = None
+        # The origin to map again after the VMM has been given up only to free its memory.
+        self.origin_to_keep: str | None = None
         # Whether the operator's extension has been told of this network.
         self.is_announced = False
         self._runtime = runtime
@@ -151,6 +78,10 @@ class MicroVm:
         self._has_certificates = False
         # The snapshot that the guest was restored from, until its first command.
         self._untraced: str | None = None
+        # The record by which storage uses the stopped VMM as a layer, if it has borrowed it.
+        self._loan: FrozenVm | None = None
+        self._has_successor = False
+        self._has_run = False
 
     @classmethod
     async def start(cls, runtime: RuntimeContext, head: Manifest, origin: str | None) -> Self:
@@ -196,6 +127,20 @@ class MicroVm:
         return self._driver is not None
 
     @property
+    def can_reload(self) -> bool:
+        """Whether the VMM can take another guest, and would gain by that."""
+        return self.is_alive and isinstance(self._vm, ReloadableVm)
+
+    @property
+    def is_lent(self) -> bool:
+        """Whether the VMM's memory is a snapshot's layer, so that its guest must not run."""
+        return bool(self._loan and self._loan.is_a_layer)
+
+    def is_exactly(self, snapshot_id: str) -> bool:
+        """Tell whether the guest has this snapshot's state, and has not run since."""
+        return self.head == snapshot_id and not self._has_run
+
+    @property
     def private_bytes(self) -> int:
         """The host's memory that only the end of the VMM would free."""
         return self._vm.jail.process.private_bytes() if self._vm else 0
@@ -237,6 +182,7 @@ class MicroVm:
         # Until the driver has taken it, the empty VMM is this object's to kill.
         self._vm, self._driver = empty_vm, driver
         self.platform, self.head, self.is_stopped = driver.platform, origin.id, True
+        self.machine_key = origin.machine
         self.files = files = VmFiles(self._store)
         await files.create(origin.id, hold_failed_io=driver.passes_on_io_errors)
         self._store.traces.prefetch(origin)
@@ -256,7 +202,7 @@ class MicroVm:
         self.head, self.defaults = head.id, head.defaults
         if not head.platform:
             return
-        self._untraced = head.id
+        self._untraced, self._has_run = head.id, False
         if is_origin:
             self._store.traces.warm(head, self.files.views[Role.MEMORY])
             await self.vm.load(await self._store.device_state(head.id))
@@ -276,6 +222,38 @@ class MicroVm:
             mapped, process = self.files.views[Role.MEMORY], self.vm.jail.process
             await self._store.layers.blockd.overlay(wanted.name, mapped.name, process, regions)
 
+    async def end_guest(self) -> None:
+        """Stop the guest for good and delete its writes, but keep the VMM for `reload`."""
+        assert isinstance(self._vm, ReloadableVm)
+        self._has_run = True
+        async with asyncio.timeout(_END_SECONDS):
+            await self._vm.end_guest()
+        self.head = self.files.views[Role.MEMORY].snapshot_id
+        await self.files.restart_disk(self.head)
+
+    async def reload(self, head: Manifest) -> int:
+        """Give a VMM whose guest has ended the state of any snapshot of the same machine.
+
+        Return how much memory its last guest had given back, which the self-test wants to know.
+        """
+        vm, views, blockd = self._vm, self.files.views, self._store.layers.blockd
+        assert isinstance(vm, ReloadableVm)
+        self._has_run = True
+        discarded = await vm.reset()
+        with contextlib.closing(await self._store.views.open(head.id, Role.MEMORY)) as wanted:
+            private = await vm.changed_memory()
+            unwanted = await blockd.unwanted_pages(wanted.name, views[Role.MEMORY].name, private)
+            # A discarded page can have the right content and yet stale code. No guest runs zeros.
+            erased = await vm.erase(union(unwanted, wanted.data_within(discarded)))
+            await blockd.fill(wanted.name, vm.jail.process, erased)
+        if head.stacks[Role.DISK].layers != views[Role.DISK].layers:
+            await self.files.replace_disk(head.id)
+        await vm.reload(await self._store.device_state(head.id))
+        self.head = self._untraced = head.id
+        self.defaults, self._has_run = head.defaults, False
+        self._store.traces.prefetch(head)
+        return data_size(discarded)
+
     async def stop(self) -> None:
         """Stop the vCPUs."""
         self.is_stopped = True
@@ -284,9 +262,15 @@ class MicroVm:
 
     async def resume(self) -> None:
         """Run the vCPUs."""
+        assert not self.is_lent
+        self._has_run = True
         await self.vm.resume()
         self.is_stopped = self.lacks_disk_space = False
         self.envd.stalls.thaw()
+
+    def suspend(self, is_suspended: bool) -> None:
+        """Stop or continue a waiting VMM's process, which could else go on waking for timers."""
+        self.vm.jail.process.set_suspended("pooled", is_suspended)
 
     async def read_console(self) -> str:
         """Return what the guest has printed on its console since the last call."""
@@ -321,6 +305,21 @@ class MicroVm:
         """Let go of the VMM, which a snapshot has taken over, without killing it."""
         self._vm = None
 
+    def lend_vm(self, loan: FrozenVm) -> None:
+        """Let a snapshot use the stopped VMM as its layer, until that has been written."""
+        self._loan = loan
+        loan.is_borrowed = True
+
+    async def pass_on(self, error: AenvError) -> "MicroVm":
+        """Close this microVM as `close` does, but give all that it holds to a new one."""
+        await self.envd.abort(error)
+        successor = copy.copy(self)
+        successor.envd = EnvdClient(self.network.slot, self.envd.seconds)
+        successor.is_stopped, successor.is_announced = True, False
+        successor._has_certificates, successor.origin_to_keep = False, None
+        self._vm, self.files, self._has_successor = None, VmFiles(self._store), True
+        return successor
+
     async def drop_vm(self) -> None:
         """Kill the VMM and free its files. Whatever no snapshot has is lost.
 
@@ -328,6 +327,8 @@ class MicroVm:
         """
         vm, files, cleanup = self._vm, self.files, self._runtime.cleanup
         self._vm = None
+        if self._loan and self.is_lent:
+            self._loan.is_borrowed, vm = False, None
         # The disk goes first, since a VMM cannot die while blockd holds its I/O back.
         await cleanup.insist(files.detach_disk, "removing a guest's disk")
         if vm:
@@ -345,6 +346,8 @@ class MicroVm:
 
     async def close(self, error: AenvError) -> None:
         """Free everything. Requests to the guest, now or later, raise `error`. It never fails."""
+        if self._has_successor:
+            return
         try:
             await self.envd.abort(error)
             await self.drop_vm()
@@ -376,7 +379,10 @@ async def choose_origin(
         return head
     if not runtime.driver_for(head.platform).supports_overlays:
         return head
-    origin = await store.manifest(earlier_origin)
+    try:
+        origin = await store.manifest(earlier_origin)
+    except NotFound:
+        return head
     # After a rewind it may be a later snapshot, or another machine's.
     if not head.extends(origin):
         return head

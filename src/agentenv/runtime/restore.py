@@ -15,11 +15,12 @@ from agentenv.runtime.capacity.admission import Admission
 from agentenv.runtime.capacity.pools import Pools
 from agentenv.runtime.context import RuntimeContext
 from agentenv.runtime.endings import Ending, Fault, Reason
-from agentenv.runtime.instance import PAUSED, RUNNING, STARTING, Instance, InstanceState
+from agentenv.runtime.instance import RUNNING, STARTING, Instance
 from agentenv.runtime.microvm import MicroVm, choose_origin
 from agentenv.runtime.ownership import Ownership
 from agentenv.runtime.records import Sandbox
 from agentenv.storage.catalog.schema import now
+from agentenv.storage.snapshots.manifest import Manifest
 from agentenv.storage.snapshots.records import is_durable
 from agentenv.tasks import gather_all, log_failure, logging_failure, undone_on_failure
 
@@ -114,6 +115,7 @@ class Restorer:
         machine.is_announced = True
         instance.idle_since = time.monotonic()
         if old_machine and old_machine is not machine:
+            old_machine.likely_next = machine.head
             self._discards.start(self._discard(old_machine, before), "discarding a rewound guest")
         elif old_machine and must_announce:
             self._discards.start(hooks.stop(before), "telling the extension of a stop")
@@ -157,6 +159,8 @@ class Restorer:
         """Return a stopped microVM that has the snapshot's state."""
         if request.purpose is not Purpose.WAKE:
             await self.require_room(request.sandbox, is_new=instance.state is STARTING)
+        if request.purpose is Purpose.REWIND:
+            await self._pools.kept.reuse_paused(instance.sandbox)
         # A dead blockd is replaced only after all that ran on it have ended, under their locks.
         if instance.state is not RUNNING:
             await self._store.layers.blockd.wait_for_restart()
@@ -173,30 +177,49 @@ class Restorer:
 
     async def _load(self, instance: Instance, request: RestoreRequest) -> MicroVm:
         """Wait for admission, and load the snapshot into the readiest VMM that will do."""
-        runtime, sandbox = self._runtime, request.sandbox
-        options, is_wake = sandbox.spec.options, request.purpose is Purpose.WAKE
+        sandbox, is_wake = request.sandbox, request.purpose is Purpose.WAKE
         async with self._admission.slot(is_waking=is_wake):
             head = await self._store.manifest(sandbox.binding.head)
-            runtime.driver_for(head.platform)  # It raises if no VMM here can restore the snapshot.
+            self._runtime.driver_for(head.platform)  # It raises if no VMM here can restore it.
             if is_wake:
                 # Pooled VMMs are in other networks, and this one has its clients' connections.
-                async with undone_on_failure(instance.machine.drop_vm):
-                    await instance.machine.restore(head, sandbox.binding.origin)
-                return instance.machine
+                machine = instance.machine
+                async with undone_on_failure(machine.drop_vm):
+                    await machine.restore(head, sandbox.binding.origin or machine.origin_to_keep)
+                return machine
 
-            # The extension must hear of a guest before it runs, so it rules out warm ones.
-            may_be_warm = request.is_template and not runtime.settings.custom_extension.url
-            machine = self._pools.take_warm(head, options.policy) if may_be_warm else None
-            if not machine:
-                guests = request.siblings.parties if request.siblings else 1
-                origin = await choose_origin(runtime, head, sandbox.binding.origin, guests)
-                machine = await self._pools.take_staged(origin, options, refill=not may_be_warm)
-                async with undone_on_failure(machine.abandon):
-                    await machine.load(head)
+            machine = await self._take_readiest(request, head)
             async with undone_on_failure(machine.abandon):
-                await machine.network.apply(options)
+                await machine.network.apply(sandbox.spec.options)
             machine.envd.resume_from(sandbox.received)
             return machine
+
+    async def _take_readiest(self, request: RestoreRequest, head: Manifest) -> MicroVm:
+        """Return a microVM with the state of `head`: a paused, used, warm, staged or new one."""
+        pools, sandbox, purpose = self._pools, request.sandbox, request.purpose
+        owner, options = sandbox.spec.owner, sandbox.spec.options
+        machine, history = None, None
+        if purpose is Purpose.RESUME:
+            machine = await pools.kept.take_paused(sandbox)
+        elif purpose is Purpose.CREATE:
+            history = pools.history(owner, head, is_template=request.is_template)
+        head = history.start if history else head
+
+        with self._store.refs.take(head.id):
+            machine = machine or await pools.kept.take_used(owner, head)
+            if not machine and history:
+                machine = pools.take_warm(owner, history, options.policy)
+            if not machine:
+                guests = request.siblings.parties if request.siblings else 1
+                origin = await choose_origin(self._runtime, head, sandbox.binding.origin, guests)
+                machine = await pools.take_staged(origin, options, refill=not history)
+                async with undone_on_failure(machine.abandon):
+                    await machine.load(head)
+        if history:
+            history.follow(machine.envd)
+        if purpose is not Purpose.RESUME:
+            machine.likely_next = None if purpose is Purpose.FORK else head.id
+        return machine
 
     async def _claim_and_commit(
         self, instance: Instance, request: RestoreRequest, sandbox: Sandbox, machine: MicroVm
@@ -240,7 +263,7 @@ class Restorer:
                 # The origin that it had before may have been deleted since the commit.
                 origin = before.binding.origin and machine.binding.origin
                 binding = replace(before.binding, origin=origin)
-                await fall_back(instance, replace(before, binding=binding), error)
+                await instance.fall_back(replace(before, binding=binding), error)
                 # Where it hibernates again, it has taken a hold of its own on requests.
                 machine.envd.release()
             raise
@@ -258,28 +281,16 @@ class Restorer:
         machine.envd.release()
 
     async def _discard(self, machine: MicroVm, sandbox: Sandbox) -> None:
-        await machine.discard(Rewound(f"sandbox {sandbox.id} was rewound while this was under way"))
+        error, kept = (
+            Rewound(f"sandbox {sandbox.id} was rewound while this was under way"),
+            self._pools.kept,
+        )
+        if kept.would_reuse(machine):
+            await kept.keep_used(await machine.pass_on(error), sandbox.spec.owner)
+        else:
+            await machine.discard(error)
         self._store.schedule_collection()
         await self._runtime.hooks.stop(sandbox)
-
-
-async def fall_back(instance: Instance, sandbox: Sandbox, error: AenvError) -> None:
-    """Give up a VMM that would not run, for a record that names the snapshot of all its state.
-
-    No client has reached the guest since that snapshot, so nothing is lost, unless the catalog
-    cannot be written: then the sandbox ends.
-    """
-    state, vm = InstanceState.of(sandbox), instance.machine.vm
-    try:
-        await instance.transition(state, replace(sandbox, resumed_at=instance.sandbox.resumed_at))
-    except AenvError as second_error:
-        log_failure("recording that a VMM would not run", second_error)
-        await instance.terminate(Ending.of_loss(error))
-        return
-    if state is PAUSED:
-        await instance.close_paused()
-    else:
-        await instance.machine.hibernate(vm)
 
 
 def _start_failure(error: AenvError) -> Ending:

@@ -71,7 +71,7 @@ class SandboxService:
         self.admission = admission
         self.ownership = ownership
         self.pools = Pools(runtime, admission)
-        self.reclaimer = MemoryReclaimer(runtime, instances, admission)
+        self.reclaimer = MemoryReclaimer(runtime, instances, admission, self.pools)
         self.stalls = StallMeter(instances, runtime.load)
         self._runtime = runtime
         self._store = runtime.store
@@ -347,7 +347,8 @@ class SandboxService:
             raise Conflict(f"sandbox {sandbox_id} is already paused")
         if checked or not memory:
             await self._flush_disk(instance)
-        await pause(self._runtime, instance, Then.PAUSE if memory else Then.PAUSE_WITHOUT_MEMORY)
+        then = Then.PAUSE if memory else Then.PAUSE_WITHOUT_MEMORY
+        await pause(self._runtime, instance, then, self.pools.kept)
         self.pools.expect_resume(instance.sandbox)
         return instance.sandbox.binding.head
 
@@ -467,7 +468,8 @@ class SandboxService:
     async def kill(self, sandbox_id: str, ending: Ending = endings.KILLED) -> None:
         """End a sandbox, whether it is live or paused."""
         instance = await self._acquire(sandbox_id)
-        await instance.terminate(ending)
+        await instance.terminate(ending, self.pools.kept)
+        await self.pools.kept.reuse_paused(instance.sandbox)
 
     # Stopping the node.
 

@@ -123,7 +123,7 @@ class Supervisor:
             except (Unhealthy, TooManyRequests) as error:
                 # The writes that the guest has not flushed are in its memory, so that is kept.
                 log_failure("flushing a guest's disk at its timeout", error)
-        await pause(self._runtime, instance, then)
+        await pause(self._runtime, instance, then, self._pools.kept)
         self._pools.expect_resume(instance.sandbox)
 
     async def _watch_vmm(self, instance: Instance) -> None:
@@ -253,6 +253,8 @@ async def _ending_for(reason: StopReason, machine: MicroVm) -> Ending:
     vm = machine.vm
     if reason is StopReason.GUEST_SHUT_DOWN:
         return endings.SHUT_DOWN
+    if reason is StopReason.GUEST_MISUSED_DEVICE:
+        return endings.MISUSED_DEVICE
     if reason is StopReason.GUEST_PANICKED:
         console = (await vm.console())[-_PANIC_CHARACTERS:]
         log.warning("a guest that panicked last printed %r", console)

@@ -13,6 +13,7 @@ from sqlalchemy import Connection
 
 from agentenv.config import MachineSettings, Settings
 from agentenv.errors import (
+    AenvError,
     GuestError,
     GuestUnreachable,
     HostError,
@@ -24,6 +25,7 @@ from agentenv.host import durable
 from agentenv.runtime.booting import boot_and_snapshot, check_size, running_vm
 from agentenv.runtime.checkpoint import checkpoint_and_close
 from agentenv.runtime.context import RuntimeContext
+from agentenv.runtime.microvm import MicroVm
 from agentenv.runtime.scripts import run_script
 from agentenv.runtime.vmm.drivers import Drivers, Machine
 from agentenv.storage.snapshots import names
@@ -38,6 +40,13 @@ log = logging.getLogger(__name__)
 
 _MAX_ATTEMPTS = 3
 _PASSED = "passed"
+_COPY_TRUE = "cp /bin/true /dev/shm/program"
+# It puts other code in the program's own pages, and waits until freed memory has been given back.
+_CHANGE_EVERYTHING = """
+dd if=/bin/false of=/dev/shm/program conv=notrunc status=none; /dev/shm/program; echo $?
+echo changed >word; sync
+head -c 32M /dev/zero >/dev/shm/zeros; rm /dev/shm/zeros; sleep 5
+"""
 
 
 def _size_of(machine: MachineSettings) -> MachineSize:
@@ -142,14 +151,44 @@ async def _round_trip(runtime: RuntimeContext, dependencies: Dependencies) -> No
         await boot_and_snapshot(runtime, disk.id, is_template=True) as booted,
     ):
         async with running_vm(runtime, booted.id) as machine:
-            await run_script(machine, f"echo {word} | tee /dev/shm/word >word; sync")
+            await run_script(machine, f"echo {word} | tee /dev/shm/word >word; {_COPY_TRUE}; sync")
             snapshot = await checkpoint_and_close(runtime, machine)
         with snapshot:
             # It is restored over the first snapshot's memory, where the VMM allows that.
             async with running_vm(runtime, snapshot.id, origin=booted.id) as machine:
                 found = await run_script(machine, "cat /dev/shm/word; dd if=word iflag=direct")
+            if runtime.drivers.default.reloads:
+                await _check_reload(runtime, snapshot.id)
     if found.count(word.encode()) != 2:
         raise VmmError(f"the guest's memory or disk changed across a checkpoint: {found[:200]!r}")
+
+
+async def _check_reload(runtime: RuntimeContext, snapshot_id: str) -> None:
+    """Raise unless a reloaded VMM equals a fresh restore, and runs none of its last guest's code.
+
+    The snapshot's /dev/shm/program is `true`.
+    """
+    store, head = runtime.store, await runtime.store.manifest(snapshot_id)
+    async with contextlib.AsyncExitStack() as stack:
+        used = await stack.enter_async_context(running_vm(runtime, snapshot_id))
+        before = await run_script(used, _CHANGE_EVERYTHING)
+        machine = await used.pass_on(AenvError("its test is over"))
+        stack.push_async_callback(machine.abandon)
+        await machine.end_guest()
+        if not await machine.reload(head):
+            raise VmmError("the VMM does not report the memory that its guest gives back")
+
+        fresh = await MicroVm.start(runtime, head, None)
+        stack.push_async_callback(fresh.abandon)
+        if await machine.vm.save_state() != await fresh.vm.save_state():
+            raise VmmError("a reloaded VMM's devices differ from a fresh one's")
+        memory, private = machine.files.views[Role.MEMORY].name, await machine.vm.changed_memory()
+        if len(await store.layers.blockd.unwanted_pages(memory, memory, private)):
+            raise VmmError("a reloaded VMM's memory differs from its snapshot's")
+        await machine.resume()
+        after = await run_script(machine, "/dev/shm/program; echo $?; dd if=word iflag=direct")
+    if not before.startswith(b"1\n") or not after.startswith(b"0\n") or b"changed" in after:
+        raise VmmError(f"a reloaded VMM kept its last guest's code or disk: {after[:200]!r}")
 
 
 async def choose_driver(

@@ -154,7 +154,7 @@ def bootstrap(
         # It mounts /proc, /sys and /dev in the tree, and runs packages' scripts there.
         linux.call("unshare", linux.CLONE_NEWUTS)
         confinement.keep_mounts_private()
-        arguments = [*general, *options, source.suite, root, *source.mirrors]
+        arguments: list[str | Path] = [*general, *options, source.suite, root, *source.mirrors]
         run("mmdebstrap", arguments, on_line, variables)
 
     try:

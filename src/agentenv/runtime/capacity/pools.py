@@ -4,7 +4,9 @@ There are three kinds, from the least prepared to the most:
 
 - A *spare* is a network, and an empty VMM if the driver can start one. It suits any snapshot.
 - A *staged* microVM has a VMM that maps one snapshot's memory. It suits that and its descendants.
-- A *warm* microVM is a template's guest that has already run a command, and waits stopped.
+- A *warm* microVM has one snapshot's guest, for one key. Where it can, it has run commands.
+
+`kept.py` has the microVMs that sandboxes have left behind, which are better than any of these.
 """
 
 import asyncio
@@ -14,17 +16,20 @@ import itertools
 import logging
 import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, TypeVar
 
 from agentenv.background import Tasks
 from agentenv.config import CPUS
-from agentenv.errors import AenvError, GuestUnreachable, NotFound, ShuttingDown
+from agentenv.errors import AenvError, NotFound, ShuttingDown
+from agentenv.runtime.booting import while_vm_runs
 from agentenv.runtime.capacity.admission import Admission
+from agentenv.runtime.capacity.kept import KeptVms
+from agentenv.runtime.capacity.rehearsal import IN_DEMAND_AFTER_CREATES, History, rehearse
 from agentenv.runtime.context import RuntimeContext
-from agentenv.runtime.guest import commands
+from agentenv.runtime.guest.commands import CommandSpec
 from agentenv.runtime.microvm import MicroVm
 from agentenv.runtime.network.policy import Policy
 from agentenv.runtime.network.sandbox_network import SandboxNetwork
@@ -36,8 +41,6 @@ from agentenv.tasks import cancel_on, gather_all, undone_on_failure
 
 log = logging.getLogger(__name__)
 
-# A template gets warm microVMs once it has had this many creates within `pool.demand_secs`.
-WARM_AFTER_CREATES = 3
 # Requests this close together are one burst.
 _BURST_SECONDS = 1
 # The second command runs on what the first has left behind, as later ones will.
@@ -58,6 +61,8 @@ class PoolStats:
     berths: int
     staged: int
     warm: int
+    paused: int
+    used: int
     missing: int
 
 
@@ -121,6 +126,7 @@ class Demand:
 
 
 T = TypeVar("T", _Spare, MicroVm)
+_Key = tuple[str | None, str]
 
 
 class Pool(Generic[T]):
@@ -162,30 +168,43 @@ class Pools:
         self._admission = admission
         self._settings = runtime.settings.pool
         self._spares = Pool(self._make_spare)
-        # Both are keyed by the snapshot that their VMMs map.
-        self._staged: dict[str, Pool[MicroVm]] = {}
-        self._warm: dict[str, Pool[MicroVm]] = {}
+        self.kept = KeptVms(runtime, admission)
+        # A key is an owner and a snapshot's ID. Staged VMMs have had no guest, and have no owner.
+        self._staged: dict[_Key, Pool[MicroVm]] = {}
+        self._warm: dict[_Key, Pool[MicroVm]] = {}
+        self._histories: dict[_Key, History] = {}
         self._was_used = asyncio.Event()
         self._is_emptying = asyncio.Event()
         self._maintenance = asyncio.Lock()
         self._tasks = Tasks()
-        self._is_open = False
+        self._is_open = self._is_preloading = False
         self._failed_at = self._filled_at = self._trimmed_at = -math.inf
 
     def open(self) -> None:
         """Begin to fill the pools."""
-        self._is_open = True
+        self._is_open = self.kept.is_open = True
         self._tasks.supervise(self._maintain, "filling the pools")
+        self._tasks.every(_TRIM_SECONDS, self._trim_kept, "trimming the kept VMMs")
 
-    def take_warm(self, template: Manifest, policy: Policy) -> MicroVm | None:
-        """Return a stopped guest of this template, if one is ready."""
-        if not template.platform:
+    def history(self, owner: str, source: Manifest, *, is_template: bool) -> History | None:
+        """Return an owner's recent use of a snapshot, unless nothing may be run ahead for it."""
+        # The extension must hear of a guest before it runs.
+        is_allowed = self._settings.high_watermark and not self._runtime.hooks.is_enabled
+        if not (is_allowed and source.platform and self._is_open):
             return None
-        pool = self._pool(self._warm, self._make_warm, template)
-        self._note_demand(pool, policy)
-        machine = pool.take()
+        if (owner, source.id) not in self._histories:
+            self._histories[owner, source.id] = History(source, is_template=is_template)
+        return self._histories[owner, source.id]
+
+    def take_warm(self, owner: str, history: History, policy: Policy) -> MicroVm | None:
+        """Return a stopped guest of the snapshot that this history starts from, if one is ready."""
+        key = owner, history.source.id
+        if key not in self._warm:
+            self._warm[key] = Pool(partial(self._make_warm, history))
+        self._note_demand(self._warm[key], policy)
+        machine = self._warm[key].take()
         if machine:
-            machine.vm.jail.process.set_suspended("pooled", False)
+            machine.suspend(False)
         return machine
 
     async def take_staged(
@@ -196,7 +215,7 @@ class Pools:
         Only with `refill` does the request count as demand for more of them.
         """
         if origin.platform:
-            pool = self._pool(self._staged, self._make_staged, origin)
+            pool = self._staged_pool(origin)
             if refill:
                 self._note_demand(pool, options.policy)
             if machine := pool.take():
@@ -210,7 +229,7 @@ class Pools:
 
     def expect_resume(self, paused: Sandbox) -> None:
         """Get ready for the resume of a sandbox that has just been paused."""
-        if paused.binding.origin and self._is_open:
+        if paused.binding.origin and self._is_open and paused.id not in self.kept.paused:
             self._tasks.start(self._prepare_resume(paused), "preparing a resume")
 
     async def _prepare_resume(self, paused: Sandbox) -> None:
@@ -218,7 +237,7 @@ class Pools:
         assert binding.origin
         # The sandbox may be killed at any moment, and its snapshots deleted.
         with contextlib.suppress(NotFound):
-            pool = self._pool(self._staged, self._make_staged, await store.manifest(binding.origin))
+            pool = self._staged_pool(await store.manifest(binding.origin))
             if not pool.demand.peak:
                 self._note_demand(pool, paused.spec.options.policy)
             # A view that nobody uses is kept for a while, but not across its layers' writeback.
@@ -233,7 +252,9 @@ class Pools:
             berths=len(self._spares.ready),
             staged=sum(len(pool.ready) for pool in self._staged.values()),
             warm=sum(len(pool.ready) for pool in self._warm.values()),
-            missing=len(self._vacancies()),
+            paused=len(self.kept.paused),
+            used=len(self.kept.used),
+            missing=len(self._vacancies()) + len(self._lessons()) + self._is_preloading,
         )
 
     async def empty(self) -> None:
@@ -243,23 +264,29 @@ class Pools:
             self._is_emptying.clear()
             for pool in self._targets():
                 pool.demand.forget()
-            await self._discard_surplus()
+            while self._histories:
+                self._histories.popitem()[1].close()
+            await gather_all(self._discard_surplus(), self.kept.empty())
+
+    async def give_way(self) -> bool:
+        """Free what the pools hold for lack of memory, and tell whether there was anything."""
+        stats = self.stats
+        has_vmms = bool(stats.staged or stats.warm or stats.paused or stats.used)
+        if has_vmms:
+            await self.empty()
+        return has_vmms
 
     async def close(self) -> None:
         """Free all that the pools hold."""
-        self._is_open = False
+        self._is_open = self.kept.is_open = False
         await self.empty()
         await self._tasks.cancel()
+        await self.kept.close()
 
-    @staticmethod
-    def _pool(
-        pools: dict[str, Pool[MicroVm]],
-        make: Callable[[Manifest, Policy], Awaitable[MicroVm]],
-        manifest: Manifest,
-    ) -> Pool[MicroVm]:
-        if manifest.id not in pools:
-            pools[manifest.id] = Pool(partial(make, manifest))
-        return pools[manifest.id]
+    def _staged_pool(self, origin: Manifest) -> Pool[MicroVm]:
+        if (None, origin.id) not in self._staged:
+            self._staged[None, origin.id] = Pool(partial(self._make_staged, origin))
+        return self._staged[None, origin.id]
 
     def _note_demand(self, pool: Pool[Any], policy: Policy) -> None:
         pool.demand.note(time.monotonic())
@@ -283,23 +310,62 @@ class Pools:
         spare = _Spare(await self._runtime.networks.create())
         return await self._stage(spare, origin, SandboxOptions(policy=policy))
 
-    async def _make_warm(self, template: Manifest, policy: Policy) -> MicroVm:
-        """Run a template's guest briefly, with no way out, and leave it stopped."""
-        machine = await MicroVm.start(self._runtime, template, None)
+    async def _make_warm(self, history: History, policy: Policy) -> MicroVm:
+        """Restore a snapshot, let it run with no way out where that does no harm, and stop it."""
+        head = history.start
+        machine = await MicroVm.start(self._runtime, head, None)
+        if machine.can_reload or history.is_template:
+            # Only a reload undoes a user's commands. On a busy host they are not worth their time.
+            specs = history.commands if machine.can_reload and not self._is_host_busy else []
+            async with undone_on_failure(machine.abandon):
+                await machine.resume()
+                work = while_vm_runs(machine, _warm_up(machine, specs), _WARM_UP_SECONDS)
+                await cancel_on(self._is_emptying, work)
+                await machine.stop()
+        if machine.can_reload:
+            machine = await machine.pass_on(AenvError("its rehearsal is over"))
         async with undone_on_failure(machine.abandon):
-            await machine.resume()
-            await cancel_on(self._is_emptying, _warm_up(machine))
-            await machine.stop()
+            if machine.can_reload:
+                await machine.end_guest()
+                await machine.reload(head)
             await machine.network.apply(SandboxOptions(policy=policy))
-        # A stopped single-threaded emulator would go on waking for the guest's next timer.
-        machine.vm.jail.process.set_suspended("pooled", True)
+        machine.suspend(True)
         return machine
+
+    @property
+    def _is_host_busy(self) -> bool:
+        return self._runtime.load.runnable_per_cpu() > 1
+
+    def _lessons(self) -> list[tuple[_Key, History]]:
+        """List the templates that are due to be preloaded."""
+        if not self._admission.has_spare_memory:
+            return []
+        return [(key, history) for key, history in self._histories.items() if history.has_lesson]
+
+    async def _preload(self) -> bool:
+        """Preload one template, and tell whether there was one."""
+        lessons = self._lessons()
+        if not lessons or self._admission.waiting:
+            return False
+        key, history = lessons[0]
+        earlier = history.start
+        self._is_preloading = True
+        try:
+            await cancel_on(self._is_emptying, history.preload(self._runtime))
+        except AenvError as error:
+            # Its envd may be too old, or a command may have ended the guest.
+            log.info("a template was not preloaded: %s", error)
+        finally:
+            self._is_preloading = False
+        if history.start is not earlier and key in self._warm:
+            await gather_all(*(each.abandon() for each in self._warm[key].take_surplus(0)))
+        return True
 
     def _targets(self) -> dict[Pool[Any], int]:
         """Decide how many items each pool is to have."""
         wanted = {pool: pool.demand.peak for pool in (*self._warm.values(), *self._staged.values())}
         for pool in self._warm.values():
-            if pool.demand.requests < WARM_AFTER_CREATES:
+            if pool.demand.requests < IN_DEMAND_AFTER_CREATES:
                 wanted[pool] = 0
         busiest_first = sorted(wanted, key=lambda pool: -pool.demand.requests)
         targets: dict[Pool[Any], int] = dict.fromkeys([self._spares, *busiest_first], 0)
@@ -331,30 +397,41 @@ class Pools:
                 if time.monotonic() >= self._trimmed_at + _TRIM_SECONDS:
                     self._trimmed_at = time.monotonic()
                     await self._trim()
-                has_more_to_do = await self._refill()
+                has_more_to_do = await self._preload() or await self._refill()
             if not has_more_to_do:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._was_used.wait(), _TRIM_SECONDS)
 
+    async def _trim_kept(self) -> None:
+        await self.kept.trim(self._preloaded_ids())
+
+    def _preloaded_ids(self) -> set[str]:
+        return {each.start.id for each in self._histories.values() if each.start is not each.source}
+
     async def _trim(self) -> None:
+        too_old = time.monotonic() - self._settings.demand_secs
         for pool in self._targets():
-            pool.demand.forget(time.monotonic() - self._settings.demand_secs)
-        pools = [*self._staged.items(), *self._warm.items()]
-        if pools:
-            # A pool must not keep a deleted template's layers.
-            ids = [snapshot_id for snapshot_id, _ in pools]
-            deleted = await self._runtime.store.database.run(records.unreferenced_among, ids)
-            for snapshot_id, pool in pools:
-                if snapshot_id in deleted:
-                    pool.demand.forget()
+            pool.demand.forget(too_old)
+        # A pool must not keep a deleted template's layers.
+        ids = {snapshot_id for _, snapshot_id in (*self._staged, *self._warm, *self._histories)}
+        deleted = (
+            await self._runtime.store.database.run(records.unreferenced_among, ids) if ids else ids
+        )
+        for key, history in list(self._histories.items()):
+            if key[1] in deleted or history.used_at < too_old:
+                self._histories.pop(key).close()
+        deleted -= self._preloaded_ids()
+        for key, pool in (*self._staged.items(), *self._warm.items()):
+            if key[1] in deleted or (key in self._warm and key not in self._histories):
+                pool.demand.forget()
         await self._discard_surplus()
 
     async def _discard_surplus(self) -> None:
         targets = self._targets().items()
         surplus = [item for pool, count in targets for item in pool.take_surplus(count)]
         for pools in (self._staged, self._warm):
-            for snapshot_id in [key for key, pool in pools.items() if not pool.demand.requests]:
-                del pools[snapshot_id]
+            for key in [key for key, pool in pools.items() if not pool.demand.requests]:
+                del pools[key]
         cleanup = self._runtime.cleanup
         await gather_all(*(cleanup.insist(item.abandon, "emptying a pool") for item in surplus))
 
@@ -364,9 +441,7 @@ class Pools:
         if not vacancies or time.monotonic() < self._failed_at + _RETRY_SECONDS:
             return False
         is_overdue = time.monotonic() > self._filled_at + _MAX_YIELD_SECONDS
-        if self._admission.waiting or (
-            self._runtime.load.runnable_per_cpu() > 1 and not is_overdue
-        ):
+        if self._admission.waiting or (self._is_host_busy and not is_overdue):
             await asyncio.sleep(_REFILL_DELAY_SECONDS)
             return True
         emptiest = sorted(vacancies, key=lambda pool: len(pool.ready))[: max(1, CPUS // 2)]
@@ -384,14 +459,9 @@ class Pools:
         return True
 
 
-async def _warm_up(machine: MicroVm) -> None:
+async def _warm_up(machine: MicroVm, specs: Sequence[CommandSpec]) -> None:
     defaults = machine.defaults
-    command = commands.CommandSpec(
+    shell = CommandSpec(
         ["/bin/bash", "-l", "-c", "true"], defaults.environment, defaults.user, defaults.workdir
     )
-    try:
-        async with asyncio.timeout(_WARM_UP_SECONDS):
-            for _ in range(_WARM_UP_COMMANDS):
-                await commands.run(machine.envd, command)
-    except TimeoutError:
-        raise GuestUnreachable("the guest did not finish a short command") from None
+    await rehearse(machine, specs or [shell] * _WARM_UP_COMMANDS)

@@ -1,4 +1,4 @@
-"""Takes memory back from sandboxes: first their idle file cache, and then all of it."""
+"""Takes memory back from sandboxes: first what the idle ones have cached, and then all of it."""
 
 import asyncio
 import contextlib
@@ -7,12 +7,15 @@ import time
 
 from agentenv import metrics
 from agentenv.background import Tasks
+from agentenv.config import CPUS
 from agentenv.errors import AenvError, GuestError, GuestUnreachable, NotRunning, Rewound
 from agentenv.runtime.capacity.admission import Admission
+from agentenv.runtime.capacity.pools import Pools
 from agentenv.runtime.checkpoint import Then, checkpoint
 from agentenv.runtime.context import RuntimeContext
 from agentenv.runtime.guest import usage
 from agentenv.runtime.instance import RUNNING, Instance, InstanceTable
+from agentenv.runtime.microvm import MicroVm
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +25,8 @@ _MIN_IDLE_SECONDS = 2
 _RETRY_SECONDS = 5
 # About this much of a guest's cache is its template's, which is shared and costs nothing.
 _KEPT_CACHE_BYTES = 48 << 20
+# A fresh emulator translates about half of this for a guest that does nothing.
+_KEPT_CODE_BYTES = 12 << 20
 # A guest that has taken this much more since the last look is growing.
 _GROWTH_BYTES = 4 << 20
 
@@ -30,13 +35,17 @@ class MemoryReclaimer:
     """Shrinks and hibernates idle sandboxes, and busy ones too when the host is short of memory."""
 
     def __init__(
-        self, runtime: RuntimeContext, instances: InstanceTable, admission: Admission
+        self, runtime: RuntimeContext, instances: InstanceTable, admission: Admission, pools: Pools
     ) -> None:
         self._runtime = runtime
         self._settings = runtime.settings.sandbox
         self._instances = instances
         self._admission = admission
+        self._pools = pools
         self._tasks = Tasks()
+        # Renewals take CPU time that nobody has asked for.
+        self._renewing = asyncio.Semaphore(max(1, CPUS // 4))
+        self._swept_at = 0.0
         # The sandboxes that are being hibernated, and those for which that has just failed.
         self._hibernating: set[str] = set()
         self._spared: set[str] = set()
@@ -72,9 +81,12 @@ class MemoryReclaimer:
     async def _look(self) -> None:
         admission = self._admission
         await admission.measure()
-        self._reclaim_from_the_idle()
+        if time.monotonic() >= self._swept_at + self._instances.sweep_seconds:
+            self._swept_at = time.monotonic()
+            self._reclaim_from_the_idle()
         is_wanted = admission.waiting_for_memory or admission.is_stalled
-        if is_wanted or admission.free_bytes < admission.reserve:
+        is_short = is_wanted or admission.free_bytes < admission.reserve
+        if is_short and not await self._pools.give_way():
             await self._make_room()
 
     def _candidates(self) -> list[Instance]:
@@ -94,7 +106,25 @@ class MemoryReclaimer:
                 self._begin_hibernation(instance, f"it was idle for {hibernate_after:g} s")
             elif 0 < reclaim_after <= idle and instance.reclaimed_at < instance.idle_since:
                 instance.reclaimed_at = time.monotonic()
-                self._tasks.start(_drop_file_cache(instance), "reclaiming a guest's file cache")
+                self._tasks.start(self._shrink(instance), "reclaiming what a sandbox has cached")
+
+    async def _shrink(self, instance: Instance) -> None:
+        """Take back an idle sandbox's file cache, and then its emulator's translated code."""
+        idle_since, machine = instance.idle_since, instance.machine
+
+        async def renew_unless_used() -> None:
+            is_idle = not instance.open_requests and instance.idle_since == idle_since
+            is_same = instance.state is RUNNING and instance.machine is machine
+            if is_idle and is_same and not machine.is_stopped and not machine.disk_limit_cause:
+                await checkpoint(self._runtime, instance, Then.RENEW)
+
+        await _drop_file_cache(instance)
+        async with self._renewing:
+            # Under pressure it might get no new VMM, and hibernation is the better way.
+            if not self._admission.has_spare_memory or not machine.can_change_vmm:
+                return
+            if await asyncio.to_thread(_translated_bytes, machine) > _KEPT_CODE_BYTES:
+                await self._instances.operations.run(instance.id, renew_unless_used)
 
     async def _make_room(self) -> None:
         """Hibernate sandboxes, the idlest first, until enough memory is on its way back."""
@@ -144,6 +174,11 @@ class MemoryReclaimer:
         if instance.machine.can_change_vmm:
             self._hibernating.add(instance.id)
             self._tasks.start(hibernate(), f"hibernating sandbox {instance.id}")
+
+
+def _translated_bytes(machine: MicroVm) -> int:
+    is_emulated = machine.platform and machine.platform.accelerator == "tcg"
+    return machine.vm.jail.process.generated_code_bytes() if is_emulated and machine.is_alive else 0
 
 
 async def _drop_file_cache(instance: Instance) -> None:

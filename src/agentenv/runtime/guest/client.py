@@ -10,7 +10,7 @@ import struct
 import time
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from agentenv import wire
 from agentenv.background import Tasks
@@ -20,6 +20,9 @@ from agentenv.runtime.guest.stall_clock import StallClock, Stopwatch
 from agentenv.runtime.network.slot import CONTROL, NetworkSlot
 from agentenv.tasks import cancel
 from agentenv.wire import ENVD_PROTOCOL
+
+if TYPE_CHECKING:
+    from agentenv.runtime.guest.commands import CommandSpec
 
 log = logging.getLogger(__name__)
 
@@ -132,6 +135,8 @@ class EnvdClient:
         self.unpaused.set()
         # Each open command stream has an entry here, which notes the stream's position.
         self.reporters: set[Callable[[], None]] = set()
+        # If it is a list, the first few commands that are started are added to it.
+        self.first_commands: list[CommandSpec] | None = None
         self._holds = 0
         self._received: dict[int, int] = {}
         self._command_events: collections.deque[CommandStarted | CommandFinished]

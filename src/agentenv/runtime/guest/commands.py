@@ -14,6 +14,7 @@ from agentenv.runtime.guest.protocol import Cause, Frame, Request
 
 _INPUT_CHUNK_BYTES = 1 << 20
 _MAX_OUTPUT_BYTES = 4 << 20
+_FIRST_COMMANDS = 4
 
 # A pid, or the tag that a command was started with.
 Selector = int | str
@@ -157,6 +158,8 @@ def start(
     envd: EnvdClient, spec: CommandSpec
 ) -> contextlib.AbstractAsyncContextManager[CommandStream]:
     """Start a command and follow its output. Leaving the context leaves the command running."""
+    if envd.first_commands is not None and len(envd.first_commands) < _FIRST_COMMANDS:
+        envd.first_commands.append(spec)
     variables = [f"{name}={value}" for name, value in spec.environment.items()]
     if "-l" in spec.arguments[1:3] and "PATH" in spec.environment:
         # For the file that envd puts in /etc/profile.d.

@@ -39,6 +39,8 @@ class Request(IntEnum):
     LIMIT_DISK = 42
     BIND = 43
     UNBIND = 44
+    RECORD_OPENS = 45
+    PRELOAD = 46
 
 
 class Frame(IntEnum):

@@ -10,6 +10,7 @@ from pathlib import Path
 _NEW_LINK, _DELETE_LINK, _NEW_ADDRESS, _GET_ADDRESS, _NEW_ROUTE = 16, 17, 20, 22, 24
 _REQUEST_AND_ACK, _CREATE, _DUMP = 0x5, 0x600, 0x300
 _ERROR, _DONE = 2, 3
+_ROUTING, _NETFILTER, _DELETE_CONNECTIONS = 0, 12, 0x102
 _NAME, _LINK_INFO, _NAMESPACE_FD, _KIND, _DATA, _PEER = 3, 18, 28, 1, 2, 1
 _LOCAL, _GATEWAY, _MAC = 2, 5, 1
 _NEW_NEIGHBOUR, _REPLACE, _PERMANENT, _DESTINATION, _LINK_ADDRESS = 28, 0x500, 0x80, 1, 2
@@ -32,8 +33,8 @@ def _link(name: str, flags: int = 0) -> bytes:
     return struct.pack("8xII", flags, flags) + _attribute(_NAME, name.encode() + b"\0")
 
 
-def _exchange(kind: int, flags: int, body: bytes) -> Iterator[bytes]:
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW) as netlink:
+def _exchange(kind: int, flags: int, body: bytes, family: int = _ROUTING) -> Iterator[bytes]:
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, family) as netlink:
         netlink.send(struct.pack("IHH8x", 16 + len(body), kind, _REQUEST_AND_ACK | flags) + body)
         while data := netlink.recv(1 << 16):
             while data:
@@ -89,6 +90,11 @@ def add_default_route(gateway: str) -> None:
 def delete(name: str) -> None:
     """Delete a device."""
     _change(_DELETE_LINK, 0, _link(name))
+
+
+def forget_connections() -> None:
+    """Empty the namespace's table of tracked connections."""
+    list(_exchange(_DELETE_CONNECTIONS, 0, struct.pack("B3x", socket.AF_INET), _NETFILTER))
 
 
 def exists(name: str) -> bool:

@@ -13,6 +13,7 @@ UPLINK = "uplink"
 DNS_PORT, VOLUMES_PORT, PROXY_PORT = 53, 2049, 3128
 # One listener takes all the TCP that the server answers, and tells it apart by where it was sent.
 LISTENER_PORT = 3129
+REMOVAL = "add table ip aenv\ndelete table ip aenv\n"
 
 _REJECT = ("meta l4proto tcp reject with tcp reset", "reject with icmp type admin-prohibited")
 _FROM_GUEST = f'iifname "{WORKLOAD.tap}"'

@@ -44,17 +44,21 @@ class SandboxNetwork:
     def __init__(self, slot: NetworkSlot, node: NodeNetwork, volumes: Volumes) -> None:
         self.slot = slot
         self._node = node
-        self._exported: set[str] = set()
-        self._exports = Exports(volumes, self._exported)
-        self._proxy = EgressProxy(node, slot, Policy(internet=False))
-        self._has_policy = False
+        self._volumes = volumes
         self._tasks = Tasks()
         self._listeners = contextlib.ExitStack()
+        self._datagrams: asyncio.DatagramTransport
+        self._begin()
+
+    def _begin(self) -> None:
+        self._exported: set[str] = set()
+        self._exports = Exports(self._volumes, self._exported)
+        self._proxy = EgressProxy(self._node, self.slot, Policy(internet=False))
+        self._has_policy = False
         # An epoch names counters that start from zero. The kernel's outlast the server, and the
         # proxy's do not.
         self._kernel_epoch = ""
         self._proxy_epoch = secrets.token_hex(8)
-        self._datagrams: asyncio.DatagramTransport
 
     async def apply(self, options: SandboxOptions) -> None:
         """Enforce a sandbox's policy and export its volumes. Until then there is no way out.
@@ -75,7 +79,7 @@ class SandboxNetwork:
     async def _open(self) -> None:
         """Install the rules, link the slot to the node's network, and start listening."""
 
-        def prepare() -> tuple[socket.socket, socket.socket]:
+        def prepare() -> tuple[socket.socket, socket.socket, int]:
             is_new = not links.exists(rules.UPLINK)
             # The rules first, so that there is never a link without them.
             nftables.run(rules.for_sandbox(self._proxy.policy, self._node.limits, is_new=is_new))
@@ -85,16 +89,34 @@ class SandboxNetwork:
             )
             dns_socket = socket.socket(type=socket.SOCK_DGRAM)
             dns_socket.bind((WORKLOAD.host_address, rules.DNS_PORT))
-            return listener, dns_socket
+            return listener, dns_socket, socket.if_nametoindex(rules.UPLINK)
 
-        listener, dns_socket = await inside(self.slot.namespace, prepare)
+        listener, dns_socket, link = await inside(self.slot.namespace, prepare)
         cookie = listener.getsockopt(socket.SOL_SOCKET, _NAMESPACE_COOKIE, 8)
-        self._kernel_epoch = probes.boot_id() + cookie.hex()
+        self._kernel_epoch = f"{probes.boot_id()}{cookie.hex()} {link}"
         self._listeners.callback((await asyncio.start_server(self._accept, sock=listener)).close)
         self._datagrams, _ = await asyncio.get_running_loop().create_datagram_endpoint(
             lambda: _DnsProtocol(self._on_query), sock=dns_socket
         )
         self._listeners.callback(self._datagrams.close)
+
+    async def reset(self) -> None:
+        """Make the network as it was new: with no way out, no connections and no counts."""
+
+        def remove_all() -> None:
+            # Without its link, no rule is needed. The next link has another address.
+            if links.exists(rules.UPLINK):
+                links.delete(rules.UPLINK)
+            nftables.run(rules.REMOVAL)
+            links.forget_connections()
+
+        with failpoints.step("network.reset"):
+            had_policy = self._has_policy
+            self._listeners.close()
+            await self._tasks.cancel()
+            self._begin()
+            if had_policy:
+                await inside(self.slot.namespace, remove_all)
 
     async def close(self) -> None:
         """Reset the connections that pass through the server, and release the namespace."""

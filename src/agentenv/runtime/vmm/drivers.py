@@ -4,7 +4,7 @@ import asyncio
 import os
 import platform
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -15,7 +15,8 @@ from agentenv.host.jail import Jail, Jailer
 from agentenv.runtime.vmm import firecracker, hardware
 from agentenv.runtime.vmm.firecracker_machine import FirecrackerMachine
 from agentenv.runtime.vmm.interface import Driver, Vm
-from agentenv.runtime.vmm.qemu import QemuDriver, QemuVm
+from agentenv.runtime.vmm.qemu import QemuVm
+from agentenv.runtime.vmm.qemu_driver import QemuDriver
 from agentenv.runtime.vmm.qemu_machine import QemuMachine, downloaded_emulator
 from agentenv.storage.snapshots.manifest import Platform
 
@@ -77,7 +78,12 @@ def find_vmms(settings: Settings) -> Survey:
         elif machine.uses_io_uring:
             found.others.append(machine.without_io_uring())
     if settings.qemu.cpu_model or _has_cpu_template(settings):
-        return _with_common_cpu(found, settings)
+        found = _with_common_cpu(found, settings)
+    # Reloading relies on features that a build of QEMU may lack. Its self-test will tell.
+    for machine in list(found.candidates):
+        if isinstance(machine, QemuMachine) and machine.keeps_translations:
+            place = found.candidates.index(machine) + 1
+            found.candidates.insert(place, replace(machine, keeps_translations=False))
     return found
 
 

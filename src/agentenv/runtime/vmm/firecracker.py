@@ -6,6 +6,7 @@ import fcntl
 import io
 import json
 import os
+import re
 from pathlib import Path
 from typing import Self
 
@@ -53,6 +54,10 @@ _MAX_SUMMARY_CHARACTERS = 1000
 # What Firecracker logs when the guest asks for a reset, and when it forces one.
 _CLEAN_EXIT = "] Firecracker exiting successfully. exit_code=0\n"
 _TRIPLE_FAULT = "] Unexpected exit reason on vcpu run: Shutdown\n"
+# It panics on purpose when a guest offers more requests than a device's queue holds.
+_BROKEN_QUEUE = re.compile(
+    r"Firecracker panicked at .*\n.*(InvalidAvailIdx|available virtio descriptors \d+ is greater)"
+)
 
 
 class _ConsolePipe:
@@ -251,6 +256,8 @@ class FirecrackerVm:
     async def wait_for_stop(self) -> StopReason:
         """Wait for the process to end, which it also does when its guest reboots or panics."""
         await self.jail.process.exited.wait()
+        if _BROKEN_QUEUE.search(self._log_tail()):
+            return StopReason.GUEST_MISUSED_DEVICE
         if not self._guest_ended_itself():
             return StopReason.VMM_EXITED
         return parts.how_guest_ended(await self.console())
@@ -307,6 +314,7 @@ class FirecrackerDriver:
     max_vcpus = requests.MAX_VCPUS
     passes_on_io_errors = True
     receives_before_overlay = True
+    reloads = False
 
     def __init__(
         self, machine: FirecrackerMachine, jailer: Jailer, settings: MachineSettings

@@ -27,7 +27,9 @@ KERNEL_ARGUMENTS = (
     " apparmor=0"
 )
 
-_VMM_BYTES = 384 << 20
+# When the emulator has translated this much, it drops all of it. What is unused costs nothing.
+TRANSLATED_CODE_MIB = 512
+_VMM_BYTES = (2 * TRANSLATED_CODE_MIB + 128) << 20
 _VMM_TASKS = 256
 
 

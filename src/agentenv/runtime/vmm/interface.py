@@ -5,14 +5,14 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from agentenv.errors import VmmError
 from agentenv.host.jail import Jail
 from agentenv.host.linux import os_errors_as
 from agentenv.runtime.network.slot import NetworkSlot
 from agentenv.runtime.vmm.pagemap import Region
-from agentenv.storage.layers.extents import ExtentTable
+from agentenv.storage.layers.extents import Extents, ExtentTable
 from agentenv.storage.snapshots.manifest import MachineSize, Platform
 
 _MAX_STATE_BYTES = 64 << 20
@@ -53,6 +53,8 @@ class StopReason(Enum):
     VMM_EXITED = auto()
     GUEST_SHUT_DOWN = auto()
     GUEST_PANICKED = auto()
+    # The VMM has ended itself, because its guest broke a device's protocol.
+    GUEST_MISUSED_DEVICE = auto()
     STORAGE_FAILED = auto()
     # The write is tried again on `resume`, and the guest never sees an error.
     STORAGE_FULL = auto()
@@ -100,6 +102,30 @@ class Vm(Protocol):
         """End the process and remove its directory."""
 
 
+@runtime_checkable
+class ReloadableVm(Vm, Protocol):
+    """A VM that can take one guest after another, and keeps what it has learnt of their code.
+
+    The steps are `end_guest`, `reset`, `erase`, writing the new guest's memory, and `reload`. After
+    a failure of any, it can only be killed.
+    """
+
+    async def end_guest(self) -> None:
+        """Stop the guest for good, and drop all packets that are on their way to it."""
+
+    async def reset(self) -> Extents:
+        """Reset the devices, and list the memory that has changed without the emulator's knowledge.
+
+        That is what the guest has given back to the host since the last reset.
+        """
+
+    async def erase(self, ranges: Extents) -> Extents:
+        """Zero ranges of memory, and forget the code there. Return them with their addresses."""
+
+    async def reload(self, state: bytes) -> None:
+        """Load a snapshot's device state. The VM stays stopped."""
+
+
 class Driver(Protocol):
     """A way to start VMs of one platform. A VM does not run until it is resumed."""
 
@@ -110,6 +136,8 @@ class Driver(Protocol):
     supports_overlays: bool
     # If so, a packet that came during a load would be put in memory that is still the origin's.
     receives_before_overlay: bool
+    # If so, the VMs that it stages are `ReloadableVm`s.
+    reloads: bool
 
     async def start_empty(self, slot: NetworkSlot) -> Vm | None:
         """Start a VMM that knows nothing of its guest yet, or return None if it cannot."""

@@ -1,4 +1,4 @@
-"""The QEMU driver: its `microvm` machine, on KVM or under emulation."""
+"""A QEMU process: its `microvm` machine, on KVM or under emulation."""
 
 import asyncio
 import base64
@@ -12,29 +12,30 @@ from typing import Any, Self
 from qemu.qmp import ConnectError, EventListener, QMPClient, QMPError
 
 from agentenv import failpoints
-from agentenv.config import MOST_VCPUS, MachineSettings
 from agentenv.errors import VmmError
 from agentenv.host.confinement import BindMount
-from agentenv.host.jail import Jail, Jailer, Program
+from agentenv.host.jail import Jail, Program
 from agentenv.host.processes import connect_to, listen_at
 from agentenv.runtime.network.slot import CARDS, NetworkSlot
 from agentenv.runtime.vmm import hardware as parts
 from agentenv.runtime.vmm.interface import (
     ANSWER_SECONDS,
-    BootFiles,
-    Hardware,
     Overlay,
     StopReason,
     read_state,
 )
 from agentenv.runtime.vmm.pagemap import Region, changed_pages, mapped_regions
-from agentenv.runtime.vmm.qemu_machine import MEMORY_RULES, QemuMachine, without_announcements
+from agentenv.runtime.vmm.qemu_machine import MEMORY_RULES, without_announcements
 from agentenv.storage.layers.extents import ExtentTable
 from agentenv.tasks import cancel, gather_all, undone_on_failure
 
 _SOCKET = "qmp"
 _CONSOLE_CHUNK_BYTES = 16384
 _STOP_EVENTS = ("SHUTDOWN", "BLOCK_IO_ERROR")
+
+
+def _has_concluded(event: Any) -> bool:
+    return bool(event["data"]["status"] == "concluded")
 
 
 class _Monitor(QMPClient):
@@ -44,8 +45,10 @@ class _Monitor(QMPClient):
         super().__init__()
         self.stops = EventListener(_STOP_EVENTS)
         self.migration = EventListener("MIGRATION")
-        self.register_listener(self.stops)
-        self.register_listener(self.migration)
+        self.resets = EventListener("RESET")
+        self.jobs = EventListener("JOB_STATUS_CHANGE", _has_concluded)
+        for listener in (self.stops, self.migration, self.resets, self.jobs):
+            self.register_listener(listener)
         # The default listener would keep every event for as long as the VM lives.
         self.events.event_filter = lambda _: False
 
@@ -77,16 +80,22 @@ class QemuVm:
                 # Two of its threads may accept an early connection, and the loser must not wait.
                 os.set_blocking(listener, False)
                 chardev = f"socket,id=qmp,fd={listener},server=on,wait=off"
-                arguments = [*arguments, "-chardev", chardev, "-mon", "chardev=qmp,mode=control"]
+                arguments = [*arguments, "-chardev", chardev, "-qmp", "chardev:qmp"]
                 for card, tap in zip(CARDS, taps, strict=True):
                     arguments += ["-netdev", f"tap,id={card.tap},fd={tap}"]
-                program = Program(arguments, files, [parts.STATE], [listener, *taps])
+                more_arguments, more_fds = self._extend_launch(stack)
+                fds = [listener, *taps, *more_fds]
+                program = Program([*arguments, *more_arguments], files, [parts.STATE], fds)
                 if parts.MEMORY in files:
                     program = replace(program, stdin=parts.MEMORY, rules=MEMORY_RULES)
                 await jail.start(program, slot.namespace)
             await self._connect()
             jail.withdraw_if_device(parts.DISK)
         return self
+
+    def _extend_launch(self, stack: contextlib.ExitStack) -> tuple[list[str], list[int]]:
+        """Return more arguments, and more descriptors for the process, which `stack` closes."""
+        return [], []
 
     @classmethod
     async def adopt(cls, jail: Jail) -> Self:
@@ -259,46 +268,3 @@ class QemuVm:
         # It raises whatever ended the connection, which here is the kill.
         with contextlib.suppress(QMPError, OSError, EOFError):
             await self._monitor.disconnect()
-
-
-class QemuDriver:
-    """The `Driver` that starts QEMU VMs."""
-
-    max_vcpus = MOST_VCPUS
-    passes_on_io_errors = False
-    supports_overlays = True
-    receives_before_overlay = False
-
-    def __init__(self, machine: QemuMachine, jailer: Jailer, settings: MachineSettings) -> None:
-        self.machine = machine
-        self.platform = machine.platform
-        self._jailer = jailer
-        self._limit = settings.disk_rate_limit
-
-    async def start_empty(self, slot: NetworkSlot) -> None:
-        """Return None, because QEMU needs its guest's size and files from the start."""
-
-    async def boot(self, hardware: Hardware, files: BootFiles) -> QemuVm:
-        """Prepare a VM that boots the kernel when it is resumed."""
-        arguments = self.machine.boot_arguments(files.arguments)
-        return await self._launch(hardware, arguments, parts.boot_files(files))
-
-    async def stage(self, hardware: Hardware) -> QemuVm:
-        """Prepare a VM that waits for a snapshot's device state."""
-        vm = await self._launch(hardware, ["-incoming", "defer"], {})
-        async with undone_on_failure(vm.kill):
-            await vm.stage()
-        return vm
-
-    async def _launch(
-        self, hardware: Hardware, arguments: list[str], files: dict[str, BindMount]
-    ) -> QemuVm:
-        """Start a VM in a new jail, with its files and limits."""
-        is_direct = await asyncio.to_thread(hardware.disk.is_block_device)
-        common = self.machine.arguments(hardware.size, self._limit, direct=is_direct)
-        files = files | self.machine.runtime | parts.storage(hardware)
-        jail = await self._jailer.create()
-        vm = await QemuVm.launch(common + arguments, files, jail, hardware.slot)
-        async with undone_on_failure(vm.kill):
-            await vm.jail.limit(parts.limits(hardware.size))
-        return vm

@@ -164,7 +164,8 @@ class QemuMachine:
         emulated = accelerator == "tcg"
         emulates_x86 = emulated and architecture == "x86_64"
         cpu = _BOARDS[architecture].emulated_cpu if emulated else hardware.host_cpu()
-        keeps_translations = emulated and series >= _KEEPS_TRANSLATIONS
+        # The arm64 board writes to its memory at each reset, which a reload cannot allow.
+        keeps_translations = emulates_x86 and series >= _KEEPS_TRANSLATIONS
         return cls(
             binary,
             command,
@@ -174,7 +175,7 @@ class QemuMachine:
                 hardware=_HARDWARE_VERSION,
                 architecture=architecture,
                 accelerator=accelerator,
-                cpu=_X86_64_V3 if emulates_x86 and keeps_translations else cpu,
+                cpu=_X86_64_V3 if keeps_translations else cpu,
                 clock_khz=probes.clock_khz() if emulates_x86 else 0,
             ),
             files | (hardware.devices() if emulated else hardware.devices("/dev/kvm")),
@@ -219,7 +220,11 @@ class QemuMachine:
     @property
     def migrates_to_files(self) -> bool:
         """Whether a migration can name a file."""
-        return tuple(map(int, self.platform.version.split(".")[:2])) >= _MIGRATES_TO_FILES
+        return self._series >= _MIGRATES_TO_FILES
+
+    @property
+    def _series(self) -> tuple[int, ...]:
+        return tuple(map(int, self.platform.version.split(".")[:2]))
 
     def with_old_hardware(self) -> list[Self]:
         """Return this machine with each older virtual hardware and CPU, for stored snapshots."""
@@ -231,10 +236,13 @@ class QemuMachine:
             for number in range(1, _HARDWARE_VERSION + 1)
         )
         older = (platform for platform in platforms if platform != self.platform)
-        return [replace(self, platform=platform, is_current=False) for platform in older]
+        untested = replace(self, is_current=False, keeps_translations=False)
+        return [replace(untested, platform=platform) for platform in older]
 
     def __str__(self) -> str:
         how = "under emulation" if self._emulated else "on KVM"
+        if self.keeps_translations:
+            how += ", with reloading"
         return f"QEMU {self.platform.version} {how}{hardware.shown_as(self.cpu_model)}"
 
     @property
@@ -262,7 +270,7 @@ class QemuMachine:
         memory = "memory-backend-ram"
         if maps_memory:
             memory = f"memory-backend-file,mem-path={hardware.MEMORY},share=off"
-        emulator = f"tcg,tb-size=128,thread={self.emulator_threads}"
+        emulator = f"tcg,tb-size={hardware.TRANSLATED_CODE_MIB},thread={self.emulator_threads}"
         console = f"ringbuf,id=console,size={hardware.CONSOLE_SIZE}"
         arguments = [
             *(*self.command, "-nodefaults", "-no-user-config", "-display", "none", "-S"),
@@ -309,9 +317,11 @@ class QemuMachine:
             # The emulator has no timer to calibrate against.
             line += f" tsc_early_khz={self.platform.clock_khz} tsc=reliable no_timer_check"
         if self._emulated:
-            # The emulator has none of a CPU's flaws. It translates a program again at each new
-            # address, which triples a command's time.
-            line += " mitigations=off norandmaps"
+            # The emulator has none of a CPU's flaws.
+            line += " mitigations=off"
+        if self._emulated and self._series < _KEEPS_TRANSLATIONS:
+            # It translates a program again at each new address, which triples a command's time.
+            line += " norandmaps"
         if self.has_faulty_wide_exchange:
             line += " clearcpuid=cx16"
         line = f"{line} {extra}"

@@ -18,7 +18,13 @@ from agentenv.errors import StorageError
 from agentenv.host import durable
 from agentenv.host.probes import native_program
 from agentenv.host.processes import Process, connect_to, listen_at
-from agentenv.storage.layers.extents import Extents, ExtentTable, extents_from_bytes
+from agentenv.storage.layers.extents import (
+    Extents,
+    ExtentTable,
+    extents_from_bytes,
+    subtract,
+    union,
+)
 from agentenv.storage.layers.lsmt import HEADER_SIZE
 from agentenv.tasks import logging_failure
 
@@ -47,6 +53,8 @@ class _Request(IntEnum):
     DROP = 26
     OVERLAY = 27
     RESERVE = 28
+    COMPARE = 29
+    FILL = 30
 
 
 @dataclass(frozen=True)
@@ -212,6 +220,23 @@ class Blockd:
         with process.pinned() as directory:
             fields = wanted, mapped, f"{directory}/mem", list(regions)
             await self._call(_Request.OVERLAY, fields, seconds=_COPY_SECONDS)
+
+    async def unwanted_pages(self, wanted: str, mapped: str, private: ExtentTable) -> Extents:
+        """List where a stopped process's memory may not be the view `wanted`.
+
+        It has mapped the view `mapped`, and has changed the pages `private`.
+        """
+        fields = wanted, mapped, _table_fields(private)
+        answer = wire.Fields(await self._call(_Request.COMPARE, fields, seconds=_COPY_SECONDS))
+        differences, unequal = extents_from_bytes(answer.data()), extents_from_bytes(answer.data())
+        return union(subtract(differences, private.extents), unequal)
+
+    async def fill(self, wanted: str, process: Process, ranges: Extents) -> None:
+        """Write ranges of a view into a process that has zeros there. Positions are addresses."""
+        with process.pinned() as directory:
+            memory = f"{directory}/mem"
+            fields = wanted, memory, _table_fields(ExtentTable((memory,), ranges))
+            await self._call(_Request.FILL, fields, seconds=_COPY_SECONDS)
 
     async def _send(self, frame: bytes) -> tuple[int, bytes]:
         keeper = self.process

@@ -75,6 +75,24 @@ def _overlay(lower: Extents, upper: Extents) -> Extents:
     return join_neighbours(pieces)
 
 
+def union(*parts: Extents) -> Extents:
+    """Return the ranges that any part covers. The parts need be neither sorted nor disjoint."""
+    rows = np.concatenate(parts)
+    rows = rows[np.argsort(rows[:, OFFSET], kind="stable")]
+    if not len(rows):
+        return rows
+    starts, ends = rows[:, OFFSET], np.maximum.accumulate(rows[:, OFFSET] + rows[:, LENGTH])
+    has_gap = starts[1:] > ends[:-1]
+    starts, ends = starts[np.concatenate(([True], has_gap))], ends[np.append(has_gap, True)]
+    return make_extents(starts, ends - starts, 0, starts)
+
+
+def subtract(extents: Extents, holes: Extents) -> Extents:
+    """Return the parts of the extents' data that lie outside `holes`."""
+    rest = _overlay(extents, make_extents(holes[:, OFFSET], holes[:, LENGTH], ZERO, 0))
+    return rest.compress(rest[:, SOURCE] != ZERO, axis=0)
+
+
 @dataclass(frozen=True)
 class ExtentTable:
     """Extents, and the paths of the files that their source numbers index."""

@@ -239,15 +239,16 @@ class Manifest(_Frozen):
         """The IDs of the layers in all its stacks."""
         return {layer for stack in self.stacks.values() for layer in stack.layers}
 
+    @property
+    def machine(self) -> tuple[object, ...]:
+        """What a VMM is started with, and cannot change from one snapshot to another."""
+        return self.platform, self.size, self.disk_size, self.stacks.get(Role.MODULES)
+
     def extends(self, other: "Manifest") -> bool:
         """Return whether it is the same machine as `other`, with that memory below its own."""
-
-        def machine(each: Manifest) -> object:
-            return each.platform, each.size, each.disk_size, each.stacks.get(Role.MODULES)
-
         below = other.stacks[Role.MEMORY].layers
         is_above = self.stacks[Role.MEMORY].layers[: len(below)] == below
-        return is_above and machine(self) == machine(other)
+        return is_above and self.machine == other.machine
 
     @classmethod
     def parse(cls, text: str) -> Self:

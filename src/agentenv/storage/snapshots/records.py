@@ -145,6 +145,12 @@ def intact_manifest_of(db: Connection, snapshot_id: str) -> Manifest:
     return manifest
 
 
+def exists_intact(db: Connection, snapshot_id: str) -> bool:
+    """Tell whether a snapshot exists, and is not lost."""
+    row = db.execute(_MANIFEST, {"key": snapshot_id}).first()
+    return bool(row and not row[1])
+
+
 def device_state_of(db: Connection, snapshot_id: str) -> bytes:
     """Return the VMM's own state in a snapshot."""
     compressed = db.execute(_DEVICE_STATE, {"key": snapshot_id}).scalar_one()

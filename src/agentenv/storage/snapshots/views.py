@@ -21,11 +21,13 @@ from agentenv.storage.layers.extents import (
     LENGTH,
     POSITION,
     SOURCE,
+    ZERO,
     Extents,
     ExtentTable,
     data_size,
     no_extents,
     stack,
+    subtract,
 )
 from agentenv.storage.layers.store import LayerStore
 from agentenv.storage.snapshots import records
@@ -133,6 +135,11 @@ class View:
         table = self._device.table
         others = [n for n, path in enumerate(table.sources) if Path(path).name not in layers]
         return data_size(table.extents[np.isin(table.extents[:, SOURCE], others)])
+
+    def data_within(self, ranges: Extents) -> Extents:
+        """Return the parts of these ranges in which the view has anything but zeros."""
+        extents = self._device.table.extents
+        return subtract(ranges, subtract(ranges, extents[extents[:, SOURCE] != ZERO]))
 
     def close(self) -> None:
         """End this use. The device stays for the next user."""

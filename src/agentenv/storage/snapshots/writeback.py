@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 _FIRST_RETRY_SECONDS = 0.1
 _MAX_RETRY_SECONDS = 2
-_AT_ONCE = max(2, min(8, CPUS // 4))
+_AT_ONCE = max(2, CPUS // 2)
 
 
 @dataclass
@@ -31,6 +31,9 @@ class FrozenVm:
     memory_bytes: int
     # Pages that equal this view's need not be stored.
     baseline: View | None
+    # Whether somebody else will go on using the VMM, or kill it, once it is no layer any more.
+    is_borrowed: bool = False
+    is_a_layer: bool = True
 
 
 @dataclass
@@ -55,7 +58,7 @@ class Writeback:
         self._slots = asyncio.Semaphore(_AT_ONCE)
 
     def expect(self, layer_id: str, frozen: FrozenVm | None) -> None:
-        """Register a layer, so that it can be waited for. Its VMM is now this object's to kill."""
+        """Register a layer, so that it can be waited for. A VMM that is not borrowed is killed."""
         self._jobs[layer_id] = _Job(frozen)
 
     def begin(self, layer_id: str) -> None:
@@ -72,8 +75,9 @@ class Writeback:
 
     @property
     def processes(self) -> list[Process]:
-        """The stopped VMMs that hold frozen layers."""
-        return [job.frozen.vm.jail.process for job in self._jobs.values() if job.frozen]
+        """The stopped VMMs that hold frozen layers, and that will end once those are written."""
+        frozen = [job.frozen for job in self._jobs.values() if job.frozen]
+        return [each.vm.jail.process for each in frozen if not each.is_borrowed]
 
     async def wait(self, layer_ids: Iterable[str]) -> None:
         """Wait for the layers' jobs. If an attempt fails this raises, and attempts go on."""
@@ -100,7 +104,9 @@ class Writeback:
     async def _finish(self, layer_id: str, job: _Job) -> None:
         self._views.frozen.pop(layer_id, None)
         if job.frozen:
-            await self._cleanup.insist(job.frozen.vm.kill, "killing a VMM that was a layer")
+            job.frozen.is_a_layer = False
+            if not job.frozen.is_borrowed:
+                await self._cleanup.insist(job.frozen.vm.kill, "killing a VMM that was a layer")
             if job.frozen.baseline:
                 job.frozen.baseline.close()
         if self._jobs.pop(layer_id, None):
