@@ -7,9 +7,9 @@ class Part(StrEnum):
     """A part of the benchmark. They run in this order."""
 
     LIFECYCLE = auto()
-    REWIND = auto()
     CLIENT = auto()
     FORKS = auto()
+    TRAINING = auto()
     HEAVY = auto()
     LOOP = auto()
     CHAINS = auto()

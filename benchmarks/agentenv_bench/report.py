@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass
@@ -20,7 +19,7 @@ from agentenv_bench.samples import Samples
 Bound = Literal["at most", "at least", "under"]
 
 # The plot's colours, and its dimensions in pixels.
-_SIDES = (("aenv", "#1f6feb"), ("floor", "#2da44e"), ("stock", "#9a9a9a"))
+_SIDES = (("aenv", "#1f6feb"), ("stock", "#9a9a9a"), ("runc", "#2da44e"))
 _LEFT, _TOP, _DECADE, _BAR, _GAP = 270, 50, 110, 11, 10
 
 
@@ -48,6 +47,7 @@ class Measure:
     aenv: Figures
     stock: Figures | None
     floor: Figures | None
+    runc: Figures | None
 
 
 @dataclass(frozen=True)
@@ -69,27 +69,27 @@ class Target:
 
 @dataclass(frozen=True)
 class Sides:
-    """The samples of our server, of the stock VMM and of the floor."""
+    """The samples of our server, of the stock VMM, of the floor and of containers."""
 
     aenv: Samples
     stock: Samples
     floor: Samples
+    runc: Samples
 
 
 def measures(sides: Sides) -> list[Measure]:
     """Return a row for each measure that our server has."""
     found = []
     for name, values in sides.aenv.items():
-        baselines = (sides.stock, sides.floor)
-        stock, floor = (Figures.of(side[name]) if name in side else None for side in baselines)
-        found.append(Measure(name, names.UNITS.get(name, "ms"), Figures.of(values), stock, floor))
+        baselines = (sides.stock, sides.floor, sides.runc)
+        others = (Figures.of(side[name]) if name in side else None for side in baselines)
+        found.append(Measure(name, names.UNITS.get(name, "ms"), Figures.of(values), *others))
     return found
 
 
 def _medians(samples: Samples) -> dict[str, float]:
-    """Return the medians, with NaN for what was not measured, and "fork" for "fork 16"."""
-    found = {re.sub(r"^fork \d+$", "fork", name): p50 for name, p50 in samples.medians().items()}
-    return defaultdict(lambda: math.nan, found)
+    """Return the medians, with NaN for what was not measured."""
+    return defaultdict(lambda: math.nan, samples.medians())
 
 
 def targets(sides: Sides, *, is_firecracker: bool) -> list[Target]:
@@ -105,14 +105,20 @@ def targets(sides: Sides, *, is_firecracker: bool) -> list[Target]:
     def under_stock(name: str, measure: str, limit: float) -> Target:
         return Target.of(f"{name}, stock / aenv", stock[measure] / our[measure], "at least", limit)
 
-    idle_mib = 12 if is_firecracker else 40
+    idle_mib = 10 if is_firecracker else 40
+    forks = f"{names.FORK} and a command in each"
+    waits = (
+        *(f"{name} and command" for name in ("create", names.FROM_SNAPSHOT, names.REWIND)),
+        *(names.RESUME_AND_COMMAND, names.SNAPSHOT_AND_COMMAND),
+    )
     found = [
-        over(
-            "create and command / later command", names.CREATE_AND_COMMAND, names.LATER_COMMAND, 2
-        ),
+        *(over(f"{name} / warm command", name, names.WARM_COMMAND, 1.5) for name in waits),
+        over(f"{forks} / {names.WARM_GROUP}", forks, names.WARM_GROUP, 2),
+        *(under_stock(name, name, 1) for name in (*waits, forks) if is_firecracker),
+        under_stock("heavy snapshot until durable", names.HEAVY_DURABLE, 1),
         over_floor("resume", "resume"),
-        under_stock("resume", "resume", 1 if is_firecracker else 5),
-        over("rewind / resume", names.REWIND, names.RESUME_BESIDE, 1.2),
+        under_stock("resume", "resume", 2 if is_firecracker else 5),
+        over("rewind / resume", names.REWIND, "resume", 1.2),
         over("aenv ls / Python's own start", names.LISTING, names.PYTHON, 4),
         over_floor("burst", names.BURST),
         over("heavy pause / idle pause", names.HEAVY_PAUSE, "pause", 2),
@@ -126,13 +132,15 @@ def targets(sides: Sides, *, is_firecracker: bool) -> list[Target]:
         over_floor("wide fork", "fork"),
         under_stock("wide fork", "fork", 10),
         *(over(f"last / first {n}", f"last {n}", f"first {n}", 2) for n in names.FORK_SERIES),
-        over_floor("later command", names.LATER_COMMAND),
+        over_floor("warm command", names.WARM_COMMAND),
         *(
             Target.of(f"{n}, aenv / raw file", our[n] / stock[n], "at least", 0.8)
             for n in names.DISK
         ),
         Target.of("idle memory, MiB", our[names.IDLE_MEMORY], "at most", idle_mib),
         Target.of("idle memory after a command, MiB", our[names.USED_MEMORY], "at most", idle_mib),
+        Target.of("the same once idle, MiB", our[names.RESTED_MEMORY], "at most", idle_mib),
+        Target.of("the same of all processes, MiB", our[names.PROCESS_MEMORY], "at most", idle_mib),
         Target.of("idle CPU, % of a core", our[names.IDLE_CPU] / 10, "at most", 0.2),
         over("resumed / idle memory", names.RESUMED_MEMORY, names.USED_MEMORY, 1.5),
         Target.of("overcommit", our[names.OVERCOMMIT], "at least", 15),
@@ -172,10 +180,11 @@ def print_measures(found: Iterable[Measure]) -> None:
         return [f"{figures.p50:.1f}", f"{figures.p99:.1f}"] if figures else ["", ""]
 
     rows = (
-        [f"{m.name}, {m.unit}", m.aenv.samples, *cells(m.aenv), *cells(m.stock), cells(m.floor)[0]]
+        [f"{m.name}, {m.unit}", m.aenv.samples, *cells(m.aenv)]
+        + [cells(side)[0] for side in (m.stock, m.floor, m.runc)]
         for m in found
     )
-    print_table(["measure", "samples", "p50", "p99", "stock p50", "stock p99", "floor p50"], rows)
+    print_table(["measure", "samples", "p50", "p99", "stock p50", "floor p50", "runc p50"], rows)
 
 
 def print_targets(found: Iterable[Target]) -> None:
@@ -190,8 +199,8 @@ def _add(svg: Element, tag: str, text: str | None = None, **attributes: object) 
 
 
 def draw(measures: Sequence[Measure], title: str) -> str:
-    """Draw the times that have a baseline as SVG bars, on a logarithmic scale."""
-    shown = [m for m in measures if m.unit == "ms" and (m.stock or m.floor)]
+    """Draw the times until a command's answer as SVG bars, on a logarithmic scale."""
+    shown = [m for m in measures if m.unit == "ms" and m.stock and "command" in m.name]
     rows = [
         [(getattr(m, side), colour) for side, colour in _SIDES if getattr(m, side)] for m in shown
     ]

@@ -1,5 +1,6 @@
 """One run of the benchmark, in a directory of its own that goes afterwards."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Awaitable, Callable
@@ -15,7 +16,8 @@ from agentenv.templates.base import SelfTestResults
 from agentenv.templates.dependencies import Dependencies
 from agentenv.templates.tools import Progress
 from agentenv_bench import Part, report, scenarios, server_scenarios
-from agentenv_bench.samples import Samples, scaled, scratch_directory
+from agentenv_bench.container import Containers
+from agentenv_bench.samples import RESUME_AND_COMMAND, Samples, scaled, scratch_directory
 from agentenv_bench.scenarios import Subject
 from agentenv_bench.server import Server, own_variables
 from agentenv_bench.stock import Floor, Stock
@@ -61,6 +63,7 @@ class _Run:
     server: Server
     stock: Stock
     floor: Floor
+    containers: Containers | None
 
     async def _in_turns(
         self, scenario: Scenario, rounds: int, on_floor: Scenario | None = None
@@ -79,12 +82,29 @@ class _Run:
     async def _lifecycle(self) -> None:
         async def on_floor(subject: Subject, samples: Samples) -> None:
             await (await scenarios.start_and_resume(subject, samples)).kill()
-            del samples["pause"], samples["pause, until durable"]
+            del samples["pause"], samples["pause, until durable"], samples[RESUME_AND_COMMAND]
 
         await self.server.prime()
-        await self._in_turns(scenarios.idle_guest, self.plan.rounds, on_floor)
-        for _ in range(self.plan.rounds):
+        await self._in_turns(scenarios.lifecycle, self.plan.rounds, on_floor)
+        for _ in range(self.plan.heavy_rounds):
             await server_scenarios.cold_create(self.server, self.sides.aenv)
+        await server_scenarios.server_cpu(self.server, self.sides.aenv, self.plan.scale)
+
+    async def _training(self) -> None:
+        sides, scale = self.sides, self.plan.scale
+        await self.server.prime()
+        for _ in range(self.plan.heavy_rounds):
+            await scenarios.training(self.server.create, sides.aenv, scale)
+            await scenarios.training(self.stock.create, sides.stock, scale)
+            if self.containers:
+                await scenarios.training(self.containers.create, sides.runc, scale)
+
+    async def _in_containers(self) -> None:
+        for _ in range(self.plan.rounds if self.containers else 0):
+            assert self.containers
+            container = await scenarios.create_and_command(self.containers.create, self.sides.runc)
+            await scenarios.warm_command(container, self.sides.runc)
+            await container.kill()
 
     async def part(self, part: Part) -> None:
         server, ours, scale = self.server, self.sides.aenv, self.plan.scale
@@ -92,14 +112,16 @@ class _Run:
         match part:
             case Part.LIFECYCLE:
                 await self._lifecycle()
-            case Part.REWIND:
-                await server_scenarios.rewinds(server, ours, self.plan.rounds)
+                await self._in_containers()
+            case Part.TRAINING:
+                await self._training()
             case Part.CLIENT:
                 await server_scenarios.listings(server, ours, self.plan.rounds)
             case Part.FORKS:
-                fork = functools.partial(scenarios.wide_fork, scale=scale)
-                on_floor = functools.partial(fork, inherits=False)
-                await self._in_turns(fork, self.plan.heavy_rounds, on_floor)
+                fork = functools.partial(scenarios.wide_forks, scale=scale)
+                for _ in range(self.plan.heavy_rounds):
+                    await server.empty_pools()
+                    await self._in_turns(fork, 1, functools.partial(fork, inherits=False))
             case Part.HEAVY:
                 await self._compared(scenarios.heavy_changes)
             case Part.LOOP:
@@ -122,12 +144,22 @@ class _Run:
                 await (await server.create()).pause()
 
 
+def _containers(
+    root: Path, dependencies: Dependencies, progress: Progress
+) -> contextlib.AbstractAsyncContextManager[Containers | None]:
+    runc = probes.find_program("runc")
+    if runc and not probes.is_rootless():
+        return Containers.start(runc, root, dependencies)
+    progress("Containers are left out, since they need runc and root")
+    return contextlib.nullcontext()
+
+
 async def measure(
     settings: Settings, config: Path | None, plan: Plan, progress: Progress
 ) -> Results:
     """Run the benchmark. The caller has fetched the dependencies."""
     size = MachineSize(vcpus=settings.machine.vcpu_count, memory_mib=scenarios.GUEST_MIB)
-    sides = report.Sides(Samples(), Samples(), Samples())
+    sides = report.Sides(Samples(), Samples(), Samples(), Samples())
     # It is in the home, since that file system is part of what is measured.
     with scratch_directory(settings.home_path) as root:
         variables = own_variables(settings, config, root) | {
@@ -138,6 +170,7 @@ async def measure(
         serving = functools.partial(Server.start, variables, root / "log")
         progress("Starting a server")
         async with serving() as server:
+            await server.build_task()
             progress("Booting the baselines")
             dependencies = Dependencies(settings.model_copy(update={"runtime_path": root}))
             served = settings.model_copy(update={"home_path": root / "home"})
@@ -147,17 +180,19 @@ async def measure(
             async with (
                 Stock.start(usual, root / "stock", dependencies) as stock,
                 Floor.start(bare, root / "floor", dependencies) as floor,
+                _containers(root / "containers", dependencies, progress) as containers,
             ):
                 for part in Part:
                     if part in plan.parts:
                         progress(f"Measuring: {part}")
-                        await _Run(plan, sides, server, stock, floor).part(part)
+                        await _Run(plan, sides, server, stock, floor, containers).part(part)
 
         if Part.CATALOG in plan.parts:
             catalog = root / "home" / "catalog.db"
             for label, count in server_scenarios.PAUSED.items():
                 ids = await server_scenarios.copy_paused(catalog, scaled(count, plan.scale))
                 async with serving() as server:
+                    server.template = "task"
                     await server_scenarios.wait_until_published(catalog, len(ids))
                     await server_scenarios.among_paused(server, sides.aenv, ids, plan.rounds, label)
     return Results(

@@ -1,6 +1,7 @@
 """The measures' names, and the tools with which every benchmark takes its samples."""
 
 import contextlib
+import os
 import statistics
 import tempfile
 import time
@@ -8,8 +9,16 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-CREATE_AND_COMMAND = "create and first command"
-LATER_COMMAND = "later command"
+WARM_COMMAND, WARM_GROUP = "warm command", "a warm command in each"
+CREATE_AND_COMMAND = "create and command"
+RESUME_AND_COMMAND = "pause, resume and command"
+SNAPSHOT_AND_COMMAND = "snapshot and command"
+FROM_SNAPSHOT = "create from a snapshot"
+FIRST_REWIND, REWIND = "first rewind", "rewind"
+FIRST_FORK, FORK = "first fork", "fork"
+ROLLOUTS = "rollouts"
+SERVER_CPU = "server's CPU for a create, a command and a kill"
+HEAVY_DURABLE = "that snapshot, until durable"
 HEAVY_PAUSE = "pause after heavy changes"
 HEAVY_SNAPSHOT = "snapshot after heavy changes"
 READ_BACK = "that pause, resume and read back"
@@ -19,10 +28,11 @@ BURST = "burst of creates, each with a command"
 DISK = ("sequential write", "sequential read", "random write", "random read")
 IDLE_MEMORY, IDLE_CPU = "memory of an idle sandbox", "CPU of an idle sandbox"
 USED_MEMORY = "the same, after a command"
+RESTED_MEMORY = "the same, once it has been idle"
+PROCESS_MEMORY = "the same, as its share of all the server's processes"
 RESUMED_MEMORY = "the same, after a pause, a resume and a command"
 HIBERNATING_MEMORY = "the same, hibernating"
 OVERCOMMIT, PEAK_OVERCOMMIT = "overcommit afterwards", "overcommit at the peak"
-REWIND, RESUME_BESIDE = "rewind", "resume, in turn with it"
 LISTING, PYTHON = "aenv ls", "Python with json and http.client"
 FORK_SERIES = ("fork of one parent", "fork in a chain")
 CATALOG = ("list", "info", "create")
@@ -30,7 +40,8 @@ CATALOG = ("list", "info", "create")
 # The others are in milliseconds.
 UNITS = {
     **dict.fromkeys((IDLE_MEMORY, USED_MEMORY, RESUMED_MEMORY, HIBERNATING_MEMORY), "MiB"),
-    SECOND_SNAPSHOT: "MiB",
+    **dict.fromkeys((SECOND_SNAPSHOT, RESTED_MEMORY, PROCESS_MEMORY), "MiB"),
+    ROLLOUTS: "for each CPU-hour",
     **dict.fromkeys((OVERCOMMIT, PEAK_OVERCOMMIT), "times"),
     **dict.fromkeys(DISK, "MiB/s"),
     IDLE_CPU: "‰ of a core",
@@ -72,6 +83,12 @@ def scratch_directory(parent: Path | None = None) -> Iterator[Path]:
         parent.mkdir(0o700, parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="bench-", dir=parent) as directory:
         yield Path(directory)
+
+
+def busy_seconds() -> float:
+    """Return the CPU time that the whole host has used."""
+    ticks = list(map(int, Path("/proc/stat").read_text().split()[1:8]))
+    return (sum(ticks) - ticks[3] - ticks[4]) / os.sysconf("SC_CLK_TCK")
 
 
 def scaled(amount: int, scale: float) -> int:

@@ -1,14 +1,17 @@
 """The scenarios that run alike on every subject: our server, the stock VMM and the floor."""
 
+import asyncio
 import contextlib
 import shlex
-from collections.abc import Sequence
-from typing import Protocol, Self
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Protocol, Self, TypeVar
 
 from agentenv.errors import HostError
 from agentenv.tasks import gather_all
 from agentenv_bench import samples as names
-from agentenv_bench.samples import Samples, scaled
+from agentenv_bench import task
+from agentenv_bench.samples import Samples, busy_seconds, scaled
+from agentenv_bench.task import COMMAND, DIRECTORY
 
 # Between two steps, so that the one does not run into the other.
 QUIET_SECONDS = 0.2
@@ -16,6 +19,8 @@ GUEST_MIB = 1024
 CHANGED_MEMORY_MIB = 512
 CHANGED_DISK_MIB = 1024
 FORKS = 16
+# The rollouts of one task, and how long the policy thinks between two steps.
+GROUP, THINKING_SECONDS = 8, 1
 GENERATIONS = 30
 STEPS, STEP_MIB = 100, 5
 DISK_MIB, RANDOM_BLOCKS = 512, 5000
@@ -55,8 +60,8 @@ for buffer, offsets in (large, range(0, size, 1 << 20)), (memoryview(large)[:409
 """
 
 
-class Guest(Protocol):
-    """A VM of any subject."""
+class Worker(Protocol):
+    """A VM or a container of any subject, as a rollout uses it."""
 
     async def run(self, command: str) -> str:
         """Run a command in a login shell, as the SDKs do. Return its output, or raise."""
@@ -67,20 +72,33 @@ class Guest(Protocol):
     async def resume(self) -> None:
         """Run a paused guest again."""
 
-    async def snapshot(self) -> None:
-        """Save the guest, which runs on."""
-
     async def make_durable(self) -> None:
         """Wait until the latest pause or snapshot would survive a crash of the host."""
-
-    async def snapshot_bytes(self) -> int:
-        """Return what the latest snapshot added to the store."""
 
     async def fork(self, count: int) -> Sequence[Self]:
         """Start copies of the guest."""
 
     async def kill(self) -> None:
         """End the guest, and delete its snapshots."""
+
+
+class Guest(Worker, Protocol):
+    """A VM of any subject."""
+
+    async def snapshot(self) -> None:
+        """Save the guest, which runs on."""
+
+    async def snapshot_bytes(self) -> int:
+        """Return what the latest snapshot added to the store."""
+
+    async def rewind(self) -> None:
+        """Go back to the latest snapshot."""
+
+    async def create_from_snapshot(self) -> Self:
+        """Start another guest from the latest snapshot."""
+
+
+W = TypeVar("W", bound=Worker)
 
 
 class Subject(Protocol):
@@ -93,61 +111,102 @@ class Subject(Protocol):
         """Wait for the work that is done between requests."""
 
 
-async def start_and_resume(subject: Subject, samples: Samples) -> Guest:
-    """Time a create, commands, a pause and a resume, and return the guest."""
-    await subject.settle()
-    with samples.timing(names.CREATE_AND_COMMAND):
-        with samples.timing("create"):
-            guest = await subject.create()
-        with samples.timing("first command"):
-            await guest.run("true")
-    await subject.settle()
-    await guest.run("true")
-    with samples.timing(names.LATER_COMMAND):
-        await guest.run("true")
-    with samples.timing("pause, until durable"):
-        with samples.timing("pause"):
-            await guest.pause()
-        await guest.make_durable()
-    await subject.settle()
-    with samples.timing("resume and first command"):
-        with samples.timing("resume"):
-            await guest.resume()
-        await guest.run("true")
+async def create_and_command(
+    create: Callable[[], Awaitable[W]], samples: Samples, name: str = "create"
+) -> W:
+    """Time a start until the answer of the first command, and return the guest."""
+    with samples.timing(f"{name} and command"):
+        with samples.timing(name):
+            guest = await create()
+        await guest.run(COMMAND)
     return guest
 
 
-async def idle_guest(subject: Subject, samples: Samples) -> None:
-    """Time the whole life of a guest that does nothing."""
-    guest = await start_and_resume(subject, samples)
+async def warm_command(guest: Worker, samples: Samples) -> None:
+    """Time the command in a guest that has just run it."""
+    await guest.run(COMMAND)
+    with samples.timing(names.WARM_COMMAND):
+        await guest.run(COMMAND)
+
+
+async def start_and_resume(subject: Subject, samples: Samples) -> Guest:
+    """Time a create, a pause and a resume, each until a command has answered. Return the guest."""
     await subject.settle()
-    with samples.timing("snapshot, until durable"):
-        with samples.timing("snapshot"):
-            await guest.snapshot()
-        await guest.make_durable()
-    with samples.timing("snapshot and next command"):
-        await guest.snapshot()
-        await guest.run("true")
+    guest = await create_and_command(subject.create, samples)
+    await subject.settle()
+    await warm_command(guest, samples)
+    with samples.timing(names.RESUME_AND_COMMAND):
+        with samples.timing("pause, until durable"):
+            with samples.timing("pause"):
+                await guest.pause()
+            await guest.make_durable()
+        with samples.timing("resume"):
+            await guest.resume()
+        await guest.run(COMMAND)
+    return guest
+
+
+async def lifecycle(subject: Subject, samples: Samples) -> None:
+    """Time each operation in the life of a guest, until the answer of the next command."""
+    guest = await start_and_resume(subject, samples)
+    with samples.timing(names.SNAPSHOT_AND_COMMAND):
+        with samples.timing("snapshot, until durable"):
+            with samples.timing("snapshot"):
+                await guest.snapshot()
+            await guest.make_durable()
+        await guest.run(COMMAND)
+    for name in (names.FIRST_REWIND, names.REWIND):
+        await guest.run(f"touch {DIRECTORY}/later")
+        with samples.timing(f"{name} and command"):
+            with samples.timing(name):
+                await guest.rewind()
+            await guest.run(f"test ! -e {DIRECTORY}/later && {COMMAND}")
+    copy = await create_and_command(guest.create_from_snapshot, samples, names.FROM_SNAPSHOT)
+    await copy.kill()
     await guest.kill()
 
 
-async def wide_fork(
+async def wide_forks(
     subject: Subject, samples: Samples, scale: float, *, inherits: bool = True
 ) -> None:
-    """Time a fork of many. The floor's children start from the template, and inherit nothing."""
+    """Time two groups of forks in a row. The floor's inherit nothing from their parent."""
     guest = await subject.create()
-    count = scaled(FORKS, scale)
-    await guest.run("echo parent >file")
+    await guest.run(f"echo parent >file; {COMMAND}" if inherits else COMMAND)
     await subject.settle()
-    with samples.timing(f"fork {count} and a command in each"):
-        with samples.timing(f"fork {count}"):
-            children = await guest.fork(count)
-        await gather_all(*(child.run("true") for child in children))
-    if inherits:
+    for name in (names.FIRST_FORK, names.FORK):
+        with samples.timing(f"{name} and a command in each"):
+            with samples.timing(name):
+                children = await guest.fork(scaled(FORKS, scale))
+            await gather_all(*(child.run(COMMAND) for child in children))
+        if name == names.FORK:
+            with samples.timing(names.WARM_GROUP):
+                await gather_all(*(child.run(COMMAND) for child in children))
         for child in children:
-            await child.run("grep parent file")
-    for member in (*children, guest):
-        await member.kill()
+            if inherits:
+                await child.run("grep parent file")
+            await child.kill()
+    await guest.kill()
+
+
+async def training(create: Callable[[], Awaitable[Worker]], samples: Samples, scale: float) -> None:
+    """Count the rollouts for each hour of the host's CPU time, in one group that is then graded."""
+
+    async def roll_out(worker: Worker) -> None:
+        for step in task.STEPS:
+            await worker.run(step)
+            await worker.pause()
+            await worker.make_durable()
+            await asyncio.sleep(THINKING_SECONDS * scale)
+            await worker.resume()
+        await worker.run(task.GRADE)
+        await worker.kill()
+
+    count, began = scaled(GROUP, scale), busy_seconds()
+    parent = await create()
+    await parent.run(f"! ({task.GRADE}) >/dev/null")
+    await gather_all(*map(roll_out, await parent.fork(count)))
+    await parent.kill()
+    samples[names.ROLLOUTS].append(count * 3600 / (busy_seconds() - began))
 
 
 async def heavy_changes(subject: Subject, samples: Samples, scale: float) -> None:
@@ -168,12 +227,12 @@ async def heavy_changes(subject: Subject, samples: Samples, scale: float) -> Non
     await guest.make_durable()
 
     await guest.run(_CHANGE)
-    with samples.timing("that snapshot, until durable"):
-        with samples.timing("that snapshot and next command"):
+    with samples.timing("that snapshot and command"):
+        with samples.timing(names.HEAVY_DURABLE):
             with samples.timing(names.HEAVY_SNAPSHOT):
                 await guest.snapshot()
-            await guest.run("true")
-        await guest.make_durable()
+            await guest.make_durable()
+        await guest.run(COMMAND)
     await guest.run("head -c 1M /dev/urandom >small; sync")
     await guest.snapshot()
     samples[names.SECOND_SNAPSHOT].append(await guest.snapshot_bytes() / 2**20)

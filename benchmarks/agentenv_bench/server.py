@@ -20,6 +20,7 @@ from agentenv.config import Settings
 from agentenv.errors import HostError
 from agentenv.runtime.capacity.rehearsal import IN_DEMAND_AFTER_CREATES
 from agentenv.server.envd.call import envelope
+from agentenv_bench import task
 from agentenv_bench.scenarios import QUIET_SECONDS
 
 _LIFETIME = {"timeout": 24 * 3600}
@@ -43,10 +44,16 @@ class Server:
     """A running `aenv serve`, as a `Subject`."""
 
     def __init__(
-        self, session: aiohttp.ClientSession, exports: Mapping[str, str], pid: int
+        self,
+        session: aiohttp.ClientSession,
+        exports: Mapping[str, str],
+        pid: int,
+        runtime_path: Path,
     ) -> None:
         self.session = session
         self.pid = pid
+        self.runtime_path = runtime_path
+        self.template = "base"
         # The variables that point a client at it.
         self.exports = exports
 
@@ -78,7 +85,7 @@ class Server:
                 timeout=aiohttp.ClientTimeout(_ANSWER_SECONDS),
                 connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_ANSWER_SECONDS),
             ) as session:
-                yield cls(session, exports, process.pid)
+                yield cls(session, exports, process.pid, Path(variables["AENV_RUNTIME_PATH"]))
         finally:
             with contextlib.suppress(ProcessLookupError):
                 process.terminate()
@@ -99,9 +106,21 @@ class Server:
         failed = r'aenv_\w+_(count|total)\{.*(outcome="failed"|fault="platform").*\} [^0]'
         return [line for line in lines if re.match(failed, line)]
 
-    async def create(self, template: str = "base") -> "ServerGuest":
+    async def build_task(self) -> None:
+        """Build the template that has the task, and start sandboxes from that from now on."""
+        build = await self.call("POST", "/v3/templates", {"name": "task"})
+        path = f"/templates/{build['templateID']}/builds/{build['buildID']}"
+        steps = [{"type": "RUN", "args": [task.SET_UP, "user"]}]
+        await self.call("POST", f"/v2{path}", {"fromTemplate": "base", "steps": steps})
+        while (state := await self.call("GET", f"{path}/status"))["status"] != "ready":
+            if state["status"] == "error":
+                raise HostError(f"the task's template was not built: {state['reason']}")
+            await asyncio.sleep(QUIET_SECONDS)
+        self.template = "task"
+
+    async def create(self, template: str | None = None) -> "ServerGuest":
         """Start a sandbox."""
-        body = {"templateID": template, **_LIFETIME}
+        body = {"templateID": template or self.template, **_LIFETIME}
         return ServerGuest(self, await self.call("POST", "/v2/sandboxes", body))
 
     async def settle(self) -> None:
@@ -116,9 +135,12 @@ class Server:
         await self.settle()
 
     async def prime(self) -> None:
-        """Create `base` often enough that the pools keep it warm."""
-        for _ in range(IN_DEMAND_AFTER_CREATES):
-            await (await self.create()).kill()
+        """Use the template until the server has learnt of it, as it soon does in training."""
+        for _ in range(IN_DEMAND_AFTER_CREATES + 1):
+            guest = await self.create()
+            await guest.run(task.COMMAND)
+            await guest.kill()
+            await self.settle()
 
 
 class ServerGuest:
@@ -191,6 +213,10 @@ class ServerGuest:
     async def rewind(self) -> None:
         """Rewind to the latest snapshot."""
         await self._server.call("POST", f"{self.path}/rewind", {"snapshotID": self.snapshots[-1]})
+
+    async def create_from_snapshot(self) -> "ServerGuest":
+        """Start another sandbox from the latest snapshot."""
+        return await self._server.create(self.snapshots[-1])
 
     async def hibernate(self) -> None:
         """Have the sandbox hibernate once, as soon as it is idle."""

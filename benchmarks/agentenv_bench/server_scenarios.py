@@ -1,4 +1,4 @@
-"""The scenarios that a stock VMM has no counterpart for: crowds, rewinds, the CLI, the catalog."""
+"""The scenarios that a stock VMM has no counterpart for: crowds, the CLI, the catalog."""
 
 import asyncio
 import contextlib
@@ -18,7 +18,9 @@ from pathlib import Path
 
 from sqlalchemy import Connection
 
+from agentenv.config import SandboxSettings
 from agentenv.errors import HostError
+from agentenv.host.processes import marked_under
 from agentenv.runtime import records
 from agentenv.runtime.repository_ownership import Offer
 from agentenv.storage.catalog.database import Database
@@ -26,12 +28,14 @@ from agentenv.storage.snapshots import records as snapshots
 from agentenv.storage.snapshots.names import new_id
 from agentenv.tasks import cancel, gather_all, map_bounded
 from agentenv_bench import samples as names
-from agentenv_bench.samples import Samples, scaled
-from agentenv_bench.scenarios import GUEST_MIB, Guest, Subject
+from agentenv_bench.samples import Samples, busy_seconds, scaled
+from agentenv_bench.scenarios import GUEST_MIB, Guest, Subject, create_and_command
 from agentenv_bench.server import Server, ServerGuest
+from agentenv_bench.task import COMMAND
 
 BURST, TEMPLATES = 128, 16
-IDLE = 100
+IDLE = 40
+CYCLES = 100
 PAUSED = {"few": 1000, "many": 10_000}
 USERS, USED_MIB = 64, 500
 # The time that guests take to report the memory that they have freed.
@@ -54,14 +58,24 @@ def used_mib() -> float:
     return used_kib / 1024 - kept * mmap.PAGESIZE / 2**20
 
 
-def _busy_seconds() -> float:
-    ticks = list(map(int, Path("/proc/stat").read_text().split()[1:8]))
-    return (sum(ticks) - ticks[3] - ticks[4]) / os.sysconf("SC_CLK_TCK")
+def _processes_mib(server: Server) -> float:
+    """Return the memory of the server and all its processes. What they share counts once."""
+    total_kib = 0
+    for pid in (server.pid, *(pid for pid, _ in marked_under(server.runtime_path))):
+        with contextlib.suppress(OSError):
+            text = Path(f"/proc/{pid}/smaps_rollup").read_text()
+            total_kib += sum(map(int, re.findall(r"^Pss: +(\d+)", text, re.MULTILINE)))
+    return total_kib / 1024
+
+
+def _cpu_seconds(pid: int) -> float:
+    ticks = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
 
 
 async def _start(create: Callable[[], Awaitable[Guest]]) -> Guest:
     guest = await create()
-    await guest.run("true")
+    await guest.run(COMMAND)
     return guest
 
 
@@ -72,11 +86,19 @@ async def _kill(guests: Sequence[Guest]) -> None:
 async def cold_create(server: Server, samples: Samples) -> None:
     """Time a create that no pool serves."""
     await server.empty_pools()
-    with samples.timing(f"{names.CREATE_AND_COMMAND}, pools empty"):
-        with samples.timing("create, pools empty"):
-            guest = await server.create()
+    await (await create_and_command(server.create, samples, "first create")).kill()
+
+
+async def server_cpu(server: Server, samples: Samples, scale: float) -> None:
+    """Measure the server's own CPU time for short sandboxes, one after another."""
+    await server.prime()
+    count, began = scaled(CYCLES, scale), _cpu_seconds(server.pid)
+    for _ in range(count):
+        guest = await server.create()
         await guest.run("true")
-    await guest.kill()
+        await guest.kill()
+    await server.settle()
+    samples[names.SERVER_CPU].append(1000 * (_cpu_seconds(server.pid) - began) / count)
 
 
 async def burst_on_the_floor(floor: Subject, samples: Samples, scale: float) -> None:
@@ -97,7 +119,7 @@ async def burst(server: Server, samples: Samples, scale: float) -> None:
 
     maker = await server.create()
     for number in range(scaled(TEMPLATES, scale)):
-        await maker.run(f"echo {number} >task; sync")
+        await maker.run(f"echo {number} >number; sync")
         await maker.snapshot()
         await maker.make_durable()
     await server.empty_pools()
@@ -125,24 +147,27 @@ async def idle_crowd(server: Server, samples: Samples, scale: float) -> None:
         await guest.pause()
         await guest.make_durable()
         await guest.resume()
-        await guest.run("true")
+        await guest.run(COMMAND)
 
     async def weigh(measure: str) -> None:
         samples[measure].append((await _at_rest(server, scale) - before) / count)
 
     async def wake(guest: ServerGuest) -> None:
-        with samples.timing("wake and first command"):
-            await guest.run("true")
+        with samples.timing("wake and command"):
+            await guest.run(COMMAND)
 
     count = scaled(IDLE, scale)
     before = await _at_rest(server, scale / 2)
-    guests = await map_bounded(server.create, ["base"] * count, _AT_ONCE)
+    guests = await map_bounded(server.create, [server.template] * count, _AT_ONCE)
     await weigh(names.IDLE_MEMORY)
-    await map_bounded(lambda guest: guest.run("true"), guests, _AT_ONCE)
+    await map_bounded(lambda guest: guest.run(COMMAND), guests, _AT_ONCE)
     await weigh(names.USED_MEMORY)
-    began, busy = time.monotonic(), _busy_seconds()
+    await asyncio.sleep(SandboxSettings().reclaim_after_secs)
+    await weigh(names.RESTED_MEMORY)
+    samples[names.PROCESS_MEMORY].append(await asyncio.to_thread(_processes_mib, server) / count)
+    began, busy = time.monotonic(), busy_seconds()
     await asyncio.sleep(_IDLE_SECONDS * scale)
-    share = (_busy_seconds() - busy) / (time.monotonic() - began)
+    share = (busy_seconds() - busy) / (time.monotonic() - began)
     samples[names.IDLE_CPU].append(1000 * share / count)
     await map_bounded(pause_and_resume, guests, _AT_ONCE)
     await weigh(names.RESUMED_MEMORY)
@@ -174,28 +199,6 @@ async def overcommit(server: Server, samples: Samples, scale: float) -> None:
     for name, used in ((names.OVERCOMMIT, after), (names.PEAK_OVERCOMMIT, max(readings))):
         samples[name].append(count * GUEST_MIB / max(1, used - before))
     await _kill(guests)
-
-
-async def rewinds(server: Server, samples: Samples, rounds: int) -> None:
-    """Time rewinds, in turns with the resumes that they are compared with."""
-    for _ in range(rounds):
-        guest = await server.create()
-        await guest.run("echo before >file")
-        await guest.pause()
-        await guest.make_durable()
-        await server.settle()
-        with samples.timing(names.RESUME_BESIDE):
-            await guest.resume()
-        await guest.run("true")
-        await guest.snapshot()
-        await guest.make_durable()
-        await guest.run("echo after >file")
-        await server.settle()
-        with samples.timing("rewind and first command"):
-            with samples.timing(names.REWIND):
-                await guest.rewind()
-            await guest.run("grep before file")
-        await guest.kill()
 
 
 async def listings(server: Server, samples: Samples, rounds: int) -> None:

@@ -25,6 +25,7 @@ from agentenv.storage.layers.lsmt import raw_from_layer
 from agentenv.tasks import gather_all
 from agentenv.templates.base import DEFAULTS
 from agentenv.templates.dependencies import Dependencies
+from agentenv_bench import task
 from agentenv_bench.scenarios import QUIET_SECONDS
 from agentenv_bench.stock_vmms import StockVmm
 from agentenv_bench.unconfined import Unconfined
@@ -60,7 +61,7 @@ class Stock:
             raw_from_layer(dependencies.kernel.modules_layer, self.files[MODULES])
             raw_from_layer(dependencies.base_layer, builder.directory / DISK)
             await builder.launch(None)
-            await builder.run(WARM_UP)
+            await builder.run(f"{task.SET_UP} && {WARM_UP}")
             await builder.snapshot()
             await builder.make_durable()
             self.template = builder.snapshots.pop()
@@ -155,6 +156,7 @@ class StockGuest:
         await self._save()
         # The caller need not wait for the process to end.
         self._stopping = self.stock.tasks.start(self.running.pop_all().aclose(), "stopping")
+        self._remove_old_snapshots()
 
     async def resume(self) -> None:
         """Run from the latest save, in a new process."""
@@ -165,6 +167,9 @@ class StockGuest:
         await self._save()
         await _copy_disk(self.directory, self.snapshots[-1])
         await self.vm.resume()
+        self._remove_old_snapshots()
+
+    def _remove_old_snapshots(self) -> None:
         # A loop of whole copies would fill the host's disk.
         while len(self.snapshots) > 2:
             oldest = self.snapshots.pop(0)
@@ -178,6 +183,15 @@ class StockGuest:
     async def snapshot_bytes(self) -> int:
         """Return the size of the latest snapshot's files."""
         return sum(path.stat().st_blocks * 512 for path in self.snapshots[-1].iterdir())
+
+    async def rewind(self) -> None:
+        """End the process, and run from a copy of the latest snapshot."""
+        await self.running.aclose()
+        await self.start_from(self.snapshots[-1])
+
+    async def create_from_snapshot(self) -> Self:
+        """Start another guest from the latest snapshot."""
+        return await type(self)(self.stock).start_from(self.snapshots[-1])
 
     async def fork(self, count: int) -> list[Self]:
         """Take a snapshot, and start the children from it."""
@@ -196,7 +210,7 @@ class StockGuest:
 
 
 class FloorGuest(StockGuest):
-    """A guest that keeps nothing. All share the template's disk, since they only run `true`."""
+    """A guest that keeps nothing. All share the template's disk, since they write no file."""
 
     async def start_from(self, snapshot: Path) -> Self:
         """Run from a snapshot, on its own disk file."""

@@ -48,6 +48,15 @@ async def read_frame(reader: asyncio.StreamReader, limit: int) -> tuple[int, byt
     return kind, await reader.readexactly(size)
 
 
+def whole_frame(received: bytearray) -> tuple[int, bytes] | None:
+    """Return the kind and the payload of the frame that these bytes begin, if all of it is here."""
+    if len(received) < _HEADER.size:
+        return None
+    size, kind = _HEADER.unpack_from(received)
+    end = _HEADER.size + size
+    return (kind, bytes(received[_HEADER.size : end])) if len(received) >= end else None
+
+
 class Fields:
     """A reader of a payload's fields, in order. It is true while something is left."""
 

@@ -12,8 +12,8 @@ pytestmark = pytest.mark.root
 @pytest.mark.parametrize(
     ("parts", "targets"),
     [
-        (["lifecycle", "forks"], 10),
-        pytest.param([], 35, marks=pytest.mark.slow),
+        (["lifecycle", "forks"], 16),
+        pytest.param([], 43, marks=pytest.mark.slow),
     ],
 )
 def test_a_small_run_measures_every_side_and_leaves_nothing(tmp_path, parts, targets):
@@ -35,17 +35,18 @@ def test_a_small_run_measures_every_side_and_leaves_nothing(tmp_path, parts, tar
     measures = {each["name"]: each for each in results["measures"]}
     for name in (
         "create",
-        "first command",
-        "later command",
+        "create and command",
+        "warm command",
+        "rewind and command",
         "pause",
         "resume",
         "snapshot",
-        "fork 2",
+        "fork and a command in each",
     ):
         for side in ("aenv", "stock"):
             assert 0 < measures[name][side]["p50"] <= measures[name][side]["p99"]
     assert measures["resume"]["floor"]["p50"] > 0
     assert len(results["targets"]) == targets
-    assert "resume" in [each.text for each in ElementTree.parse(plot).iter()]
+    assert "warm command" in [each.text for each in ElementTree.parse(plot).iter()]
     assert list(tmp_path.iterdir()) == [plot]
     assert not Server(tmp_path).helpers()

@@ -162,7 +162,9 @@ class FakeHost:
         self.vms = self.vms | {vm.id: vm}
 
     def remove_vm(self, vm):
-        self.vms = {key: other for key, other in self.vms.items() if other is not vm}
+        others = self.vms.copy()
+        others.pop(vm.id, None)
+        self.vms = others
 
     def spawn(self, coroutine):
         """Start a task that belongs to the host, and so survives a node's crash."""

@@ -172,6 +172,13 @@ class BaseServer:
         Template.build(template, name, on_build_logs=lambda e: lines.append(e.message), **options)
         return lines
 
+    @contextlib.contextmanager
+    def other_key(self):
+        """Yield a key that is not the operator's, and revoke it afterwards."""
+        made = self.request("POST", "/api-keys", json={"name": "other"}).raise_for_status().json()
+        yield made["key"]
+        self.request("DELETE", "/api-keys/other").raise_for_status()
+
     def stored_bytes(self):
         return sum(path.stat().st_blocks * 512 for path in self.home.glob("layers/*"))
 

@@ -136,7 +136,10 @@ def test_a_pause_whose_writes_the_hosts_disk_has_dropped_is_reported_lost(fake, 
 
 
 @pytest.mark.parametrize("step", ["vmm.changed_memory", "layer.pack", "vmm.kill"])
-def test_a_pause_becomes_durable_although_a_step_in_the_background_fails(fake, fake_sandbox, step):
+def test_a_pause_becomes_durable_although_a_step_in_the_background_fails(own_fake, step):
+    # A VMM that is kept is not killed.
+    fake = own_fake(AENV_POOL_HIGH_WATERMARK=0 if step == "vmm.kill" else 2)
+    fake_sandbox = fake.create()
     fake_sandbox.files.write("/dev/shm/f", "memory")
     with failing(step, VmmError("injected")) as failed:
         fake_sandbox.pause()

@@ -3,22 +3,27 @@
 import time
 from pathlib import Path
 
+import pytest
+from fakes.envd import PRELOADED
 from harness.guest import output
 from harness.waiting import eventually
 
 from agentenv.runtime.capacity.pools import Demand
 from agentenv.runtime.capacity.rehearsal import IN_DEMAND_AFTER_CREATES
 
+STAT = "cat /sys/block/vda/stat"
+
 
 def make_busy(server, template=None, **arguments):
-    for _ in range(IN_DEMAND_AFTER_CREATES):
-        server.create(template, **arguments).kill()
+    """Have more sandboxes at once than finished ones can serve."""
+    for _ in range(IN_DEMAND_AFTER_CREATES + server.node()["pools"]["used"]):
+        server.create(template, **arguments)
     return eventually(server.full_pools, 120)
 
 
 def test_a_warm_vm_becomes_a_sandbox_like_any_other(server):
     assert make_busy(server)["warm"] >= 1
-    waiting = server.vmms()
+    waiting = server.vmms() - set(map(server.vmm_of, map(server.connect, server.sandbox_ids())))
     ticks = {pid: Path(f"/proc/{pid}/stat").read_text().split()[13] for pid in waiting}
     time.sleep(3)
     assert ticks == {pid: Path(f"/proc/{pid}/stat").read_text().split()[13] for pid in waiting}
@@ -43,25 +48,59 @@ def test_a_warm_vm_becomes_a_sandbox_like_any_other(server):
     assert len({output(each, "head -c 16 /dev/urandom | base64") for each in (closed, opened)}) == 2
 
 
-def test_a_users_snapshot_is_staged_but_never_run_ahead_nor_kept_once_deleted(fake, fake_sandbox):
-    server, sandbox = fake, fake_sandbox
-    snapshot = sandbox.create_snapshot().snapshot_id
-    server.durable(snapshot)
-    sandbox.kill()
-    pools = make_busy(server, snapshot)
-    assert (pools["warm"], pools["staged"] > 0) == (0, True)
+@pytest.mark.parametrize("reloads", [False, True])
+def test_a_users_snapshot_is_loaded_ahead_exactly_and_not_kept_once_deleted(own_fake, reloads):
+    server = own_fake()
+    server.host.driver.reloads = reloads
+    parent = server.create()
+    snapshot = parent.create_snapshot().snapshot_id
+    for _ in range(IN_DEMAND_AFTER_CREATES):
+        output(server.create(snapshot), "echo again >>f")
+    assert eventually(server.full_pools)["warm"] > 0
+    waiting, child = server.vmms(), server.create(snapshot)
+    assert server.vmm_of(child) in waiting
+    assert output(child, "echo first >>f; cat f") == "first"
 
-    for pid in (dead := server.vmms()):
+    eventually(server.full_pools)
+    in_use = set(map(server.vmm_of, map(server.connect, server.sandbox_ids())))
+    for pid in (dead := server.vmms() - in_use):
         server.kill_vmm(pid)
     eventually(lambda: dead.isdisjoint(server.vmms()))
-    child = server.create(snapshot)
-    assert output(child, "echo ok") == "ok"
+    assert output(server.create(snapshot), "echo ok") == "ok"
 
-    child.kill()
     layers = len(server.query("select id from layers"))
+    for sandbox_id in server.sandbox_ids():
+        server.request("DELETE", f"/sandboxes/{sandbox_id}")
     server.request("DELETE", f"/templates/{snapshot}").raise_for_status()
     eventually(lambda: len(server.query("select id from layers")) < layers)
-    assert server.node()["pools"]["staged"] == 0
+    assert server.node()["pools"]["warm"] == 0
+
+
+def test_a_template_is_preloaded_for_the_key_whose_commands_showed_how(fake):
+    paths = "/a /b /c /d"
+    for _ in range(IN_DEMAND_AFTER_CREATES):
+        sandbox = fake.create()
+        output(sandbox, f"echo {paths}; touch rehearsed")
+        sandbox.kill()
+    eventually(fake.full_pools)
+    sandbox = fake.create()
+    assert (sandbox.files.read(PRELOADED), sandbox.files.exists("rehearsed")) == (paths, False)
+    sandbox.pause()
+    assert sandbox.connect().files.read(PRELOADED) == paths
+    with fake.other_key() as key:
+        assert not fake.create(api_key=key).files.exists(PRELOADED)
+
+
+def test_a_command_finds_its_files_in_the_cache_of_a_template_that_is_in_demand(server):
+    def sectors_read():
+        sandbox = server.create()
+        counts = output(sandbox, f"{STAT}; python3 -c 'import decimal'; {STAT}").splitlines()
+        sandbox.kill()
+        return int(counts[1].split()[2]) - int(counts[0].split()[2])
+
+    cold, *_ = [sectors_read() for _ in range(IN_DEMAND_AFTER_CREATES)]
+    eventually(server.full_pools, 300)
+    assert sectors_read() < cold / 10
 
 
 def test_a_pool_is_sized_by_the_largest_burst_that_it_remembers():

@@ -151,15 +151,18 @@ class Sandboxes(RuleBasedStateMachine):
 
     # The node.
 
-    @initialize(hands_over=st.booleans(), has_pools=st.booleans(), starts_empty=st.booleans())
-    def start(self, hands_over, has_pools, starts_empty):
+    @initialize(hands_over=st.booleans(), pools=st.integers(0, 2), starts_empty=st.booleans())
+    def start(self, hands_over, pools, starts_empty):
         self.host.driver.starts_empty = starts_empty
+        # A node that has an extension keeps no VMMs.
+        has_pools, self.has_extension = bool(pools), pools != 2
         self.settings = {
             "snapshot_copy_limit_mib": 0 if hands_over else 1024,
             "pool_low_watermark": int(has_pools),
             "pool_high_watermark": 2 * has_pools,
-            "custom_extension_url": self.extension.url,
         }
+        if self.has_extension:
+            self.settings["custom_extension_url"] = self.extension.url
         self.run(self.open())
         self.volume = self.run(self.node.runtime.volumes.create("volume"))
         self.create(0, 0, None)
@@ -492,7 +495,7 @@ class Sandboxes(RuleBasedStateMachine):
             return self.extension.unstopped() == {f"{row.id}-{row.resumed_at}": 1 for row in rows}
 
         # A server that is killed between a commit and its hook cannot send that hook.
-        if not self.has_crashed:
+        if self.has_extension and not self.has_crashed:
             self.run(until(is_balanced))
 
     def nothing_unexpected_was_raised(self):
@@ -542,7 +545,7 @@ def _delete_names(db):
         names.remove(db, template_id)
 
 
-@pytest.mark.parametrize("examples", [5, pytest.param(300, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [6, pytest.param(300, marks=pytest.mark.slow)])
 @pytest.mark.timeout(7200)
 def test_any_operation_may_fail_at_any_step(examples):
     with Extension.running() as Sandboxes.extension:

@@ -1,10 +1,12 @@
 """Runs the server's side: `aenv setup`, `serve`, `gateway` and `bench`."""
 
 import asyncio
+import gc
 import resource
 import shlex
 import signal
 from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -12,7 +14,7 @@ import uvloop
 
 from agentenv.cli.doctor import require_usable_host, require_vmm, settings_with_privileges
 from agentenv.cli.terminal import progress, say
-from agentenv.config import Settings
+from agentenv.config import CPUS, Settings
 from agentenv.config.loading import config_path, load_settings
 from agentenv.server import serving
 from agentenv.server.gateway import server as gateway_server
@@ -22,6 +24,10 @@ from agentenv.templates.base import SelfTestResults
 from agentenv.templates.dependencies import Dependencies
 
 T = TypeVar("T")
+
+# They mostly wait for the kernel. Python's own default never exceeds 32.
+_THREADS = 4 + 4 * CPUS
+_YOUNG_OBJECTS = 20_000
 
 
 def stop_on_signals() -> asyncio.Event:
@@ -48,6 +54,10 @@ def _announce(environment: dict[str, str]) -> None:
 
 async def _run(settings: Settings, endpoint: serving.Endpoint | None) -> None:
     stop = stop_on_signals()
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
+    # Each full collection would otherwise visit all the code that has been imported.
+    gc.freeze()
+    gc.set_threshold(_YOUNG_OBJECTS)
     _, port = endpoint.listener.getsockname()[:2] if endpoint else settings.listen_address
     async with open_node(settings, progress, stop, port, joins=endpoint is not None) as node:
         if endpoint and not stop.is_set():

@@ -165,6 +165,7 @@ class NetworkSettings(Section):
     """How guests reach the outside."""
 
     uplink: Literal["slirp4netns", "veth", "none"] = "slirp4netns"
+    uplink_processes: Annotated[int, Field(ge=1, le=256)] = max(1, CPUS // 8)
     dns_servers: Annotated[Words, check_each(ip_address)] = ()
     proxy_url: Annotated[
         str | None, Field(pattern=r"^http://(\S+@)?[\w.-]+(:\d{1,5})?/?$", repr=False)
@@ -216,7 +217,7 @@ class PoolSettings(Section):
     """How much is prepared ahead of need."""
 
     low_watermark: Annotated[int, Field(ge=0, le=1000)] = 2
-    high_watermark: Annotated[int, Field(ge=0, le=10_000)] = min(64, 8 * CPUS)
+    high_watermark: Annotated[int, Field(ge=0, le=10_000)] = min(10_000, 8 * CPUS)
     demand_secs: Annotated[float, Field(gt=0, le=10**6)] = 120
 
 

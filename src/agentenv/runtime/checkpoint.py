@@ -230,7 +230,7 @@ async def _choose_mode(
     # A VMM that was handed over keeps all its memory, so at most one may be among a head's layers.
     may_hand_over = runtime.store.views.frozen.keys().isdisjoint(baseline.layers)
     if may_hand_over and then is not Then.CONTINUE:
-        # Finding the changed pages takes 20 ms for each GiB, and is left to the background.
+        # Finding the changed pages takes a while, and is left to the background.
         return MemoryMode.HAND_OVER, None
     # These are all that differ from the origin, so they add up over several checkpoints.
     changed = await machine.vm.changed_memory()

@@ -25,7 +25,7 @@ from agentenv.runtime.telemetry.observer import Observer
 from agentenv.runtime.vmm.interface import Vm
 from agentenv.storage.catalog import owners
 from agentenv.storage.snapshots.store import PendingSnapshot
-from agentenv.tasks import KeyedExecutor, log_failure
+from agentenv.tasks import KeyedExecutor, log_failure, logging_failure
 
 log = logging.getLogger(__name__)
 
@@ -248,24 +248,30 @@ class Instance:
             await self.machine.hibernate(vm)
 
     async def terminate(self, ending: Ending, kept: KeptVms | None = None) -> None:
-        """End the sandbox for good. If `kept` has a use for its VMM, that is not killed.
+        """End the sandbox for good.
 
-        A running guest is ended first, because on a full disk that is what makes room for the
-        catalog. The sandbox is then TERMINATING until the catalog has recorded the end, which is
-        tried again until it succeeds, and this method does not fail. A sandbox without a VMM is
-        whole in its snapshot, so if the catalog cannot record its end, this raises and changes
-        nothing.
+        If `kept` has a use for its VMM, it gets that once no record names the VMM any more.
+        Otherwise a running guest is killed first, because on a full disk that is what makes room
+        for the catalog. The sandbox is then TERMINATING until the catalog has recorded the end,
+        which is tried again until it succeeds, and this method does not fail. A sandbox without a
+        VMM is whole in its snapshot, so if the catalog cannot record its end, this raises and
+        changes nothing.
         """
         if self._state is RUNNING:
             self._ending = ending
             self._move(TERMINATING)
-            await self._close_ended(ending, kept)
-            record = functools.partial(self._record_ending, ending)
-            await self._runtime.cleanup.insist(record, f"recording the end of sandbox {self.id}")
+            error = await self._end_requests(ending)
+            if kept and kept.would_reuse(self.machine) and await self._try_to_record(ending):
+                await kept.keep_used(await self.machine.pass_on(error), self._sandbox.spec.owner)
+            else:
+                await self._close_ended(error)
+                record = functools.partial(self._record_ending, ending)
+                name = f"recording the end of sandbox {self.id}"
+                await self._runtime.cleanup.insist(record, name)
             await self._runtime.hooks.stop(self._sandbox)
         elif self.is_hibernating:
             await self._record_ending(ending)
-            await self._close_ended(ending)
+            await self._close_ended(await self._end_requests(ending))
             await self._runtime.hooks.stop(self._sandbox)
         else:
             await self._record_ending(ending)
@@ -280,15 +286,22 @@ class Instance:
             await self.terminate(ending)
             raise NotRunning(self.id, str(ending)) from error
 
-    async def _close_ended(self, ending: Ending, kept: KeptVms | None = None) -> None:
+    async def _end_requests(self, ending: Ending) -> NotRunning:
+        error = NotRunning(self.id, f"{ending} ({_HAS_ENDED})")
         # A sandbox that was lost while the server was down has no microVM.
         if self._machine:
-            error = NotRunning(self.id, f"{ending} ({_HAS_ENDED})")
             await self._machine.envd.abort(error)
             await self.observer.record()
-            if kept and kept.would_reuse(self._machine):
-                await kept.keep_used(await self._machine.pass_on(error), self._sandbox.spec.owner)
+        return error
+
+    async def _close_ended(self, error: NotRunning) -> None:
+        if self._machine:
             await self._machine.close(error)
+
+    async def _try_to_record(self, ending: Ending) -> bool:
+        with logging_failure("recording a sandbox's end"):
+            await self._record_ending(ending)
+        return self._state is TERMINATED
 
     async def _record_ending(self, ending: Ending) -> None:
         self._require_legal(TERMINATED)

@@ -38,6 +38,7 @@ _ENDED_BY_THE_HOST = {0, 149, 156} | {
 _PANIC_CHARACTERS = 6000
 _DISK_CHECK_SECONDS = 2
 _PRUNE_SECONDS = 10
+_MAX_SAMPLES_PER_SECOND = 50
 _MIN_POSTPONEMENT_SECONDS = 0.5
 _MAX_OVERTIME_SECONDS = 3600
 
@@ -84,10 +85,14 @@ class Supervisor:
             empty.run(logs.sandbox_id.set, instance.id)
             return empty
 
-        tasks, seconds = instance.tasks, self._runtime.settings.sandbox.metrics_interval_secs
+        def interval() -> float:
+            wanted = self._runtime.settings.sandbox.metrics_interval_secs
+            return max(wanted, len(self._instances.by_id) / _MAX_SAMPLES_PER_SECOND)
+
+        tasks = instance.tasks
         tasks.supervise(partial(self._watch_deadline, instance), "enforcing a timeout", context())
         tasks.supervise(partial(self._watch_vmm, instance), "keeping a guest running", context())
-        tasks.every(seconds, lambda: instance.observer.observe(), "observing a guest", context())
+        tasks.every(interval, lambda: instance.observer.observe(), "observing a guest", context())
 
     async def close(self) -> None:
         """Stop all loops, and leave the sandboxes as they are."""

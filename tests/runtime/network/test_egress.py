@@ -52,6 +52,7 @@ def test_guests_reach_the_internet_and_only_the_private_places_that_are_opened(o
         API_ADDR="0.0.0.0:0",
         AENV_NETWORK_EGRESS_ALLOWED_PRIVATE=f"{PRIVATE[1]}:80",
         **({"AENV_NETWORK_UPLINK": uplink} if uplink == "veth" else {}),
+        AENV_NETWORK_UPLINK_PROCESSES=3,
     )
     api = HOST, int(server.url.rpartition(":")[2])
     sandbox, sibling = server.create(network={"allow_out": ["0.0.0.0/0"]}), server.create()

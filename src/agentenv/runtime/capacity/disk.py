@@ -119,7 +119,12 @@ class DiskGuard:
             await self._keep_reserve()
         self._tasks.every(_UPKEEP_SECONDS, self._keep_reserve, "keeping the disk's reserve")
         self._tasks.every(_UPKEEP_SECONDS, self._read_quotas, "reading the quotas of bytes")
-        self._tasks.every(_LOOK_SECONDS, self._look, "sharing out the disk")
+        self._tasks.every(self._look_seconds, self._look, "sharing out the disk")
+
+    def _look_seconds(self) -> float:
+        return (
+            _LOOK_SECONDS if self._is_short else max(_LOOK_SECONDS, self._instances.sweep_seconds)
+        )
 
     async def close(self) -> None:
         """Stop watching the disk."""

@@ -150,8 +150,8 @@ class KeptVms:
                 raise AenvError("its guest has changed too much memory")
         if machine.likely_next:
             with self._store.refs.take(machine.likely_next) as wanted:
-                if await self._store.database.run(records.exists_intact, wanted.id):
-                    await machine.reload(await self._store.manifest(wanted.id))
+                if head := await self._store.database.run(records.find_intact, wanted.id):
+                    await machine.reload(head)
 
     async def take_used(self, owner: str, head: Manifest) -> MicroVm | None:
         """Return a used VMM of this owner's with the state of `head`, if one is near enough."""
@@ -163,8 +163,10 @@ class KeptVms:
         machine_key = head.machine
         if not suitable():
             return None
-        with contextlib.closing(await self._store.views.open(head.id, Role.MEMORY)) as wanted:
-            kept = _nearest(suitable(), wanted)
+        kept = next((kept for kept in suitable() if kept.machine.likely_next == head.id), None)
+        if not kept:
+            with contextlib.closing(await self._store.views.open(head.id, Role.MEMORY)) as wanted:
+                kept = _nearest(suitable(), wanted)
         if not kept:
             return None
         self.used.remove(kept)
@@ -233,9 +235,6 @@ class KeptVms:
 
 def _nearest(candidates: list[_Kept], wanted: View) -> _Kept | None:
     """Choose the VMM that needs the least written, and among equals the first."""
-    for kept in candidates:
-        if wanted.snapshot_id == kept.machine.likely_next:
-            return kept
     differences: dict[str, int] = {}
 
     def difference(kept: _Kept) -> int:

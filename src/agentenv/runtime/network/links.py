@@ -4,7 +4,7 @@ import contextlib
 import os
 import socket
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 _NEW_LINK, _DELETE_LINK, _NEW_ADDRESS, _GET_ADDRESS, _NEW_ROUTE = 16, 17, 20, 22, 24
@@ -12,7 +12,7 @@ _REQUEST_AND_ACK, _CREATE, _DUMP = 0x5, 0x600, 0x300
 _ERROR, _DONE = 2, 3
 _ROUTING, _NETFILTER, _DELETE_CONNECTIONS = 0, 12, 0x102
 _NAME, _LINK_INFO, _NAMESPACE_FD, _KIND, _DATA, _PEER = 3, 18, 28, 1, 2, 1
-_LOCAL, _GATEWAY, _MAC = 2, 5, 1
+_LOCAL, _GATEWAY, _HOPS, _MAC = 2, 5, 9, 1
 _NEW_NEIGHBOUR, _REPLACE, _PERMANENT, _DESTINATION, _LINK_ADDRESS = 28, 0x500, 0x80, 1, 2
 _MAIN_TABLE, _STATIC, _UNICAST, _UP = 254, 4, 1, 1
 
@@ -85,6 +85,21 @@ def add_default_route(gateway: str) -> None:
     """Route everything through `gateway`."""
     header = struct.pack("B3xBBxB4x", socket.AF_INET, _MAIN_TABLE, _STATIC, _UNICAST)
     _change(_NEW_ROUTE, _CREATE, header + _attribute(_GATEWAY, socket.inet_aton(gateway)))
+
+
+def spread_default_route(gateway: str, names: Iterable[str]) -> None:
+    """Route everything through these devices, each of which has a `gateway`, flow by flow."""
+    via = _attribute(_GATEWAY, socket.inet_aton(gateway))
+    hops = (struct.pack("H2xi", 8 + len(via), socket.if_nametoindex(name)) + via for name in names)
+    header = struct.pack("B3xBBxB4x", socket.AF_INET, _MAIN_TABLE, _STATIC, _UNICAST)
+    _change(_NEW_ROUTE, _REPLACE, header + _attribute(_HOPS, b"".join(hops)))
+
+
+def add_address(name: str, address: str, prefix: int) -> None:
+    """Give a device an address, and bring it up."""
+    header = struct.pack("BB2xI", socket.AF_INET, prefix, socket.if_nametoindex(name))
+    _change(_NEW_ADDRESS, _CREATE, header + _attribute(_LOCAL, socket.inet_aton(address)))
+    _change(_NEW_LINK, 0, _link(name, _UP))
 
 
 def delete(name: str) -> None:

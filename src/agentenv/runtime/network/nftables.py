@@ -1,16 +1,18 @@
 """libnftables, on the calling thread's network namespace.
 
-It runs in a helper process, which is this module. In a server with over 1024 open files the
+It runs in helper processes, which are this module. In a server with over 1024 open files the
 library would abort, and starting `nft` for each sandbox would cost more than its work does.
 """
 
 import contextlib
 import ctypes
 import json
+import os
+import queue
 import socket
 import subprocess
 import sys
-import threading
+from collections.abc import Iterator
 
 from agentenv.errors import HostError
 from agentenv.host import probes
@@ -18,6 +20,7 @@ from agentenv.host.linux import CLONE_NEWNET, call
 
 _AS_JSON = 1 << 4
 _ANSWER_SECONDS = 120
+_CPUS_PER_HELPER = 8
 
 
 def library() -> ctypes.CDLL:
@@ -54,9 +57,11 @@ def _serve(server: socket.socket) -> None:
             call("setns", home.fileno(), CLONE_NEWNET)
 
 
-# The helper process, and the server's end of its socket. Only the lock's holder may use them.
-_helper: tuple[subprocess.Popen[bytes], socket.socket] | None = None
-_lock = threading.Lock()
+# Each item is a helper process and the server's end of its socket, or None before its first use.
+# The latest is used again, so that no more are started than are ever needed at once.
+_helpers: queue.LifoQueue[tuple[subprocess.Popen[bytes], socket.socket] | None] = queue.LifoQueue()
+for _ in range(1 + (os.cpu_count() or 1) // _CPUS_PER_HELPER):
+    _helpers.put(None)
 
 
 def _start_helper() -> tuple[subprocess.Popen[bytes], socket.socket]:
@@ -72,13 +77,21 @@ def _start_helper() -> tuple[subprocess.Popen[bytes], socket.socket]:
     return process, ours
 
 
+@contextlib.contextmanager
+def _borrowed_helper() -> Iterator[tuple[subprocess.Popen[bytes], socket.socket]]:
+    helper = _helpers.get()
+    try:
+        if not helper or helper[0].poll() is not None:
+            helper = _start_helper()
+        yield helper
+    finally:
+        _helpers.put(helper)
+
+
 def run(commands: str, *, as_json: bool = False) -> str:
     """Run nft commands, which take effect together or not at all. It blocks."""
-    global _helper
-    with _lock, open("/proc/thread-self/ns/net", "rb") as namespace:
-        if not _helper or _helper[0].poll() is not None:
-            _helper = _start_helper()
-        process, connection = _helper
+    with _borrowed_helper() as helper, open("/proc/thread-self/ns/net", "rb") as namespace:
+        process, connection = helper
         try:
             socket.send_fds(connection, [b"!"], [namespace.fileno()])
             connection.sendall(json.dumps([commands, as_json]).encode() + b"\n")

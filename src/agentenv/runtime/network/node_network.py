@@ -28,7 +28,7 @@ from agentenv.host.processes import Process
 from agentenv.runtime.network import links, nftables, rules
 from agentenv.runtime.network.policy import Limits
 from agentenv.runtime.network.rules import UPLINK
-from agentenv.tasks import logging_failure
+from agentenv.tasks import cancel, logging_failure
 
 _DNS_SECONDS = 8
 
@@ -39,9 +39,14 @@ T = TypeVar("T")
 # Each link takes two addresses. All are in a range that is set aside for tests of networks.
 _SLOTS, _SLOT_COUNT = IPv4Address("198.18.0.0"), 65280
 _HOSTS, _HOST_COUNT = IPv4Address("198.19.254.0"), 128
-_SLIRP = ("--configure", "--cidr=198.19.255.0/24", "--mtu=65520", "--netns-type=path")
+# Every slirp4netns has the same addresses, each on a tap of its own.
+_SLIRP_ADDRESS, _SLIRP_GATEWAY = "198.19.255.100", "198.19.255.2"
+_SLIRP = ("--cidr=198.19.255.0/24", "--mtu=65520", "--netns-type=path")
 _SLIRP_LIMITS = ("--disable-host-loopback", "--disable-dns", "--enable-sandbox", "--enable-seccomp")
-_SETTINGS = {"ipv6/conf/default/disable_ipv6": "1", "ipv4/conf/all/forwarding": "1"}
+_SETTINGS = {
+    "ipv6/conf/default/disable_ipv6": "1",
+    "ipv4/conf/all/forwarding": "1",
+}
 _ADDRESS_CHANGES = 0x10
 _START_SECONDS = 60
 _RETRY_SECONDS = 2
@@ -97,6 +102,14 @@ def _link_to(
     raise HostError("no address is free for another network")
 
 
+def _route_through(taps: Sequence[str]) -> None:
+    for tap in taps:
+        links.add_address(tap, _SLIRP_ADDRESS, 24)
+        # An answer comes in on the tap of its own flow, which need not be the way back.
+        links.apply_settings({f"ipv4/conf/{tap}/rp_filter": "2"})
+    links.spread_default_route(_SLIRP_GATEWAY, taps)
+
+
 def _program(name: str) -> str:
     found = probes.find_program(name)
     if not found:
@@ -117,7 +130,7 @@ class NodeNetwork:
         self._namespace: NetworkNamespace
         # A process that does nothing but keep the namespace alive.
         self._holder: Process
-        self._slirp: Process | None = None
+        self._slirps: list[Process] = []
         self._tasks = Tasks()
 
     async def open(self) -> None:
@@ -138,15 +151,15 @@ class NodeNetwork:
         await self._set_limits()
         self._tasks.supervise(self._follow_addresses, "following the host's addresses")
 
-        self._slirp = next(Process.find_under(self._directory / UPLINK), None)
+        self._slirps = list(Process.find_under(self._directory / UPLINK))
         if not holder or await self._present_uplink() != self.settings.uplink:
             await self._disconnect()
             await self._connect()
         self._tasks.supervise(self._keep_slirp_alive, "keeping slirp4netns alive")
 
     async def _present_uplink(self) -> str:
-        if self._slirp:
-            return "slirp4netns"
+        if self._slirps:
+            return "slirp4netns" if len(self._slirps) == self.settings.uplink_processes else "other"
         has_pair = await inside(self._namespace, lambda: links.exists(UPLINK))
         return "veth" if has_pair else "none"
 
@@ -175,37 +188,40 @@ class NodeNetwork:
             (self._directory / "table").touch()
             await asyncio.to_thread(nftables.run, rules.for_host(self._host_table, own))
         elif self.settings.uplink == "slirp4netns":
-            await self._start_slirp()
+            taps = [f"{UPLINK}{number or ''}" for number in range(self.settings.uplink_processes)]
+            for tap in taps:
+                await self._start_slirp(tap)
+            await inside(self._namespace, lambda: _route_through(taps))
 
-    async def _start_slirp(self) -> None:
+    async def _start_slirp(self, tap: str) -> None:
         ours, theirs = socket.socketpair()
         with ours:
             with theirs:
                 place = f"/proc/{self._holder.pid}/ns/net"
                 arguments = [*_SLIRP, *_SLIRP_LIMITS, f"--ready-fd={theirs.fileno()}"]
-                self._slirp = await Process.start(
-                    [_program("slirp4netns"), *arguments, place, UPLINK],
+                slirp = await Process.start(
+                    [_program("slirp4netns"), *arguments, place, tap],
                     self._directory / UPLINK,
                     pass_fds=[theirs.fileno()],
                     # Its sandbox unmounts all that it finds. Where mounts are shared, as under
                     # systemd, the host would lose them too.
                     prepare=confinement.keep_mounts_private,
                 )
+            self._slirps.append(slirp)
             ours.settimeout(_START_SECONDS)
             with contextlib.suppress(OSError):
                 if await asyncio.to_thread(ours.recv, 1):
                     return
-        await self._slirp.kill()
-        raise HostError(f"slirp4netns did not start: {self._slirp.exit_summary()}")
+        await slirp.kill()
+        raise HostError(f"slirp4netns did not start: {slirp.exit_summary()}")
 
     async def _disconnect(self) -> None:
         def delete_pair() -> None:
             with contextlib.suppress(OSError):
                 links.delete(UPLINK)
 
-        if self._slirp:
-            await self._slirp.kill()
-            self._slirp = None
+        while self._slirps:
+            await self._slirps.pop().kill()
         await inside(self._namespace, delete_pair)
         if (self._directory / "table").exists():
             table = f"table ip {self._host_table}"
@@ -213,12 +229,23 @@ class NodeNetwork:
             (self._directory / "table").unlink()
 
     async def _keep_slirp_alive(self) -> None:
-        while self._slirp:
-            await self._slirp.exited.wait()
-            log.error("slirp4netns ended: %s", self._slirp.exit_summary())
+        while self.settings.uplink == "slirp4netns":
+            await self._wait_for_an_end()
+            # The route through all of their taps has gone with that one.
             with logging_failure("restarting slirp4netns"):
+                await self._disconnect()
                 await self._connect()
             await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _wait_for_an_end(self) -> None:
+        if len(self._slirps) < self.settings.uplink_processes:
+            return
+        ends = {asyncio.create_task(slirp.exited.wait()): slirp for slirp in self._slirps}
+        try:
+            ended, _ = await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            await cancel(*ends)
+        log.error("slirp4netns ended: %s", ends[ended.pop()].exit_summary())
 
     def join(self) -> None:
         """Link the calling thread's namespace to this one, unless it is linked. It blocks."""

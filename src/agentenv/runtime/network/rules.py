@@ -60,12 +60,12 @@ def for_node(limits: Limits) -> str:
         "refuse": _REJECT,
         "outwards": _enforce(limits, "goto refuse", "accept"),
         "forward": (
-            f'iifname "{UPLINK}" ct state established,related accept',
-            f'iifname "s*" oifname "{UPLINK}" goto outwards',
+            f'iifname "{UPLINK}*" ct state established,related accept',
+            f'iifname "s*" oifname "{UPLINK}*" goto outwards',
             'iifname "s*" goto refuse',
         ),
         "input": ("drop",),
-        "postrouting": (f'oifname "{UPLINK}" masquerade',),
+        "postrouting": (f'oifname "{UPLINK}*" masquerade',),
     }
     return _table("aenv", chains, is_new=False)
 

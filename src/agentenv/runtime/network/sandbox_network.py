@@ -55,6 +55,8 @@ class SandboxNetwork:
         self._exports = Exports(self._volumes, self._exported)
         self._proxy = EgressProxy(self._node, self.slot, Policy(internet=False))
         self._has_policy = False
+        # The count of packets when the rules were new, for as long as it has not changed.
+        self._silent_at: tuple[int, int] | None = None
         # An epoch names counters that start from zero. The kernel's outlast the server, and the
         # proxy's do not.
         self._kernel_epoch = ""
@@ -81,6 +83,8 @@ class SandboxNetwork:
 
         def prepare() -> tuple[socket.socket, socket.socket, int]:
             is_new = not links.exists(rules.UPLINK)
+            if is_new:
+                self._silent_at = self.slot.workload_packets()
             # The rules first, so that there is never a link without them.
             nftables.run(rules.for_sandbox(self._proxy.policy, self._node.limits, is_new=is_new))
             self._node.join()
@@ -100,8 +104,18 @@ class SandboxNetwork:
         )
         self._listeners.callback(self._datagrams.close)
 
+    def _is_silent(self) -> bool:
+        """Tell whether the workload's card has yet to carry its first packet."""
+        if self._silent_at:
+            # A tap is missing while it is being replaced.
+            with contextlib.suppress(OSError, IndexError):
+                if self.slot.workload_packets() == self._silent_at:
+                    return True
+        self._silent_at = None
+        return False
+
     async def reset(self) -> None:
-        """Make the network as it was new: with no way out, no connections and no counts."""
+        """Leave no trace of the last guest: no volume, no connection and no count of refusals."""
 
         def remove_all() -> None:
             # Without its link, no rule is needed. The next link has another address.
@@ -111,6 +125,9 @@ class SandboxNetwork:
             links.forget_connections()
 
         with failpoints.step("network.reset"):
+            if self._is_silent():
+                self._exported.clear()
+                return
             had_policy = self._has_policy
             self._listeners.close()
             await self._tasks.cancel()
@@ -126,7 +143,7 @@ class SandboxNetwork:
 
     async def refusals(self) -> dict[str, Counter[str]]:
         """Return, for each epoch, how often each destination has been refused so far."""
-        if not self._has_policy:
+        if not self._has_policy or self._is_silent():
             return {}
         counted = await inside(self.slot.namespace, rules.refusals)
         return {self._kernel_epoch: counted, self._proxy_epoch: self._proxy.refusals.copy()}

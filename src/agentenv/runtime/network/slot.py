@@ -187,6 +187,16 @@ class NetworkSlot:
         kind = socket.SOCK_STREAM | socket.SOCK_NONBLOCK
         return self.namespace.run(lambda: socket.socket(type=kind))
 
+    def workload_packets(self) -> tuple[int, int]:
+        """Return the index of the workload's tap, and how many packets have passed through it."""
+
+        def read() -> tuple[int, int]:
+            with open("/proc/thread-self/net/dev", "rb", buffering=0) as file:
+                counts = file.read(4096).partition(f"{WORKLOAD.tap}:".encode())[2].split()
+            return socket.if_nametoindex(WORKLOAD.tap), int(counts[1]) + int(counts[9])
+
+        return self.namespace.run(read)
+
     def close(self) -> None:
         """Release the namespace, which ends with its last user."""
         self.namespace.close()

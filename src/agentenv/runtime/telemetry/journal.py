@@ -19,6 +19,7 @@ LIFECYCLE, CONSOLE = "lifecycle", "console"
 _MAX_LINES = 5000
 _OWN = select(events.c.id).filter_by(sandbox_id=bindparam("sandbox_id"), source=bindparam("source"))
 _TRIM = delete(events).where(events.c.id.in_(_OWN.order_by(events.c.id.desc()).offset(_MAX_LINES)))
+_NOTE = insert(events)
 
 
 class Event(NamedTuple):
@@ -36,7 +37,7 @@ def note(db: Connection, sandbox_id: str, *texts: str, source: str = LIFECYCLE) 
         # Clients page by time, so no two events may have the same.
         start = now()
         rows = [{**own, "time": start + at, "text": text} for at, text in enumerate(texts)]
-        db.execute(insert(events), rows)
+        db.execute(_NOTE, rows)
         db.execute(_TRIM, own)
 
 
@@ -76,13 +77,17 @@ def prune(db: Connection) -> None:
 
 
 MAX_COMMANDS = 100
+_ADD_COMMAND = insert(commands)
+_COMMANDS = (
+    select(commands.c.id).filter_by(sandbox_id=bindparam("key")).order_by(commands.c.id.desc())
+)
+_TRIM_COMMANDS = delete(commands).where(commands.c.id.in_(_COMMANDS.offset(MAX_COMMANDS)))
 
 
 def add_commands(
     db: Connection, sandbox_id: str, new_events: Iterable[CommandStarted | CommandFinished]
 ) -> None:
     """Save the starts and ends of commands, keeping only a sandbox's latest."""
-    own = select(commands.c.id).filter_by(sandbox_id=sandbox_id).order_by(commands.c.id.desc())
     rows: list[dict[str, object]] = []
     latest: dict[int, dict[str, object]] = {}
     for event in new_events:
@@ -93,12 +98,12 @@ def add_commands(
         elif event.pid in latest:
             latest[event.pid]["finish"] = latest[event.pid]["finish"] or vars(event)
         else:
-            is_this_one = commands.c.id.in_(own.filter_by(pid=event.pid).limit(1))
+            is_this_one = commands.c.id.in_(_COMMANDS.filter_by(pid=event.pid).limit(1))
             change = update(commands).where(is_this_one, commands.c.finish.is_(None))
-            db.execute(change.values(finish=vars(event)))
+            db.execute(change.values(finish=vars(event)), {"key": sandbox_id})
     if rows:
-        db.execute(insert(commands), rows[-MAX_COMMANDS:])
-        db.execute(delete(commands).where(commands.c.id.in_(own.offset(MAX_COMMANDS))))
+        db.execute(_ADD_COMMAND, rows[-MAX_COMMANDS:])
+        db.execute(_TRIM_COMMANDS, {"key": sandbox_id})
 
 
 def read_commands(

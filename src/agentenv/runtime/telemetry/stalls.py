@@ -39,7 +39,9 @@ class StallMeter:
 
     def interval(self) -> float:
         """Return how long to wait before the next call of `sample_all`."""
-        return max(_MIN_INTERVAL_SECONDS, _INTERVAL_PER_COST * self._cost)
+        return max(
+            _MIN_INTERVAL_SECONDS, _INTERVAL_PER_COST * self._cost, self._instances.sweep_seconds
+        )
 
     async def sample_all(self) -> None:
         """Bring the stalls of all live sandboxes up to date."""

@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Self
 
-from qemu.qmp import ConnectError, EventListener, QMPClient, QMPError
+from qemu.qmp import ConnectError, EventListener, Message, QMPClient, QMPError
 
 from agentenv import failpoints
 from agentenv.errors import VmmError
@@ -51,6 +51,13 @@ class _Monitor(QMPClient):
             self.register_listener(listener)
         # The default listener would keep every event for as long as the VM lives.
         self.events.event_filter = lambda _: False
+
+    # The library's own two hooks format every message for a log, even if that is off.
+    def _cb_outbound(self, msg: Message) -> Message:
+        return msg
+
+    def _cb_inbound(self, msg: Message) -> Message:
+        return msg
 
 
 class QemuVm:

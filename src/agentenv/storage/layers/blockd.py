@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import shutil
+import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -32,7 +33,7 @@ from agentenv.tasks import logging_failure
 UNIT = 64 * 1024
 
 _PROTOCOL = 1
-_MAX_REPLY_BYTES = 1 << 30
+_PIECE_BYTES = 1 << 16
 _ANSWER_SECONDS = 120
 _COPY_SECONDS = 3600
 # Every request can be repeated, for when blockd has crashed and its keeper has started another.
@@ -67,6 +68,17 @@ class Changes:
 
 def _table_fields(table: ExtentTable) -> wire.Field:
     return list(table.sources), table.extents.tobytes()
+
+
+async def _exchange(connection: socket.socket, frame: bytes) -> tuple[int, bytes]:
+    """Send a request and read its answer. A stream would cost more than most requests do."""
+    loop, received = asyncio.get_running_loop(), bytearray()
+    await loop.sock_sendall(connection, frame)
+    while piece := await loop.sock_recv(connection, _PIECE_BYTES):
+        received += piece
+        if answer := wire.whole_frame(received):
+            return answer
+    raise EOFError
 
 
 class Blockd:
@@ -242,11 +254,10 @@ class Blockd:
         keeper = self.process
         attempts = _ATTEMPTS
         while True:
-            reader, writer = await asyncio.open_unix_connection(sock=connect_to(self._socket))
+            connection = connect_to(self._socket)
             try:
-                with contextlib.closing(writer):
-                    writer.write(frame)
-                    return await wire.read_frame(reader, _MAX_REPLY_BYTES)
+                with connection:
+                    return await _exchange(connection, frame)
             except (ConnectionError, EOFError):
                 attempts -= 1
                 if not attempts or keeper.exited.is_set():

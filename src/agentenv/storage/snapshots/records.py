@@ -145,10 +145,10 @@ def intact_manifest_of(db: Connection, snapshot_id: str) -> Manifest:
     return manifest
 
 
-def exists_intact(db: Connection, snapshot_id: str) -> bool:
-    """Tell whether a snapshot exists, and is not lost."""
+def find_intact(db: Connection, snapshot_id: str) -> Manifest | None:
+    """Return a snapshot's manifest, unless the snapshot has been deleted or lost."""
     row = db.execute(_MANIFEST, {"key": snapshot_id}).first()
-    return bool(row and not row[1])
+    return Manifest.parse(row[0]) if row and not row[1] else None
 
 
 def device_state_of(db: Connection, snapshot_id: str) -> bytes:
