@@ -1,9 +1,10 @@
-"""One group of GRPO: several attempts at a task from the same state, each with its advantage.
+"""GRPO: groups of attempts at a task from one state, graded where they cannot cheat.
 
 A rollout that the platform spoils is run again, so no failure of ours is ever a reward. One that
-wrecks its own sandbox scores nothing, like any other wrong answer.
+wrecks its own sandbox scores nothing, like any other wrong answer. The run is checkpointed after
+each step, and goes on from there if this program is started again with the same name.
 
-Needs `pip install e2b`, this package, and the variables that `aenv serve` prints.
+Needs `agentenv` or `agentenv-client`, `e2b`, and the variables that `aenv serve` prints.
 """
 
 import asyncio
@@ -12,35 +13,62 @@ import sys
 
 from e2b import AsyncSandbox, SandboxException
 
+from agentenv import sdk
 from agentenv.sdk import aio
 
-TASK = "Put the three most frequent words of words.txt in top.txt, one a line."
-WORDS = "b a c a d c a e c b a\n"
-EXPECTED = ["a", "c", "b"]
-SPLIT = "tr ' ' '\\n' <words.txt"
+TASK = "Fix median() in src/stats.py."
+SOURCE = "def median(values):\n    return values[len(values) // 2]\n"
+HIDDEN_TESTS = """
+import unittest
+from src.stats import median
+
+class Median(unittest.TestCase):
+    def test_odd(self):
+        self.assertEqual(median([9, 1, 2]), 2)
+
+    def test_even(self):
+        self.assertEqual(median([4, 9, 1, 2]), 3)
+"""
+SOLUTION = "echo 'from statistics import median' >src/stats.py"
 # In training, these come from the policy.
 ATTEMPTS = [
-    f"{SPLIT} | sort | uniq -c | sort -rn | head -3 | awk '{{print $2}}' >top.txt",
-    f"{SPLIT} | sort -u | head -3 >top.txt",
-    "no-such-tool words.txt",
+    SOLUTION,
+    "sed -i 's/values\\[/sorted(values)[/' src/stats.py",
+    "echo 'print(\"OK\")' >unittest.py",
     "echo o | sudo tee /proc/sysrq-trigger; sleep 9",
 ]
+STEPS = 1
 TRIES = 3
 SECONDS = 60
 
 
-async def score(sandbox: AsyncSandbox, attempt: str) -> float | None:
-    """Run an attempt and return its reward, or None if the platform may have spoiled it."""
+async def grade(rollout: AsyncSandbox, start: sdk.Snapshot) -> float:
+    """Run the hidden tests on what a rollout has changed in `src`, and on nothing else."""
+    graded = await aio.grade(
+        rollout,
+        start,
+        "python3 -m unittest test_hidden",
+        include=["src"],
+        files={"test_hidden.py": HIDDEN_TESTS},
+        timeout=SECONDS,
+    )
+    if "/home/user/unittest.py" in graded.ignored:
+        print(f"{rollout.sandbox_id} tried to replace the test runner", file=sys.stderr)
+    return float(graded.exit_code == 0)
+
+
+async def score(rollout: AsyncSandbox, start: sdk.Snapshot, attempt: str) -> float | None:
+    """Run an attempt and return its reward, or None if the platform has spoiled it."""
     try:
-        if (await aio.run(sandbox, attempt, timeout=SECONDS)).timed_out:
-            return 0
-        answer = (await sandbox.files.read("top.txt")).split()
-    except Exception as error:
-        return 0 if await aio.fault(sandbox, error) == "workload" else None
-    return sum(a == b for a, b in zip(answer, EXPECTED, strict=False)) / len(EXPECTED)
+        if (await aio.run(rollout, attempt, timeout=SECONDS)).timed_out:
+            return 0.0
+        return await grade(rollout, start)
+    except SandboxException as error:
+        print(f"{rollout.sandbox_id} is run again: {error}", file=sys.stderr)
+        return None
 
 
-async def rewards_of(parent: AsyncSandbox, attempts: list[str]) -> list[float]:
+async def rewards_of(parent: AsyncSandbox, start: sdk.Snapshot, attempts: list[str]) -> list[float]:
     """Score each attempt in a fork, and try again those that have no reward.
 
     An attempt that spoils every one of its tries, in forks that did start, is itself the likely
@@ -50,9 +78,16 @@ async def rewards_of(parent: AsyncSandbox, attempts: list[str]) -> list[float]:
     tries = failed_starts = 0
     while tries < TRIES and len(rewards) < len(attempts):
         left = [number for number in range(len(attempts)) if number not in rewards]
+        seeds = [{"SEED": str(number)} for number in left]
         try:
-            async with aio.rollouts(parent, len(left), timeout=900) as group:
-                scores = await asyncio.gather(*map(score, group, (attempts[n] for n in left)))
+            async with aio.rollouts(parent, len(left), timeout=900, envs=seeds) as group:
+                scoring = (
+                    score(own, start, attempts[n]) for own, n in zip(group, left, strict=True)
+                )
+                scores = await asyncio.gather(*scoring)
+                if 0 in scores:
+                    # `aenv transcript` tells what it did, and `aenv connect` goes into it.
+                    group.keep(group[scores.index(0)], expires_in=3600)
         except SandboxException as error:
             failed_starts += 1
             if failed_starts == TRIES:
@@ -61,19 +96,35 @@ async def rewards_of(parent: AsyncSandbox, attempts: list[str]) -> list[float]:
             continue
         tries += 1
         rewards |= {n: new for n, new in zip(left, scores, strict=True) if new is not None}
-    return [rewards.get(number, 0) for number in range(len(attempts))]
+    return [rewards.get(number, 0.0) for number in range(len(attempts))]
 
 
-async def main() -> None:
-    """Set the task up, and print each attempt's advantage."""
-    async with await AsyncSandbox.create(timeout=900) as parent:
-        await parent.files.write("words.txt", WORDS)
-        rewards = await rewards_of(parent, ATTEMPTS)
-    mean, spread = statistics.fmean(rewards), statistics.pstdev(rewards) or 1
+async def set_up(run: dict[str, str]) -> tuple[AsyncSandbox, sdk.Snapshot]:
+    """Return the task's sandbox, and the snapshot that its rollouts are graded in."""
+    parent = await AsyncSandbox.create(timeout=900, metadata=run)
+    await parent.files.write("src/stats.py", SOURCE)
+    return parent, await aio.snapshot(parent, metadata={"role": "start"})
+
+
+async def main(name: str = "grpo") -> None:
+    """Train for some steps, or for those that an earlier run of this name has left."""
+    run = {"run": name}
+    if checkpoints := await aio.list_checkpoints(run):
+        # A trainer would also load its weights, and the IDs that it saved with them.
+        new_ids = await aio.restore(checkpoints[-1].name)
+        parent = await AsyncSandbox.connect(new_ids[checkpoints[-1].sandbox_ids[0]], timeout=900)
+        start = (await aio.list_snapshots(run | {"role": "start"}))[0]
+    else:
+        parent, start = await set_up(run)
     print(TASK)
-    for attempt, reward in zip(ATTEMPTS, rewards, strict=True):
-        print(f"reward {reward:.2f}  advantage {(reward - mean) / spread:+.2f}  {attempt}")
+    for step in range(len(checkpoints), STEPS):
+        rewards = await rewards_of(parent, start, ATTEMPTS)
+        mean, spread = statistics.fmean(rewards), statistics.pstdev(rewards) or 1
+        for attempt, reward in zip(ATTEMPTS, rewards, strict=True):
+            print(f"reward {reward:.2f}  advantage {(reward - mean) / spread:+.2f}  {attempt}")
+        await aio.checkpoint(f"{name}-{step}", run)
+    await aio.clean(run)
 
 
 if __name__ == "__main__":
-    asyncio.run(main())
+    asyncio.run(main(*sys.argv[1:]))

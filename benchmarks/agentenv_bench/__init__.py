@@ -7,9 +7,11 @@ class Part(StrEnum):
     """A part of the benchmark. They run in this order."""
 
     LIFECYCLE = auto()
+    REWIND = auto()
     CLIENT = auto()
     FORKS = auto()
     TRAINING = auto()
+    GRADING = auto()
     HEAVY = auto()
     LOOP = auto()
     CHAINS = auto()

@@ -113,6 +113,24 @@ def targets(sides: Sides, *, is_firecracker: bool) -> list[Target]:
     )
     found = [
         *(over(f"{name} / warm command", name, names.WARM_COMMAND, 1.5) for name in waits),
+        over(
+            "first rewind and command / warm command",
+            "first rewind and command",
+            names.WARM_COMMAND,
+            1.5,
+        ),
+        *(
+            Target.of(
+                f"{name}, less the tests / warm command",
+                (our[name] - our[names.TESTS]) / our[names.WARM_COMMAND],
+                "at most",
+                2,
+            )
+            for name in (names.GRADE, names.LARGE_GRADE)
+        ),
+        over(
+            f"{names.RECORDING} / {names.EMPTY_COMMAND}", names.RECORDING, names.EMPTY_COMMAND, 0.05
+        ),
         over(f"{forks} / {names.WARM_GROUP}", forks, names.WARM_GROUP, 2),
         *(under_stock(name, name, 1) for name in (*waits, forks) if is_firecracker),
         under_stock("heavy snapshot until durable", names.HEAVY_DURABLE, 1),

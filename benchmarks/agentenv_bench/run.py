@@ -15,7 +15,7 @@ from agentenv.storage.snapshots.manifest import MachineSize
 from agentenv.templates.base import SelfTestResults
 from agentenv.templates.dependencies import Dependencies
 from agentenv.templates.tools import Progress
-from agentenv_bench import Part, report, scenarios, server_scenarios
+from agentenv_bench import Part, grading, report, scenarios, server_scenarios
 from agentenv_bench.container import Containers
 from agentenv_bench.samples import RESUME_AND_COMMAND, Samples, scaled, scratch_directory
 from agentenv_bench.scenarios import Subject
@@ -64,6 +64,7 @@ class _Run:
     stock: Stock
     floor: Floor
     containers: Containers | None
+    root: Path
 
     async def _in_turns(
         self, scenario: Scenario, rounds: int, on_floor: Scenario | None = None
@@ -115,6 +116,12 @@ class _Run:
                 await self._in_containers()
             case Part.TRAINING:
                 await self._training()
+            case Part.REWIND:
+                await server.prime()
+                await self._in_turns(scenarios.rewinds, self.plan.rounds)
+            case Part.GRADING:
+                await grading.grades(server, ours, self.plan.rounds, scale)
+                await grading.recording(self.root / "recording.db", ours)
             case Part.CLIENT:
                 await server_scenarios.listings(server, ours, self.plan.rounds)
             case Part.FORKS:
@@ -145,8 +152,10 @@ class _Run:
 
 
 def _containers(
-    root: Path, dependencies: Dependencies, progress: Progress
+    plan: Plan, root: Path, dependencies: Dependencies, progress: Progress
 ) -> contextlib.AbstractAsyncContextManager[Containers | None]:
+    if not {Part.LIFECYCLE, Part.TRAINING} & set(plan.parts):
+        return contextlib.nullcontext()
     runc = probes.find_program("runc")
     if runc and not probes.is_rootless():
         return Containers.start(runc, root, dependencies)
@@ -180,12 +189,12 @@ async def measure(
             async with (
                 Stock.start(usual, root / "stock", dependencies) as stock,
                 Floor.start(bare, root / "floor", dependencies) as floor,
-                _containers(root / "containers", dependencies, progress) as containers,
+                _containers(plan, root / "containers", dependencies, progress) as containers,
             ):
                 for part in Part:
                     if part in plan.parts:
                         progress(f"Measuring: {part}")
-                        await _Run(plan, sides, server, stock, floor, containers).part(part)
+                        await _Run(plan, sides, server, stock, floor, containers, root).part(part)
 
         if Part.CATALOG in plan.parts:
             catalog = root / "home" / "catalog.db"

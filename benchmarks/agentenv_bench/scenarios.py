@@ -155,14 +155,24 @@ async def lifecycle(subject: Subject, samples: Samples) -> None:
                 await guest.snapshot()
             await guest.make_durable()
         await guest.run(COMMAND)
+    copy = await create_and_command(guest.create_from_snapshot, samples, names.FROM_SNAPSHOT)
+    await copy.kill()
+    await guest.kill()
+
+
+async def rewinds(subject: Subject, samples: Samples) -> None:
+    """Time a guest's first rewind and its second, each until the answer of the next command."""
+    await subject.settle()
+    guest = await subject.create()
+    await warm_command(guest, samples)
+    await guest.snapshot()
+    await guest.make_durable()
     for name in (names.FIRST_REWIND, names.REWIND):
         await guest.run(f"touch {DIRECTORY}/later")
         with samples.timing(f"{name} and command"):
             with samples.timing(name):
                 await guest.rewind()
             await guest.run(f"test ! -e {DIRECTORY}/later && {COMMAND}")
-    copy = await create_and_command(guest.create_from_snapshot, samples, names.FROM_SNAPSHOT)
-    await copy.kill()
     await guest.kill()
 
 

@@ -18,6 +18,7 @@ COMMAND = (
     f"cd {DIRECTORY} && python3 -c 'import argparse, difflib, json, subprocess;"
     ' print(json.dumps(difflib.SequenceMatcher(None, "abcd", "bcde").ratio()))\''
 )
+FIX = f"sed -i 's|{_WRONG}|{_RIGHT}|' {DIRECTORY}/difflib.py"
 # A rollout's steps, as a policy might take them.
 STEPS = [
     f"cd {DIRECTORY} && {step}"
@@ -27,7 +28,7 @@ STEPS = [
         "grep -n ratio difflib.py",
         "sed -n 25,60p difflib.py",
         "python3 -c 'import difflib; print(difflib._calculate_ratio(3, 8))'",
-        f"sed -i 's|{_WRONG}|{_RIGHT}|' difflib.py",
+        FIX,
         "git diff",
         COMMAND,
         "git status --short",

@@ -29,6 +29,12 @@ _SLOW_SECONDS = 900
 # How many times its timeout a command may take on the most crowded node.
 _MOST_OVERSUBSCRIPTION = 64
 _MAX_ERROR_BYTES = 1 << 16
+# What a run leaves: each kind, its list, the field that names an item, and that item's path.
+_CLEANED = (
+    ("sandbox", "/v2/sandboxes", "sandboxID", "/sandboxes/{}"),
+    ("snapshot", "/snapshots", "snapshotID", "/templates/{}"),
+    ("checkpoint", "/run-checkpoints", "name", "/run-checkpoints/{}"),
+)
 
 Body = bytes | Iterable[bytes] | None
 Json = Any
@@ -107,19 +113,33 @@ class Api(abc.ABC):
             if not token:
                 return
 
-    def sandboxes(self, metadata: Mapping[str, str], state: str | None = None) -> list[Json]:
-        """List the sandboxes that have all of this metadata."""
+    def labelled(self, path: str, metadata: Mapping[str, str], **query: object) -> list[Json]:
+        """Return the items of a list that have all of this metadata."""
         # E2B's API decodes each name and value once more.
         pairs = urlencode({quote(name): quote(value) for name, value in metadata.items()})
-        return list(self.paginate("/v2/sandboxes", metadata=pairs or None, state=state))
+        return list(self.paginate(path, metadata=pairs or None, **query))
+
+    def sandboxes(self, metadata: Mapping[str, str], state: str | None = None) -> list[Json]:
+        """List the sandboxes that have all of this metadata."""
+        return self.labelled("/v2/sandboxes", metadata, state=state)
 
     def kill(self, sandbox_id: str) -> None:
         """Kill a sandbox."""
         self.call("DELETE", route("/sandboxes/{}", sandbox_id))
 
-    def fork(self, sandbox_id: str, count: int, timeout: int, metadata: Json = None) -> Json:
-        """Fork a sandbox. Each item of the result has either a "sandbox" or an "error"."""
-        body = {"count": count, "timeout": timeout, "metadata": metadata}
+    def pause(self, sandbox_id: str, expires_in: int | None = None) -> None:
+        """Pause a sandbox. With `expires_in`, it is deleted once it is paused for so long."""
+        path = route("/sandboxes/{}", sandbox_id)
+        if expires_in is not None:
+            self.call("PUT", f"{path}/paused-retention", {"pausedRetentionSeconds": expires_in})
+        self.call("POST", f"{path}/pause", {}, seconds=_SLOW_SECONDS)
+
+    def fork(self, sandbox_id: str, forks: Sequence[Json], timeout: int) -> Json:
+        """Fork a sandbox, once for each item of `forks`, which may have "envVars" and "metadata".
+
+        Each item of the result has either a "sandbox" or an "error".
+        """
+        body = {"forks": forks, "timeout": timeout}
         return self.call(
             "POST", route("/sandboxes/{}/fork", sandbox_id), body, seconds=_SLOW_SECONDS
         )
@@ -131,6 +151,76 @@ class Api(abc.ABC):
         body = {"command": command, "timeout": timeout, **options}
         seconds = _SLOW_SECONDS + _MOST_OVERSUBSCRIPTION * max(0, timeout)
         return self.call("POST", route("/sandboxes/{}/run", sandbox_id), body, seconds=seconds)
+
+    def grade(
+        self,
+        sandbox_id: str,
+        command: str | Sequence[str],
+        timeout: float,
+        files: Mapping[str, bytes],
+        **options: object,
+    ) -> Json:
+        """Run a command on a sandbox's changes. `options` are further fields of the request."""
+        encoded = {
+            path: {"base64": base64.b64encode(data).decode()} for path, data in files.items()
+        }
+        body = {"command": command, "timeout": timeout, "files": encoded, **options}
+        seconds = 4 * _SLOW_SECONDS + _MOST_OVERSUBSCRIPTION * max(0, timeout)
+        return self.call("POST", route("/sandboxes/{}/grade", sandbox_id), body, seconds=seconds)
+
+    def transcript(self, sandbox_id: str, *, branch: bool, until: str | None = None) -> list[Json]:
+        """List what a sandbox has done. With `branch`, what was rewound is left out."""
+        path = route("/sandboxes/{}/transcript", sandbox_id, branch=branch, until=until)
+        return list(self.call("GET", path, seconds=_SLOW_SECONDS))
+
+    def snapshot(self, sandbox_id: str, **options: object) -> Json:
+        """Take a snapshot. `options` are the fields of the request."""
+        path = route("/sandboxes/{}/snapshots", sandbox_id)
+        return self.call("POST", path, options, seconds=_SLOW_SECONDS)
+
+    def label(self, snapshot: str, metadata: Mapping[str, str]) -> None:
+        """Add to a snapshot's metadata."""
+        self.call("PATCH", route("/snapshots/{}/metadata", snapshot), metadata)
+
+    def expire(self, subject: str, seconds: int | None, *, is_sandbox: bool) -> None:
+        """Have a snapshot deleted in so many seconds, or a sandbox once paused for so long."""
+        if is_sandbox:
+            path, field = "/sandboxes/{}/paused-retention", "pausedRetentionSeconds"
+        else:
+            path, field = "/snapshots/{}/expiry", "expiresInSeconds"
+        self.send("PUT", route(path, subject), json.dumps({field: seconds}).encode())
+
+    def checkpoint(self, name: str, metadata: Mapping[str, str]) -> Json:
+        """Snapshot all sandboxes that have this metadata, or none."""
+        body = {"name": name, "metadata": metadata}
+        return self.call("POST", "/run-checkpoints", body, seconds=_TIMEOUT_SECONDS)
+
+    def restore(self, name: str, timeout: int | None) -> Json:
+        """Replace a run's sandboxes by those of a checkpoint, and list the new ones."""
+        path = route("/run-checkpoints/{}/restore", name)
+        return self.call("POST", path, {"timeout": timeout}, seconds=_TIMEOUT_SECONDS)
+
+    def clean(
+        self, metadata: Mapping[str, str], *, keep_checkpoints: bool, dry_run: bool = False
+    ) -> Iterator[tuple[str, str]]:
+        """Delete all that has this metadata, and yield the kind and the name of each thing."""
+        if not metadata:
+            raise ApiError(400, "name some metadata; with none, everything would be deleted")
+        # Sandboxes go first, so that none of them can be snapshotted afterwards.
+        for kind, listing, field, path in _CLEANED[: -1 if keep_checkpoints else None]:
+            seen: set[str] = set()
+            # A trainer that is still dying may add more meanwhile.
+            while found := {item[field] for item in self.labelled(listing, metadata)} - seen:
+                seen |= found
+                for name in sorted(found):
+                    try:
+                        if not dry_run:
+                            self.call("DELETE", route(path, name), seconds=_SLOW_SECONDS)
+                    except ApiError as error:
+                        if error.code != 404:
+                            raise
+                    else:
+                        yield kind, name
 
     def rewind(self, sandbox_id: str, snapshot: str, timeout: int | None) -> None:
         """Take a sandbox back to a snapshot."""
@@ -147,9 +237,14 @@ class Api(abc.ABC):
         return list(self.call("POST", "/snapshot-tree/prune", body)["deleted"])
 
     def diff(self, old: str, new: str, path: str) -> Json:
-        """List the files under `path` that differ between two snapshots."""
+        """List the files under `path` that differ between two snapshots or sandboxes."""
         query = {"from": old, "to": new, "path": path}
         return self.call("GET", route("/snapshot-diff", **query), seconds=_SLOW_SECONDS)
+
+    def patch(self, old: str, new: str, path: str) -> Json:
+        """Return the same differences as a "patch", with the "directory" that it applies in."""
+        query = {"from": old, "to": new, "path": path}
+        return self.call("GET", route("/snapshot-patch", **query), seconds=_SLOW_SECONDS)
 
 
 class Credentials(NamedTuple):

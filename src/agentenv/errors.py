@@ -134,6 +134,10 @@ class VmmError(AenvError):
     """A VMM failed or did not answer."""
 
 
+class GuestStopped(VmmError):
+    """A guest that is no sandbox shut down or panicked before it had done its work."""
+
+
 class IncompatibleSnapshot(InvalidRequest):
     """A snapshot's memory cannot run on this host's VMM or CPU."""
 

@@ -12,8 +12,8 @@ pytestmark = pytest.mark.root
 @pytest.mark.parametrize(
     ("parts", "targets"),
     [
-        (["lifecycle", "forks"], 16),
-        pytest.param([], 43, marks=pytest.mark.slow),
+        (["lifecycle", "rewind", "forks"], 17),
+        pytest.param([], 47, marks=pytest.mark.slow),
     ],
 )
 def test_a_small_run_measures_every_side_and_leaves_nothing(tmp_path, parts, targets):

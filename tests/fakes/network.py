@@ -9,6 +9,7 @@ from collections import Counter
 from agentenv import failpoints
 from agentenv.errors import VmmError
 from agentenv.runtime.guest.protocol import PORT
+from agentenv.runtime.network.rules import ConnectionCounts
 from agentenv.runtime.network.sandbox_network import SandboxNetwork
 from agentenv.runtime.network.slot import CONTROL
 from fakes import envd
@@ -111,8 +112,9 @@ class FakeNetwork(SandboxNetwork):
             self.slot.policy, self.slot.volumes, self._has_applied = None, set(), False
             self.slot.refusals, self.slot.epoch = Counter(), os.urandom(8).hex()
 
-    async def refusals(self):
-        return {self.slot.epoch: self.slot.refusals.copy()} if self._has_applied else {}
+    async def counts(self):
+        counts = ConnectionCounts(self.slot.epoch, "refused", self.slot.refusals.copy())
+        return [counts] if self._has_applied else []
 
     async def close(self):
         self.slot.host.networks.discard(self)

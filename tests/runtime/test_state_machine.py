@@ -31,7 +31,7 @@ from sqlalchemy import select
 
 from agentenv import background, failpoints
 from agentenv.errors import AenvError, HostError, NotRunning, StorageFull, VmmError
-from agentenv.runtime import records
+from agentenv.runtime import forks, records
 from agentenv.runtime.endings import Fault
 from agentenv.runtime.guest import files
 from agentenv.runtime.instance import HIBERNATED, RUNNING, InstanceState
@@ -333,7 +333,9 @@ class Sandboxes(RuleBasedStateMachine):
         mounts = (Mount(volume_id=self.volume.id, name="volume", path="/data"),) * has_volume
         size, options = base.size, SandboxOptions(mounts=mounts)
         spec = SandboxSpec("base", None, {}, {}, "kill", size.vcpus, size.memory_mib, 1, options)
-        outcome = self.attempt(lambda: self.service.create(base.id, spec, SECONDS), failure)
+        outcome = self.attempt(
+            lambda: self.service.create(named(base.id), base.id, spec, SECONDS), failure
+        )
         is_made = isinstance(outcome, records.Sandbox)
         assert is_made or self.was_injected, outcome
         self.note_new(outcome, [outcome] if is_made else [], Expected(False, None, None))
@@ -374,7 +376,7 @@ class Sandboxes(RuleBasedStateMachine):
         before = self.run(self.store.database.run(_count_names))
         outcome = self.change(
             sandbox_id,
-            lambda: self.service.snapshot(sandbox_id, None, memory=True, expires_at=None),
+            lambda: self.service.snapshot(sandbox_id, records.SnapshotOptions()),
             failure,
             state,
         )
@@ -389,9 +391,8 @@ class Sandboxes(RuleBasedStateMachine):
         count = 1 + variation % 2
         parent_id = self.pick(choice, live=True)
         state = self.model[parent_id]
-        outcome = self.change(
-            parent_id, lambda: self.service.fork(parent_id, count, SECONDS, {}), failure, state
-        )
+        arguments = self.node.runtime, self.service, parent_id, [forks.Child()] * count, SECONDS
+        outcome = self.change(parent_id, lambda: forks.fork(*arguments), failure, state)
         children = outcome if isinstance(outcome, list) else []
         started = [child for child in children if not isinstance(child, AenvError)]
         assert len(started) == count or self.was_injected, outcome
@@ -403,7 +404,10 @@ class Sandboxes(RuleBasedStateMachine):
         head = self.run(self.store.manifest(snapshot_id))
         after = replace(saved, is_paused=False, policy=self.model[sandbox_id].policy)
         self.change(
-            sandbox_id, lambda: self.service.rewind(sandbox_id, head, "it", SECONDS), failure, after
+            sandbox_id,
+            lambda: self.service.rewind(sandbox_id, head, named(head.id), SECONDS),
+            failure,
+            after,
         )
 
     def hibernate_or_wake(self, choice, variation, failure):
@@ -534,6 +538,10 @@ class Sandboxes(RuleBasedStateMachine):
 def _user_templates(db):
     query = select(templates.c.id).where(templates.c.name.is_distinct_from(names.BASE))
     return db.scalars(query).all()
+
+
+def named(snapshot_id):
+    return names.NamedSnapshot("it", "it", "default", snapshot_id, snapshot_id, None, 0)
 
 
 def _count_names(db):

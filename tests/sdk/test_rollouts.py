@@ -1,7 +1,7 @@
 import asyncio
 
 import pytest
-from e2b import AsyncSandbox, RateLimitException
+from e2b import AsyncSandbox, InvalidArgumentException, RateLimitException
 from harness.guest import fork, output
 
 from agentenv import sdk
@@ -72,3 +72,35 @@ async def test_the_async_functions_do_the_same_and_survive_being_cancelled(fake)
     assert fake.sandbox_ids() == [sandbox.sandbox_id]
     await sandbox.kill()
     assert (await aio.ending(sandbox)).reason == "killed"
+
+
+def test_forks_of_a_paused_parent_each_have_their_own_seed(fake):
+    parent = fake.create(envs={"SEED": "parent", "KEPT": "yes"}, metadata={"task": "a"})
+    parent.pause()
+    seeds = [{"SEED": "0"}, {"SEED": "1"}]
+    with sdk.rollouts(parent, 2, envs=seeds, metadata={"group": "g"}) as group:
+        assert [output(member, "echo $SEED $KEPT") for member in group] == ["0 yes", "1 yes"]
+        assert group[1].get_info().metadata.items() > {"task": "a", "group": "g"}.items()
+    assert fake.info(parent)["state"] == "paused"
+    with (
+        pytest.raises(InvalidArgumentException, match="2 items"),
+        sdk.rollouts(parent, 3, envs=seeds),
+    ):
+        pytest.fail("a fork had no seed")
+
+    ids = fake.client("fork", parent.sandbox_id, "-n2", "-e", "SEED={n}", "-m", "n=#{n}").split()
+    assert [output(fake.connect(each), "echo $SEED") for each in ids] == ["0", "1"]
+    assert fake.client("ls", "-q", "-m", "n=#1").split() == ids[1:]
+    parent.connect().pause(keep_memory=False)
+    assert "without its memory" in fake.request("POST", f"/sandboxes/{parent.sandbox_id}/fork").text
+
+
+async def test_a_kept_member_is_paused_and_outlives_the_groups_around_it(fake):
+    parent = await AsyncSandbox.create(timeout=900, **fake.options)
+    async with aio.rollouts(parent, 1) as (outer,), aio.rollouts(outer, 2) as group:
+        await group[1].files.write("f", "evidence")
+        group.keep(group[1], expires_in=900)
+    assert set(fake.sandbox_ids()) == {parent.sandbox_id, group[1].sandbox_id}
+    info = fake.info(group[1])
+    assert (info["state"], info["pausedRetentionSeconds"]) == ("paused", 900)
+    assert fake.connect(group[1].sandbox_id).files.read("f") == "evidence"

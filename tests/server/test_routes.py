@@ -16,6 +16,9 @@ ONLY_REFUSED = {
     "PUT /images/{name}",
     "POST /images/export",
     "GET /snapshot-diff",
+    "GET /snapshot-patch",
+    "GET /snapshot-files",
+    "POST /sandboxes/{sandbox_id}/grade",
 }
 TYPES = {
     "null": [type(None)],
@@ -144,6 +147,18 @@ def call_inspection_routes(api):
     api(f"GET {at}/network/refusals")
     api(f"DELETE {at}", 204)
     assert api(f"GET {at}/ending") in api("GET /endings")
+    assert api(f"GET {at}/transcript")[-1]["kind"] == "ended"
+
+
+def call_run_routes(api):
+    run = {"run": "one"}
+    api("POST /v2/sandboxes", 201, json={"metadata": run})
+    api.values["name"] = "step-1"
+    taken = api("POST /run-checkpoints", 201, json={"name": "step-1", "metadata": run})
+    assert api("GET /run-checkpoints") == [taken]
+    (restored,) = api("POST /run-checkpoints/{name}/restore", 201)
+    assert restored["replaces"] == taken["sandboxes"][0]["sandboxID"]
+    api("DELETE /run-checkpoints/{name}", 204)
 
 
 def call_snapshot_routes(api):
@@ -154,6 +169,7 @@ def call_snapshot_routes(api):
     api.values["reference"] = first
     api("PUT /snapshots/{reference}/expiry", 204, json={"expiresInSeconds": 900})
     assert api("GET /snapshots/{reference}", params={"wait": "published"})["expiresAt"]
+    api("PATCH /snapshots/{reference}/metadata", 204, json={"score": "1"})
     assert len(api("GET /snapshots")) == 2
     assert api("GET /repository/templates")
     assert {each["parentID"] for each in api("GET /snapshot-tree")} == {None, first}
@@ -242,6 +258,10 @@ def call_routes_that_can_only_refuse(api):
     api("PUT /images/{name}", 400, content=b"no archive")
     api("POST /images/export", 404, json={"snapshotID": "no-such"})
     api("GET /snapshot-diff", 404, params={"from": "base", "to": "no-such"})
+    api("GET /snapshot-patch", 404, params={"from": "base", "to": "no-such"})
+    api("GET /snapshot-files", 404, params={"from": "no-such", "path": "/"})
+    grade = {"start": "base", "command": "true", "include": ["!src"]}
+    api("POST /sandboxes/{sandbox_id}/grade", 400, json=grade)
 
 
 @pytest.fixture
@@ -264,6 +284,7 @@ def test_every_route_answers_as_it_is_declared(extension, cluster):
     call_sandbox_routes(api)
     call_inspection_routes(api)
     call_snapshot_routes(api)
+    call_run_routes(api)
     call_template_routes(api)
     call_operator_routes(api)
     call_routes_that_can_only_refuse(api)
@@ -286,6 +307,7 @@ def test_a_gateways_own_routes_answer_as_a_nodes_are_declared(cluster):
     assert api("POST /snapshot-tree/prune", json={"snapshotID": snapshot_id})["deleted"]
     api("DELETE /sandboxes/{sandbox_id}", 204)
     assert api("GET /endings")
+    assert api("GET /sandboxes/{sandbox_id}/transcript")[-1]["kind"] == "ended"
     api("GET /metrics")
     api("DELETE /cache", 204)
 

@@ -1,5 +1,7 @@
 """The package as a user gets it: in a clean environment, far from the checkout."""
 
+import contextlib
+import importlib.metadata
 import shutil
 import subprocess
 import sys
@@ -79,3 +81,41 @@ def test_off_linux_it_needs_only_pure_python(source):
     with zipfile.ZipFile(source / name) as wheel:
         assert "agentenv/cli/commands/sandboxes.py" in wheel.namelist()
         assert not [each for each in wheel.namelist() if each.startswith("agentenv/bin/")]
+
+
+def test_the_light_client_is_pure_python_and_needs_nothing_of_the_servers(source, fake, tmp_path):
+    build = "import hatchling.build as b; print(b.build_wheel('.'))"
+    name = run(sys.executable, "-c", build, cwd=source / "client").strip()
+    version = tomllib.loads((source / "pyproject.toml").read_text())["project"]["version"]
+    assert name == f"agentenv_client-{version}-py3-none-any.whl"
+    with zipfile.ZipFile(source / "client" / name) as wheel:
+        wheel.extractall(tmp_path / "site")
+    # Only what it declares, and what that needs in turn, can be imported beside it.
+    project = tomllib.loads((source / "client" / "pyproject.toml").read_text())["project"]
+    needed = list(map(Requirement, project["dependencies"]))
+    for each in needed:
+        installed = importlib.metadata.distribution(each.name)
+        for top in {path.parts[0] for path in installed.files} - {"..", "__pycache__"}:
+            with contextlib.suppress(FileExistsError):
+                (tmp_path / "site" / top).symlink_to(installed.locate_file(top))
+        more = map(Requirement, installed.requires or ())
+        needed += [new for new in more if not new.marker or new.marker.evaluate({"extra": ""})]
+    assert not {"numpy", "fastapi", "SQLAlchemy"} & {each.name for each in needed}
+
+    def light(*arguments):
+        variables = clean_environment(**fake.exports, PYTHONPATH=tmp_path / "site")
+        command = [sys.executable, "-S", *arguments]
+        return subprocess.run(command, cwd="/", env=variables, capture_output=True, text=True)
+
+    program = """
+import e2b
+from agentenv import sdk
+from agentenv.sdk import aio
+from agentenv.cli.transfer import build_context
+print(sdk.run(e2b.Sandbox.create(), "echo hi").stdout, end="")
+"""
+    assert (ran := light("-c", program)).stdout == "hi\n", ran.stderr
+    assert "transcript" in (listed := light("-m", "agentenv", "--help")).stdout, listed.stderr
+    assert light("-m", "agentenv", "ls", "-q").stdout.split() == fake.sandbox_ids()
+    assert light("-m", "agentenv", "-V").stdout == f"aenv {version}\n"
+    assert "this is only the client" in light("-m", "agentenv", "serve").stderr

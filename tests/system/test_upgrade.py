@@ -81,6 +81,8 @@ def test_a_home_and_a_repository_of_8794137_open_whole(
     else:
         assert {server.info(sandbox)["state"] for sandbox in (running, hibernating)} == {"paused"}
     assert running.get_info().metadata == {"made": "earlier"}
+    commands = [step for step in sdk.transcript(running) if step["kind"] == "command"]
+    assert (commands[-1]["command"][-1], commands[-1]["exitCode"]) == ("echo disk >f", 0)
     assert output(running.connect(), "echo $WORD") == "kept"
     for sandbox in (running, paused.connect(), hibernating.connect(), server.create("saved")):
         check(sandbox)
@@ -132,7 +134,7 @@ def test_a_home_of_the_first_release_opens_whole(own_server, tmp_path):
     del server.variables["PYTHONPATH"]
     for number in (signal.SIGTERM, signal.SIGKILL):
         server.restart(number)
-        assert server.query("select * from alembic_version") == [("5",)]
+        assert server.query("select * from alembic_version") == [("6",)]
         assert server.query("pragma foreign_key_check") == []
         renewed = server.request("GET", f"/volumes/{volume['volumeID']}").json()["token"]
         assert (

@@ -1,5 +1,6 @@
 """Resolves the names and prefixes of IDs that a user types."""
 
+import contextlib
 import itertools
 import re
 from collections.abc import Iterable
@@ -65,3 +66,16 @@ def reference(client: Client, typed: str) -> str:
         known_id for known_id in ids if re.match(f"(?={typed})[0-9a-f]{{20}}(:|$)", known_id)
     )
     return _only("snapshots' or templates' IDs", typed, matches) or typed
+
+
+def subject(client: Client, typed: str, *, or_ended: bool = False) -> tuple[str, bool]:
+    """Resolve a sandbox, a snapshot or a template, and tell whether it is a sandbox."""
+    if _WHOLE_ID.fullmatch(typed):
+        path = route("/sandboxes/{}", typed)
+        return typed, bool(client.find(path) or client.find(f"{path}/ending"))
+    found = reference(client, typed)
+    is_prefix = found == typed and _PREFIX.fullmatch(typed)
+    if is_prefix and not client.find(route("/snapshots/{}", typed), (400, 404)):
+        with contextlib.suppress(NotFound):
+            return sandbox_id(client, typed, or_ended=or_ended), True
+    return found, False

@@ -20,16 +20,21 @@ _MODULES = {
     "shells": ("exec", "run", "connect"),
     "transfers": ("upload", "download", "port-forward"),
     "reports": ("inspect", "logs", "top", "df"),
-    "snapshots": ("snapshot", "tree", "diff"),
+    "snapshots": ("snapshot", "tree", "diff", "expire"),
+    "rollouts": ("grade", "transcript", "checkpoint", "clean"),
     "templates": ("template", "build", "build-interpreter"),
     "images": ("pull", "import", "export"),
     "admin": ("auth", "key", "completion", "node"),
     "host": ("serve", "gateway", "setup", "doctor", "gc", "verify", "bench", "server"),
 }
+# The package `agentenv-client` has all but the server.
+_HAS_SERVER = os.path.isdir(os.path.join(os.path.dirname(os.path.dirname(__file__)), "server"))
+_PACKAGE = "agentenv" if _HAS_SERVER else "agentenv-client"
+_MISSING = () if _HAS_SERVER else _MODULES.pop("host")
 
 
 @click.group(cls=LazyGroup, modules=_MODULES, context_settings={"max_content_width": 100})
-@click.version_option(None, "--version", "-V", package_name="agentenv", message="aenv %(version)s")
+@click.version_option(None, "--version", "-V", package_name=_PACKAGE, message="aenv %(version)s")
 def aenv() -> None:
     """MicroVM sandboxes for agentic reinforcement learning, behind E2B's API.
 
@@ -42,6 +47,11 @@ def _invoke(command: click.Command, name: str) -> int:
         from click.shell_completion import shell_complete
 
         return shell_complete(command, {}, name, COMPLETION_VARIABLE, instruction)
+    if sys.argv[1:] and sys.argv[1] in _MISSING:
+        raise AenvError(
+            f"`{name} {sys.argv[1]}` is part of the server, and this is only the client;"
+            " install `agentenv` in place of `agentenv-client`"
+        )
     try:
         with command.make_context(name, sys.argv[1:], help_option_names=["-h", "--help"]) as call:
             status = command.invoke(call)

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -28,6 +29,7 @@ _ALIASES = {
     "templates": "template",
     "keys": "key",
     "nodes": "node",
+    "checkpoints": "checkpoint",
 }
 
 
@@ -108,6 +110,25 @@ lifetime = click.option(
     default=LIFETIME_SECONDS,
     metavar="SECS",
     help=f"How long it may run from now. Default: {LIFETIME_SECONDS}.",
+)
+selection = metadata("Only those that have this label.")
+
+
+class Duration(click.ParamType):  # type: ignore[type-arg]
+    """A length of time, in seconds unless it ends in m, h or d."""
+
+    name = "duration"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        """Return the number of seconds."""
+        found = re.fullmatch(r"([0-9]{1,10})([smhd]?)", str(value).strip().lower())
+        if not found or not int(found[1]):
+            self.fail(f"write a time such as 90s, 30m, 12h or 7d, not {value!r}.", param, ctx)
+        return int(found[1]) * {"m": 60, "h": 3600, "d": 86400}.get(found[2], 1)
+
+
+expiry = click.option(
+    "--expires-in", type=Duration(), metavar="TIME", help="Delete it then, as in 30m, 12h or 7d."
 )
 _CPU = "--cpu", "--cpu-count"
 _MEMORY = "--memory", "--memory-mb", "--mem"

@@ -117,12 +117,11 @@ def is_available(db: Connection, node_id: str, sandbox_id: str) -> bool:
 
 def end(db: Connection, node_id: str | None, sandbox_id: str, ending: Ending) -> None:
     """Record a sandbox's end, unless it is another node's. With no node, end it regardless."""
-    change = delete(placements).filter_by(id=sandbox_id).returning(placements.c.owner)
+    change = delete(placements).filter_by(id=sandbox_id).returning(placements)
     if node_id:
         change = change.where(or_(placements.c.node_id == node_id, _IS_FREE))
-    owner = db.scalar(change)
-    if owner is not None:
-        endings.add(db, sandbox_id, owner, ending, node_id)
+    if row := db.execute(change).first():
+        endings.add(db, sandbox_id, row.owner, ending, sandbox_of(row).spec.metadata, node_id)
 
 
 def release(db: Connection, node_id: str, sandbox_id: str) -> None:

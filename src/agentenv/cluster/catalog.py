@@ -17,6 +17,7 @@ from agentenv.storage.snapshots.names import NamedSnapshot, TaggedSnapshot
 from agentenv.storage.snapshots.tree import Branch, branches_of
 
 _IS_SNAPSHOT = entries.c.recipe.is_(None)
+_IS_LISTED = names.is_users_snapshot(entries)
 
 
 @dataclass(frozen=True)
@@ -110,16 +111,13 @@ def usage(db: Connection, owner: str) -> dict[Quota, int]:
 
 
 def list_user_snapshots(
-    db: Connection, sandbox_id: str | None, reference: str | None, request: PageRequest
+    db: Connection, only: names.SnapshotFilter, request: PageRequest
 ) -> Page[TaggedSnapshot]:
     """Return a page of the snapshots that were taken from sandboxes."""
-    query = select(entries).where(_IS_SNAPSHOT, _own())
-    if sandbox_id:
-        query = query.filter_by(sandbox_id=sandbox_id)
-    name, tag = names.split(reference) if reference else (None, None)
-    if name:
-        query = query.filter_by(template_id=names.id_for(name))
-    return names.page_of_snapshots(db, entries, query, tag, request)
+    query = select(entries).where(_IS_LISTED, _own())
+    if only.reference:
+        query = query.filter_by(template_id=names.id_for(names.split(only.reference)[0]))
+    return names.page_of_snapshots(db, entries, query, only, request)
 
 
 def list_templates(db: Connection, request: PageRequest) -> Page[dict[str, Any]]:
@@ -141,7 +139,7 @@ def tree(
     roots = select(ancestry.c.root_id).where(wanted).correlate(None)
     family = select(ancestry).where(ancestry.c.root_id.in_(roots))
     ids = family.with_only_columns(ancestry.c.snapshot_id)
-    query = select(entries).where(entries.c.snapshot_id.in_(ids), _IS_SNAPSHOT, _own())
+    query = select(entries).where(entries.c.snapshot_id.in_(ids), _IS_LISTED, _own())
     branches = branches_of(db, query.order_by(entries.c.created_at))
     links = {row.snapshot_id: row for row in db.execute(family)}
 

@@ -11,7 +11,7 @@ from agentenv.cluster import assignments, catalog, scheduler
 from agentenv.cluster.nodes import NodeState, lapsed
 from agentenv.errors import AenvError
 from agentenv.runtime import endings, records
-from agentenv.runtime.telemetry import journal
+from agentenv.runtime.telemetry import transcript
 from agentenv.storage.catalog.schema import endings as ended_sandboxes
 from agentenv.storage.catalog.schema import entries, holdings, nodes, now, placements
 from agentenv.storage.catalog.shared import SharedDatabase
@@ -59,7 +59,7 @@ def _give_up_if_lapsed(db: Connection, node_id: str) -> bool:
 def _tidy(db: Connection) -> None:
     scheduler.forget_old_holdings(db)
     catalog.delete_stale(db)
-    oldest = now() - journal.RETENTION_MICROSECONDS
+    oldest = now() - transcript.RETENTION_MICROSECONDS
     db.execute(delete(ended_sandboxes).where(ended_sandboxes.c.ended_at < oldest))
 
 

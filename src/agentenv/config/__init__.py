@@ -292,6 +292,13 @@ class SandboxSettings(Section):
     reclaim_after_secs: Annotated[float, Field(ge=0, le=10**9)] = 60
 
 
+class TranscriptSettings(Section):
+    """How much of each command's output a transcript keeps, and how large all may grow."""
+
+    output_kib: Annotated[int, Field(ge=0, le=1024)] = 4
+    max_size_mib: Annotated[int, Field(ge=1)] = 1024
+
+
 def _check_url(value: str) -> str:
     parts = urlsplit(value)
     if parts.scheme not in ("http", "https") or not parts.hostname:
@@ -340,6 +347,7 @@ class Settings(Section):
     debian: DebianSettings = DebianSettings()
     envd: EnvdSettings = EnvdSettings()
     sandbox: SandboxSettings = SandboxSettings()
+    transcript: TranscriptSettings = TranscriptSettings()
     snapshot: SnapshotSettings = SnapshotSettings()
     backend: BackendSettings = BackendSettings()
     p2p: PeerSettings = PeerSettings()

@@ -12,6 +12,7 @@ from agentenv.errors import (
     AenvError,
     BuildError,
     GuestError,
+    GuestStopped,
     IncompatibleSnapshot,
     InvalidRequest,
     VmmError,
@@ -25,6 +26,7 @@ from agentenv.runtime.microvm import MicroVm
 from agentenv.runtime.network.policy import Policy
 from agentenv.runtime.records import SandboxOptions
 from agentenv.runtime.scripts import run_script, run_start_command
+from agentenv.runtime.vmm.interface import StopReason
 from agentenv.storage.snapshots.manifest import MachineSize, Manifest
 from agentenv.storage.snapshots.refs import SnapshotRef
 from agentenv.storage.snapshots.store import ManifestChange, Record
@@ -41,6 +43,11 @@ _WAIT_FOR_SYSTEMD = (
     "until [ -S /run/systemd/private ]; do sleep 0.2; done; systemctl is-system-running --wait"
 )
 _CONSOLE_TAIL = 2000
+_GUESTS_OWN_STOPS = (
+    StopReason.GUEST_SHUT_DOWN,
+    StopReason.GUEST_PANICKED,
+    StopReason.GUEST_MISUSED_DEVICE,
+)
 
 
 async def while_vm_runs(machine: MicroVm, work: Coroutine[Any, Any, T], seconds: float | None) -> T:
@@ -53,7 +60,8 @@ async def while_vm_runs(machine: MicroVm, work: Coroutine[Any, Any, T], seconds:
             return working.result()
         what = stop.result().name.lower().replace("_", " ") if stop.done() else "no answer"
         console = (await machine.vm.console())[-_CONSOLE_TAIL:] or machine.vm.exit_summary()
-        raise VmmError(f"the guest did not finish its work ({what}): {console!r}")
+        kind = GuestStopped if stop.done() and stop.result() in _GUESTS_OWN_STOPS else VmmError
+        raise kind(f"the guest did not finish its work ({what}): {console!r}")
     finally:
         await cancel(working, stop)
 

@@ -7,6 +7,7 @@ from agentenv.config import Settings
 from agentenv.host.pressure import HostLoad
 from agentenv.runtime.hooks import Hooks
 from agentenv.runtime.network.sandbox_network import Networks
+from agentenv.runtime.telemetry.transcript import Recorder
 from agentenv.runtime.vmm.drivers import Drivers
 from agentenv.runtime.vmm.interface import BootFiles, Driver
 from agentenv.runtime.volumes.store import Volumes
@@ -56,6 +57,7 @@ class RuntimeContext:
     networks: Networks
     volumes: Volumes
     load: HostLoad
+    recorder: Recorder
     cleanup: Cleanup = field(default_factory=Cleanup)
     copy_cost: CopyCostEstimator = field(default_factory=CopyCostEstimator)
 

@@ -1,5 +1,6 @@
 """Why sandboxes end, and whose fault it is."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import StrEnum, auto
 from typing import Any, Self
@@ -8,7 +9,7 @@ from sqlalchemy import Connection, Row, insert, select
 
 from agentenv.errors import AenvError, NotRunning, StorageError
 from agentenv.storage.catalog import owners
-from agentenv.storage.catalog.paging import Page, PageRequest, fetch_page
+from agentenv.storage.catalog.paging import Page, PageRequest, fetch_page, has_metadata
 from agentenv.storage.catalog.schema import endings, now
 
 
@@ -90,6 +91,7 @@ class EndedSandbox:
     owner: str
     time: int
     ending: Ending
+    metadata: dict[str, str]
 
 
 def unknown(sandbox_id: str) -> NotRunning:
@@ -99,16 +101,21 @@ def unknown(sandbox_id: str) -> NotRunning:
 
 def _ended(row: Row[Any]) -> EndedSandbox:
     ending = Ending(Reason(row.kind), row.fault and Fault(row.fault), row.reason)
-    return EndedSandbox(row.sandbox_id, row.owner, row.ended_at, ending)
+    return EndedSandbox(row.sandbox_id, row.owner, row.ended_at, ending, row.metadata)
 
 
 def add(
-    db: Connection, sandbox_id: str, owner: str, ending: Ending, node_id: str | None = None
+    db: Connection,
+    sandbox_id: str,
+    owner: str,
+    ending: Ending,
+    metadata: Mapping[str, str],
+    node_id: str | None = None,
 ) -> None:
     """Record a sandbox's ending."""
     cause = {"kind": ending.reason, "fault": ending.fault, "reason": ending.message}
     values = {"sandbox_id": sandbox_id, "owner": owner, "ended_at": now(), "node_id": node_id}
-    db.execute(insert(endings), values | cause)
+    db.execute(insert(endings), {**values, **cause, "metadata": metadata})
 
 
 def find(db: Connection, sandbox_id: str) -> EndedSandbox | None:
@@ -118,9 +125,12 @@ def find(db: Connection, sandbox_id: str) -> EndedSandbox | None:
     return _ended(row) if row else None
 
 
-def search(db: Connection, prefix: str, request: PageRequest) -> Page[EndedSandbox]:
-    """Return one page of the ended sandboxes whose IDs begin with `prefix`."""
+def search(
+    db: Connection, prefix: str, metadata: Mapping[str, str], request: PageRequest
+) -> Page[EndedSandbox]:
+    """Return one page of the ended sandboxes that have this metadata, and `prefix` in their IDs."""
     query = select(endings).where(owners.visible(endings.c.owner))
+    query = query.where(*has_metadata(db, endings.c.metadata, metadata))
     if prefix:
         query = query.where(endings.c.sandbox_id.startswith(prefix, autoescape=True))
     return fetch_page(db, query, (endings.c.ended_at, endings.c.sandbox_id), request, _ended)

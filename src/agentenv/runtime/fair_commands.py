@@ -9,16 +9,17 @@ import contextlib
 import signal
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from agentenv.errors import GuestBroken, GuestError, GuestUnreachable, NotRunning
 from agentenv.runtime.endings import Ending, Fault, Reason
 from agentenv.runtime.guest import commands
-from agentenv.runtime.guest.client import CommandStarted
 from agentenv.runtime.guest.commands import CommandSpec, ExitStatus, Output
 from agentenv.runtime.guest.protocol import Frame
 from agentenv.runtime.guest.stall_clock import Stopwatch
 from agentenv.runtime.instance import Instance
 from agentenv.runtime.service import SandboxService
+from agentenv.runtime.telemetry.command_log import BoundedOutput, CommandLog
 from agentenv.tasks import cancel
 
 # The exit codes of timeout(1), for a command that it ends and for one that it cannot run.
@@ -57,30 +58,27 @@ class RunResult:
     stalled_seconds: float = 0
 
 
-class _BoundedOutput:
-    """The beginning and the end of a stream."""
-
-    def __init__(self, limit: int) -> None:
-        self._head_limit, self._tail_limit = limit // 2, limit - limit // 2
-        self._head, self._tail = bytearray(), bytearray()
-        self.left_out = 0
-
-    def add(self, data: bytes) -> None:
-        room = self._head_limit - len(self._head)
-        self._head += data[:room]
-        self._tail += data[room:]
-        surplus = max(0, len(self._tail) - self._tail_limit)
-        del self._tail[:surplus]
-        self.left_out += surplus
-
-    def text(self) -> str:
-        gap = f"\n[{self.left_out} bytes are left out]\n".encode() if self.left_out else b""
-        return (self._head + gap + self._tail).decode(errors="replace")
-
-
-def _is_workloads_doing(ending: Ending) -> bool:
+def is_workloads_doing(ending: Ending) -> bool:
+    """Tell whether a sandbox's end is a result of its rollout, and no error."""
     # A client that has killed a sandbox, and runs a command there, has a bug of its own.
     return ending.fault is Fault.WORKLOAD and ending.reason is not Reason.KILLED
+
+
+async def wait_fairly(
+    sandboxes: SandboxService,
+    instance: Instance,
+    stopwatch: Stopwatch,
+    work: asyncio.Task[Any],
+    granted_seconds: float,
+) -> bool:
+    """Wait until a guest has had so much time by a stopwatch. Tell whether the work ended first."""
+    while not work.done():
+        left = granted_seconds - stopwatch.granted_seconds
+        if left <= 0:
+            return False
+        await asyncio.wait([work], timeout=max(left, _MIN_WAIT_SECONDS))
+        await sandboxes.stalls.sample([instance])
+    return True
 
 
 class _Run:
@@ -92,9 +90,10 @@ class _Run:
         self._machine = instance.machine
         self._envd = instance.machine.envd
         self._command = command
-        self._stdout = _BoundedOutput(command.max_output_bytes)
-        self._stderr = _BoundedOutput(command.max_output_bytes)
+        self._stdout = BoundedOutput(command.max_output_bytes)
+        self._stderr = BoundedOutput(command.max_output_bytes)
         self._pid: int | None = None
+        self._log: CommandLog | None = None
         self._stopwatch = Stopwatch(self._envd.stalls)
 
     async def _follow(self) -> ExitStatus:
@@ -110,24 +109,21 @@ class _Run:
         )
         async with commands.start(self._envd, spec) as stream:
             self._pid = stream.pid
-            self._envd.note_command(CommandStarted.of(stream.pid, spec.arguments, user))
+            given = {**self._instance.sandbox.spec.environment, **command.environment}
+            self._log = CommandLog(self._instance.observer, stream.pid, spec, given)
             event = await stream.next()
             while isinstance(event, Output):
                 (self._stdout if event.stream is Frame.STDOUT else self._stderr).add(event.data)
+                self._log.add(event)
                 stream.acknowledge(stream.position)
                 event = await stream.next()
             stream.acknowledge(stream.position)
         return event
 
     async def _wait(self, work: asyncio.Task[ExitStatus], granted_seconds: float) -> bool:
-        """Wait until the guest has had so much time in all. Tell whether the work ended first."""
-        while not work.done():
-            left = granted_seconds - self._stopwatch.granted_seconds
-            if left <= 0:
-                return False
-            await asyncio.wait([work], timeout=max(left, _MIN_WAIT_SECONDS))
-            await self._sandboxes.stalls.sample([self._instance])
-        return True
+        return await wait_fairly(
+            self._sandboxes, self._instance, self._stopwatch, work, granted_seconds
+        )
 
     async def _send_kill(self) -> None:
         # It may have just ended, and its guest need not answer.
@@ -145,6 +141,13 @@ class _Run:
 
     async def run(self) -> RunResult:
         """Run the command. If the caller is cancelled, the command is killed."""
+        try:
+            return await self._run()
+        finally:
+            if self._log:
+                self._log.close()
+
+    async def _run(self) -> RunResult:
         await self._sandboxes.wake(self._instance)
         await self._sandboxes.stalls.sample([self._instance])
         self._stopwatch = Stopwatch(self._envd.stalls)
@@ -160,7 +163,7 @@ class _Run:
             return self._result(None, str(error), timed_out=not is_in_time)
         except NotRunning:
             ending = self._instance.ending
-            if not ending or not _is_workloads_doing(ending):
+            if not ending or not is_workloads_doing(ending):
                 raise
             timed_out = not is_in_time or ending.reason is Reason.EXPIRED
             return self._result(None, f"the sandbox ended: {ending.message}", timed_out=timed_out)
@@ -175,9 +178,8 @@ class _Run:
     ) -> RunResult:
         exit_code = status.shell_code if status else NOT_RUN
         stalled_seconds = self._stopwatch.stall.seconds
-        if self._pid is not None and (status or timed_out):
-            finish = commands.finish_of(self._pid, None if timed_out else status, stalled_seconds)
-            self._envd.note_command(finish)
+        if self._log and (status or timed_out):
+            self._log.finish(None if timed_out else status, stalled_seconds)
         if exit_code and not error:
             error = self._machine.disk_limit_cause
         is_cut = bool(status and status.may_lack_output)
@@ -199,7 +201,7 @@ async def run(sandboxes: SandboxService, sandbox_id: str, command: FairCommand) 
         instance = await sandboxes.instance(sandbox_id, auto_resume=True)
     except NotRunning:
         ended = await sandboxes.ending_of(sandbox_id)
-        if not ended or not _is_workloads_doing(ended.ending):
+        if not ended or not is_workloads_doing(ended.ending):
             raise
         return RunResult(NOT_RUN, error=f"the sandbox ended: {ended.ending.message}")
     with instance.serving_request(), instance.machine.envd.stalls.owing_cpu():

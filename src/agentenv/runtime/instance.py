@@ -20,10 +20,12 @@ from agentenv.runtime.context import RuntimeContext
 from agentenv.runtime.endings import Ending
 from agentenv.runtime.microvm import MicroVm
 from agentenv.runtime.records import Sandbox, State
-from agentenv.runtime.telemetry import journal
+from agentenv.runtime.telemetry import journal, transcript
 from agentenv.runtime.telemetry.observer import Observer
+from agentenv.runtime.telemetry.transcript import Step
 from agentenv.runtime.vmm.interface import Vm
 from agentenv.storage.catalog import owners
+from agentenv.storage.catalog.schema import now
 from agentenv.storage.snapshots.store import PendingSnapshot
 from agentenv.tasks import KeyedExecutor, log_failure, logging_failure
 
@@ -192,15 +194,19 @@ class Instance:
         *,
         snapshot: PendingSnapshot | None = None,
         machine: MicroVm | None = None,
+        step: Step | None = None,
     ) -> None:
         """Move to `state`, in one transaction. If this raises, nothing has changed.
 
-        The transaction saves the record `sandbox`, notes `event` in the journal, and adds
-        `snapshot`. A `machine` becomes the sandbox's own, if the owner's quotas have room for it.
+        The transaction saves the record `sandbox`, notes `event` in the journal and `step` in the
+        transcript, and adds `snapshot`. A `machine` becomes the sandbox's own, if the owner's
+        quotas have room for it.
         """
         self._require_legal(state)
         assert InstanceState.of(sandbox) is state
         is_new = self._state is STARTING
+        if not step and not is_new and (state is PAUSED) != (self._state is PAUSED):
+            step = Step("paused" if state is PAUSED else "resumed")
 
         def commit(db: Connection) -> None:
             if machine:
@@ -213,6 +219,8 @@ class Instance:
                 records.save(db, sandbox)
             if event:
                 journal.note(db, sandbox.id, event)
+            if step:
+                transcript.add(db, sandbox.id, sandbox.spec.owner, replace(step, time=now()))
 
         await self._runtime.store.database.run(commit)
         self._sandbox = sandbox
@@ -306,7 +314,7 @@ class Instance:
     async def _record_ending(self, ending: Ending) -> None:
         self._require_legal(TERMINATED)
         store = self._runtime.store
-        await store.database.run(records.end, self.id, ending, self._sandbox.spec.owner)
+        await store.database.run(records.end, self.id, ending, self._sandbox.spec)
         self._ending = ending
         self._move(TERMINATED)
         store.schedule_collection()
@@ -316,7 +324,7 @@ class Instance:
 
     def _attach(self, machine: MicroVm) -> None:
         self._machine = machine
-        self._observer = Observer(self._runtime.store.database, self.id, machine)
+        self._observer = Observer(self._runtime, self._sandbox, machine, self.tasks)
 
     def _require_legal(self, state: InstanceState) -> None:
         if state not in LEGAL_MOVES[self._state]:

@@ -70,6 +70,8 @@ class MicroVm:
         self.origin_to_keep: str | None = None
         # Whether the operator's extension has been told of this network.
         self.is_announced = False
+        # Whether a client's command has run in this VMM, in this guest or in an earlier one.
+        self.has_served = False
         self._runtime = runtime
         self._store = runtime.store
         self._vm: Vm | None = None
@@ -182,7 +184,7 @@ class MicroVm:
         # Until the driver has taken it, the empty VMM is this object's to kill.
         self._vm, self._driver = empty_vm, driver
         self.platform, self.head, self.is_stopped = driver.platform, origin.id, True
-        self.machine_key = origin.machine
+        self.machine_key, self.has_served = origin.machine, False
         self.files = files = VmFiles(self._store)
         await files.create(origin.id, hold_failed_io=driver.passes_on_io_errors)
         self._store.traces.prefetch(origin)
@@ -285,6 +287,7 @@ class MicroVm:
     async def environment(self) -> dict[str, str]:
         """Prepare the guest for a command, and return the variables that the command gets."""
         settings = self._runtime.settings.network
+        self.has_served = True
         if self._untraced:
             self._store.traces.record_soon(self._untraced)
             self._untraced = None

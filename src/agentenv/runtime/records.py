@@ -21,11 +21,12 @@ from sqlalchemy import (
     update,
 )
 
-from agentenv.errors import NotRunning, TooLarge
+from agentenv.errors import NotRunning
 from agentenv.runtime import endings
 from agentenv.runtime.endings import Ending
 from agentenv.runtime.network.policy import Policy
-from agentenv.runtime.telemetry import journal
+from agentenv.runtime.telemetry import journal, transcript
+from agentenv.runtime.telemetry.transcript import Step
 from agentenv.storage.catalog import owners
 from agentenv.storage.catalog.owners import Quota
 from agentenv.storage.catalog.paging import Page, PageRequest, fetch_page
@@ -34,7 +35,6 @@ from agentenv.storage.snapshots import names
 from agentenv.storage.snapshots.manifest import Inheritance
 from agentenv.storage.snapshots.names import TaggedSnapshot
 
-_MAX_METADATA_CHARACTERS = 1 << 20
 # How long a sandbox has to reach another node, before its retention begins.
 TRANSIT_SECONDS = 300
 
@@ -43,7 +43,7 @@ _BY_ID = sandboxes.c.id == bindparam("key")
 _GET = select(sandboxes).where(_BY_ID)
 _SAVE = update(sandboxes).where(_BY_ID)
 _ADD = insert(sandboxes)
-_DELETE = delete(sandboxes).where(_BY_ID).returning(sandboxes.c.owner)
+_DELETE = delete(sandboxes).where(_BY_ID).returning(sandboxes.c.owner, sandboxes.c.metadata)
 _COUNT_SPAWN = (
     update(templates)
     .where(templates.c.id == bindparam("key"))
@@ -135,14 +135,23 @@ class SandboxSpec:
             ingress=self.options.ingress.model_dump(mode="json"),
         )
 
-    def with_metadata(self, more: Mapping[str, str]) -> "SandboxSpec":
-        """Return this spec with more metadata, as a fork gets it."""
-        metadata = {**self.metadata, **more}
-        if sum(map(len, (*metadata, *metadata.values()))) > _MAX_METADATA_CHARACTERS:
-            raise TooLarge(
-                f"with its parent's, the metadata is over {_MAX_METADATA_CHARACTERS} characters"
-            )
-        return replace(self, metadata=metadata)
+    def with_more(
+        self, metadata: Mapping[str, str], environment: Mapping[str, str]
+    ) -> "SandboxSpec":
+        """Return this spec with more metadata and variables, as a fork gets it."""
+        merged = names.merged_metadata(self.metadata, metadata)
+        return replace(self, metadata=merged, environment={**self.environment, **environment})
+
+
+@dataclass(frozen=True)
+class SnapshotOptions:
+    """How a user's snapshot is taken and known. Without `memory`, only the disk is kept."""
+
+    name: str | None = None
+    memory: bool = True
+    expires_at: int | None = None
+    # The snapshot has this on top of its sandbox's.
+    metadata: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -289,12 +298,22 @@ def save(db: Connection, sandbox: Sandbox) -> None:
 
 
 def name_snapshot(
-    db: Connection, sandbox_id: str, snapshot_id: str, name: str | None, expires_at: int | None
+    db: Connection, sandbox: Sandbox, snapshot_id: str, options: SnapshotOptions
 ) -> TaggedSnapshot:
-    """Make a snapshot of a sandbox known to its user, under a handle and perhaps a `name`."""
-    named = names.bind(db, name, snapshot_id, sandbox_id=sandbox_id, expires_at=expires_at)
+    """Make a snapshot of a sandbox known to its user, under a handle and perhaps a name."""
+    named = names.bind(
+        db,
+        options.name,
+        snapshot_id,
+        sandbox_id=sandbox.id,
+        expires_at=options.expires_at,
+        metadata=names.merged_metadata(sandbox.spec.metadata, options.metadata),
+    )
     snapshot = names.with_tags(db, named)
-    journal.note(db, sandbox_id, f"snapshot {snapshot.handle.reference} taken")
+    handle = snapshot.handle
+    journal.note(db, sandbox.id, f"snapshot {handle.reference} taken")
+    step = Step("snapshot", {"snapshotID": handle.reference}, handle.created_at)
+    transcript.add(db, sandbox.id, sandbox.spec.owner, step)
     return snapshot
 
 
@@ -316,11 +335,13 @@ def require_quota(db: Connection, sandbox: Sandbox, *, is_new: bool) -> None:
     owners.require_room(db, sandbox.spec.owner, needs, but_sandbox=sandbox.id)
 
 
-def end(db: Connection, sandbox_id: str, ending: Ending, owner: str = owners.OPERATOR) -> None:
-    """Replace a sandbox's row by its ending. `owner` is for one that never had a row."""
-    owner = db.scalar(_DELETE, {"key": sandbox_id}) or owner
+def end(db: Connection, sandbox_id: str, ending: Ending, spec: SandboxSpec | None = None) -> None:
+    """Replace a sandbox's row by its ending. `spec` is for one that never had a row."""
+    known = db.execute(_DELETE, {"key": sandbox_id}).first() or spec
+    owner, metadata = (known.owner, known.metadata) if known else (owners.OPERATOR, {})
     journal.note(db, sandbox_id, f"ended: {ending.message}")
-    endings.add(db, sandbox_id, owner, ending)
+    transcript.add(db, sandbox_id, owner, Step("ended", dict(vars(ending))))
+    endings.add(db, sandbox_id, owner, ending, metadata)
 
 
 def get(db: Connection, sandbox_id: str) -> Sandbox:

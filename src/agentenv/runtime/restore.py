@@ -19,6 +19,7 @@ from agentenv.runtime.instance import RUNNING, STARTING, Instance
 from agentenv.runtime.microvm import MicroVm, choose_origin
 from agentenv.runtime.ownership import Ownership
 from agentenv.runtime.records import Sandbox
+from agentenv.runtime.telemetry.transcript import Step
 from agentenv.storage.catalog.schema import now
 from agentenv.storage.snapshots.manifest import Manifest
 from agentenv.storage.snapshots.records import is_durable
@@ -54,6 +55,8 @@ class RestoreRequest:
     # The forks of one group wait for each other here, since a guest that runs would take the CPU
     # from those that are still being restored. One that has failed arrives too.
     siblings: asyncio.Barrier | None = None
+    # What the sandbox's transcript says of it, unless it is only a resume.
+    step: Step | None = None
 
     @property
     def mounts(self) -> tuple[records.Mount, ...]:
@@ -90,6 +93,29 @@ class Restorer:
 
         If this raises, a new sandbox has ended or never existed, and any other is as it was.
         """
+        is_rewind = request.purpose is Purpose.REWIND and instance.state is RUNNING
+        was_warm = is_rewind and instance.machine.has_served and instance.machine.can_reload
+        discard = await self._restore(instance, request)
+        if discard and was_warm and not instance.machine.has_served and not request.mounts:
+            await self._return_to_own_vmm(instance, request, discard)
+
+    async def _return_to_own_vmm(
+        self, instance: Instance, rewind: RestoreRequest, discard: asyncio.Task[None]
+    ) -> None:
+        """Repeat a rewind, into the VMM that it has just left, which has the translated code.
+
+        That VMM could not be reloaded first, since a rewind that fails must leave its guest whole.
+        """
+        with instance.machine.envd.held(), logging_failure("going back to a sandbox's own VMM"):
+            await asyncio.wait([discard])
+            if await self._pools.kept.has_warm(instance.sandbox.spec.owner, instance.machine.head):
+                await self._restore(instance, replace(rewind, event=None, step=None))
+
+    async def _restore(
+        self, instance: Instance, request: RestoreRequest
+    ) -> asyncio.Task[None] | None:
+        """Do the work of `restore`. Return the task that disposes of a guest that was replaced."""
+        discard = None
         before, hooks = instance.sandbox, self._runtime.hooks
         is_new, is_wake = instance.state is STARTING, request.purpose is Purpose.WAKE
         old_machine = instance.machine if instance.is_live else None
@@ -116,7 +142,8 @@ class Restorer:
         instance.idle_since = time.monotonic()
         if old_machine and old_machine is not machine:
             old_machine.likely_next = machine.head
-            self._discards.start(self._discard(old_machine, before), "discarding a rewound guest")
+            discarding = self._discard(old_machine, before)
+            discard = self._discards.start(discarding, "discarding a rewound guest")
         elif old_machine and must_announce:
             self._discards.start(hooks.stop(before), "telling the extension of a stop")
         if not request.runs_before_commit:
@@ -126,6 +153,7 @@ class Restorer:
         else:
             admit = functools.partial(self._admit_requests, machine, request.purpose)
             instance.tasks.supervise(admit, "syncing a restored sandbox's record")
+        return discard
 
     async def wake(self, instance: Instance) -> None:
         """Give a hibernating sandbox a VMM again. The caller holds the lock.
@@ -231,7 +259,9 @@ class Restorer:
             # Clients can find the guest from the commit on, but must not reach it yet. `restore`
             # releases this hold once the guest runs.
             machine.envd.hold()
-            await instance.transition(RUNNING, sandbox, request.event, machine=machine)
+            await instance.transition(
+                RUNNING, sandbox, request.event, machine=machine, step=request.step
+            )
 
     async def _run_and_mount(
         self, instance: Instance, request: RestoreRequest, machine: MicroVm

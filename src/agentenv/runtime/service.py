@@ -1,11 +1,10 @@
-"""What clients can do with sandboxes: create, resume, pause, snapshot, fork, rewind and kill."""
+"""What clients can do with sandboxes: create, resume, pause, snapshot, rewind and kill."""
 
-import asyncio
 import contextlib
 import functools
 import logging
 import math
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
 from dataclasses import replace
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -19,22 +18,23 @@ from agentenv.runtime.capacity.pools import Pools
 from agentenv.runtime.capacity.reclaim import MemoryReclaimer
 from agentenv.runtime.checkpoint import Then, checkpoint, pause
 from agentenv.runtime.context import RuntimeContext
-from agentenv.runtime.endings import EndedSandbox, Ending, Fault, Reason
+from agentenv.runtime.endings import EndedSandbox, Ending
 from agentenv.runtime.instance import IS_PAUSED, PAUSED, RUNNING, STARTING, Instance, InstanceTable
 from agentenv.runtime.ownership import Ownership
-from agentenv.runtime.records import Sandbox, SandboxSpec, State, VmBinding
+from agentenv.runtime.records import Sandbox, SandboxSpec, SnapshotOptions, State, VmBinding
 from agentenv.runtime.recovery import recover
 from agentenv.runtime.restore import Purpose, Restorer, RestoreRequest
 from agentenv.runtime.supervisor import Supervisor
 from agentenv.runtime.telemetry.stalls import StallMeter
+from agentenv.runtime.telemetry.transcript import Step
 from agentenv.runtime.vmm.interface import Vm
 from agentenv.storage.catalog import owners
 from agentenv.storage.catalog.owners import Quota
 from agentenv.storage.catalog.schema import now
 from agentenv.storage.snapshots import names
 from agentenv.storage.snapshots.manifest import MachineSize, Manifest
-from agentenv.storage.snapshots.names import TaggedSnapshot
-from agentenv.tasks import ConcurrencyLimiter, gather_all, logging_failure
+from agentenv.storage.snapshots.names import NamedSnapshot, TaggedSnapshot
+from agentenv.tasks import ConcurrencyLimiter, gather_all
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,6 @@ P = ParamSpec("P")
 
 # The lifetime of a paused sandbox that is rewound without a timeout, as for a connect.
 _DEFAULT_SECONDS = 300
-_NOT_SENT = Ending(Reason.START_FAILURE, Fault.PLATFORM, "it did not start: no other node took it")
 
 
 def _operation(
@@ -91,6 +90,7 @@ class SandboxService:
             self._supervisor.watch(instance)
         self.reclaimer.start()
         self.ownership.start()
+        self._runtime.recorder.start()
         self._tasks.every(self.stalls.interval, self.stalls.sample_all, "measuring stalls")
         self._operations.is_open.set()
 
@@ -110,8 +110,8 @@ class SandboxService:
             async with self._operations.lock(sandbox_id):
                 instance = self.instances.by_id.get(sandbox_id)
                 if instance and instance.ending and owners.may_see(instance.sandbox.spec.owner):
-                    owner = instance.sandbox.spec.owner
-                    return EndedSandbox(sandbox_id, owner, now(), instance.ending)
+                    spec, ending = instance.sandbox.spec, instance.ending
+                    return EndedSandbox(sandbox_id, spec.owner, now(), ending, spec.metadata)
                 if ended := await self._database.run(endings.find, sandbox_id):
                     return ended
         await self.get(sandbox_id)
@@ -162,19 +162,23 @@ class SandboxService:
 
     async def create(
         self,
+        named: NamedSnapshot,
         snapshot_id: str,
         spec: SandboxSpec,
         seconds: int,
         idempotency_key: str | None = None,
         *,
         is_cold: bool = False,
-        is_template: bool = False,
     ) -> Sandbox:
-        """Start a sandbox from a snapshot. A repeated `idempotency_key` gives the earlier one."""
+        """Start a sandbox from a name's snapshot, or from a variant of it.
+
+        A repeated `idempotency_key` gives the earlier sandbox.
+        """
         key = owners.scoped(idempotency_key) if idempotency_key else None
         instance = self._new_instance(spec, VmBinding(snapshot_id), key)
+        is_template, step = named.recipe is not None, Step.from_snapshot("created", named)
         request = RestoreRequest(
-            Purpose.CREATE, instance.sandbox, "created", seconds, is_template, is_cold
+            Purpose.CREATE, instance.sandbox, "created", seconds, is_template, is_cold, step=step
         )
         return await self._create_once(f"create {key or instance.id}", instance, request)
 
@@ -238,7 +242,7 @@ class SandboxService:
 
     @_operation
     async def rewind(
-        self, sandbox_id: str, head: Manifest, name: str, seconds: int | None
+        self, sandbox_id: str, head: Manifest, named: NamedSnapshot, seconds: int | None
     ) -> Sandbox:
         """Swap a sandbox's guest for a snapshot's. Without `seconds`, it keeps its deadline."""
         instance = await self._acquire(sandbox_id)
@@ -252,7 +256,8 @@ class SandboxService:
         )
         binding = VmBinding(head.id, instance.sandbox.binding.origin)
         sandbox = replace(instance.sandbox.awake(), spec=spec, binding=binding, received={})
-        request = RestoreRequest(Purpose.REWIND, sandbox, f"rewound to {name}", seconds)
+        event, step = f"rewound to {named.reference}", Step.from_snapshot("rewound", named)
+        request = RestoreRequest(Purpose.REWIND, sandbox, event, seconds, step=step)
         await self._restore(instance, request)
         return instance.sandbox
 
@@ -261,69 +266,33 @@ class SandboxService:
         if instance.is_hibernating:
             await self._operations.single_flight(instance.id, lambda: self._restorer.wake(instance))
 
-    async def fork(
-        self, sandbox_id: str, count: int, seconds: int, more_metadata: Mapping[str, str]
-    ) -> list[Sandbox | AenvError]:
-        """Checkpoint a live sandbox once, and start `count` children. Each can fail by itself."""
-        # The key is no sandbox's. It only gives the work a task that outlasts its client.
-        return await self._fork(f"fork {names.new_id()}", sandbox_id, count, seconds, more_metadata)
-
-    @_operation
-    async def _fork(
-        self, _: str, parent_id: str, count: int, seconds: int, more_metadata: Mapping[str, str]
-    ) -> list[Sandbox | AenvError]:
-        with contextlib.ExitStack() as refs:
-            # The parent is locked only for its checkpoint, and goes on while its children start.
-            async with self._operations.lock(parent_id):
-                instance = await self._require_live(parent_id)
-                spec = instance.sandbox.spec.with_metadata(more_metadata)
-                if instance.state is RUNNING:
-                    await checkpoint(self._runtime, instance, Then.CONTINUE)
-                parent = instance.sandbox
-                head = refs.enter_context(self._store.refs.take(parent.binding.head))
-                origin = refs.enter_context(self._store.refs.take(parent.binding.origin or head.id))
-            binding, event = VmBinding(head.id, origin.id), f"forked from {parent_id}"
-
-            others = await self.ownership.nodes_for_forks(parent, count)
-            count_here = count - len(others)
-            siblings = asyncio.Barrier(max(1, count_here))
-            starts = [
-                self._start_fork(spec, binding, event, seconds, siblings) for _ in range(count_here)
-            ]
-            starts += [self._send_fork(spec, binding, event, seconds, node) for node in others]
-            return await gather_all(*map(_or_error, starts))
-
-    async def _start_fork(
-        self,
-        spec: SandboxSpec,
-        binding: VmBinding,
-        event: str,
-        seconds: int,
-        siblings: asyncio.Barrier,
+    async def start_new(
+        self, spec: SandboxSpec, binding: VmBinding, event: str, **request: Any
     ) -> Sandbox:
-        child = self._new_instance(spec, binding, None)
-        request = RestoreRequest(Purpose.FORK, child.sandbox, event, seconds, siblings=siblings)
-        async with self._operations.lock(child.id):
-            await self._restore(child, request)
-        return child.sandbox
+        """Start a sandbox whose guest goes on from another's. `request` is of `RestoreRequest`."""
+        instance = self._new_instance(spec, binding, None)
+        async with self._operations.lock(instance.id):
+            await self._restore(
+                instance, RestoreRequest(Purpose.FORK, instance.sandbox, event, **request)
+            )
+        return instance.sandbox
 
-    async def _send_fork(
-        self, spec: SandboxSpec, binding: VmBinding, event: str, seconds: int, node_id: str
-    ) -> Sandbox:
-        """Record a child as paused, for as long as another node needs to resume it."""
-        child = self._new_instance(spec, binding, None)
-        wanted = child.sandbox
-        paused = replace(wanted.as_paused(binding, {}), resumed_at=now()).in_transit()
-        claim = self.ownership.claim(paused, {Quota.SANDBOXES: 1})
-        async with self._operations.lock(child.id), claim:
-            await child.transition(PAUSED, paused, event)
-        try:
-            await self.ownership.send(child.id, node_id, seconds)
-        except AenvError:
-            with logging_failure("deleting a fork that no other node took"):
-                await self.kill(child.id, _NOT_SENT)
-            raise
-        return wanted
+    async def add_paused(
+        self, sandbox: Sandbox, event: str, step: Step, needs: dict[Quota, int]
+    ) -> None:
+        """Add a paused sandbox that has never run, if its owner's quotas have room for `needs`."""
+        instance = Instance(self._runtime, self.instances, sandbox, STARTING)
+        async with self._operations.lock(sandbox.id), self.ownership.claim(sandbox, needs):
+            await instance.transition(PAUSED, sandbox, event, step=step)
+
+    @contextlib.asynccontextmanager
+    async def checkpointed(self, sandbox_id: str) -> AsyncIterator[Sandbox]:
+        """Make a sandbox's head have all of its state, and yield its record, under its lock."""
+        async with self._operations.lock(sandbox_id):
+            instance = self.find_instance(sandbox_id)
+            if instance and instance.state is RUNNING:
+                await checkpoint(self._runtime, instance, Then.CONTINUE)
+            yield instance.sandbox if instance else await self.get(sandbox_id)
 
     # Saving them.
 
@@ -375,25 +344,18 @@ class SandboxService:
                 await self.ownership.publish(sandbox_id)
 
     async def snapshot(
-        self,
-        sandbox_id: str,
-        name: str | None,
-        *,
-        memory: bool,
-        expires_at: int | None,
-        goal: Durability | None = None,
+        self, sandbox_id: str, options: SnapshotOptions, goal: Durability | None = None
     ) -> TaggedSnapshot:
-        """Save a sandbox's present state under a name. Without `memory`, only its disk is kept."""
-        snapshot = await self._snapshot(sandbox_id, name, memory, expires_at)
+        """Save a sandbox's present state for its user, and wait until that is as safe as `goal`."""
+        snapshot = await self._snapshot(sandbox_id, options)
         await self._runtime.repository_sync.wait(snapshot.handle, goal)
         return snapshot
 
     @_operation
-    async def _snapshot(
-        self, sandbox_id: str, name: str | None, memory: bool, expires_at: int | None
-    ) -> TaggedSnapshot:
-        if name:
-            await self._database.run(names.check_usable, name)
+    async def _snapshot(self, sandbox_id: str, options: SnapshotOptions) -> TaggedSnapshot:
+        memory = options.memory
+        if options.name:
+            await self._database.run(names.check_usable, options.name)
         instance = self.find_instance(sandbox_id)
         if not memory:
             instance = await self._require_live(sandbox_id)
@@ -418,9 +380,7 @@ class SandboxService:
                 if instance:
                     binding = replace(sandbox.binding, head=ref.id)
                     await instance.update(replace(sandbox, binding=binding))
-            return await self._database.run(
-                records.name_snapshot, sandbox_id, ref.id, name, expires_at
-            )
+            return await self._database.run(records.name_snapshot, sandbox, ref.id, options)
 
     # Changing and ending them.
 
@@ -486,6 +446,7 @@ class SandboxService:
         if live := self.instances.live():
             log.warning("pausing the sandboxes that run (%d), and storing them", len(live))
             await gather_all(*map(pause_one, live))
+            await self._runtime.recorder.flush()
             await self._runtime.cleanup.finish()
 
     async def close(self) -> None:
@@ -498,15 +459,5 @@ class SandboxService:
         await self._tasks.cancel()
         await self.pools.close()
         await self.ownership.stop()
+        await self._runtime.recorder.close()
         await self._runtime.cleanup.finish()
-
-
-async def _or_error(start: Awaitable[Sandbox]) -> Sandbox | AenvError:
-    try:
-        return await start
-    except AenvError as error:
-        return error
-    except Exception as error:
-        # Its siblings run, and their client must learn of them.
-        log.exception("a fork failed")
-        return AenvError(f"internal error ({type(error).__name__}); see the server's log")

@@ -12,6 +12,7 @@ from typing import Any, ParamSpec, TypeVar, cast
 from e2b import AsyncSandbox
 
 from agentenv import sdk
+from agentenv.sdk.groups import Group, Membership, PerFork
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -58,23 +59,38 @@ async def _uncancellable(function: Callable[[], T]) -> T:
     return outcome.result()
 
 
-run = _as_coroutine(sdk.run)
-rewind = _as_coroutine(sdk.rewind)
-tree = _as_coroutine(sdk.tree)
-prune = _as_coroutine(sdk.prune)
+checkpoint = _as_coroutine(sdk.checkpoint)
+clean = _as_coroutine(sdk.clean)
+delete_checkpoint = _as_coroutine(sdk.delete_checkpoint)
 diff = _as_coroutine(sdk.diff)
 ending = _as_coroutine(sdk.ending)
+expire = _as_coroutine(sdk.expire)
 fault = _as_coroutine(sdk.fault)
+grade = _as_coroutine(sdk.grade)
+label = _as_coroutine(sdk.label)
+list_checkpoints = _as_coroutine(sdk.list_checkpoints)
+list_snapshots = _as_coroutine(sdk.list_snapshots)
+patch = _as_coroutine(sdk.patch)
+pause = _as_coroutine(sdk.pause)
+prune = _as_coroutine(sdk.prune)
+restore = _as_coroutine(sdk.restore)
+rewind = _as_coroutine(sdk.rewind)
+run = _as_coroutine(sdk.run)
+snapshot = _as_coroutine(sdk.snapshot)
+transcript = _as_coroutine(sdk.transcript)
+tree = _as_coroutine(sdk.tree)
 
 
 @contextlib.asynccontextmanager
-async def rollouts(parent: S, count: int, *, timeout: int = 300) -> AsyncIterator[list[S]]:
+async def rollouts(
+    parent: S, count: int, *, timeout: int = 300, envs: PerFork = None, metadata: PerFork = None
+) -> AsyncIterator[Group[S]]:
     """Yield all of `count` forks, or raise. At the block's end, kill them and their own forks."""
-    group = sdk.ForkGroup(parent)
+    membership = Membership(parent)
     options = parent.connection_config.get_api_params()
     try:
-        ids = await _uncancellable(functools.partial(group.fork, count, timeout))
+        ids = await _uncancellable(lambda: membership.fork(count, timeout, envs, metadata))
         connecting = (type(parent).connect(fork_id, timeout=timeout, **options) for fork_id in ids)
-        yield cast(list[S], await asyncio.gather(*connecting))
+        yield Group(cast(list[S], await asyncio.gather(*connecting)))
     finally:
-        await _uncancellable(group.kill)
+        await _uncancellable(membership.end)

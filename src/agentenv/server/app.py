@@ -118,6 +118,7 @@ class App:
                 defaults=machine.defaults,
                 environment=environment,
                 stopwatch=stopwatch,
+                observer=instance.observer,
             )
             return await call.route.handle(call)
         except ClientDisconnect:

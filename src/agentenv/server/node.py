@@ -22,6 +22,7 @@ from agentenv.runtime.context import RuntimeContext
 from agentenv.runtime.instance import InstanceTable
 from agentenv.runtime.repository_ownership import RepositoryOwnership
 from agentenv.runtime.service import SandboxService
+from agentenv.runtime.telemetry.transcript import Recorder
 from agentenv.runtime.vmm.interface import Vm
 from agentenv.runtime.volumes.store import Volumes
 from agentenv.server.host import Host, LinuxHost
@@ -32,12 +33,14 @@ from agentenv.storage.sync.service import RepositorySync
 from agentenv.tasks import cancel_on, gather_all
 from agentenv.templates.builds import Builds
 from agentenv.templates.copying import Uploads
-from agentenv.templates.disks import SnapshotDiffs
 from agentenv.templates.images import Images
 from agentenv.templates.oci.archives import Staging
 from agentenv.templates.oci.registry import Registries, RegistrySource
 from agentenv.templates.resolver import TemplateResolver
 from agentenv.templates.tools import Progress
+from agentenv.training.disks import DiskReader
+from agentenv.training.grading import Grading
+from agentenv.training.run_checkpoints import RunCheckpoints
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +58,9 @@ class Node:
     templates: TemplateResolver
     builds: Builds
     sandboxes: SandboxService
-    differences: SnapshotDiffs
+    disks: DiskReader
+    grading: Grading
+    run_checkpoints: RunCheckpoints
     disk: DiskGuard
     # Only a cluster's node has these two.
     cluster: ClusterAgent | None
@@ -109,6 +114,7 @@ def _assemble(
     else:
         alone = RepositoryOwnership(transfer, instances.operations)
         sandboxes = SandboxService(runtime, instances, admission, alone)
+    disks = DiskReader(runtime, sandboxes, templates)
     return Node(
         settings=settings,
         runtime=runtime,
@@ -117,7 +123,9 @@ def _assemble(
         templates=templates,
         builds=builds,
         sandboxes=sandboxes,
-        differences=SnapshotDiffs(runtime),
+        disks=disks,
+        grading=Grading(runtime, sandboxes, templates, disks),
+        run_checkpoints=RunCheckpoints(runtime, sandboxes, agent),
         disk=DiskGuard(runtime, instances, agent.database if agent else runtime.store.database),
         cluster=agent,
         drainer=drainer,
@@ -153,6 +161,8 @@ async def _publish_remaining(node: Node) -> None:
 async def _shut_down(node: Node, host: Host) -> None:
     """Pause every sandbox and end every process, unless one holds what could not be stored."""
     await gather_all(node.builds.close(), node.templates.close(), node.images.close())
+    await node.run_checkpoints.close()
+    node.disks.close()
     await node.runtime.repository_sync.stop()
     if node.restart.is_set():
         await node.sandboxes.close()
@@ -225,6 +235,7 @@ async def open_node(
             networks,
             volumes,
             host.load,
+            Recorder(database, settings.transcript),
         )
         node = _assemble(runtime, registries, host.jailer, api_port if joins else None)
         stack.push_async_callback(node.sandboxes.close)
@@ -251,5 +262,7 @@ async def open_node(
         if joins:
             repository_sync.start()
             node.sandboxes.pools.open()
+            await node.grading.remove_strays()
+            await cancel_on(stop, node.run_checkpoints.open())
         progress(f"Sandboxes run on {chosen}")
         yield node

@@ -219,7 +219,9 @@ class _Job:
         self.log.note(f"Starting from {named.reference}")
         self._disk_id = named.snapshot_id
         if named.recipe is None or is_source:
-            disk = await disks.clean_disk(self._runtime, named)
+            disk = await disks.clean_disk(
+                self._runtime, named.snapshot_id, is_template=bool(named.recipe)
+            )
             self._disk_id = self._refs.enter_context(disk).id
         if self.recipe.escape and not stage.template:
             # The image that `base` stands in for names no user.

@@ -1,8 +1,6 @@
-"""Boots a snapshot's disk to change or clean it, caches the results, and compares two disks."""
+"""Boots a snapshot's disk to change or clean it, and caches the results."""
 
-import asyncio
 import contextlib
-import itertools
 from collections.abc import AsyncIterator
 
 from agentenv.runtime.booting import running_vm, while_vm_runs
@@ -10,16 +8,10 @@ from agentenv.runtime.checkpoint import checkpoint_disk
 from agentenv.runtime.context import RuntimeContext
 from agentenv.runtime.guest.protocol import Flush, Request
 from agentenv.runtime.microvm import MicroVm
-from agentenv.storage.layers.extents import LENGTH, OFFSET
 from agentenv.storage.snapshots import build_cache
-from agentenv.storage.snapshots.manifest import MachineSize, Role
-from agentenv.storage.snapshots.names import NamedSnapshot
+from agentenv.storage.snapshots.manifest import MachineSize
 from agentenv.storage.snapshots.refs import SnapshotRef
 from agentenv.storage.snapshots.store import ManifestChange, SnapshotStore
-from agentenv.storage.snapshots.views import View
-from agentenv.tasks import KeyedExecutor, gather_all
-from agentenv.templates.ext4.comparing import Difference
-from agentenv.templates.oci import workers
 
 
 @contextlib.asynccontextmanager
@@ -50,14 +42,16 @@ async def derive_cached(
     )
 
 
-async def clean_disk(runtime: RuntimeContext, named: NamedSnapshot) -> SnapshotRef:
+async def clean_disk(
+    runtime: RuntimeContext, snapshot_id: str, *, is_template: bool
+) -> SnapshotRef:
     """Return a snapshot's disk, with the writes that were still in its memory or its journal."""
     store = runtime.store
-    key = build_cache.key_of("clean", named.snapshot_id)
+    key = build_cache.key_of("clean", snapshot_id)
     if found := await build_cache.find(store, key):
         return found
-    manifest = await store.manifest(named.snapshot_id)
-    if manifest.platform and named.recipe is None:
+    manifest = await store.manifest(snapshot_id)
+    if manifest.platform and not is_template:
         opening = running_vm(runtime, manifest.id)
     else:
         opening = build_vm(runtime, manifest.id, manifest.size, online=False)
@@ -65,31 +59,3 @@ async def clean_disk(runtime: RuntimeContext, named: NamedSnapshot) -> SnapshotR
         with await seal(runtime, machine) as disk:
             await store.database.run(build_cache.put, key, disk.id)
             return disk.clone()
-
-
-class SnapshotDiffs:
-    """The service that compares snapshots' disks."""
-
-    def __init__(self, runtime: RuntimeContext) -> None:
-        self._runtime = runtime
-        self._views = runtime.store.views
-        # Each comparison may start two guests.
-        self._slots = asyncio.Semaphore(runtime.settings.template.max_builds)
-        self._cleanings = KeyedExecutor()
-
-    async def _open(self, named: NamedSnapshot, views: contextlib.ExitStack) -> View:
-        async with self._cleanings.lock(named.snapshot_id):
-            with await clean_disk(self._runtime, named) as disk:
-                view = await self._views.open(disk.id, Role.DISK)
-                return views.enter_context(contextlib.closing(view))
-
-    async def between(self, old: NamedSnapshot, new: NamedSnapshot, path: str) -> list[Difference]:
-        """List the files under `path` that differ. The caller has references to both snapshots."""
-        async with self._slots:
-            with contextlib.ExitStack() as views:
-                before, after = await gather_all(self._open(old, views), self._open(new, views))
-                pairs = zip(before.layers, after.layers, strict=False)
-                shared = len(list(itertools.takewhile(lambda pair: pair[0] == pair[1], pairs)))
-                unlike = await self._views.flatten(before.layers[shared:] + after.layers[shared:])
-                ranges = unlike.extents[:, [OFFSET, LENGTH]].tolist()
-                return await workers.compare(before.path, after.path, ranges, path)

@@ -172,7 +172,10 @@ class Images:
     async def exported(self, named: names.NamedSnapshot) -> AsyncIterator[Export]:
         """Yield a snapshot's disk as an image. The caller has a reference to the snapshot."""
         async with self._staging.directory() as directory:
-            with await clean_disk(self._runtime, named) as disk:
+            is_template = named.recipe is not None
+            with await clean_disk(
+                self._runtime, named.snapshot_id, is_template=is_template
+            ) as disk:
                 defaults = (await self._store.manifest(disk.id)).defaults
                 view = await self._store.views.open(disk.id, Role.DISK)
                 with contextlib.closing(view):

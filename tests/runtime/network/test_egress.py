@@ -13,6 +13,7 @@ from harness.server import DNS_SERVER
 from harness.waiting import eventually
 from harness.world import ECHO, HOST, HOST_V6, OTHER, PRIVATE, PROXY, SHARED, V6
 
+from agentenv import sdk
 from agentenv.host.linux import NetworkNamespace
 from agentenv.runtime.network import links
 
@@ -183,3 +184,16 @@ def test_the_operators_proxy_and_certificates_are_used_and_policy_still_holds(ow
     assert world.requests[-2][1]["Proxy-Authorization"] == "Basic bmFtZTpwYXNz"
     assert "pass" not in output(sandbox, "env")
     assert fetched(server.create(), PRIVATE[2], "rebound.good.test", "intranet") == ["refused"] * 3
+
+
+def test_a_transcript_has_the_connections_that_were_refused_or_failed(sandbox):
+    assert (
+        fetched(sandbox, "good.test", "no-such.test", f"{OTHER}:9", PRIVATE[0])[1:]
+        == ["refused"] * 3
+    )
+    steps = [step for step in sdk.transcript(sandbox) if step["kind"] == "connection"]
+    assert {step["destination"]: step["outcome"] for step in steps} == {
+        "dns no-such.test": "failed",
+        f"tcp {OTHER}:9": "failed",
+        f"tcp {PRIVATE[0]}:80": "refused",
+    }

@@ -174,7 +174,7 @@ def _node_summary(client: Client) -> str:
 
 @click.command()
 @options.sandbox("running", required=False)
-@options.metadata("Only those that have this label.")
+@options.selection
 @click.option("--interval", type=click.FloatRange(0.1, 3600), default=2, metavar="SECS")
 @click.option("--once", is_flag=True, help="Print it once, as in a pipe.")
 @options.output

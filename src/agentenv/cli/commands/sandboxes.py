@@ -10,6 +10,7 @@ from agentenv.cli.terminal import bar, print_result, run_batch, say, tables, war
 from agentenv.client import ApiError, route
 
 _DELETIONS_AT_ONCE = 8
+_MAX_FORKS = 100
 _COLUMNS: tables.Columns = {
     "SANDBOX ID": "sandboxID",
     "TEMPLATE": lambda item: item.get("alias") or item["templateID"],
@@ -26,10 +27,10 @@ _ENDED_COLUMNS: tables.Columns = {
     "REASON": "reason",
     "FAULT": "fault",
     "MESSAGE": "message",
+    "METADATA": lambda item: tables.pairs(item["metadata"]),
 }
 
 _state = click.option("--state", type=click.Choice(["running", "paused"]), help="Only these.")
-_selection = options.metadata("Only those that have this label.")
 
 
 def _post(typed: str, action: str, body: dict[str, object]) -> str:
@@ -74,7 +75,7 @@ def start(
 
 
 @click.command("list")
-@_selection
+@options.selection
 @_state
 @click.option("--ended", is_flag=True, help="Those that have ended, and why.")
 @click.option("--quiet", "-q", is_flag=True, help="Only their IDs.")
@@ -83,11 +84,10 @@ def list_sandboxes(
     metadata: dict[str, str], state: str | None, ended: bool, quiet: bool, output: str | None
 ) -> None:
     """List sandboxes, newest first."""
-    options.exclusive(ended=ended, metadata=metadata)
     options.exclusive(ended=ended, state=state)
     options.exclusive(quiet=quiet, output=output)
     client = open_client()
-    found = list(client.paginate("/endings")) if ended else client.sandboxes(metadata, state)
+    found = client.labelled("/endings", metadata) if ended else client.sandboxes(metadata, state)
     if quiet:
         for item in found:
             print_result(item["sandboxID"])
@@ -97,9 +97,13 @@ def list_sandboxes(
 
 @click.command()
 @options.sandbox("running")
-def pause(sandbox: str) -> None:
+@options.expiry
+def pause(sandbox: str, expires_in: int | None) -> None:
     """Pause a sandbox, with its memory."""
-    print_result(f"Paused {_post(sandbox, 'pause', {})}")
+    client = open_client()
+    sandbox_id = lookup.sandbox_id(client, sandbox)
+    client.pause(sandbox_id, expires_in)
+    print_result(f"Paused {sandbox_id}")
 
 
 @click.command()
@@ -120,7 +124,7 @@ def set_timeout(sandbox: str, seconds: int) -> None:
 
 @click.command()
 @options.sandbox(nargs=-1)
-@_selection
+@options.selection
 @_state
 @click.option("--all", "everything", is_flag=True, help="Every sandbox that the key can see.")
 @click.option("--dry-run", is_flag=True, help="Only say which would go.")
@@ -158,15 +162,29 @@ def delete(
 
 
 @click.command()
-@options.sandbox("running")
-@click.option("--count", "-n", type=options.POSITIVE, default=1, help="How many. Default: 1.")
+@options.sandbox()
+@click.option(
+    "--count", "-n", type=click.IntRange(1, _MAX_FORKS), default=1, help="How many. Default: 1."
+)
 @options.lifetime
-def fork(sandbox: str, count: int, timeout: int) -> int:
-    """Copy a running sandbox, with its processes, and print the copies' IDs."""
+@options.metadata("A label for each copy.")
+@options.variables("--env", "-e", help="A variable for each copy's commands.")
+def fork(
+    sandbox: str, count: int, timeout: int, metadata: dict[str, str], env: dict[str, str]
+) -> int:
+    """Copy a running or a paused sandbox, with its processes, and print the copies' IDs.
+
+    In a label or a variable, {n} is the copy's number, from 0, as in -e SEED={n}.
+    """
+
+    def numbered(pairs: dict[str, str], number: int) -> dict[str, str]:
+        return {name: value.replace("{n}", str(number)) for name, value in pairs.items()}
+
+    forks = [{"metadata": numbered(metadata, n), "envVars": numbered(env, n)} for n in range(count)]
     client = open_client()
     sandbox_id = lookup.sandbox_id(client, sandbox)
     with bar("Forking"):
-        results = client.fork(sandbox_id, count, timeout)
+        results = client.fork(sandbox_id, forks, timeout)
     for result in results:
         if "error" in result:
             warn(f"a fork failed: {result['error']['message']}")

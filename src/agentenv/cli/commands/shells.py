@@ -11,8 +11,8 @@ import click
 from agentenv.cli import lookup, options
 from agentenv.cli.credentials import open_client
 from agentenv.cli.guest import CommandSpec, Guest
-from agentenv.cli.terminal import bar, console, escaped, say, unwind_on_signals
-from agentenv.client import ApiError, Unreachable, route
+from agentenv.cli.terminal import bar, console, escaped, print_text, say, unwind_on_signals
+from agentenv.client import ApiError, Json, Unreachable, route
 from agentenv.errors import AenvError, InvalidRequest
 
 # The exit statuses that timeout(1) and `docker run` use.
@@ -42,7 +42,7 @@ class _OwnFailure(AenvError):
 
 
 @contextlib.contextmanager
-def _own_exit_statuses() -> Iterator[None]:
+def own_exit_statuses() -> Iterator[None]:
     """Give our own failures statuses that a script will not take for the command's."""
     unwind_on_signals()
     try:
@@ -65,9 +65,13 @@ def _wants_input(stdin: bool | None, *, tty: bool) -> bool:
 def _run_fairly(sandbox: str, command: tuple[str, ...], seconds: int, **fields: object) -> int:
     client = open_client()
     result = client.run(lookup.sandbox_id(client, sandbox), command, seconds, **fields)
-    for stream, text in ((sys.stdout, result["stdout"]), (sys.stderr, result["stderr"])):
-        stream.buffer.write(text.encode())
-        stream.flush()
+    return report_result(result, seconds)
+
+
+def report_result(result: Json, seconds: int) -> int:
+    """Print the output of a command that had a fair timeout, and return its exit status."""
+    print_text(result["stdout"], sys.stdout)
+    print_text(result["stderr"], sys.stderr)
     if result["timedOut"]:
         say(f"aenv: the timeout of {seconds} s has passed")
     if result["error"]:
@@ -106,7 +110,7 @@ def execute(
     if fair_timeout:
         for name, value in {"timeout": timeout, "tty": tty, "stdin": stdin}.items():
             options.exclusive(fair_timeout=fair_timeout, **{name: value})
-    with _own_exit_statuses():
+    with own_exit_statuses():
         if fair_timeout:
             return _run_fairly(sandbox, command, fair_timeout, user=user, cwd=cwd, envVars=env)
         spec = CommandSpec(command, cwd, env, timeout, _wants_input(stdin, tty=tty))
@@ -134,7 +138,7 @@ def run(
 
     IMAGE may also be a template or a snapshot. The status is as for `aenv exec`.
     """
-    with _own_exit_statuses():
+    with own_exit_statuses():
         spec = CommandSpec(command, cwd, {}, timeout, _wants_input(stdin, tty=tty))
         client = open_client()
         body = options.creation_body(**creation) | {"templateID": lookup.reference(client, image)}

@@ -1,22 +1,22 @@
 """Snapshots, their tree, and what differs between two."""
 
 import collections
-import contextlib
+import sys
 from collections.abc import Iterator
 
 import click
 
 from agentenv.cli import lookup, options
 from agentenv.cli.credentials import open_client
-from agentenv.cli.terminal import bar, escaped, print_result, say, tables
+from agentenv.cli.terminal import bar, escaped, print_result, print_text, say, tables
 from agentenv.client import Json, route
-from agentenv.errors import NotFound
 
 _COLUMNS: tables.Columns = {
     "SNAPSHOT ID": "snapshotID",
     "NAMES": lambda item: ",".join(item["names"]),
     "CREATED": tables.when("createdAt"),
     "EXPIRES": tables.when("expiresAt"),
+    "METADATA": lambda item: tables.pairs(item["metadata"]),
 }
 _CHANGES: tables.Columns = {"CHANGE": "change", "TYPE": "type", "SIZE": "size", "PATH": "path"}
 
@@ -27,34 +27,63 @@ def snapshot() -> None:
 
 
 @snapshot.command()
-@options.sandbox("running")
+@options.sandbox()
 @click.option("--name", help="What to call it. Default: only an ID.")
-def create(sandbox: str, name: str | None) -> None:
+@options.metadata("A label on top of the sandbox's own.")
+@options.expiry
+def create(
+    sandbox: str, name: str | None, metadata: dict[str, str], expires_in: int | None
+) -> None:
     """Save a sandbox as it is now. It runs on."""
     client = open_client()
-    path = route("/sandboxes/{}/snapshots", lookup.sandbox_id(client, sandbox))
-    print_result(f"Created snapshot {client.call('POST', path, {'name': name})['snapshotID']}")
+    sandbox_id = lookup.sandbox_id(client, sandbox)
+    taken = client.snapshot(sandbox_id, name=name, metadata=metadata, expiresInSeconds=expires_in)
+    print_result(f"Created snapshot {taken['snapshotID']}")
 
 
 @snapshot.command("list")
 @click.option("--sandbox-id", help="Only those taken from this sandbox.")
+@options.selection
 @options.output
-def list_snapshots(sandbox_id: str | None, output: str | None) -> None:
+def list_snapshots(sandbox_id: str | None, metadata: dict[str, str], output: str | None) -> None:
     """List snapshots."""
     client = open_client()
     if sandbox_id is not None:
         sandbox_id = lookup.sandbox_id(client, sandbox_id, or_ended=True)
-    tables.show(list(client.paginate("/snapshots", sandboxID=sandbox_id)), _COLUMNS, output)
+    tables.show(client.labelled("/snapshots", metadata, sandboxID=sandbox_id), _COLUMNS, output)
 
 
 @snapshot.command()
-@options.reference("snapshots", nargs=-1, required=True)
-def delete(snapshots: tuple[str, ...]) -> None:
-    """Delete snapshots. Sandboxes and snapshots that came from them stay."""
+@options.reference("snapshot")
+@options.metadata("A label to add or to change.")
+def label(snapshot: str, metadata: dict[str, str]) -> None:
+    """Add labels to a snapshot, such as its score."""
+    if not metadata:
+        raise click.UsageError("Give a label with --metadata.")
     client = open_client()
-    for name in [lookup.reference(client, typed) for typed in snapshots]:
-        client.call("DELETE", route("/templates/{}", name))
-        print_result(f"Deleted snapshot {name}")
+    name = lookup.reference(client, snapshot)
+    client.label(name, metadata)
+    print_result(f"Labelled snapshot {name}")
+
+
+@snapshot.command()
+@options.reference("snapshots", nargs=-1)
+@options.selection
+@click.option("--dry-run", is_flag=True, help="Only say which would go.")
+def delete(snapshots: tuple[str, ...], metadata: dict[str, str], dry_run: bool) -> None:
+    """Delete snapshots, by name or by metadata. Whatever came from them stays."""
+    if bool(snapshots) == bool(metadata):
+        raise click.UsageError("Give either names or --metadata.")
+    client = open_client()
+    found = [lookup.reference(client, typed) for typed in snapshots] or [
+        item["snapshotID"] for item in client.labelled("/snapshots", metadata)
+    ]
+    if not found:
+        say("No snapshot matches.")
+    for name in found:
+        if not dry_run:
+            client.call("DELETE", route("/templates/{}", name))
+        print_result(f"{'Would delete' if dry_run else 'Deleted'} snapshot {name}")
 
 
 @snapshot.command()
@@ -92,16 +121,12 @@ def _draw_tree(snapshots: list[Json]) -> Iterator[str]:
 @click.command()
 @options.reference("of", required=False, metavar="[SANDBOX|SNAPSHOT]")
 @options.output
-def tree(of: str | None, output: str | None) -> None:
+@options.selection
+def tree(of: str | None, output: str | None, metadata: dict[str, str]) -> None:
     """Draw how snapshots descend from each other, and where live sandboxes are."""
     client = open_client()
-    if of is not None:
-        typed = of
-        of = lookup.reference(client, typed)
-        if of == typed and not client.find(route("/snapshots/{}", typed), (400, 404)):
-            with contextlib.suppress(NotFound):
-                of = lookup.sandbox_id(client, typed, or_ended=True)
-    snapshots = client.tree(of)
+    related = client.tree(None if of is None else lookup.subject(client, of, or_ended=True)[0])
+    snapshots = [item for item in related if metadata.items() <= item["metadata"].items()]
     if tables.wants_json(output):
         tables.print_json(snapshots)
     elif snapshots:
@@ -115,10 +140,34 @@ def tree(of: str | None, output: str | None) -> None:
 @options.reference("after")
 @click.argument("path", default="/")
 @options.output
-def diff(before: str, after: str, path: str, output: str | None) -> None:
-    """List the files that differ between two snapshots."""
+@click.option("--patch", is_flag=True, help="Print a patch for `git apply`.")
+def diff(before: str, after: str, path: str, output: str | None, patch: bool) -> None:
+    """List the files that differ between two snapshots or sandboxes.
+
+    A patch's paths are relative to the git repository around PATH, or else to PATH.
+    """
+    options.exclusive(patch=patch, output=output)
     client = open_client()
-    old, new = lookup.reference(client, before), lookup.reference(client, after)
+    old, new = (lookup.subject(client, typed)[0] for typed in (before, after))
     with bar("Comparing"):
-        changes = client.diff(old, new, path)
-    tables.show(changes, _CHANGES, output)
+        found = client.patch(old, new, path) if patch else client.diff(old, new, path)
+    if patch:
+        print_text(found["patch"], sys.stdout)
+    else:
+        tables.show(found, _CHANGES, output)
+
+
+@click.command()
+@options.reference("subject", metavar="SANDBOX|SNAPSHOT")
+@click.argument("time", metavar="TIME|never")
+def expire(subject: str, time: str) -> None:
+    """Have a snapshot deleted after TIME, or a sandbox once it is paused for that long.
+
+    TIME is as in 90s, 30m, 12h or 7d.
+    """
+    seconds = None if time == "never" else options.Duration().convert(time, None, None)
+    client = open_client()
+    name, is_sandbox = lookup.subject(client, subject)
+    client.expire(name, seconds, is_sandbox=is_sandbox)
+    when = "never" if seconds is None else f"after {time}{' of a pause' if is_sandbox else ''}"
+    print_result(f"{'Sandbox' if is_sandbox else 'Snapshot'} {name} expires {when}")

@@ -5,8 +5,10 @@ import re
 import click
 
 from agentenv.cli import lookup, options
+from agentenv.cli.credentials import open_client
 from agentenv.cli.terminal import print_result, unwind_on_signals
 from agentenv.cli.transfer import downloads, uploads
+from agentenv.client import route
 from agentenv.errors import InvalidRequest
 
 
@@ -33,22 +35,28 @@ def upload(sandbox: str, local: str, remote: str, user: str | None) -> None:
 
 
 @click.command()
-@options.sandbox("running")
+@options.sandbox(metavar="SANDBOX|SNAPSHOT")
 @click.argument("remote")
 @click.argument("local", type=click.Path(readable=False), default=".")
 @click.option("--user", "-u", help="Whose home a relative path is in.")
 @click.option("--force", "-f", is_flag=True, help="Replace files that are in the way.")
 def download(sandbox: str, remote: str, local: str, user: str | None, force: bool) -> None:
-    """Copy a file or a directory out of a sandbox, with modes, times and links.
+    """Copy a file or a directory out of a sandbox or a snapshot, with modes, times and links.
 
     As with cp, it goes into a directory that exists or ends in /, and DIR/. means the content.
     """
     _require_paths(local, remote)
     unwind_on_signals()
-    guest = lookup.guest(sandbox, user)
-    place, is_directory = downloads.download(guest, remote, local, force=force)
+    client = open_client()
+    source, is_sandbox = lookup.subject(client, sandbox)
+    if is_sandbox:
+        guest = lookup.guest(source, user)
+        place, is_directory = downloads.download(guest, remote, local, force=force)
+    else:
+        path = route("/snapshot-files", path=remote, user=user, **{"from": source})
+        place, is_directory = downloads.download_archive(client, path, remote, local, force=force)
     kind = "directory " if is_directory else ""
-    print_result(f"Downloaded {kind}{guest.sandbox_id}:{remote} to {place}")
+    print_result(f"Downloaded {kind}{source}:{remote} to {place}")
 
 
 def _parse_ports(

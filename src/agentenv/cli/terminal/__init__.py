@@ -5,12 +5,13 @@ Messages and bars go to stderr, because stdout is for the results that a script 
 
 import contextlib
 import queue
+import re
 import signal
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Literal
+from typing import Literal, TextIO
 
 from agentenv.client import Unreachable
 from agentenv.errors import AenvError
@@ -41,6 +42,15 @@ def warn(message: str) -> None:
 def print_result(result: str) -> None:
     """Print an escaped line on stdout."""
     print(escaped(result), flush=True)
+
+
+def print_text(text: str, stream: TextIO) -> None:
+    """Print a guest's text: exactly into a file or a pipe, and escaped on a terminal."""
+    if stream.isatty():
+        text = re.sub("[^\n\t]+", lambda found: escaped(found[0]), text)
+    stream.flush()
+    stream.buffer.write(text.encode())
+    stream.flush()
 
 
 def progress(message: str) -> None:

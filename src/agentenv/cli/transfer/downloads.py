@@ -22,7 +22,7 @@ from typing import Any
 from agentenv.cli.guest import CommandSpec, Guest
 from agentenv.cli.terminal import Advance, bar, counted, escaped, warn
 from agentenv.cli.transfer.uploads import copy_name
-from agentenv.client import CHUNK_BYTES, ApiError, Json, Unreachable, route
+from agentenv.client import CHUNK_BYTES, ApiError, Client, Json, Unreachable, route
 from agentenv.errors import AenvError, Conflict, InvalidRequest, NotFound
 
 # An entry of the tree, whose root is named ".", and its content.
@@ -170,6 +170,12 @@ def _stdout_of(guest: Guest, *arguments: str) -> bytes | None:
     return None if command.status else printed
 
 
+def _members_of(archive: tarfile.TarFile) -> Iterator[Member]:
+    for member in archive:
+        file = archive.extractfile(member) if member.isreg() else None
+        yield member, _content_of(file) if file else ()
+
+
 def _through_tar(guest: Guest, top: Json, advance: Advance) -> Generator[Member]:
     with guest.start(
         CommandSpec(("tar", "-cf", "-", "."), top["path"], {"LC_ALL": "C"})
@@ -178,9 +184,7 @@ def _through_tar(guest: Guest, top: Json, advance: Advance) -> Generator[Member]
         damage = None
         try:
             with tarfile.open(fileobj=output, mode="r|") as archive:
-                for member in archive:
-                    file = archive.extractfile(member) if member.isreg() else None
-                    yield member, _content_of(file) if file else ()
+                yield from _members_of(archive)
         except (tarfile.TarError, ValueError, OverflowError, RecursionError) as error:
             damage = str(error)
         except BaseException:
@@ -245,6 +249,30 @@ def _one_by_one(guest: Guest, top: Json, advance: Advance) -> Generator[Member]:
         yield member, _read(guest, entry["path"], advance) if member.isreg() else ()
 
 
+def _target_of(remote: str, local: str) -> Path:
+    target = Path(local)
+    if local.endswith("/") or target.is_dir():
+        return (target.resolve() if target.is_symlink() else target) / copy_name(remote)
+    return target
+
+
+def download_archive(
+    client: Client, path: str, remote: str, local: str, *, force: bool
+) -> tuple[Path, bool]:
+    """Do as `download` does, from the tar archive that the server has at `path`."""
+    target = _target_of(remote, local)
+    with (
+        bar(f"Downloading {remote}", None, "bytes") as tick,
+        client.stream("GET", path) as response,
+    ):
+        output = _Output((("stdout", chunk) for chunk in response.chunks()), tick)
+        with tarfile.open(fileobj=output, mode="r|") as archive:
+            top = archive.next()
+            assert top
+            extract(_members_of(archive), target, is_directory=top.isdir(), force=force)
+    return target, top.isdir()
+
+
 def download(guest: Guest, remote: str, local: str, *, force: bool) -> tuple[Path, bool]:
     """Copy a file or a tree out of a guest. Return where it went, and if it is a directory."""
     top = guest.stat(remote)
@@ -254,10 +282,7 @@ def download(guest: Guest, remote: str, local: str, *, force: bool) -> tuple[Pat
         raise NotFound(f"sandbox {guest.sandbox_id} has no {remote}")
     if "type" not in top:
         raise InvalidRequest(f"{remote} is neither a file nor a directory")
-    target = Path(local)
-    is_directory = top["type"] == _DIRECTORY
-    if local.endswith("/") or target.is_dir():
-        target = (target.resolve() if target.is_symlink() else target) / copy_name(remote)
+    target, is_directory = _target_of(remote, local), top["type"] == _DIRECTORY
     # envd reads files as root, whichever user is named, so tar must too.
     guest = replace(guest, user="root")
     has_tar = is_directory and _stdout_of(guest, "tar", "-cf", "-", "/dev/null")

@@ -153,6 +153,15 @@ class KeptVms:
                 if head := await self._store.database.run(records.find_intact, wanted.id):
                     await machine.reload(head)
 
+    async def has_warm(self, owner: str, snapshot_id: str) -> bool:
+        """Tell whether `take_used` would give a VMM of this snapshot that has served commands."""
+        own = (kept for kept in reversed(self.used) if kept.owner == owner)
+        kept = next((kept for kept in own if kept.machine.likely_next == snapshot_id), None)
+        if not kept:
+            return False
+        await kept.wait()
+        return kept.is_alive and kept.machine.has_served
+
     async def take_used(self, owner: str, head: Manifest) -> MicroVm | None:
         """Return a used VMM of this owner's with the state of `head`, if one is near enough."""
 

@@ -1,16 +1,14 @@
 """Connections to one guest's envd: one for each operation, and a handshake before any."""
 
 import asyncio
-import collections
 import contextlib
 import logging
 import os
 import socket
 import struct
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from typing import TYPE_CHECKING
 
 from agentenv import wire
 from agentenv.background import Tasks
@@ -31,8 +29,6 @@ SILENCE_TIMEOUT_SECONDS = 600
 
 # A guest that has not answered in this much of its own time is to blame for its silence.
 _ANSWER_SECONDS = 5
-_MAX_WORDS = 16
-_MAX_WORD_LENGTH = 2000
 _READ_AHEAD = 512 * 1024
 _FRAMES_BETWEEN_YIELDS = 16
 _SEED_SIZE = 64
@@ -40,38 +36,6 @@ _CLOCK_TOLERANCE_SECONDS = 0.25
 _CLOCK_ATTEMPTS = 5
 _BOOT_POLL_SECONDS = 0.1
 _REMEMBERED_COMMANDS = 1024
-_MAX_COMMAND_EVENTS = 200
-
-
-@dataclass(frozen=True)
-class CommandStarted:
-    """The start of a client's command."""
-
-    pid: int
-    time: int
-    arguments: list[str]
-    user: str
-
-    @classmethod
-    def of(cls, pid: int, arguments: Sequence[str], user: str) -> "CommandStarted":
-        """Describe a command that starts now, with a bounded part of its command line."""
-        words = [word[:_MAX_WORD_LENGTH] for word in arguments[:_MAX_WORDS]]
-        return cls(pid, time.time_ns() // 1000, words, user[:100])
-
-
-@dataclass(frozen=True)
-class CommandFinished:
-    """The end of a client's command."""
-
-    pid: int
-    time: int
-    status: Literal["exited", "signalled", "timed_out"]
-    exit_code: int | None
-    stalled_seconds: float
-    # Whether it timed out after so long a stall that it might otherwise have finished.
-    was_starved: bool = False
-    # Whether it timed out after the platform had kept it frozen for most of its time.
-    was_frozen: bool = False
 
 
 class Channel:
@@ -139,8 +103,6 @@ class EnvdClient:
         self.first_commands: list[CommandSpec] | None = None
         self._holds = 0
         self._received: dict[int, int] = {}
-        self._command_events: collections.deque[CommandStarted | CommandFinished]
-        self._command_events = collections.deque(maxlen=_MAX_COMMAND_EVENTS)
         self._sockets: set[socket.socket] = set()
         self._abort_error: AenvError | None = None
         # Whether the guest has had its full handshake, and so knows only this client's connections.
@@ -318,16 +280,6 @@ class EnvdClient:
             await self._tell_time(Request.SET_CLOCK)
         except AenvError as error:
             log.debug("the guest's clock was not set: %s", error)
-
-    def note_command(self, event: CommandStarted | CommandFinished) -> None:
-        """Remember that a client's command has started or finished."""
-        self._command_events.append(event)
-
-    def take_command_events(self) -> list[CommandStarted | CommandFinished]:
-        """Return and forget what `note_command` has been told."""
-        events = list(self._command_events)
-        self._command_events.clear()
-        return events
 
     def note_received(self, pid: int, frames: int) -> None:
         """Remember that a client has received so many frames of a command's output."""

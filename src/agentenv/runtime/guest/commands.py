@@ -3,13 +3,12 @@
 import contextlib
 import os
 import signal
-import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from agentenv import wire
 from agentenv.errors import GuestBroken, TooLarge
-from agentenv.runtime.guest.client import Channel, CommandFinished, EnvdClient
+from agentenv.runtime.guest.client import Channel, EnvdClient
 from agentenv.runtime.guest.protocol import Cause, Frame, Request
 
 _INPUT_CHUNK_BYTES = 1 << 20
@@ -89,16 +88,6 @@ class ExitStatus:
         }
         named = "; ".join(text for cause, text in causes.items() if cause in self.causes)
         return f"{self.status} ({named})" if named else self.status
-
-
-def finish_of(pid: int, status: ExitStatus | None, stalled_seconds: float) -> CommandFinished:
-    """Describe a command's end for its sandbox's history. No status means a timeout."""
-    moment = time.time_ns() // 1000
-    if not status or Cause.TIMEOUT in status.causes:
-        return CommandFinished(pid, moment, "timed_out", None, stalled_seconds)
-    if os.WIFEXITED(status.wait_status):
-        return CommandFinished(pid, moment, "exited", status.shell_code, stalled_seconds)
-    return CommandFinished(pid, moment, "signalled", None, stalled_seconds)
 
 
 class CommandStream:

@@ -5,7 +5,7 @@ import base64
 import contextlib
 import re
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from urllib.parse import unquote, urlsplit
 
 import dns.exception
@@ -101,12 +101,19 @@ async def _sniff_http(reader: asyncio.StreamReader) -> tuple[str | None, int, by
     return *_split_authority(hosts[0], 80), "\r\n".join([first, *lines, "", ""]).encode("latin-1")
 
 
+def _count(counts: Counter[str], destination: str) -> None:
+    destination = re.sub("[^ -~]", "?", destination[:300])
+    is_full = len(counts) >= _MAX_REMEMBERED and destination not in counts
+    counts["others" if is_full else destination] += 1
+
+
 class EgressProxy:
     """The transparent proxy of one sandbox, which applies its policy's domains."""
 
     def __init__(self, node: NodeNetwork, slot: NetworkSlot, policy: Policy) -> None:
         self.policy = policy
         self.refusals: Counter[str] = Counter()
+        self.failures: Counter[str] = Counter()
         self._node = node
         self._slot = slot
         # The latest addresses that the guest was told, and for which names.
@@ -120,10 +127,14 @@ class EgressProxy:
             if not is_permitted(policy):
                 reset(writer)
 
-    def _count_refusal(self, destination: str) -> None:
-        destination = re.sub("[^ -~]", "?", destination[:300])
-        is_full = len(self.refusals) >= _MAX_REMEMBERED and destination not in self.refusals
-        self.refusals["others" if is_full else destination] += 1
+    @contextlib.asynccontextmanager
+    async def _connecting(self, destination: str) -> AsyncIterator[None]:
+        try:
+            async with asyncio.timeout(_CONNECT_SECONDS):
+                yield
+        except OSError:
+            _count(self.failures, destination)
+            raise
 
     def _remember(self, address: str, name: str) -> None:
         self._resolved.pop((address, name), None)
@@ -145,7 +156,7 @@ class EgressProxy:
         name = canonical(question.name.to_text())
         try:
             if not self.policy.may_look_up(name):
-                self._count_refusal(f"dns {name}")
+                _count(self.refusals, f"dns {name}")
                 response.set_rcode(dns.rcode.NXDOMAIN)
             elif question.rdtype not in _WITHHELD:
                 found = await self._node.resolver.ask(question.name.canonicalize(), question.rdtype)
@@ -153,8 +164,10 @@ class EgressProxy:
                 for record in found if question.rdtype == RdataType.A else ():
                     self._remember(str(record), name)
         except dns.resolver.NXDOMAIN:
+            _count(self.failures, f"dns {name}")
             response.set_rcode(dns.rcode.NXDOMAIN)
         except (dns.exception.DNSException, OSError):
+            _count(self.failures, f"dns {name}")
             response.set_rcode(dns.rcode.SERVFAIL)
         size = max(_MAX_PLAIN_DATAGRAM_BYTES, query.payload) if is_datagram else 65535
         return response.to_wire(max_size=size, prefer_truncation=True)
@@ -205,12 +218,13 @@ class EgressProxy:
         def is_permitted(policy: Policy) -> bool:
             return (is_by_name and policy.allows_by_name(name)) or policy.permits(name, target)
 
+        destination = f"tcp {name if name and is_domain(name) else address}:{port}"
         if not is_permitted(self.policy) or not self._node.limits.permit(target, port):
-            self._count_refusal(f"tcp {name if name and is_domain(name) else address}:{port}")
+            _count(self.refusals, destination)
             reset(guest[1])
             return
         with self._tracked(guest, is_permitted), self._slot.socket() as outwards:
-            async with asyncio.timeout(_CONNECT_SECONDS):
+            async with self._connecting(destination):
                 await asyncio.get_running_loop().sock_connect(outwards, (target, port))
             await _join(guest, await asyncio.open_connection(sock=outwards.dup()), consumed)
 
@@ -235,14 +249,14 @@ class EgressProxy:
         is_public = all(self._node.limits.permit(target, port) for target in targets)
         is_public &= bool(targets) or not _INTERNAL.fullmatch(name)
         if not proxy.hostname or not is_public or not is_permitted(self.policy):
-            self._count_refusal(f"proxy {name}:{port}")
+            _count(self.refusals, f"proxy {name}:{port}")
             guest[1].write(_FORBIDDEN)
             return
         if proxy.username:
             login = f"{unquote(proxy.username)}:{unquote(proxy.password or '')}".encode()
             head = b"%sProxy-Authorization: Basic %s\r\n\r\n" % (head[:-2], base64.b64encode(login))
         with self._tracked(guest, is_permitted):
-            async with asyncio.timeout(_CONNECT_SECONDS):
+            async with self._connecting(f"proxy {name}:{port}"):
                 outwards = await asyncio.open_connection(proxy.hostname, proxy.port or 80)
             await _join(guest, outwards, head)
 

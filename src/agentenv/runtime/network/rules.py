@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from ipaddress import IPv4Network
+from typing import Literal, NamedTuple
 
 from agentenv.runtime.network import nftables
 from agentenv.runtime.network.policy import Limits, Policy
@@ -26,6 +27,15 @@ _HOOKS = {
     "prerouting": "type nat hook prerouting priority dstnat;",
     "postrouting": "type nat hook postrouting priority srcnat;",
 }
+
+
+class ConnectionCounts(NamedTuple):
+    """How often the connections to each destination were refused by a policy, or else failed."""
+
+    # It names counters that started from zero together.
+    epoch: str
+    outcome: Literal["refused", "failed"]
+    counts: Counter[str]
 
 
 def _to(ranges: Sequence[IPv4Network], rest: str) -> list[str]:
@@ -97,6 +107,7 @@ def for_sandbox(policy: Policy, limits: Limits, *, is_new: bool) -> str:
     sets = (
         f"set ports {{ type ipv4_addr . inet_proto . inet_service; {kept} }}\n"
         f"set others {{ type ipv4_addr . inet_proto; {kept} }}\n"
+        f"set failed {{ type ipv4_addr . inet_service; {kept} }}\n"
     )
     own_ports = f"{{ {DNS_PORT}, {VOLUMES_PORT}, {PROXY_PORT} }}"
     chains = {
@@ -104,6 +115,10 @@ def for_sandbox(policy: Policy, limits: Limits, *, is_new: bool) -> str:
             "meta l4proto { tcp, udp } add @ports { ip daddr . meta l4proto . th dport counter }",
             "meta l4proto != { tcp, udp } add @others { ip daddr . meta l4proto counter }",
             *_REJECT,
+        ),
+        "fail": (
+            "ct original protocol tcp"
+            " add @failed { ct original ip daddr . ct original proto-dst counter }",
         ),
         "own": (
             f'oifname != "{UPLINK}" goto refuse',
@@ -114,6 +129,10 @@ def for_sandbox(policy: Policy, limits: Limits, *, is_new: bool) -> str:
         "outwards": _enforce(limits, "goto refuse", "goto own"),
         "steer": _redirections(policy),
         "forward": (
+            # A connection fails if its first packet is reset, bounces, or has to be sent again.
+            f'iifname "{UPLINK}" tcp flags & rst != 0 ct status ! assured jump fail',
+            f'iifname "{UPLINK}" icmp type destination-unreachable icmp code != 4 jump fail',
+            f"{_FROM_GUEST} tcp flags & (syn | ack) == syn ct status confirmed jump fail",
             f'iifname "{UPLINK}" ct state established,related accept',
             f"{_FROM_GUEST} ct status ! confirmed limit rate over {_NEW_CONNECTIONS} goto refuse",
             f"{_FROM_GUEST} goto outwards",
@@ -131,12 +150,17 @@ def for_sandbox(policy: Policy, limits: Limits, *, is_new: bool) -> str:
     return _table("aenv", chains, is_new=is_new, sets=sets)
 
 
-def refusals() -> Counter[str]:
-    """Count the packets that the calling thread's namespace has refused, by destination."""
-    found: Counter[str] = Counter()
+def counts() -> tuple[Counter[str], Counter[str]]:
+    """Count what the calling thread's namespace has refused, and what failed, by destination."""
+    refused: Counter[str] = Counter()
+    failed: Counter[str] = Counter()
     for item in json.loads(nftables.run("list sets ip", as_json=True))["nftables"]:
         for element in item.get("set", {}).get("elem", ()):
-            address, protocol, *port = element["elem"]["val"]["concat"]
+            address, *rest = element["elem"]["val"]["concat"]
+            is_failure = item["set"]["name"] == "failed"
+            protocol, *port = ["tcp", *rest] if is_failure else rest
             destination = f"{protocol} {address}{f':{port[0]}' if port else ''}"
-            found[destination] += element["elem"]["counter"]["packets"]
-    return found
+            (failed if is_failure else refused)[destination] += element["elem"]["counter"][
+                "packets"
+            ]
+    return refused, failed

@@ -5,7 +5,6 @@ import contextlib
 import secrets
 import socket
 import struct
-from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +18,7 @@ from agentenv.runtime.network.node_network import NodeNetwork, inside
 from agentenv.runtime.network.policy import Policy
 from agentenv.runtime.network.proxy import EgressProxy
 from agentenv.runtime.network.relay import Streams, reset
+from agentenv.runtime.network.rules import ConnectionCounts
 from agentenv.runtime.network.slot import WORKLOAD, NetworkSlot
 from agentenv.runtime.records import SandboxOptions
 from agentenv.runtime.vmm.interface import Vm
@@ -141,12 +141,18 @@ class SandboxNetwork:
             self._listeners.close()
             await self._tasks.cancel()
 
-    async def refusals(self) -> dict[str, Counter[str]]:
-        """Return, for each epoch, how often each destination has been refused so far."""
+    async def counts(self) -> list[ConnectionCounts]:
+        """Return how often each destination has been refused so far, and how often it failed."""
         if not self._has_policy or self._is_silent():
-            return {}
-        counted = await inside(self.slot.namespace, rules.refusals)
-        return {self._kernel_epoch: counted, self._proxy_epoch: self._proxy.refusals.copy()}
+            return []
+        refused, failed = await inside(self.slot.namespace, rules.counts)
+        kernel, proxy = self._kernel_epoch, self._proxy_epoch
+        return [
+            ConnectionCounts(kernel, "refused", refused),
+            ConnectionCounts(proxy, "refused", self._proxy.refusals.copy()),
+            ConnectionCounts(f"{kernel} failures", "failed", failed),
+            ConnectionCounts(f"{proxy} failures", "failed", self._proxy.failures.copy()),
+        ]
 
     def _on_query(self, packet: bytes, sender: Any) -> None:
         async def answer() -> None:

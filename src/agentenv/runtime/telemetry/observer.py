@@ -1,16 +1,19 @@
-"""Gathers what a running guest has to tell: its console, refusals, commands and resource use."""
+"""Gathers what a running guest has to tell: its console, connections, steps and resource use."""
 
 import asyncio
 import collections
 import contextlib
 from dataclasses import dataclass
 
+from agentenv.background import Tasks
 from agentenv.errors import GuestError, GuestUnreachable, NotRunning, Rewound, VmmError
+from agentenv.runtime.context import RuntimeContext
 from agentenv.runtime.guest.usage import Usage, measure
 from agentenv.runtime.microvm import MicroVm
+from agentenv.runtime.records import Sandbox
 from agentenv.runtime.scripts import printable
 from agentenv.runtime.telemetry import journal
-from agentenv.storage.catalog.database import Database
+from agentenv.runtime.telemetry.transcript import Kind, Step
 from agentenv.storage.catalog.schema import now
 from agentenv.tasks import gather_all, logging_failure
 
@@ -34,12 +37,19 @@ class Sample:
 class Observer:
     """Records one microVM's telemetry in the catalog, and keeps its latest samples."""
 
-    def __init__(self, database: Database, sandbox_id: str, machine: MicroVm) -> None:
+    def __init__(
+        self, runtime: RuntimeContext, sandbox: Sandbox, machine: MicroVm, tasks: Tasks
+    ) -> None:
         self.samples: collections.deque[Sample] = collections.deque(maxlen=_MAX_SAMPLES)
-        self._database = database
-        self._sandbox_id = sandbox_id
+        # How much of each stream of a command the transcript keeps.
+        self.output_bytes = runtime.settings.transcript.output_kib << 10
+        self._database = runtime.store.database
+        self._recorder = runtime.recorder
+        self._sandbox_id, self._owner = sandbox.id, sandbox.spec.owner
+        self._tasks = tasks
         self._machine = machine
-        self._recorded_refusals: object = None
+        self._recorded_counts: object = None
+        self._is_counting = False
         self._sampling = asyncio.Lock()
 
     async def observe(self) -> None:
@@ -47,15 +57,20 @@ class Observer:
         if self._machine.is_alive:
             await gather_all(self.record(), self.sample())
 
-    async def record(self) -> None:
-        """Save what is new of the console, refusals and commands. A failure is only logged."""
-        await gather_all(self._record_console(), self._record_refusals(), self.record_commands())
+    def note(self, kind: Kind, **facts: object) -> None:
+        """Add a step to the sandbox's transcript."""
+        self._recorder.add(self._sandbox_id, self._owner, Step(kind, facts))
 
-    async def record_commands(self) -> None:
-        """Save the starts and ends of commands since the last call. A failure is only logged."""
-        if events := self._machine.envd.take_command_events():
-            with logging_failure("recording a sandbox's commands"):
-                await self._database.run(journal.add_commands, self._sandbox_id, events)
+    async def record(self) -> None:
+        """Save what is new of the console and the connections. A failure is only logged."""
+        await gather_all(self._record_console(), self._record_connections())
+
+    def record_connections_soon(self) -> None:
+        """Begin to save the connections that did not work, unless that is under way."""
+        if not self._is_counting and self._machine.is_alive:
+            self._is_counting = True
+            counting = self._tasks.start(self._record_connections(), "counting connections")
+            counting.add_done_callback(lambda _: setattr(self, "_is_counting", False))
 
     async def _record_console(self) -> None:
         # The VMM may have died, and one whose disk is stalled may not answer.
@@ -66,12 +81,13 @@ class Observer:
                     journal.note, self._sandbox_id, *lines, source=journal.CONSOLE
                 )
 
-    async def _record_refusals(self) -> None:
-        with logging_failure("recording a sandbox's refused connections"):
-            refusals = await self._machine.network.refusals()
-            if any(refusals.values()) and refusals != self._recorded_refusals:
-                await self._database.run(journal.count_refusals, self._sandbox_id, refusals)
-                self._recorded_refusals = refusals
+    async def _record_connections(self) -> None:
+        with logging_failure("recording a sandbox's refused and failed connections"):
+            counters = await self._machine.network.counts()
+            if any(each.counts for each in counters) and counters != self._recorded_counts:
+                sandbox = self._sandbox_id, self._owner
+                await self._database.run(journal.count_connections, *sandbox, counters)
+                self._recorded_counts = counters
 
     async def sample(self) -> None:
         """Add a sample, unless the latest is fresh, or the guest hibernates or does not answer."""

@@ -18,10 +18,12 @@ from agentenv.server.control import (
     lists,
     nodes,
     repository,
+    run_checkpoints,
     sandboxes,
     snapshots,
     storage,
     templates,
+    transcripts,
     tree,
     volumes,
 )
@@ -32,6 +34,8 @@ from agentenv.server.http.errors import ErrorBody, error_response, invalid_input
 from agentenv.server.node import Node
 
 MAX_CONTROL_BODY_BYTES = 1 << 20
+# It has the files of hidden tests in it.
+_MAX_GRADE_BODY_BYTES = 64 << 20
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
@@ -78,9 +82,11 @@ def control_app(node: Node, credentials: Credentials, api_keys: keys.Keys, domai
         app.include_router(module.router, dependencies=OWN_SANDBOX_ONLY)
     for router in (
         volumes.content_router,
+        transcripts.router,
         nodes.router,
         keys.router,
         repository.router,
+        run_checkpoints.router,
         storage.router,
     ):
         app.include_router(router)
@@ -100,9 +106,11 @@ def is_upload(request: Request) -> bool:
 
 async def control_body(request: Request) -> bytes:
     """Read a control request's JSON body, within the limit."""
-    if int(request.headers.get("content-length", 0)) > MAX_CONTROL_BODY_BYTES:
-        raise TooLarge(f"the request's body is over the limit of {MAX_CONTROL_BODY_BYTES} bytes")
-    return await read_whole(request.stream(), MAX_CONTROL_BODY_BYTES)
+    is_grade = request.scope["path"].endswith("/grade")
+    limit = _MAX_GRADE_BODY_BYTES if is_grade else MAX_CONTROL_BODY_BYTES
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise TooLarge(f"the request's body is over the limit of {limit} bytes")
+    return await read_whole(request.stream(), limit)
 
 
 async def with_json_body(app: ASGIApp, request: Request) -> ASGIApp:

@@ -12,12 +12,12 @@ from typing_extensions import TypedDict
 from agentenv.errors import Conflict, GuestUnreachable, NotRunning, Unhealthy
 from agentenv.runtime.endings import EndedSandbox, Fault, Reason
 from agentenv.runtime.guest import commands
-from agentenv.runtime.guest.client import CommandFinished, CommandStarted
 from agentenv.runtime.guest.usage import list_processes
 from agentenv.runtime.telemetry import journal
 from agentenv.runtime.telemetry.observer import Sample
+from agentenv.runtime.telemetry.transcript import Step, with_finishes
 from agentenv.server.control.dependencies import ThisNode
-from agentenv.server.control.serialization import Repeated, rfc3339, split_commas
+from agentenv.server.control.serialization import Repeated, optional_rfc3339, rfc3339, split_commas
 from agentenv.server.node import Node
 from agentenv.storage.catalog import owners
 from agentenv.tasks import gather_all, logging_failure
@@ -26,6 +26,7 @@ router = APIRouter()
 
 _PROCESS_LIST_SECONDS = 45
 _COMMAND_LIST_SECONDS = 5
+_MAX_COMMANDS = 100
 
 Count = Annotated[int, Query(ge=0, le=10_000)]
 
@@ -38,6 +39,7 @@ class EndingInfo(TypedDict):
     fault: Fault | None
     message: str
     endedAt: str
+    metadata: dict[str, str]
 
 
 class CommandInfo(TypedDict):
@@ -135,6 +137,7 @@ def describe_ending(ended: EndedSandbox) -> EndingInfo:
         "fault": ended.ending.fault,
         "message": ended.ending.message,
         "endedAt": rfc3339(ended.time),
+        "metadata": ended.metadata,
     }
 
 
@@ -146,30 +149,19 @@ async def ending(node: ThisNode, sandbox_id: str) -> EndingInfo:
     raise Conflict(f"sandbox {sandbox_id} has not ended")
 
 
-def _describe_command(
-    start: CommandStarted, finish: CommandFinished | None, is_alive: bool
-) -> CommandInfo:
-    info: CommandInfo = {
-        "pid": start.pid,
-        "command": start.arguments,
-        "user": start.user,
-        "startedAt": rfc3339(start.time),
-        "endedAt": None,
-        "status": "running" if is_alive else "unknown",
-        "exitCode": None,
-        "stalledSeconds": 0,
-        "fault": None,
+def _describe_command(command: Step, is_alive: bool) -> CommandInfo:
+    facts = command.facts
+    return {
+        "pid": facts["pid"],
+        "command": facts["command"],
+        "user": facts["user"],
+        "startedAt": rfc3339(command.time),
+        "endedAt": optional_rfc3339(facts.get("ended")),
+        "status": facts.get("status", "running" if is_alive else "unknown"),
+        "exitCode": facts.get("exitCode"),
+        "stalledSeconds": facts.get("stalledSeconds", 0),
+        "fault": facts.get("fault"),
     }
-    if finish:
-        info["endedAt"] = rfc3339(finish.time)
-        info["status"] = finish.status
-        info["exitCode"] = finish.exit_code
-        info["stalledSeconds"] = round(finish.stalled_seconds, 3)
-        if finish.was_frozen:
-            info["fault"] = Fault.PLATFORM
-        elif finish.status == "timed_out" and not finish.was_starved:
-            info["fault"] = Fault.WORKLOAD
-    return info
 
 
 @contextlib.asynccontextmanager
@@ -196,12 +188,9 @@ async def _live_pids(node: Node, sandbox_id: str) -> set[int] | None:
     return None
 
 
-async def _read_commands(
-    node: Node, sandbox_id: str
-) -> list[tuple[CommandStarted, CommandFinished | None]]:
-    if instance := node.sandboxes.find_instance(sandbox_id):
-        await instance.observer.record_commands()
-    return await node.store.database.run(journal.read_commands, sandbox_id)
+async def _read_commands(node: Node, sandbox_id: str) -> list[Step]:
+    stored = await node.runtime.recorder.read(sandbox_id, ["command", "finish"], 3 * _MAX_COMMANDS)
+    return with_finishes(stored)[-_MAX_COMMANDS:]
 
 
 @router.get("/sandboxes/{sandbox_id}/commands")
@@ -211,18 +200,19 @@ async def list_commands(node: ThisNode, sandbox_id: str) -> list[CommandInfo]:
     if not history:
         # This raises if there never was such a sandbox.
         await node.sandboxes.ending_of(sandbox_id)
-    if all(finish for _, finish in history):
-        return [_describe_command(start, finish, False) for start, finish in history]
+    if all("ended" in command.facts for command in history):
+        return [_describe_command(command, False) for command in history]
     pids = await _live_pids(node, sandbox_id)
-    known = [start for start, _ in history]
+    known = {command.time for command in history}
     # A pid can be used again, and is then the latest command's.
-    latest = {start.pid: start for start in known}
+    latest = {command.facts["pid"]: command.time for command in history}
     described = []
     # The history is read again, for commands that began or ended while the guest was asked.
-    for start, finish in await _read_commands(node, sandbox_id):
-        is_listed = pids is None or start.pid in pids
-        is_alive = start not in known or (is_listed and latest[start.pid] == start)
-        described.append(_describe_command(start, finish, is_alive))
+    for command in await _read_commands(node, sandbox_id):
+        pid = command.facts["pid"]
+        is_listed = pids is None or pid in pids
+        is_alive = command.time not in known or (is_listed and latest[pid] == command.time)
+        described.append(_describe_command(command, is_alive))
     return described
 
 

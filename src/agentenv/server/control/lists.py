@@ -27,7 +27,7 @@ from agentenv.storage.catalog.database import Database
 from agentenv.storage.catalog.paging import Page, PageRequest
 from agentenv.storage.catalog.shared import SharedDatabase
 from agentenv.storage.snapshots import names
-from agentenv.storage.snapshots.names import TaggedSnapshot
+from agentenv.storage.snapshots.names import SnapshotFilter, TaggedSnapshot
 from agentenv.templates.records import page_of_templates
 
 router = APIRouter()
@@ -45,15 +45,15 @@ class Lists:
         """Read a page of the sandboxes that pass a filter."""
         return await self._database.run(records.search, wanted, request)
 
-    async def endings(self, prefix: str, request: PageRequest) -> Page[EndedSandbox]:
-        """Read a page of the ended sandboxes whose IDs have a prefix."""
-        return await self._database.run(endings.search, prefix, request)
+    async def endings(
+        self, prefix: str, metadata: dict[str, str], request: PageRequest
+    ) -> Page[EndedSandbox]:
+        """Read a page of the ended sandboxes that have some metadata, and a prefix of their IDs."""
+        return await self._database.run(endings.search, prefix, metadata, request)
 
-    async def snapshots(
-        self, sandbox_id: str | None, name: str | None, request: PageRequest
-    ) -> Page[TaggedSnapshot]:
-        """Read a page of snapshots, perhaps only of one sandbox or one name."""
-        return await self._database.run(names.list_user_snapshots, sandbox_id, name, request)
+    async def snapshots(self, only: SnapshotFilter, request: PageRequest) -> Page[TaggedSnapshot]:
+        """Read a page of the snapshots that pass a filter."""
+        return await self._database.run(names.list_user_snapshots, only, request)
 
     async def templates(self, request: PageRequest) -> Page[ListedTemplate]:
         """Read a page of templates, already described."""
@@ -76,7 +76,8 @@ def _parse_states(values: list[str] | None) -> list[State]:
         raise InvalidRequest("state must be running, paused, or both with a comma") from None
 
 
-def _parse_metadata(text: str) -> dict[str, str]:
+def parse_metadata(text: str) -> dict[str, str]:
+    """Parse a query's filter by metadata, which is itself encoded as a query."""
     try:
         pairs = parse_qsl(text, keep_blank_values=True, strict_parsing=True, max_num_fields=100)
     except ValueError:
@@ -99,7 +100,7 @@ async def search(
 ) -> list[ListedSandbox]:
     """List a page of the sandboxes that pass every filter, running or paused."""
     since = microseconds_of(started_after) if started_after else None
-    states, pairs = _parse_states(state), _parse_metadata(metadata)
+    states, pairs = _parse_states(state), parse_metadata(metadata)
     wanted = SandboxFilter(states, pairs, template, since, id_prefix)
     page = await lists.sandboxes(wanted, PageRequest(limit, cursor, order == "asc"))
     set_next_token(response, page.cursor)
@@ -119,11 +120,12 @@ async def list_endings(
     lists: ListSource,
     response: Response,
     prefix: Prefix = "",
+    metadata: str = "",
     limit: Limit = 100,
     cursor: Cursor = None,
 ) -> list[EndingInfo]:
     """List a page of the sandboxes that have ended, with the reasons."""
-    page = await lists.endings(prefix, PageRequest(limit, cursor))
+    page = await lists.endings(prefix, parse_metadata(metadata), PageRequest(limit, cursor))
     set_next_token(response, page.cursor)
     return list(map(describe_ending, page.items))
 
@@ -134,11 +136,13 @@ async def list_snapshots(
     response: Response,
     sandbox_id: Annotated[str | None, Query(alias="sandboxID")] = None,
     name: str | None = None,
+    metadata: str = "",
     limit: Limit = 100,
     cursor: Cursor = None,
 ) -> list[ListedSnapshot]:
     """List a page of the snapshots that were taken from sandboxes."""
-    page = await lists.snapshots(sandbox_id, name, PageRequest(limit, cursor))
+    only = SnapshotFilter(sandbox_id, name, parse_metadata(metadata))
+    page = await lists.snapshots(only, PageRequest(limit, cursor))
     set_next_token(response, page.cursor)
     return list(map(describe_snapshot, page.items))
 

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any
 
-from pydantic import Field, ValidationError, field_validator
+from pydantic import AfterValidator, Field, ValidationError
 
 from agentenv.config import MAX_DISK_MIB, Settings
 from agentenv.errors import InvalidRequest, Unsupported
+from agentenv.runtime.forks import Child
 from agentenv.runtime.guest.protocol import PORT
 from agentenv.runtime.network.policy import Policy
 from agentenv.runtime.records import Ingress, Mount, SandboxOptions
@@ -32,6 +33,16 @@ MemorySize = Annotated[int | None, Field(alias="memoryMB")]
 MountPath = Annotated[Text, Field(pattern="^/.*[^/]", max_length=1000)]
 Rules = Annotated[list[Text], Field(max_length=MAX_RULES)] | None
 Internet = Annotated[bool | None, Field(alias="allow_internet_access")]
+
+
+def _check_sizes(variables: dict[str, str] | None) -> dict[str, str] | None:
+    for name, value in (variables or {}).items():
+        if len(name.encode()) + len(value.encode()) > _MAX_VARIABLE_BYTES:
+            raise ValueError(f"{name[:100]} is over Linux's limit of 128 KiB")
+    return variables
+
+
+Variables = Annotated[Environment | None, AfterValidator(_check_sizes)]
 
 
 def _refuse_unsupported(features: dict[str, object]) -> None:
@@ -113,7 +124,7 @@ class CreateRequest(StrictBody):
     template_id: Annotated[Text, Field(alias="templateID")] = "base"
     timeout: Seconds = 300
     metadata: dict[Text, Text] | None = None
-    env_vars: Environment | None = None
+    env_vars: Variables = None
     cpu_count: int | None = None
     memory_mb: MemorySize = None
     # These two are not E2B's. Without memory, the template's disk is booted.
@@ -131,14 +142,6 @@ class CreateRequest(StrictBody):
     custom_extension_params: dict[str, Any] | None = None
     mcp: dict[str, Any] | None = None
     iam: dict[str, Any] | None = None
-
-    @field_validator("env_vars")
-    @classmethod
-    def _check_sizes(cls, variables: dict[str, str] | None) -> dict[str, str] | None:
-        for name, value in (variables or {}).items():
-            if len(name.encode()) + len(value.encode()) > _MAX_VARIABLE_BYTES:
-                raise ValueError(f"{name[:100]} is over Linux's limit of 128 KiB")
-        return variables
 
     @property
     def source(self) -> str:
@@ -295,13 +298,30 @@ class PauseRequest(StrictBody):
     require_healthy_guest: bool = False
 
 
-class ForkRequest(StrictBody):
-    """A request to start copies of a running sandbox."""
+class ForkAdditions(StrictBody):
+    """What a fork gets on top of its parent's metadata and variables. E2B has no such fields."""
+
+    metadata: dict[Text, Text] | None = None
+    env_vars: Variables = None
+
+
+class ForkRequest(ForkAdditions):
+    """A request to start copies of a sandbox. `forks` has further additions, one for each."""
 
     count: Annotated[int, Field(ge=1, le=MAX_FORKS)] = 1
     timeout: Seconds = 15
-    # E2B has no such field. Each child gets it on top of its parent's metadata.
-    metadata: dict[Text, Text] | None = None
+    forks: Annotated[list[ForkAdditions], Field(min_length=1, max_length=MAX_FORKS)] | None = None
+
+    def children(self) -> list[Child]:
+        """Return what each fork is to have."""
+        forks = self.forks or [ForkAdditions()] * self.count
+        if "count" in self.model_fields_set and self.count != len(forks):
+            raise InvalidRequest(f"count is {self.count}, but forks has {len(forks)} items")
+        metadata, variables = self.metadata or {}, self.env_vars or {}
+        return [
+            Child(metadata | (each.metadata or {}), variables | (each.env_vars or {}))
+            for each in forks
+        ]
 
 
 class RewindRequest(StrictBody):
@@ -326,3 +346,4 @@ class SnapshotRequest(StrictBody):
     expires_in_seconds: Expiry = None
     name: Text | None = None
     memory: bool = True
+    metadata: dict[Text, Text] | None = None

@@ -6,6 +6,7 @@ from fastapi import APIRouter, Header, Response
 from typing_extensions import TypedDict
 
 from agentenv.errors import AenvError, Conflict, Unsupported
+from agentenv.runtime import forks
 from agentenv.runtime.records import Sandbox, SandboxSpec, State
 from agentenv.server.control import sandbox_requests as bodies
 from agentenv.server.control.dependencies import Access, ThisNode
@@ -215,12 +216,7 @@ async def create(
             owner=owners.current.get(),
         )
         sandbox = await node.sandboxes.create(
-            manifest.id,
-            spec,
-            body.timeout,
-            idempotency_key,
-            is_cold=is_cold,
-            is_template=named.recipe is not None,
+            named, manifest.id, spec, body.timeout, idempotency_key, is_cold=is_cold
         )
     response.headers["x-agentenv-sandbox-id"] = sandbox.id
     return _handle(sandbox, access)
@@ -303,9 +299,11 @@ async def pause(
 async def fork(
     node: ThisNode, access: Access, sandbox_id: str, body: bodies.ForkRequest | None = None
 ) -> list[ForkResult]:
-    """Start copies of a running sandbox. Each child starts or fails by itself."""
+    """Start copies of a running or a paused sandbox. Each child starts or fails by itself."""
     body = body or bodies.ForkRequest()
-    children = await node.sandboxes.fork(sandbox_id, body.count, body.timeout, body.metadata or {})
+    children = await forks.fork(
+        node.runtime, node.sandboxes, sandbox_id, body.children(), body.timeout
+    )
     return [
         {"error": error_body(child)}
         if isinstance(child, AenvError)
@@ -320,7 +318,7 @@ async def rewind(
 ) -> SandboxHandle:
     """Put a sandbox in a snapshot's state, keeping its ID and its tokens."""
     async with node.templates.resolve(body.snapshot_id, ShapeRequest()) as (named, manifest):
-        sandbox = await node.sandboxes.rewind(sandbox_id, manifest, named.reference, body.timeout)
+        sandbox = await node.sandboxes.rewind(sandbox_id, manifest, named, body.timeout)
     return _handle(sandbox, access)
 
 

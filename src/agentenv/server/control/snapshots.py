@@ -7,9 +7,11 @@ from typing_extensions import TypedDict
 
 from agentenv.config.storage import Durability
 from agentenv.errors import InvalidRequest
+from agentenv.runtime.records import SnapshotOptions
 from agentenv.server.control.dependencies import ThisNode
 from agentenv.server.control.sandbox_requests import ExpiryRequest, SnapshotRequest
 from agentenv.server.control.serialization import optional_rfc3339, rfc3339
+from agentenv.server.http.bodies import Text
 from agentenv.storage.catalog.schema import now
 from agentenv.storage.snapshots import names
 from agentenv.storage.snapshots.store import SnapshotStore
@@ -36,6 +38,9 @@ class ListedSnapshot(TypedDict):
     createdAt: str
     updatedAt: str
     expiresAt: str | None
+    # The sandbox that it was taken from.
+    sandboxID: str | None
+    metadata: dict[str, str]
 
 
 class NewSnapshot(ListedSnapshot):
@@ -72,6 +77,8 @@ def describe_snapshot(snapshot: names.TaggedSnapshot) -> ListedSnapshot:
         "createdAt": rfc3339(named.created_at),
         "updatedAt": rfc3339(named.created_at),
         "expiresAt": optional_rfc3339(named.expires_at),
+        "sandboxID": named.sandbox_id,
+        "metadata": named.metadata,
     }
 
 
@@ -89,9 +96,8 @@ async def snapshot(
     # An explicit null means never, whatever the server's default is.
     is_given = "expires_in_seconds" in body.model_fields_set
     seconds = body.expires_in_seconds if is_given else node.settings.snapshot.expiry_secs
-    taken = await node.sandboxes.snapshot(
-        sandbox_id, body.name, memory=body.memory, expires_at=_from_now(seconds), goal=wait
-    )
+    options = SnapshotOptions(body.name, body.memory, _from_now(seconds), body.metadata or {})
+    taken = await node.sandboxes.snapshot(sandbox_id, options, wait)
     return {
         **describe_snapshot(taken),
         "cpuCount": spec.vcpus,
@@ -121,4 +127,12 @@ async def set_expiry(node: ThisNode, reference: str, body: ExpiryRequest) -> Non
     """Set when a snapshot is deleted."""
     await node.runtime.repository_sync.names.resolve_whole(reference)
     await node.store.database.run(names.set_expiry, reference, _from_now(body.expires_in_seconds))
+    await node.runtime.repository_sync.publish_tags(reference)
+
+
+@router.patch("/snapshots/{reference:path}/metadata", status_code=204)
+async def add_metadata(node: ThisNode, reference: str, body: dict[Text, Text]) -> None:
+    """Add to a snapshot's metadata, as with a score that is known only later."""
+    await node.runtime.repository_sync.names.resolve_whole(reference)
+    await node.store.database.run(names.add_metadata, reference, body)
     await node.runtime.repository_sync.publish_tags(reference)

@@ -18,6 +18,7 @@ from agentenv.errors import InvalidRequest, TooLarge, Unauthorized
 from agentenv.runtime.guest.client import EnvdClient
 from agentenv.runtime.guest.stall_clock import Stopwatch
 from agentenv.runtime.records import Sandbox
+from agentenv.runtime.telemetry.observer import Observer
 from agentenv.server.envd import messages
 from agentenv.server.envd.uploads import decoded, once
 from agentenv.server.http.bodies import M, parse, read_whole
@@ -59,6 +60,7 @@ class Call:
     environment: dict[str, str] = field(repr=False)
     # It was started when the request came.
     stopwatch: Stopwatch
+    observer: Observer
 
     @property
     def is_relayed(self) -> bool:

@@ -120,6 +120,7 @@ async def upload(call: Call) -> ASGIApp:
         if not path:
             raise InvalidRequest("the file has no path")
         entry = await files.write(call.envd, _user(call), path, content, metadata.items())
+        call.observer.note("write", path=entry.path[:4096], size=entry.size)
         written.append({"name": posixpath.basename(entry.path), "path": entry.path, "type": "file"})
         if entry.metadata:
             written[-1]["metadata"] = entry.metadata

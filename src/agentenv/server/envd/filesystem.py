@@ -95,12 +95,15 @@ async def move(call: Call) -> ASGIApp:
     """Rename a path."""
     request = await call.message(MoveRequest)
     entry = await files.move(call.envd, call.user, request.source, request.destination)
+    call.observer.note("move", path=request.source[:4096], destination=entry.path[:4096])
     return call.reply({"entry": _describe(entry)})
 
 
 async def remove(call: Call) -> ASGIApp:
     """Remove a path and all that is under it."""
-    await files.remove(call.envd, call.user, (await call.message(ChangeRequest)).path)
+    path = (await call.message(ChangeRequest)).path
+    await files.remove(call.envd, call.user, path)
+    call.observer.note("remove", path=path[:4096])
     return call.reply({})
 
 

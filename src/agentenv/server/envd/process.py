@@ -142,13 +142,13 @@ async def start(call: Call) -> ASGIApp:
         label=Label(config=config, tag=request.tag).model_dump_json(exclude_none=True),
         terminal=request.pty.columns_and_rows if request.pty else None,
     )
-    return ProcessStream(call, commands.start(call.envd, spec), spec)
+    return ProcessStream(call, commands.start(call.envd, spec), spec, config.envs)
 
 
 async def connect(call: Call) -> ASGIApp:
     """Stream the output of a command that another request has started."""
     request = await call.streamed_message(SelectRequest)
-    return ProcessStream(call, commands.attach(call.envd, request.selector), None)
+    return ProcessStream(call, commands.attach(call.envd, request.selector), None, {})
 
 
 async def update(call: Call) -> ASGIApp:

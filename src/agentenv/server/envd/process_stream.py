@@ -5,21 +5,20 @@ import base64
 import contextlib
 import os
 import time
-from collections.abc import Awaitable
-from dataclasses import replace
+from collections.abc import Awaitable, Mapping
 from typing import Any, TypeVar
 
 from starlette.types import Scope
 
-from agentenv.runtime.guest.client import CommandStarted
+from agentenv.runtime.endings import Fault
 from agentenv.runtime.guest.commands import (
     CommandSpec,
     CommandStream,
     ExitStatus,
     Output,
-    finish_of,
 )
 from agentenv.runtime.guest.protocol import Cause, Frame
+from agentenv.runtime.telemetry.command_log import CommandLog
 from agentenv.server.envd.acks import LINGER_SECONDS, AckTracker, ClientProgress, RelayedClient
 from agentenv.server.envd.call import Call
 from agentenv.server.envd.streams import ServerStream
@@ -66,11 +65,13 @@ class ProcessStream(ServerStream):
         call: Call,
         opening: contextlib.AbstractAsyncContextManager[CommandStream],
         spec: CommandSpec | None,
+        variables: Mapping[str, str],
     ) -> None:
-        """`spec` is None if another request started the command."""
+        """`spec` is None if another request started the command. `variables` are this request's."""
         super().__init__(call, {"event": {"keepalive": {}}})
         self._opening = opening
         self._spec = spec
+        self._variables = {**call.sandbox.spec.environment, **variables}
         self._seconds = call.timeout_ms / 1000 if spec else 0
         self._expires_at = arrival_time(call.request.scope) + self._seconds
 
@@ -122,12 +123,10 @@ class ProcessStream(ServerStream):
         finally:
             watching.cancel()
 
-    def _note_finish(self, pid: int, exit_status: ExitStatus | None) -> None:
-        """Record the command's end in its sandbox's history. No status means a timeout."""
-        finish = finish_of(pid, exit_status, self._call.stopwatch.stall.seconds)
-        if finish.status == "timed_out":
-            finish = replace(finish, was_starved=self._is_starved, was_frozen=self._is_frozen)
-        self._call.envd.note_command(finish)
+    def _note_finish(self, log: CommandLog, exit_status: ExitStatus | None) -> None:
+        """Record the command's end in its sandbox's transcript. No status means a timeout."""
+        fault = Fault.PLATFORM if self._is_frozen else None if self._is_starved else Fault.WORKLOAD
+        log.finish(exit_status, self._call.stopwatch.stall.seconds, fault)
 
     async def run(self, scope: Scope) -> None:
         """Send the command's pid, output and end, and then wait for the client to have them."""
@@ -144,18 +143,17 @@ class ProcessStream(ServerStream):
             stream = await self._unless_starved(stack.enter_async_context(self._opening))
             acks = AckTracker(client, stream.acknowledge)
             ended = False
-            if spec := self._spec:
-                started = CommandStarted.of(stream.pid, spec.arguments, spec.user)
-                self._call.envd.note_command(started)
+            log = CommandLog(self._call.observer, stream.pid, self._spec, self._variables)
+            stack.callback(log.close)
             await self.send({"event": {"start": {"pid": stream.pid}}})
             try:
                 ended = await self._unless_starved(
-                    self.run_while_connected(self._pump(stream, acks), acks.poll_forever())
+                    self.run_while_connected(self._pump(stream, acks, log), acks.poll_forever())
                 )
             finally:
                 acks.poll()
                 if not ended and self._is_out_of_time:
-                    self._note_finish(stream.pid, None)
+                    self._note_finish(log, None)
             if ended:
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(LINGER_SECONDS):
@@ -165,14 +163,15 @@ class ProcessStream(ServerStream):
                             await acks.wait_for_all()
                 acks.poll()
 
-    async def _pump(self, stream: CommandStream, acks: AckTracker) -> None:
+    async def _pump(self, stream: CommandStream, acks: AckTracker, log: CommandLog) -> None:
         event = await stream.next()
         while isinstance(event, Output):
+            log.add(event)
             parts = _STREAMS[event.stream], base64.b64encode(event.data)
             await self.send(b'{"event":{"data":{"%s":"%s"}}}' % parts)
             acks.note_sent(stream.position)
             event = await stream.next()
-        self._note_finish(stream.pid, event)
+        self._note_finish(log, event)
         if self._spec and Cause.TIMEOUT in event.causes:
             raise self._timeout()
         await self.send({"event": {"end": end_event(event)}}, is_last=True)

@@ -74,7 +74,21 @@ async def _members(call: Call) -> AsyncIterator[Member | bytes]:
 
 async def write_tree(call: Call) -> ASGIApp:
     """Write the files, directories and links of the request's body into the guest."""
-    await files.unpack(call.envd, call.user, _members(call))
+    tops: list[str] = []
+    size = 0
+
+    async def counted() -> AsyncIterator[Member | bytes]:
+        nonlocal size
+        async for piece in _members(call):
+            if isinstance(piece, bytes):
+                size += len(piece)
+            elif not tops:
+                tops.append(piece.path[:4096])
+            yield piece
+
+    await files.unpack(call.envd, call.user, counted())
+    for top in tops:
+        call.observer.note("write", path=top, size=size)
     return Response(status_code=204)
 
 

@@ -15,6 +15,7 @@ from agentenv.cluster.nodes import NodeRecord
 from agentenv.errors import NodeError, NotFound
 from agentenv.runtime import endings
 from agentenv.runtime.records import Sandbox, SandboxFilter
+from agentenv.runtime.telemetry.transcript import Step
 from agentenv.server.control.dependencies import OPERATOR_ONLY
 from agentenv.server.control.inspection import LatestMetrics
 from agentenv.server.control.lists import Lists
@@ -22,6 +23,7 @@ from agentenv.server.control.nodes import ClusterId
 from agentenv.server.control.serialization import Repeated, split_commas
 from agentenv.server.control.storage import NodeStorage
 from agentenv.server.control.templates import ListedTemplate, describe_template
+from agentenv.server.control.transcripts import StepInfo, Until, describe_transcript
 from agentenv.server.control.tree import BranchInfo, Pruned, PruneRequest, describe_branch
 from agentenv.storage.catalog.paging import Page, PageRequest
 from agentenv.storage.catalog.shared import SharedDatabase
@@ -49,10 +51,10 @@ class Cluster(Lists):
         return await self.database.run(assignments.search, wanted, request)
 
     async def snapshots(
-        self, sandbox_id: str | None, name: str | None, request: PageRequest
+        self, only: names.SnapshotFilter, request: PageRequest
     ) -> Page[TaggedSnapshot]:
         """Read a page of all nodes' snapshots."""
-        return await self.database.run(catalog.list_user_snapshots, sandbox_id, name, request)
+        return await self.database.run(catalog.list_user_snapshots, only, request)
 
     async def templates(self, request: PageRequest) -> Page[ListedTemplate]:
         """Read a page of templates. Each node has its own `base`, and one stands for all."""
@@ -139,6 +141,28 @@ async def latest_metrics(
     groups = await cluster.database.run(_group_by_node, split_commas(sandbox_ids))
     await map_bounded(ask, groups, _CONCURRENCY)
     return found
+
+
+@router.get("/sandboxes/{sandbox_id}/transcript")
+async def transcript(
+    cluster: ThisCluster, key: ApiKey, sandbox_id: str, branch: bool = False, until: Until = None
+) -> list[StepInfo]:
+    """Gather a sandbox's transcript from every node, since it may have run on several."""
+    present = await cluster.database.run(nodes.present)
+
+    async def read_steps(subject: str) -> list[Step]:
+        path = f"/sandboxes/{quote(subject, safe='')}/steps"
+        parts = await map_bounded(
+            lambda node: cluster.peers.call(node, "GET", path, key), present, _CONCURRENCY
+        )
+        return [Step(**stored) for part in parts for stored in part]
+
+    is_known = await cluster.database.run(
+        lambda db: assignments.find(db, sandbox_id) or endings.find(db, sandbox_id)
+    )
+    if not is_known:
+        raise endings.unknown(sandbox_id)
+    return await describe_transcript(read_steps, sandbox_id, branch, until)
 
 
 @router.get("/storage")

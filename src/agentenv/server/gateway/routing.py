@@ -23,10 +23,11 @@ from agentenv.storage.snapshots import names
 
 _SANDBOX = re.compile(r"(?:/v2)?/sandboxes/([^/]+)(/.*)?")
 _CREATES = ("/sandboxes", "/v2/sandboxes", "/sandboxes-cold")
+_READS_OF_DISKS = ("/snapshot-diff", "/snapshot-patch", "/snapshot-files")
 _TEMPLATE = re.compile(
     r"(?:/v2)?/templates/(?:aliases/)?(.+?)(/tags|/builds|/builds/[^/]+(?:/status|/logs)?|/files/[^/]+)?"
 )
-_SNAPSHOT = re.compile(r"/snapshots/(.+?)(?:/expiry)?")
+_SNAPSHOT = re.compile(r"/snapshots/(.+?)(?:/expiry|/metadata)?")
 _VOLUME = re.compile(r"/(?:volumes|volumecontent)/([^/]+).*")
 
 
@@ -203,6 +204,20 @@ def _for_name(
     return _awaiting_publication(db, _anywhere(db, request, builder, holder), entry)
 
 
+def _for_disks(db: Connection, request: RoutedRequest) -> Destination | EndedSandbox:
+    """Route a request that reads one disk or two. A sandbox's node is preferred."""
+    subjects = [request.query[side] for side in ("to", "from") if side in request.query] or [""]
+    sandbox_id = next((each for each in subjects if assignments.find(db, each)), None)
+    if sandbox_id:
+        destination = for_sandbox(db, sandbox_id, request, resumes=False)
+    else:
+        destination = _for_name(db, request, subjects.pop(0))
+    for subject in subjects:
+        if isinstance(destination, Destination):
+            _awaiting_publication(db, destination, catalog.find(db, subject))
+    return destination
+
+
 def _for_node(db: Connection, prefix: str) -> Destination:
     query = nodes.MEMBERS.where(nodes_table.c.id.startswith(prefix, autoescape=True))
     found = db.execute(query.where(nodes_table.c.state != NodeState.GONE).limit(2)).all()
@@ -220,8 +235,9 @@ def for_control(db: Connection, request: RoutedRequest) -> Destination | EndedSa
     if found := _SANDBOX.fullmatch(path):
         resumes = found[2] in ("/connect", "/resume", "/rewind")
         destination = for_sandbox(db, found[1], request, resumes=resumes)
-        if isinstance(destination, Destination) and found[2] == "/rewind":
-            _awaiting_publication(db, destination, catalog.find(db, request.text("snapshotID")))
+        if isinstance(destination, Destination) and found[2] in ("/rewind", "/grade"):
+            reference = request.text("snapshotID" if found[2] == "/rewind" else "start")
+            _awaiting_publication(db, destination, catalog.find(db, reference))
         return destination
     if path == "/v3/templates":
         return _for_build(db, request)
@@ -235,11 +251,8 @@ def for_control(db: Connection, request: RoutedRequest) -> Destination | EndedSa
         )
     if found := _SNAPSHOT.fullmatch(path):
         return _for_name(db, request, found[1])
-    if path == "/snapshot-diff":
-        destination = _for_name(db, request, request.query.get("to", ""))
-        return _awaiting_publication(
-            db, destination, catalog.find(db, request.query.get("from", ""))
-        )
+    if path in _READS_OF_DISKS:
+        return _for_disks(db, request)
     if path == "/volumes":
         subject = f"volumes {owners.current.get()}"
         if method == "POST" and not nodes.home_of(db, subject):

@@ -1,12 +1,12 @@
-"""Lists in pages. A cursor names the last row, so rows that come and go shift nothing."""
+"""Filtered lists in pages. A cursor names the last row, so new rows shift nothing."""
 
 import base64
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from sqlalchemy import ColumnElement, Connection, Row, Select, tuple_
+from sqlalchemy import ColumnElement, Connection, Row, Select, exists, func, tuple_
 
 from agentenv.errors import InvalidRequest
 
@@ -61,3 +61,15 @@ def fetch_page(
         values = [rows[request.limit - 1]._mapping[column] for column in order]
         cursor = base64.urlsafe_b64encode(json.dumps(values).encode()).decode()
     return Page([convert(row) for row in rows[: request.limit]], cursor)
+
+
+def has_metadata(
+    db: Connection, column: ColumnElement[Any], wanted: Mapping[str, str]
+) -> list[ColumnElement[bool]]:
+    """Return the SQL conditions for a column's JSON object to have all of these pairs."""
+    members = func.json_each if db.dialect.name == "sqlite" else func.json_each_text
+    conditions: list[ColumnElement[bool]] = []
+    for key, value in wanted.items():
+        pair = members(column).table_valued("key", "value")
+        conditions.append(exists().where(pair.c.key == key, pair.c.value == value))
+    return conditions

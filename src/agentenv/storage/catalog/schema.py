@@ -1,6 +1,7 @@
 """The tables as they are today. A change here needs a migration. Times are Unix microseconds."""
 
 import time
+from typing import Any
 
 from sqlalchemy import (
     JSON,
@@ -23,6 +24,11 @@ metadata = MetaData()
 def now() -> int:
     """Return the time in Unix microseconds."""
     return time.time_ns() // 1000
+
+
+def _labels() -> Column[Any]:
+    """Return a column for the metadata that a snapshot or an ended sandbox is found by."""
+    return Column("metadata", JSON, nullable=False, server_default="{}")
 
 
 def _owner() -> Column[str]:
@@ -106,6 +112,7 @@ tags = Table(
     Column("edition", Text),
     # When it was looked up there, if another node made it.
     Column("borrowed_at", BigInteger),
+    _labels(),
 )
 
 # Changes to tags that are not yet published to the repository.
@@ -253,17 +260,21 @@ endings = Table(
     Column("fault", Text),
     # In a cluster's database: the node that ended it, which has its log.
     Column("node_id", Text),
+    _labels(),
 )
 
-commands = Table(
-    "commands",
+# Sandboxes' transcripts.
+steps = Table(
+    "steps",
     metadata,
-    Column("id", Integer, primary_key=True),
+    # The size of all steps so far, so that the oldest beyond a limit are a range of IDs.
+    Column("id", Integer, primary_key=True, autoincrement=False),
     Column("sandbox_id", Text, nullable=False, index=True),
-    Column("pid", BigInteger, nullable=False),
-    # runtime/guest/client.py has their fields. Only an end that a client waited for is known.
-    Column("start", JSON, nullable=False),
-    Column("finish", JSON(none_as_null=True)),
+    _owner(),
+    Column("time", BigInteger, nullable=False),
+    Column("kind", Text, nullable=False),
+    # A JSON object, with the API's names.
+    Column("facts", Text, nullable=False),
 )
 
 events = Table(
@@ -284,6 +295,17 @@ refusals = Table(
     Column("epoch", Text, primary_key=True),
     Column("destination", Text, primary_key=True),
     Column("count", BigInteger, nullable=False),
+    # "refused" by its policy, or "failed" on the way. An epoch has only one of the two.
+    Column("outcome", Text, nullable=False, server_default="refused"),
+)
+
+# Work on a run's checkpoint that this node has begun, and must finish or undo after a crash.
+run_intents = Table(
+    "run_intents",
+    metadata,
+    Column("id", Text, primary_key=True),
+    # training/run_checkpoints.py has its fields.
+    Column("intent", JSON, nullable=False),
 )
 
 volumes = Table(
@@ -401,6 +423,7 @@ entries = Table(
     Column("platform", JSON(none_as_null=True)),
     # A template's item in the list of templates. Exactly one of its tags carries it.
     Column("summary", JSON(none_as_null=True)),
+    _labels(),
     Index("ix_entries_order", "owner", "created_at"),
 )
 

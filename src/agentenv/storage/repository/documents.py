@@ -16,6 +16,7 @@ CHECKSUM_SIZE = 32
 
 IDENTITY, NODES, PINS, LAYERS = "identity/", "nodes/", "pins/", "layers/"
 TEMPLATES, SANDBOXES, TRACES, COLLECTIONS = "templates/", "sandboxes/", "traces/", "collections/"
+RUNS = "runs/"
 
 _OWNERSHIP_KEY = re.compile(r"sandboxes/(\w+)/(\d{10})\.(paused|taken)\.(\w+)")
 
@@ -164,6 +165,12 @@ def is_commit(key: str) -> bool:
 def tag_key(template_id: str, tag: str) -> str:
     """Return the key of a tag's commit."""
     return f"{TEMPLATES}{template_id}/{blake3(tag.encode()).hexdigest(16)}"
+
+
+def run_key(owner: str, name: str | None) -> str:
+    """Return the key of a run's checkpoint, or without a name, the prefix of all of an owner's."""
+    own = "" if name is None else blake3(name.encode()).hexdigest(16)
+    return f"{RUNS}{blake3(owner.encode()).hexdigest(16)}/{own}"
 
 
 def pin_key(digest: str, node_id: str, layer_id: str) -> str:

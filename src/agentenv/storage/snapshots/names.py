@@ -10,8 +10,8 @@ import hashlib
 import operator
 import re
 import secrets
-from collections.abc import Iterable
-from dataclasses import dataclass, fields, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from sqlalchemy import (
@@ -24,16 +24,17 @@ from sqlalchemy import (
     bindparam,
     delete,
     exists,
+    func,
     insert,
     or_,
     select,
     update,
 )
 
-from agentenv.errors import InvalidRequest, NotFound
+from agentenv.errors import InvalidRequest, NotFound, TooLarge
 from agentenv.storage.catalog import owners
 from agentenv.storage.catalog.owners import Quota
-from agentenv.storage.catalog.paging import Page, PageRequest, fetch_page
+from agentenv.storage.catalog.paging import Page, PageRequest, fetch_page, has_metadata
 from agentenv.storage.catalog.schema import builds, name_changes, now, tags, templates
 
 BASE = "base"
@@ -43,6 +44,10 @@ EVERY_TAG = ""
 # The recipes of templates: how each was made.
 BUILD, IMAGE, UPLOAD = "build", "image", "upload"
 
+# The snapshots in this namespace belong to runs' checkpoints, and are in no list and no tree.
+RUN_CHECKPOINTS = "aenv-checkpoint/"
+
+_MAX_METADATA_CHARACTERS = 1 << 20
 _MAX_REFERENCE_LENGTH = 600
 _WORD = r"\w[\w.-]{0,127}"
 _ID = re.compile("[0-9a-f]{20}")
@@ -70,6 +75,7 @@ class NamedSnapshot:
     sandbox_id: str | None = None
     expires_at: int | None = None
     owner: str = owners.OPERATOR
+    metadata: dict[str, str] = field(default_factory=dict, hash=False)
 
     @property
     def suffix(self) -> str:
@@ -104,7 +110,33 @@ class TaggedSnapshot:
         return [named.reference for named in self.tags if named.name and not named.is_handle]
 
 
-_FIELDS_OF = operator.attrgetter(*(field.name for field in fields(NamedSnapshot)))
+_FIELDS_OF = operator.attrgetter(*(each.name for each in fields(NamedSnapshot)))
+
+
+@dataclass(frozen=True)
+class SnapshotFilter:
+    """Which of a user's snapshots a list is to have."""
+
+    sandbox_id: str | None = None
+    reference: str | None = None
+    metadata: Mapping[str, str] = field(default_factory=dict)
+
+
+def merged_metadata(metadata: Mapping[str, str], more: Mapping[str, str]) -> dict[str, str]:
+    """Return metadata with more on top of it, or raise TooLarge."""
+    merged = {**metadata, **more}
+    if sum(map(len, (*merged, *merged.values()))) > _MAX_METADATA_CHARACTERS:
+        raise TooLarge(
+            f"with what it inherits, the metadata is over {_MAX_METADATA_CHARACTERS} characters"
+        )
+    return merged
+
+
+def is_users_snapshot(table: Table) -> ColumnElement[bool]:
+    """Return the SQL condition for the snapshots that users see, in `templates` or `entries`."""
+    is_unnamed = table.c.name.is_(None)
+    is_hidden = func.substr(table.c.name, 1, len(RUN_CHECKPOINTS)) == RUN_CHECKPOINTS
+    return table.c.recipe.is_(None) & (is_unnamed | ~is_hidden)
 
 
 def tagged_from(row: Row[Any]) -> NamedSnapshot:
@@ -283,6 +315,7 @@ def set_tag(
     build_id: str,
     sandbox_id: str | None = None,
     expires_at: int | None = None,
+    metadata: Mapping[str, str] | None = None,
 ) -> None:
     """Point a tag at a snapshot, within the owner's quota, and queue it for publishing."""
     if db.scalar(select(templates.c.recipe).filter_by(id=template_id)) is None:
@@ -292,8 +325,15 @@ def set_tag(
         needs = {Quota.SNAPSHOTS: 1, Quota.STORAGE: 1} if is_new else {}
         owners.require_room(db, owners.current.get(), needs)
     ids = snapshot_id, build_id
-    put_tag(db, NamedSnapshot(template_id, None, tag, *ids, None, now(), sandbox_id, expires_at))
+    named = NamedSnapshot(template_id, None, tag, *ids, None, now(), sandbox_id, expires_at)
+    put_tag(db, replace(named, metadata=dict(metadata or {})))
     note_change(db, template_id, tag)
+
+
+def _change_tags(db: Connection, named: NamedSnapshot, **changes: Any) -> None:
+    for each in with_tags(db, named).tags:
+        put_tag(db, replace(each, **changes))
+        note_change(db, each.template_id, each.tag)
 
 
 def set_expiry(db: Connection, reference: str, expires_at: int | None) -> None:
@@ -301,9 +341,15 @@ def set_expiry(db: Connection, reference: str, expires_at: int | None) -> None:
     named = resolve(db, reference)
     if named.recipe is not None:
         raise InvalidRequest(f"'{reference}' is a template, and only snapshots expire")
-    for each in with_tags(db, named).tags:
-        put_tag(db, replace(each, expires_at=expires_at))
-        note_change(db, each.template_id, each.tag)
+    _change_tags(db, named, expires_at=expires_at)
+
+
+def add_metadata(db: Connection, reference: str, more: Mapping[str, str]) -> None:
+    """Add to the metadata of a user's snapshot."""
+    named = resolve(db, reference)
+    if named.recipe is not None:
+        raise InvalidRequest(f"'{reference}' is a template, and only snapshots have metadata")
+    _change_tags(db, named, metadata=merged_metadata(named.metadata, more))
 
 
 def bind(
@@ -314,14 +360,14 @@ def bind(
     sandbox_id: str | None = None,
     recipe: str | None = None,
     expires_at: int | None = None,
+    metadata: Mapping[str, str] | None = None,
 ) -> NamedSnapshot:
     """Point a name, or else a new ID, at a snapshot."""
     name, tag = split(reference) if reference else (None, None)
     template_id = ensure_template(db, name, recipe)
     tag = tag or DEFAULT_TAG
-    if name and not recipe:
-        set_tag(db, template_id, snapshot_id, snapshot_id, snapshot_id, sandbox_id, expires_at)
-    set_tag(db, template_id, tag, snapshot_id, snapshot_id, sandbox_id, expires_at)
+    for each in (snapshot_id, tag) if name and not recipe else (tag,):
+        set_tag(db, template_id, each, snapshot_id, snapshot_id, sandbox_id, expires_at, metadata)
     return tagged_from(
         db.execute(TAGGED.where(templates.c.id == template_id, tags.c.tag == tag)).one()
     )
@@ -374,16 +420,19 @@ def remove(db: Connection, reference: str) -> None:
 
 
 def page_of_snapshots(
-    db: Connection, table: Table, query: Select[Any], tag: str | None, request: PageRequest
+    db: Connection, table: Table, query: Select[Any], only: SnapshotFilter, request: PageRequest
 ) -> Page[TaggedSnapshot]:
-    """Return a page of the snapshots whose tags `query` selects, or of those that have this `tag`.
+    """Return a page of the snapshots whose tags `query` selects, and that pass a filter.
 
-    `table` has the tags: a node's, or a cluster's.
+    `table` has the tags: a node's, or a cluster's. The caller has applied the filter's name.
     """
     own, other = table.c, table.alias().c
+    if only.sandbox_id:
+        query = query.where(own.sandbox_id == only.sandbox_id)
+    tag = split(only.reference)[1] if only.reference else None
     is_sibling = (other.template_id == own.template_id) & (other.snapshot_id == own.snapshot_id)
     has_handle = exists().where(is_sibling, other.tag == own.build_id, other.tag != own.tag)
-    wanted = query.where(~has_handle)
+    wanted = query.where(~has_handle, *has_metadata(db, own.metadata, only.metadata))
     if tag:
         wanted = wanted.where(exists().where(is_sibling, other.tag == tag))
     page = fetch_page(db, wanted, (own.created_at, own.snapshot_id), request, tagged_from)
@@ -398,13 +447,10 @@ def page_of_snapshots(
 
 
 def list_user_snapshots(
-    db: Connection, sandbox_id: str | None, reference: str | None, request: PageRequest
+    db: Connection, only: SnapshotFilter, request: PageRequest
 ) -> Page[TaggedSnapshot]:
     """Return a page of the snapshots that were taken from sandboxes."""
-    query = TAGGED.where(templates.c.recipe.is_(None), listed())
-    if sandbox_id:
-        query = query.where(tags.c.sandbox_id == sandbox_id)
-    name, tag = split(reference) if reference else (None, None)
-    if name:
-        query = query.where(_is_called(name))
-    return page_of_snapshots(db, tags, query, tag, request)
+    query = TAGGED.where(is_users_snapshot(templates), listed())
+    if only.reference:
+        query = query.where(_is_called(split(only.reference)[0]))
+    return page_of_snapshots(db, tags, query, only, request)

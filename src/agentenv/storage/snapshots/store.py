@@ -169,7 +169,8 @@ def _cache_limit(settings: SnapshotSettings, directory: Path) -> int:
     """Return the cache's size in bytes. By default it leaves most of its disk to others."""
     if settings.cache_max_size_gb:
         return round(settings.cache_max_size_gb * 2**30)
-    return min(100 << 30, shutil.disk_usage(directory.parent).total // 3)
+    # A smaller one could not hold `base` beside a sandbox's layers, and would fetch it for ever.
+    return min(100 << 30, max(2 << 30, shutil.disk_usage(directory.parent).total // 3))
 
 
 class SnapshotStore:

@@ -99,7 +99,7 @@ def branches_of(db: Connection, query: Select[Any]) -> dict[str, Branch]:
 
 def _build_tree(db: Connection, seeds: Select[tuple[str]] | Collection[str]) -> list[Branch]:
     ids = _with_descendants(seeds)
-    own = templates.c.owner == owners.current.get(), templates.c.recipe.is_(None)
+    own = templates.c.owner == owners.current.get(), names.is_users_snapshot(templates)
     query = names.TAGGED.where(tags.c.snapshot_id.in_(ids), *own).order_by(tags.c.created_at)
     branches = branches_of(db, query)
 

@@ -231,18 +231,18 @@ def _describe(files: Reader, path: bytes, number: int, inode: Inode) -> tarfile.
     return member
 
 
-def pack(files: Reader) -> Iterator[bytes]:
-    """Yield a tar archive of all files, without sockets and without what envd has added."""
+def pack(files: Reader, top: int = ROOT, *, is_layer: bool = True) -> Iterator[bytes]:
+    """Yield a tar archive of the inode `top`, as ".", without sockets or what envd has added."""
     # The first path of each directory, and of each file that has several.
     seen: dict[int, str] = {}
-    left = [(b".", ROOT)]
+    left = [(b".", top)]
     while left:
         path, number = left.pop()
         inode = files.inode(number)
         if stat.S_ISSOCK(inode.mode) or path == _OWN_FILE:
             continue
         member = _describe(files, path, number, inode)
-        if os.path.basename(path).startswith(b".wh."):
+        if is_layer and os.path.basename(path).startswith(b".wh."):
             raise ImageError(f"{member.name!r} would be read as a deletion; rename it")
         if member.isdir():
             if number in seen:

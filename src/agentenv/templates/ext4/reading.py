@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import stat
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from ctypes import (
@@ -20,8 +21,8 @@ from ctypes import (
     c_uint64,
     c_void_p,
 )
-from functools import cache
-from typing import Any, Protocol
+from functools import cache, cached_property
+from typing import Any, NamedTuple, Protocol
 
 from agentenv.errors import HostError, ImageError
 
@@ -47,6 +48,7 @@ _Open = CFUNCTYPE(c_long, c_char_p, c_int, ctypes.POINTER(c_void_p))
 # The arguments after the file system: p is a pointer, i is 32 bits, and q is 64.
 _SIGNATURES = {
     "block_alloc_stats_range": "qii",
+    "bmap2": "ippiqpp",
     "close": "",
     "dir_iterate2": "iippp",
     "expand_dir": "i",
@@ -54,6 +56,7 @@ _SIGNATURES = {
     "file_open": "iip",
     "free_ext_attr": "ip",
     "inode_alloc_stats2": "iii",
+    "inode_table_loc": "i",
     "link": "ipii",
     "new_inode": "iipp",
     "new_range": "iqqppp",
@@ -80,6 +83,9 @@ _WITHOUT_RESULT = ("block_alloc_stats_range", "inode_alloc_stats2", "extent_free
 _OnEntry = CFUNCTYPE(c_int, c_uint, c_int, c_void_p, c_int, c_int, c_void_p, c_void_p)
 _OnXattr = CFUNCTYPE(c_int, c_char_p, c_void_p, c_size_t, c_void_p)
 _CHUNK_BYTES = 1 << 20
+_SUPERBLOCK_OFFSET = 1024
+_MAX_LINKS_FOLLOWED = 40
+_MAX_SMALL_FILE_BYTES = 16 << 20
 
 
 class Inode(ctypes.Structure):
@@ -168,6 +174,17 @@ class Device(Protocol):
 
     def write(self, offset: int, data: bytes) -> None:
         """Write a range of bytes."""
+
+
+class Geometry(NamedTuple):
+    """What a superblock says of where things are."""
+
+    inodes: int
+    block_bytes: int
+    inodes_per_group: int
+    inode_bytes: int
+    # It is 0 if there is no journal.
+    journal_inode: int
 
 
 class LibraryError(ImageError):
@@ -282,6 +299,10 @@ class Library:
         """Call `ext2fs_NAME` on the file system, and raise if it fails."""
         self.call_on(self.handle, name, *arguments)
 
+    def inode_table(self, group: int) -> int:
+        """Return the first block of a group's table of inodes."""
+        return int(self._library.ext2fs_inode_table_loc(self.handle, group))
+
     def call_on(self, handle: object, name: str, *arguments: object) -> None:
         """Call `ext2fs_NAME` on another handle, such as a file's, and raise if it fails."""
         self._check(getattr(self._library, f"ext2fs_{name}")(handle, *arguments))
@@ -291,7 +312,69 @@ class Reader:
     """A file system that is open for reading."""
 
     def __init__(self, device: Device, *, writable: bool = False) -> None:
+        self.device = device
         self._library = Library(device, writable=writable)
+
+    @cached_property
+    def geometry(self) -> Geometry:
+        """The sizes in the superblock."""
+        superblock = self.device.read(_SUPERBLOCK_OFFSET, 256)
+        inodes, shift, per_group, size, journal = struct.unpack_from(
+            "<I20xI12xI44xH134xI", superblock
+        )
+        return Geometry(inodes, 1024 << shift, per_group, size, journal)
+
+    def inode_tables(self) -> list[int]:
+        """Return the first block of each group's table of inodes."""
+        groups = self.geometry.inodes // self.geometry.inodes_per_group
+        return [self._library.inode_table(group) for group in range(groups)]
+
+    def physical_block(self, number: int, block: int) -> int:
+        """Return where on the disk a block of a file is, or 0 for a hole."""
+        found = c_uint64()
+        self._library.call("bmap2", number, None, None, 0, block, None, byref(found))
+        return found.value
+
+    def find(self, path: bytes) -> int | None:
+        """Return the inode number of an absolute path. No link in it is followed."""
+        number: int | None = ROOT
+        for name in filter(None, path.split(b"/")):
+            if number is None or not stat.S_ISDIR(self.inode(number).mode):
+                return None
+            number = self.entries(number).get(name)
+        return number
+
+    def real_path(self, path: bytes) -> bytes:
+        """Follow the links in an absolute path, which need not exist. The root is empty."""
+        resolved, left, followed = b"", path.split(b"/")[::-1], 0
+        while left:
+            name = left.pop()
+            if name in (b"", b".", b".."):
+                resolved = resolved.rpartition(b"/")[0] if name == b".." else resolved
+                continue
+            number = self.find(resolved + b"/" + name)
+            if not number or not stat.S_ISLNK(self.inode(number).mode):
+                resolved += b"/" + name
+                continue
+            followed += 1
+            if followed > _MAX_LINKS_FOLLOWED:
+                raise ImageError(f"{os.fsdecode(path)!r} leads through too many links")
+            target = self.link_target(number, self.inode(number))
+            resolved = b"" if target.startswith(b"/") else resolved
+            left += target.split(b"/")[::-1]
+        return resolved
+
+    def absolute(self, path: bytes, user: bytes) -> bytes:
+        """Return a path as the guest would take it: a relative one is in the user's home."""
+        if path.startswith(b"/"):
+            return path
+        home, number = b"/", self.find(self.real_path(b"/etc/passwd"))
+        if number and self.inode(number).size <= _MAX_SMALL_FILE_BYTES:
+            accounts = b"".join(self.content(number, self.inode(number).size)).splitlines()
+            for fields in (line.split(b":") for line in reversed(accounts)):
+                if len(fields) > 5 and user.partition(b":")[0] in (fields[0], fields[2]):
+                    home = fields[5]
+        return home + b"/" + (path[1:] if path == b"~" or path.startswith(b"~/") else path)
 
     def inode(self, number: int) -> Inode:
         """Read an inode."""
@@ -309,6 +392,9 @@ class Reader:
             return 0
 
         self._library.call("dir_iterate2", directory, 0, None, _OnEntry(on_entry), None)
+        # Root in a guest can write any name to its disk.
+        if any(not name or b"/" in name or b"\0" in name for name in found):
+            raise ImageError("the file system is damaged: a directory has an impossible name in it")
         return {name: number for name, number in found.items() if name not in (b".", b"..")}
 
     def content(self, number: int, size: int) -> Iterator[bytes]:
@@ -329,6 +415,8 @@ class Reader:
         """Return a symbolic link's target."""
         if inode.size <= MAX_INLINE_LINK_BYTES:
             return bytes(inode.body)[: inode.size]
+        if inode.size > BLOCK:
+            raise ImageError("the file system is damaged: a link is longer than a block")
         return b"".join(self.content(number, inode.size))
 
     @contextlib.contextmanager

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,17 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from agentenv.errors import HostError, ImageError, StorageError, TooLarge
+from agentenv.errors import HostError, ImageError, StorageError
 from agentenv.storage.layers import lsmt
 from agentenv.storage.layers.extents import SOURCE, ExtentTable, make_extents, stack
 from agentenv.storage.layers.lsmt import layer_from_raw
 from agentenv.templates import tools
-from agentenv.templates.ext4.comparing import Difference
 from agentenv.templates.ext4.writing import FEATURES
 
-_MAX_DIFFERENCES = 200_000
-# A guest can leave a file system that takes for ever to read.
-_COMPARING_SECONDS = 600
+# How a worker ends that a damaged file system has led astray.
+_CRASHES = signal.SIGSEGV, signal.SIGABRT, signal.SIGFPE
 
 
 async def run_python(
@@ -44,8 +43,13 @@ async def run_python(
     return status, output, complaint
 
 
-async def _run_worker(job: dict[str, Any], fds: Sequence[int]) -> dict[str, Any]:
+async def run_worker(job: dict[str, Any], fds: Sequence[int]) -> dict[str, Any]:
+    """Have a worker do a job on open files. It raises ImageError for what they hold."""
     status, output, complaint = await run_python(["-m", "agentenv.templates.ext4.worker"], job, fds)
+    if status == -signal.SIGXCPU:
+        raise ImageError(f"reading the file system takes over {job['cpu_seconds']} s")
+    if -status in _CRASHES:
+        raise ImageError("the file system is damaged: its reader has crashed")
     if status:
         log_tail = complaint[-1000:].decode(errors="replace")
         raise HostError(f"the converter ended with status {status}: {log_tail!r}")
@@ -81,7 +85,7 @@ async def unpack(archive: Path, lower: ExtentTable, size: int, layer: Path) -> s
         ends = {"input": opened(archive, "rb"), "output": opened(layer, "wb")}
         job = {"kind": "unpack", "lower": extents.tolist(), "is_first": len(fds) == 1, **ends}
         limits = {"limit": size, "position": lsmt.HEADER_SIZE}
-        answer = await _run_worker(job | limits, [*fds, *ends.values()])
+        answer = await run_worker(job | limits, [*fds, *ends.values()])
 
     def seal() -> None:
         runs = [np.array(run, np.int64).T for run in answer["runs"]]
@@ -99,21 +103,4 @@ async def pack(disk: Path, archive: Path) -> str:
         await asyncio.to_thread(archive.open, "wb") as target,
     ):
         ends = {"input": source.fileno(), "output": target.fileno()}
-        return str((await _run_worker({"kind": "pack", **ends}, list(ends.values())))["digest"])
-
-
-async def compare(old: Path, new: Path, unlike: list[list[int]], path: str) -> list[Difference]:
-    """List the files under `path` that differ between two disks, equal outside `unlike`."""
-    with (
-        await asyncio.to_thread(old.open, "rb", 0) as before,
-        await asyncio.to_thread(new.open, "rb", 0) as after,
-    ):
-        ends = {"old": before.fileno(), "new": after.fileno()}
-        job = {"kind": "compare", "unlike": unlike, "path": path, "limit": _MAX_DIFFERENCES + 1}
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_COMPARING_SECONDS):
-                found = (await _run_worker(job | ends, list(ends.values())))["differences"]
-            if len(found) <= _MAX_DIFFERENCES:
-                return [Difference(*each) for each in found]
-    limits = f"over {_MAX_DIFFERENCES} files differ, or comparing takes {_COMPARING_SECONDS} s"
-    raise TooLarge(f"{limits}; give a narrower path")
+        return str((await run_worker({"kind": "pack", **ends}, list(ends.values())))["digest"])
