@@ -86,6 +86,26 @@ def test_forks_spill_and_every_gateway_shows_one_server(cluster, gateway):
     assert sdk.ending(far).reason == "killed"
 
 
+def test_a_run_is_graded_labelled_and_restored_across_nodes(cluster, gateway):
+    run = {"run": "graded"}
+    parent = gateway.create(metadata=run)
+    start = sdk.snapshot(parent, metadata={"role": "start"})
+    far = next(each for each in fork(parent, 2) if cluster.node_of(each) != cluster.node_of(parent))
+    output(far, "echo fixed >f; echo cheat >g")
+    graded = sdk.grade(far, start, "cat f g", include=["f"], timeout=300)
+    assert (graded.stdout, graded.ignored) == ("fixed\n", ("/home/user/g",))
+    assert sdk.patch(far, start, path="/home/user/f") == graded.patch
+    assert sdk.list_snapshots({"role": "start", **run}, **gateway.options) == [start]
+    assert gateway.listed("/endings?metadata=run%3Dgraded", "sandboxID") == [graded.grader_id]
+
+    sdk.checkpoint("step", run, **gateway.options)
+    restored = gateway.connect(sdk.restore("step", **gateway.options)[far.sandbox_id])
+    assert restored.files.read("f") == "fixed\n"
+    kinds = [step["kind"] for step in sdk.transcript(restored)]
+    assert kinds.index("forked") < kinds.index("graded") < kinds.index("restored")
+    assert len(sdk.clean(run, **gateway.options)) == 5
+
+
 def test_a_key_has_its_quota_and_its_builds_once_for_the_cluster(cluster, gateway, tmp_path):
     body = {"name": "ann", "quotas": {"runningSandboxes": 3}}
     key = gateway.request("POST", "/api-keys", json=body).json()["key"]

@@ -73,16 +73,17 @@ def test_a_used_vmm_serves_only_its_own_key_and_has_nothing_of_its_last_sandbox(
     assert not first.is_running()
 
 
-def test_rewinds_and_groups_of_forks_take_turns_in_the_same_vmms(fake, fake_sandbox):
+def test_rewinds_and_groups_of_forks_go_on_in_the_same_vmms(fake, fake_sandbox):
     output(fake_sandbox, "echo start >f; sync")
     snapshot, seen = fake_sandbox.create_snapshot().snapshot_id, set()
+    own = fake.vm_of(fake_sandbox)
     for _ in range(4):
         output(fake_sandbox, "echo later >f; sync")
         sdk.rewind(fake_sandbox, snapshot)
         assert output(fake_sandbox, "cat f") == "start"
         seen.add(fake.vm_of(fake_sandbox))
         eventually(lambda: kept(fake) == (0, 1))
-    assert len(seen) == 2
+    assert seen == {own}
 
     groups = []
     for number in range(2):

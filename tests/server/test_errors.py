@@ -123,9 +123,8 @@ def test_a_paused_sandbox_says_so(fake_sandbox):
         False,
         False,
     )
-    for call in (lambda: fake_sandbox.commands.run("true"), fake_sandbox.fork):
-        with pytest.raises(SandboxException, match="paused"):
-            call()
+    with pytest.raises(SandboxException, match="paused"):
+        fake_sandbox.commands.run("true")
 
 
 def test_a_template_cannot_be_published_and_the_error_says_what_to_do(fake):

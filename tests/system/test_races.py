@@ -88,7 +88,7 @@ def applied(world, operation, status, made, others):
             return status == 201
         case "fork":
             world.update({made: copy} if made else {})
-            return (status, bool(made)) == ((201, True) if guest.is_running else (404, False))
+            return (status, bool(made)) == (201, True)
         case "rewind":
             world[key] = saved or guest
             return status == (200 if saved else 404)

@@ -393,7 +393,9 @@ class RunCheckpoints:
                 await self._runtime.volumes.get(id=mount.volume_id)
         assert head.inheritance
         spec = replace(member.spec, environment=head.inheritance.environment)
-        sandbox = Sandbox(names.new_id(), spec, State.PAUSED, now(), now(), VmBinding(head.id))
+        sandbox = Sandbox(
+            names.new_id(), spec, State.PAUSED, member.started_at, now(), VmBinding(head.id)
+        )
         facts = {"checkpoint": stored.name, "parentID": member.id}
         step = Step("restored", {**facts, "source": [member.id, named.created_at]})
         return sandbox.in_transit(), step

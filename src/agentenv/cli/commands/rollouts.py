@@ -3,6 +3,7 @@
 import json
 import posixpath
 import shlex
+import sys
 from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
@@ -12,7 +13,7 @@ import click
 from agentenv.cli import lookup, options
 from agentenv.cli.commands.shells import own_exit_statuses, report_result
 from agentenv.cli.credentials import open_client
-from agentenv.cli.terminal import bar, escaped, print_result, say, tables, warn
+from agentenv.cli.terminal import bar, escaped, print_result, print_text, say, tables, warn
 from agentenv.client import Json, route
 from agentenv.errors import InvalidRequest, NotFound
 
@@ -122,6 +123,8 @@ def grade(
     if output:
         tables.print_json(found)
         return int(found["exitCode"])
+    print_text(found["stdout"], sys.stdout)
+    print_text(found["stderr"], sys.stderr)
     for path in found["ignored"][:_MAX_IGNORED_SHOWN]:
         warn(f"ignored: {path}")
     if len(found["ignored"]) > _MAX_IGNORED_SHOWN:

@@ -65,13 +65,14 @@ def _wants_input(stdin: bool | None, *, tty: bool) -> bool:
 def _run_fairly(sandbox: str, command: tuple[str, ...], seconds: int, **fields: object) -> int:
     client = open_client()
     result = client.run(lookup.sandbox_id(client, sandbox), command, seconds, **fields)
+    for stream, text in ((sys.stdout, result["stdout"]), (sys.stderr, result["stderr"])):
+        stream.buffer.write(text.encode())
+        stream.flush()
     return report_result(result, seconds)
 
 
 def report_result(result: Json, seconds: int) -> int:
-    """Print the output of a command that had a fair timeout, and return its exit status."""
-    print_text(result["stdout"], sys.stdout)
-    print_text(result["stderr"], sys.stderr)
+    """Say what a fairly timed command's output does not, and return its exit status."""
     if result["timedOut"]:
         say(f"aenv: the timeout of {seconds} s has passed")
     if result["error"]:

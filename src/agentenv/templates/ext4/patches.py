@@ -4,6 +4,8 @@ import base64
 import difflib
 import hashlib
 import io
+import signal
+import time
 import zlib
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -11,8 +13,8 @@ from typing import NamedTuple
 from agentenv.templates.ext4.comparing import Change, Comparison, File
 
 MAX_PATCH_BYTES = 16 << 20
-# difflib's time grows with the square of this. A longer file is replaced as a whole.
-_MAX_COMPARED_LINES = 50_000
+# difflib can take for ever. Once the process has used this much, each file is replaced as a whole.
+_COMPARING_CPU_SECONDS = 30
 _MAX_BINARY_LINE_BYTES = 52
 _NO_FILE = "/dev/null"
 
@@ -63,10 +65,24 @@ def _lines_of(content: bytes) -> list[str] | None:
         return None
 
 
+def _unified(before: list[str], after: list[str]) -> list[str]:
+    """Return difflib's hunks, or raise TimeoutError once the process's time for that is used up."""
+
+    def give_up(*_: object) -> None:
+        raise TimeoutError
+
+    signal.signal(signal.SIGPROF, give_up)
+    signal.setitimer(signal.ITIMER_PROF, max(0.001, _COMPARING_CPU_SECONDS - time.process_time()))
+    try:
+        return list(difflib.unified_diff(before, after))[2:]
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+
+
 def _hunks(before: list[str], after: list[str]) -> Iterator[str]:
-    if max(len(before), len(after)) <= _MAX_COMPARED_LINES:
-        lines = list(difflib.unified_diff(before, after))[2:]
-    else:
+    try:
+        lines = _unified(before, after)
+    except TimeoutError:
         head = f"@@ -{min(1, len(before))},{len(before)} +{min(1, len(after))},{len(after)} @@\n"
         lines = [head, *(f"-{line}" for line in before), *(f"+{line}" for line in after)]
     for line in lines:

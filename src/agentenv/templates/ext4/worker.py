@@ -12,6 +12,7 @@ import json
 import mmap
 import os
 import resource
+import struct
 import sys
 from typing import Any
 
@@ -118,7 +119,7 @@ def _patch(job: dict[str, Any]) -> dict[str, Any]:
     comparison, path = _comparison(job), job["path"].encode().rstrip(b"/")
     base = patches.base_for(comparison, path)
     patch, is_cut = patches.patch_of(comparison.changes(path), base)
-    return {"patch": patch, "is_cut": is_cut, "base": base.decode() or "/"}
+    return {"patch": patch, "is_cut": is_cut, "base": base.decode(errors="backslashreplace") or "/"}
 
 
 def _carry(job: dict[str, Any]) -> dict[str, Any]:
@@ -168,6 +169,11 @@ def main() -> None:
         answer = _JOBS[job["kind"]](job)
     except ImageError as error:
         answer = {"error": str(error)}
+    except (struct.error, ValueError, LookupError, ArithmeticError, RecursionError) as error:
+        if job["kind"] == "unpack":
+            raise
+        # Root in a guest can write anything to its disk, and must not gain a second try by that.
+        answer = {"error": f"the file system is damaged: {error!r}"}
     except MemoryError:
         answer = {"error": f"it needs more than {_MAX_MEMORY_BYTES >> 30} GiB of memory"}
     except OSError as error:
