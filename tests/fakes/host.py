@@ -145,7 +145,7 @@ class FakeHost:
         self.faults = []
         self._tasks = set()
         self._node = self._loop = None
-        self._has_crashed = False
+        self.has_crashed = False
 
     @property
     def devices(self):
@@ -196,7 +196,7 @@ class FakeHost:
         On the way out it pauses all sandboxes, unless `node.restart` is set or it has crashed.
         """
         settings = self.settings(**values)
-        self._loop, self._has_crashed = asyncio.get_running_loop(), False
+        self._loop, self.has_crashed = asyncio.get_running_loop(), False
         earlier_tasks = asyncio.all_tasks()
         opening = open_node(
             settings,
@@ -212,11 +212,11 @@ class FakeHost:
                     await self._node.store.database.run(lambda _: self.claim_thread())
                     yield self._node
             except asyncio.CancelledError:
-                if not self._has_crashed or asyncio.current_task().cancelling():
+                if not self.has_crashed or asyncio.current_task().cancelling():
                     raise
             finally:
                 self._node = None
-                while self._has_crashed:
+                while self.has_crashed:
                     left = asyncio.all_tasks() - earlier_tasks - self._tasks
                     left.discard(asyncio.current_task())
                     if not left:
@@ -229,7 +229,7 @@ class FakeHost:
         A failpoint's handler may call this, and then raise `Crashed`. It also stops any other node
         in the same event loop, and leaving the block cancels the tasks begun since it was entered.
         """
-        self._has_crashed = True
+        self.has_crashed = True
         if self._node:
             # Nothing waits for this event, so any thread may set it.
             self._node.restart.set()
@@ -239,7 +239,7 @@ class FakeHost:
         _thread.host = self
 
     def _stop_if_crashed(self, _name):
-        if self._has_crashed:
+        if self.has_crashed:
             loop = running_loop()
             if loop is self._loop or (not loop and getattr(_thread, "host", self) is self):
                 raise Crashed

@@ -35,6 +35,8 @@ class FakeServer(BaseServer):
         self._handler = logging.FileHandler(self.log)
         self._handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
         self._handler.addFilter(lambda record: record.thread == self._thread.ident)
+        # A dead process logs nothing.
+        self._handler.addFilter(lambda _: not self.host.has_crashed)
         logging.getLogger().addHandler(self._handler)
         logging.getLogger("agentenv").setLevel(logging.INFO)
 
@@ -80,6 +82,11 @@ class FakeServer(BaseServer):
         self.run(deliver())
         self._serving.result()
         return -number if number == signal.SIGKILL else 0
+
+    def crash(self):
+        """Die now, as after SIGKILL, which also ends the open requests. Any thread may call it."""
+        self.host.crash()
+        self._loop.call_soon_threadsafe(self._stop.set)
 
     def vanish(self):
         """End as a machine does that is switched off and thrown away."""

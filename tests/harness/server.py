@@ -244,9 +244,14 @@ class BaseServer:
     def clear(self):
         """Removes every sandbox, snapshot and template, and checks that nothing of them is left."""
         assert self.is_running, "the server has ended"
-        while ids := self.sandbox_ids():
+
+        def kill_all():
+            ids = self.sandbox_ids()
             for sandbox_id in ids:
                 self.request("DELETE", f"/sandboxes/{sandbox_id}")
+            return not ids
+
+        eventually(kill_all)
         for (template_id,) in self.query("select id from templates where name is not 'base'"):
             # Another node may have been first.
             assert self.request("DELETE", f"/templates/{template_id}").status_code in (204, 404)

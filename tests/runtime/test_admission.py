@@ -134,10 +134,16 @@ def test_a_containers_limit_counts_and_its_file_cache_does_not(tmp_path):
 def test_an_idle_guests_file_cache_goes_back_to_the_host(own_server):
     server = own_server(AENV_SANDBOX_RECLAIM_AFTER_SECS=2)
     sandbox = server.create()
-    vmm = server.vmm_of(sandbox)
     output(sandbox, "yes | head -c 250M >big; sync")
-    full = memory_of(vmm)
-    eventually(lambda: memory_of(vmm) < full - (150 << 20), 120)
+    full = memory_of(server.vmm_of(sandbox))
+
+    def has_shrunk():
+        # An idle sandbox may also move to a fresh VMM, which has no translated code.
+        with contextlib.suppress(OSError, TypeError):
+            return memory_of(server.vmm_of(sandbox)) < full - (150 << 20)
+
+    eventually(has_shrunk, 120)
+    assert int(output(sandbox, "awk '/^Cached:/ { print $2 }' /proc/meminfo")) < 100 << 10
     assert output(sandbox, "yes | head -c 250M | cmp - big") == ""
 
 

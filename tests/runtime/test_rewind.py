@@ -136,5 +136,5 @@ def test_a_diff_has_what_differs_even_if_it_was_never_synced(server, sandbox):
     whole = {each.path: each.change for each in sdk.diff(sandbox, after, before)}
     assert (whole["/etc/added"], whole["/home/user/d/gone/f"]) == ("removed", "added")
     assert not [path for path in whole if path.startswith("/usr")]
-    with pytest.raises(SandboxException, match="neither snapshot has '/absent'"):
+    with pytest.raises(SandboxException, match="neither side has '/absent'"):
         sdk.diff(sandbox, before, after, "/absent")

@@ -17,7 +17,9 @@ def scrape(server):
 
 
 def test_metrics_and_log_lines_follow_what_is_done(own_server):
-    server = own_server(AENV_LOG_FORMAT="json", AENV_LOG_LEVEL="info")
+    server = own_server(
+        AENV_LOG_FORMAT="json", AENV_LOG_LEVEL="info", AENV_SNAPSHOT_CACHE_MAX_SIZE_GB=100
+    )
     key = server.request("POST", "/api-keys", json={"name": "ann"}).json()["key"]
     paused, sandbox = server.create(), server.create(api_key=key)
     paused.pause()

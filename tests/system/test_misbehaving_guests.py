@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import os
 import random
 import socket
 import struct
@@ -92,17 +91,18 @@ class StandIn:
     """It takes envd's address, in the sandbox's own namespace."""
 
     def __init__(self, vmm):
-        def enter():
-            linux.call("setns", namespace := os.open(f"/proc/{vmm}/ns/net", os.O_RDONLY), 0)
-            os.close(namespace)
-            for words in ("link set lo up", f"address add {CONTROL.guest_address}/32 dev lo"):
-                subprocess.run([probes.find_program("ip"), *words.split()], check=True)
-            return socket.create_server((CONTROL.guest_address, PORT))
-
-        with ThreadPoolExecutor(1) as thread:
-            self._listener = thread.submit(enter).result()
+        self._namespace = linux.NetworkNamespace.of_process(vmm)
+        self._ip("link set lo up")
+        self._ip(f"address add {CONTROL.guest_address}/32 dev lo")
+        self._listener = self._namespace.run(
+            lambda: socket.create_server((CONTROL.guest_address, PORT))
+        )
         self.manner, self.connections = silence, []
         threading.Thread(target=self._accept, daemon=True).start()
+
+    def _ip(self, words):
+        command = [probes.find_program("ip"), *words.split()]
+        self._namespace.run(lambda: subprocess.run(command, check=True))
 
     def _accept(self):
         with contextlib.suppress(OSError):
@@ -129,6 +129,9 @@ class StandIn:
         self._listener.shutdown(socket.SHUT_RDWR)
         self._listener.close()
         self.hang_up()
+        # A paused sandbox may go on in the same namespace.
+        self._ip(f"address delete {CONTROL.guest_address}/32 dev lo")
+        self._namespace.close()
 
 
 def test_a_stand_in_for_envd_harms_only_its_own_requests(server, sandbox):

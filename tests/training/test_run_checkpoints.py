@@ -5,6 +5,7 @@ import itertools
 import json
 import signal
 
+import httpx
 import pytest
 from e2b import NotFoundException, RateLimitException, SandboxException
 from fakes import failing
@@ -126,7 +127,7 @@ def crashing(server, count):
 
     def handle(name):
         if name.endswith(failpoints.DONE) and is_lasting(name) and next(steps) == count:
-            server.host.crash()
+            server.crash()
             sprung.append(name)
 
     with failpoints.handled_by(handle):
@@ -148,7 +149,9 @@ MISHAPS = [
 
 def attempt(server, path, **body):
     """Send a request, and tell whether it succeeded."""
-    return server.request("POST", path, json=body).is_success
+    with contextlib.suppress(httpx.TransportError):
+        return server.request("POST", path, json=body).is_success
+    return False
 
 
 @pytest.mark.parametrize(("mishap", "stride"), MISHAPS)

@@ -51,7 +51,7 @@ class RunCheckpoint(Document):
     created_at: int
     # The sandboxes as they were, without their variables, which their snapshots have.
     members: list[Sandbox]
-    # The other nodes that took its snapshots.
+    # The nodes of a cluster that took its snapshots.
     node_ids: list[str]
 
 
@@ -233,9 +233,9 @@ class RunCheckpoints:
         if not stored or stored.id != intent.checkpoint_id:
             template_id = names.id_for(names.RUN_CHECKPOINTS + intent.checkpoint_id)
             for node_id in intent.node_ids:
-                if self._cluster and (
-                    node := await self._cluster.database.run(nodes.find, node_id)
-                ):
+                if not self._cluster or node_id == self._cluster.id:
+                    continue
+                if node := await self._cluster.database.run(nodes.find, node_id):
                     await self._tell(node, f"/templates/{template_id}")
             await self._database.run(_drop_template, template_id)
             self._runtime.store.schedule_collection()
@@ -267,6 +267,7 @@ class RunCheckpoints:
         ]
         holders = await map_bounded(lambda each: self._holder_of(each.id), found, _AT_ONCE)
         own_id, node_ids = names.new_id(), sorted({each.id for each in holders if each})
+        node_ids += [self._cluster.id] if self._cluster else []
 
         async def snapshot(place: int) -> Sandbox | None:
             sandbox, holder = found[place], holders[place]

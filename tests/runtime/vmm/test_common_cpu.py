@@ -146,3 +146,12 @@ def test_an_emulator_that_gathers_the_wrong_memory_offers_no_avx2(own_server):
             print(ctypes.CFUNCTYPE(*[ctypes.c_uint64] * 3)(start)(start + 64, 8))
         """
         assert output(sandbox, script(code)) == "7"
+
+
+def test_an_ordinary_guest_can_use_avx2_and_keeps_its_registers_in_a_fork(server, sandbox):
+    assert {"avx", "avx2", "fma"} <= set(output(sandbox, "grep -m1 ^flags /proc/cpuinfo").split())
+    # coreutils asks the CPU alone, and dies if the kernel has turned AVX off.
+    expected = output(sandbox, "head -c 4M /dev/urandom >f; cksum <f")
+    sandbox.commands.run("while :; do cksum <f; done >sums", background=True).disconnect()
+    (child,) = fork(sandbox)
+    assert output(child, "sleep 1; head -n -1 sums | sort -u") == expected

@@ -36,7 +36,8 @@ def test_a_program_goes_on_at_an_empty_node_after_its_own_has_been_deleted(s3_no
     rest = second.request(
         "GET", "/repository/templates", params={"nextToken": page.headers["x-next-token"]}
     )
-    assert len(page.json()) == len(rest.json()) == 1
+    assert len(page.json()) == 1
+    assert sorted(each["reference"] for each in page.json() + rest.json()) == sorted(published)
 
     def restore():
         sandbox = second.create(snapshot)

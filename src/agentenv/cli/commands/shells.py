@@ -11,7 +11,7 @@ import click
 from agentenv.cli import lookup, options
 from agentenv.cli.credentials import open_client
 from agentenv.cli.guest import CommandSpec, Guest
-from agentenv.cli.terminal import bar, console, escaped, print_text, say, unwind_on_signals
+from agentenv.cli.terminal import bar, console, escaped, say, unwind_on_signals
 from agentenv.client import ApiError, Json, Unreachable, route
 from agentenv.errors import AenvError, InvalidRequest
 

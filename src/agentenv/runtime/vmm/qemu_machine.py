@@ -90,7 +90,10 @@ _BOARDS = {
 
 # The emulator's CPU for wheels that need AVX2, and the options that it stands for.
 _X86_64_V3 = "x86-64-v3"
-_CPU_OPTIONS = {_X86_64_V3: "Westmere-v1,+avx,+avx2,+fma,+f16c,+bmi1,+bmi2,+movbe,+abm,+xsave"}
+# Below CPUID level 13, Linux cannot find out how to save AVX's registers, and turns AVX off.
+# Without xsaveopt, QEMU faults as Linux turns it on.
+_V3_EXTENSIONS = "level=13,+avx,+avx2,+fma,+f16c,+bmi1,+bmi2,+movbe,+abm,+xsave,+xsaveopt"
+_CPU_OPTIONS = {_X86_64_V3: f"Westmere-v1,{_V3_EXTENSIONS}"}
 
 
 def downloaded_emulator(settings: Settings) -> Path:
