@@ -65,6 +65,8 @@ def test_a_home_and_a_repository_of_8794137_open_whole(
     owned = server.create(api_key=key)
     owned.pause()
     ids, vmm = set(server.sandbox_ids()), server.vmm_of(running)
+    # That release stores a running sandbox's commands only when they are asked for.
+    assert server.request("GET", f"/sandboxes/{running.sandbox_id}/commands").is_success
 
     def check(sandbox):
         assert Keeper.checksum(sandbox) == expected

@@ -131,7 +131,8 @@ class MicroVm:
     @property
     def can_reload(self) -> bool:
         """Whether the VMM can take another guest, and would gain by that."""
-        return self.is_alive and isinstance(self._vm, ReloadableVm)
+        is_able = isinstance(self._vm, ReloadableVm) and not self._store.layers.blockd.is_outdated
+        return self.is_alive and is_able
 
     @property
     def is_lent(self) -> bool:

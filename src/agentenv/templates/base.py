@@ -157,7 +157,7 @@ async def _round_trip(runtime: RuntimeContext, dependencies: Dependencies) -> No
             # It is restored over the first snapshot's memory, where the VMM allows that.
             async with running_vm(runtime, snapshot.id, origin=booted.id) as machine:
                 found = await run_script(machine, "cat /dev/shm/word; dd if=word iflag=direct")
-            if runtime.drivers.default.reloads:
+            if runtime.drivers.default.reloads and not runtime.store.layers.blockd.is_outdated:
                 await _check_reload(runtime, snapshot.id)
     if found.count(word.encode()) != 2:
         raise VmmError(f"the guest's memory or disk changed across a checkpoint: {found[:200]!r}")
@@ -211,6 +211,9 @@ async def choose_driver(
             except (VmmError, GuestUnreachable, GuestError) as error:
                 results.record(machine, str(error))
             else:
+                if runtime.store.layers.blockd.is_outdated:
+                    # Reloading was left out of the test, so the next server must repeat it.
+                    return machine
                 results.record(machine, None)
         if results.has_passed(machine):
             return machine

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import errno
+import logging
 import os
 import shutil
 import socket
@@ -28,6 +30,8 @@ from agentenv.storage.layers.extents import (
 )
 from agentenv.storage.layers.lsmt import HEADER_SIZE
 from agentenv.tasks import logging_failure
+
+log = logging.getLogger(__name__)
 
 # The granularity at which reads of a view are noted. native/blockd/device.c has it as well.
 UNIT = 64 * 1024
@@ -86,6 +90,8 @@ class Blockd:
 
     # The keeper, whose child does the work. If this ends, all devices have gone.
     process: Process
+    # Whether it was adopted from an earlier release, and so cannot reload VMMs or keep a reserve.
+    is_outdated = False
 
     def __init__(self, directory: Path, settings: BlockdSettings) -> None:
         self._uses_ublk = settings.transport == "ublk"
@@ -119,7 +125,21 @@ class Blockd:
         """Take over the blockd that an earlier server left running, and return whether one was."""
         if found := next(Process.find_under(self._directory), None):
             self.process = found
+            self.is_outdated = not await self._knows(max(_Request))
+        if self.is_outdated:
+            log.warning(
+                "blockd is from an earlier release, so no VMM is reused and guests can fill the "
+                "disk; stop the server with SIGTERM once to replace it"
+            )
         return found is not None
+
+    async def _knows(self, request: _Request) -> bool:
+        # Without its fields, a request is refused in any case. The question is with which error.
+        with contextlib.suppress(OSError, EOFError):
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                kind, payload = await self._send(wire.frame(request, wire.pack(_PROTOCOL)))
+            return kind != wire.ERROR or wire.Fields(payload).number() != errno.ENOSYS
+        return True
 
     async def stop(self) -> None:
         """End blockd. Every disk must have been removed and closed."""
@@ -176,7 +196,8 @@ class Blockd:
 
     async def keep_reserve(self, size: int) -> None:
         """Refuse guests' writes while the host's disk has less than this free. A crash ends it."""
-        await self._call(_Request.RESERVE, size)
+        if not self.is_outdated:
+            await self._call(_Request.RESERVE, size)
 
     async def changes(self, name: str, exposed_at: Path) -> Changes:
         """Return what has been written to a disk, or raise if any I/O on it has failed."""
