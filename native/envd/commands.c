@@ -194,6 +194,9 @@ static struct command *start(struct connection *connection, struct message *requ
     if (take_launch(connection->fd, request, &launch) < 0)
         return NULL;
     bool with_terminal = take_number(request);
+    struct winsize size = with_terminal ? take_size(request) : (struct winsize){0};
+    if (take_number(request) && require_program(connection->fd, &launch) < 0)
+        return NULL;
     struct command *command = calloc(1, sizeof *command);
     if (command) {
         command->input = command->outputs[0] = command->outputs[1] = -1;
@@ -201,7 +204,7 @@ static struct command *start(struct connection *connection, struct message *requ
         command->deadline = timeout ? monotonic_milliseconds() + timeout : 0;
         if (command->wake >= 0 && (command->tag = strdup(tag)) &&
             (command->label = strdup(label)) &&
-            (with_terminal ? open_terminal(command, &launch, take_size(request))
+            (with_terminal ? open_terminal(command, &launch, size)
                            : open_streams(command, &launch, with_input)) == 0 &&
             launch_command(command, &launch, connection) == 0)
             return command;
@@ -320,6 +323,9 @@ int on_send_signal(int fd, struct message *request) {
         if (command->exited && (signal == SIGKILL || signal == SIGTERM))
             command->status = signal;
     }
-    signal_session(leader, signal);
+    if (take_number(request))
+        kill(leader, signal);
+    else
+        signal_session(leader, signal);
     return send_ok(fd);
 }

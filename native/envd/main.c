@@ -14,8 +14,10 @@
 #include "kernel.h"
 #include "modules.h"
 #include "network.h"
+#include "pack.h"
 #include "ports.h"
 #include "preload.h"
+#include "setup.h"
 #include "supervisor.h"
 #include "unpack.h"
 #include "usage.h"
@@ -90,6 +92,10 @@ static int dispatch(struct connection *connection, struct message *request) {
         return on_record_opens(fd);
     case PRELOAD:
         return on_preload(fd, request);
+    case PACK:
+        return on_pack(fd, request);
+    case SET_UP:
+        return on_set_up(fd, request);
     default:
         return send_error(fd, ENOSYS, "this sandbox's envd is too old for request %d",
                           request->kind);

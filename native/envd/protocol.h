@@ -38,6 +38,8 @@ enum {
     UNBIND,
     RECORD_OPENS,
     PRELOAD,
+    PACK,
+    SET_UP,
 
     /* What follows it. */
     FRAME_DATA = 64,

@@ -14,6 +14,7 @@
 #include <sys/uio.h>
 
 #include "kernel.h"
+#include "setup.h"
 
 enum { NOT_EXECUTABLE = 126, NOT_FOUND = 127, KILL_PASSES = 50 };
 
@@ -72,6 +73,34 @@ int take_launch(int fd, struct message *request, struct launch *launch) {
     return 0;
 }
 
+/* Returns 0 if the file in this directory can be executed, or else the reason why not. */
+static int check_file(const struct launch *launch, const char *directory, size_t length) {
+    char path[3 * PATH_MAX];
+    const char *name = launch->arguments[0];
+    bool is_absolute = (length ? *directory : *name) == '/';
+    snprintf(path, sizeof path, "%s/%.*s/%s", is_absolute ? "" : launch->directory, (int)length,
+             directory, name);
+    struct stat status;
+    if (stat(path, &status) < 0)
+        return ENOENT;
+    return S_ISREG(status.st_mode) && status.st_mode & 0111 ? 0 : EACCES;
+}
+
+int require_program(int fd, const struct launch *launch) {
+    const char *name = launch->arguments[0], *places = "";
+    for (const char **variable = launch->environment; *variable; variable++)
+        if (strncmp(*variable, "PATH=", 5) == 0)
+            places = *variable + 5;
+    if (strchr(name, '/')) {
+        int error = check_file(launch, "", 0);
+        return error ? send_error(fd, error, "cannot execute '%s': %s", name, strerror(error)) : 0;
+    }
+    for (const char *end; *places; places = end + !!*end)
+        if (check_file(launch, places, (end = strchrnul(places, ':')) - places) == 0)
+            return 0;
+    return send_error(fd, ENOENT, "no directory in PATH has '%s'", name);
+}
+
 void release_launch(struct launch *launch) {
     release_memory(&launch->arguments);
     release_memory(&launch->environment);
@@ -101,6 +130,8 @@ static _Noreturn void become(const struct launch *launch) {
         ioctl(STDIN_FILENO, TIOCSCTTY, 0);
     if (getppid() != 1) /* Then envd has had to shield itself. */
         write_setting(AT_FDCWD, "/proc/self/oom_score_adj", "0");
+    if (confine() < 0)
+        give_up("cannot set the container's limits", NOT_EXECUTABLE);
     if (syscall(SYS_setgroups, launch->group_count, launch->groups) < 0 ||
         syscall(SYS_setgid, account->gid) < 0 || syscall(SYS_setuid, account->uid) < 0)
         give_up(account->name, NOT_EXECUTABLE);

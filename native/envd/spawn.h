@@ -21,6 +21,8 @@ struct launch {
 
 /* Reads a user, a directory, arguments and variables. Answers with an error when it fails. */
 int take_launch(int fd, struct message *request, struct launch *launch);
+/* Answers with an error if the program is missing, or is not one. */
+int require_program(int fd, const struct launch *launch);
 void release_launch(struct launch *launch);
 pid_t spawn(const struct launch *launch, const struct cgroup *cgroup);
 void signal_session(pid_t leader, int signal);

@@ -222,6 +222,47 @@ class Api(abc.ABC):
                     else:
                         yield kind, name
 
+    def act_on_group(self, group: str, action: str, **body: object) -> Json:
+        """Have a group closed, paused, resumed, snapshotted, forked or rewound."""
+        return self.call("POST", route("/groups/{}/{}", group, action), body, seconds=_SLOW_SECONDS)
+
+    def kill_group(self, group: str) -> None:
+        """End every member of a group."""
+        self.call("DELETE", route("/groups/{}", group), seconds=_SLOW_SECONDS)
+
+    def create_group(
+        self, group: str, templates: Mapping[str, str], closed: bool, timeout: int, metadata: Json
+    ) -> Json:
+        """Start a member from each template, by name. If one fails, the others are killed."""
+        with contextlib.ExitStack() as undo:
+            for member, template in templates.items():
+                place = {"name": group, "member": member, "closed": closed}
+                body = {"templateID": template, "timeout": timeout, "metadata": metadata}
+                made = self.call(
+                    "POST", "/v2/sandboxes", body | {"group": place}, seconds=_TIMEOUT_SECONDS
+                )
+                undo.callback(self.kill, made["sandboxID"])
+            # The first member's time has been running while the others' images were pulled.
+            described = self.act_on_group(group, "resume", timeout=timeout)
+            undo.pop_all()
+        return described
+
+    def start_group(self, group: str, snapshot: str, timeout: int) -> Json:
+        """Start a new group from a group's snapshot."""
+        body = {"name": group, "snapshotID": snapshot, "timeout": timeout}
+        return self.call("POST", "/groups", body, seconds=_SLOW_SECONDS)
+
+    def fork_group(self, group: str, count: int, timeout: int, shares_volumes: bool) -> list[Json]:
+        """Start copies of a group. If one fails, the others are killed."""
+        body = {"count": count, "timeout": timeout, "shareVolumes": shares_volumes}
+        copies = self.act_on_group(group, "fork", **body)
+        started = [copy["group"] for copy in copies if "group" in copy]
+        for error in (copy["error"] for copy in copies if "error" in copy):
+            for copy in started:
+                self.kill_group(copy["name"])
+            raise ApiError(error["code"], f"no copy of the group is left: {error['message']}")
+        return started
+
     def rewind(self, sandbox_id: str, snapshot: str, timeout: int | None) -> None:
         """Take a sandbox back to a snapshot."""
         body = {"snapshotID": snapshot, "timeout": timeout}
@@ -271,6 +312,13 @@ def _proxy_headers(proxy: SplitResult) -> dict[str, str]:
     pair = unquote(f"{proxy.username}:{proxy.password or ''}").encode()
     headers = {"Proxy-Authorization": f"Basic {base64.b64encode(pair).decode()}"}
     return headers if proxy.username else {}
+
+
+def _is_readable(idle: socket.socket) -> bool:
+    """Tell whether the server has closed an idle connection, which is all that it could say."""
+    events = select.poll()
+    events.register(idle, select.POLLIN)
+    return bool(events.poll(0))
 
 
 def _abort(connection: HTTPConnection) -> None:
@@ -380,8 +428,7 @@ class Client(Api):
     def _take_connection(self) -> HTTPConnection:
         with contextlib.suppress(IndexError):
             while connection := self._idle.pop():
-                # An idle one is readable only if the server has closed it.
-                if connection.sock and not select.select([connection.sock], [], [], 0)[0]:
+                if connection.sock and not _is_readable(connection.sock):
                     return connection
                 connection.close()
         return self._connect(self.tls, tunnelled=bool(self.tls))

@@ -88,6 +88,10 @@ def _start(guest, fields):
     if "\0" in "".join(arguments + variables):
         raise OSError(errno.EINVAL, "arguments and variables cannot hold a NUL")
     has_terminal = bool(fields.number())
+    if has_terminal:
+        fields.number(), fields.number()
+    if fields.number() and arguments[0].startswith("missing"):
+        raise OSError(errno.ENOENT, f"no directory in PATH has '{arguments[0]}'")
     command = Command(
         pid=_FIRST_PID + len(guest.commands),
         tag=tag,
@@ -228,6 +232,29 @@ def _preload(guest, fields):
     return wire.pack(0)
 
 
+def _set_up(guest, fields):
+    if fields.number():
+        for command in guest.running:
+            command.end(9)
+    for path in _take_texts(fields):
+        guest.make_directories(path, "root")
+    for _ in range(fields.number()):
+        guest.write(fields.text(), fields.data(), "root")
+
+
+def _pack(guest, fields):
+    top, only_top = resolve("/", fields.text()), fields.number()
+    guest.find(top)
+    frames = []
+    for path in [top] if only_top else [top, *guest.below(top)]:
+        inode = guest.files[path]
+        header = path[len(top.rstrip("/")) :] * (path != top), inode.mode, 0, "", 0, 0, inode.size
+        frames.append((Frame.MEMBER, wire.pack(*header)))
+        if inode.size and not only_top:
+            frames.append((Frame.DATA, guest.read(path)))
+    return frames
+
+
 def _dial(_guest, _fields):
     raise OSError(errno.ECONNREFUSED, "the fake guest has no ports")
 
@@ -260,6 +287,7 @@ _CALLS = {
     Request.RECLAIM: _do_nothing,
     Request.LIMIT_DISK: _limit_disk,
     Request.PRELOAD: _preload,
+    Request.SET_UP: _set_up,
 }
 
 
@@ -301,6 +329,10 @@ class Connection:
             await self._record_opens()
         elif kind == Request.UNPACK:
             await self._unpack(_take_user(wire.Fields(payload)))
+        elif kind == Request.PACK:
+            for frame in await call(_pack):
+                await self._send(*frame)
+            await self._send(wire.OK)
         elif kind in _CALLS:
             answer = await call(_CALLS[kind]) or b""
             if isinstance(answer, list):

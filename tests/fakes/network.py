@@ -42,6 +42,8 @@ class FakeSlot:
         # The policy in force, which is None while there is no way out, and the exported volumes.
         self.policy = None
         self.volumes = set()
+        # The slots that it is linked to, by the numbers of their members.
+        self.peers = {}
         # A test counts destinations here, as if the guest had been refused them.
         self.refusals = Counter()
         self.epoch = os.urandom(8).hex()
@@ -91,7 +93,8 @@ class FakeNetwork(SandboxNetwork):
 
     def __init__(self, slot):
         self.slot = slot
-        self._has_applied = False
+        self._has_applied = self.is_linked = False
+        self.hosts = list
         slot.host.networks.add(self)
 
     @property
@@ -105,10 +108,27 @@ class FakeNetwork(SandboxNetwork):
             self.slot.policy = options.policy
             self.slot.volumes |= {mount.volume_id for mount in options.mounts}
             self._has_applied = True
+            if not options.membership:
+                self._unlink()
+
+    def _unlink(self):
+        self.is_linked = False
+        for peer in list(self.slot.peers.values()):
+            peer.peers = {key: each for key, each in peer.peers.items() if each is not self.slot}
+        self.slot.peers = {}
+
+    async def link(self, number, find_peers):
+        with failpoints.step("network.link"):
+            await asyncio.sleep(0)
+            self._unlink()
+            for key, peer in find_peers().items():
+                self.slot.peers[key], peer.slot.peers[number] = peer.slot, self.slot
+            self.is_linked = True
 
     async def reset(self):
         with failpoints.step("network.reset"):
             await asyncio.sleep(0)
+            self._unlink()
             self.slot.policy, self.slot.volumes, self._has_applied = None, set(), False
             self.slot.refusals, self.slot.epoch = Counter(), os.urandom(8).hex()
 

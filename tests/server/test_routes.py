@@ -15,6 +15,7 @@ ONLY_REFUSED = {
     "POST /sandboxes-cold",
     "PUT /images/{name}",
     "POST /images/export",
+    "POST /images/pull",
     "GET /snapshot-diff",
     "GET /snapshot-patch",
     "GET /snapshot-files",
@@ -161,6 +162,24 @@ def call_run_routes(api):
     api("DELETE /run-checkpoints/{name}", 204)
 
 
+def call_group_routes(api):
+    api.values["name"] = "stack"
+    api("POST /v2/sandboxes", 201, json={"group": {"name": "stack", "member": "db"}})
+    api.values["sandbox_id"] = api("POST /v2/sandboxes", 201)["sandboxID"]
+    api("PUT /sandboxes/{sandbox_id}/group", 204, json={"name": "stack", "member": "app"})
+    assert api("GET /groups") == [api("GET /groups/{name}")]
+    api("POST /groups/{name}/close", 204)
+    api("POST /groups/{name}/pause", 204)
+    api("POST /groups/{name}/resume")
+    saved = {"snapshotID": api("POST /groups/{name}/snapshots", 201)["snapshotID"]}
+    assert api("POST /groups/{name}/rewind", json=saved)["whole"]
+    (copy,) = api("POST /groups/{name}/fork", 201)
+    api("POST /groups", 201, json={"name": "again", **saved})
+    api("DELETE /sandboxes/{sandbox_id}/group", 204)
+    for api.values["name"] in ("stack", "again", copy["group"]["name"]):
+        api("DELETE /groups/{name}", 204)
+
+
 def call_snapshot_routes(api):
     at = "/sandboxes/{sandbox_id}"
     api.values["sandbox_id"] = api("POST /v2/sandboxes", 201)["sandboxID"]
@@ -211,6 +230,8 @@ def call_template_routes(api):
     behind_tls = {"X-API-Key": api.server.key, "X-Forwarded-Proto": "https"}
     assert api("GET /templates/{template}/files/{key}", 201, headers=behind_tls)["url"][4] == "s"
     assert api("GET /image-triggers", params={"name": "task"}) == []
+    tagged = api("POST /images/tag", 201, json={"source": "task", "name": "other:1"})
+    assert api("GET /images/{name}")["imageID"] == tagged["imageID"]
     assert api("GET /storage")[0]["items"]
     api("DELETE /templates/{reference}", 204)
 
@@ -256,6 +277,7 @@ def call_routes_that_can_only_refuse(api):
     api.values["name"] = "a%20b"
     api("POST /sandboxes-cold", 400, json={"image": "task", "extraBootArgs": "init=/bin/sh"})
     api("PUT /images/{name}", 400, content=b"no archive")
+    api("POST /images/pull", 400, json={"image": "Not An Image"})
     api("POST /images/export", 404, json={"snapshotID": "no-such"})
     api("GET /snapshot-diff", 404, params={"from": "base", "to": "no-such"})
     api("GET /snapshot-patch", 404, params={"from": "base", "to": "no-such"})
@@ -285,6 +307,7 @@ def test_every_route_answers_as_it_is_declared(extension, cluster):
     call_inspection_routes(api)
     call_snapshot_routes(api)
     call_run_routes(api)
+    call_group_routes(api)
     call_template_routes(api)
     call_operator_routes(api)
     call_routes_that_can_only_refuse(api)

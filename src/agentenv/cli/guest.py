@@ -19,6 +19,11 @@ _SIGNALS = (
     *("hangup", "interrupt", "quit", "illegal instruction", "trace/breakpoint trap", "aborted"),
     *("bus error", "floating point exception", "killed", "user defined signal 1"),
     *("segmentation fault", "user defined signal 2", "broken pipe", "alarm clock", "terminated"),
+    *("stack fault", "child exited", "continued", "stopped (signal)", "stopped"),
+    *("stopped (tty input)", "stopped (tty output)", "urgent i/o condition"),
+    *("cpu time limit exceeded", "file size limit exceeded", "virtual timer expired"),
+    *("profiling timer expired", "window changed", "i/o possible", "power failure"),
+    "bad system call",
 )
 
 
@@ -34,6 +39,8 @@ class CommandSpec:
     # The terminal's columns and rows, or None for pipes.
     terminal: tuple[int, int] | None = None
     tag: str | None = None
+    # With this, `user:group` is possible, and a missing program is an error.
+    exact_user: str | None = None
 
 
 def _pty_message(size: tuple[int, int]) -> Json:
@@ -105,12 +112,15 @@ class Guest:
         program, *arguments = spec.arguments
         process = {"cmd": program, "args": arguments, "envs": spec.environment, "cwd": spec.cwd}
         message = {"process": process, "stdin": spec.with_input, "tag": spec.tag}
+        if spec.exact_user:
+            message |= {"user": spec.exact_user, "requireProgram": True}
         terminal = {"pty": _pty_message(spec.terminal)} if spec.terminal else {}
         return self._open_command("Start", message | terminal, spec.seconds)
 
-    def attach(self, pid: int) -> contextlib.AbstractContextManager["Command"]:
-        """Follow a command that is already running."""
-        return self._open_command("Connect", {"process": {"pid": pid}}, None)
+    def attach(self, which: int | str) -> contextlib.AbstractContextManager["Command"]:
+        """Follow a command that has been started, by its pid or its tag."""
+        selector = {"tag" if isinstance(which, str) else "pid": which}
+        return self._open_command("Connect", {"process": selector}, None)
 
 
 class Command:

@@ -7,7 +7,7 @@ from typing import Any
 from sqlalchemy import Connection, Row, delete, exists, func, insert, or_, select, update
 
 from agentenv.cluster import nodes
-from agentenv.errors import NotRunning, OnAnotherNode
+from agentenv.errors import Conflict, NotRunning, OnAnotherNode
 from agentenv.runtime import endings, records
 from agentenv.runtime.endings import Ending
 from agentenv.runtime.records import SANDBOX_JSON, Sandbox, SandboxFilter, State
@@ -60,10 +60,8 @@ def _add(db: Connection, node_id: str, status: SandboxStatus) -> bool:
     change = upsert(db, placements).values(values | values_of(node_id, status))
     if not db.scalar(change.on_conflict_do_nothing().returning(placements.c.id)):
         return False
-    pairs = sandbox.spec.metadata.items()
-    rows = [{"sandbox_id": sandbox.id, "key": key, "value": value} for key, value in pairs]
-    if rows:
-        db.execute(insert(placement_metadata), rows)
+    if sandbox.index:
+        db.execute(insert(placement_metadata), sandbox.index)
     return True
 
 
@@ -74,6 +72,8 @@ def put(db: Connection, node_id: str, status: SandboxStatus) -> bool:
     change = update(placements).filter_by(id=status.sandbox.id)
     change = change.where(or_(placements.c.node_id == node_id, *or_if_free))
     was_there = db.execute(change.values(values_of(node_id, status))).rowcount
+    if was_there:
+        records.index_group(db, placement_metadata, status.sandbox)
     return bool(was_there) or _add(db, node_id, status)
 
 
@@ -98,6 +98,11 @@ def claim(db: Connection, node_id: str, status: SandboxStatus, more: dict[Quota,
         limits = db.scalar(select(api_keys.c.quotas).filter_by(name=owner).with_for_update())
         used = functools.cache(lambda: usage(db, owner, sandbox.id))
         owners.check(owner, limits or {}, more, lambda quota: used()[quota])
+    if sandbox.membership and sandbox.state is State.RUNNING:
+        group = sandbox.membership.group
+        for row in of_group(db, sandbox.spec.owner, group):
+            if row.state == State.RUNNING and row.node_id != node_id:
+                raise Conflict(f"the group '{group}' runs on another node; use a gateway")
     if not put(db, node_id, status):
         if ended := endings.find(db, sandbox.id):
             raise NotRunning(sandbox.id, str(ended.ending))
@@ -135,6 +140,14 @@ def find(db: Connection, sandbox_id: str) -> Row[Any] | None:
     """Return a sandbox's row, if the current owner may see it."""
     query = select(placements).filter_by(id=sandbox_id).where(owners.visible(placements.c.owner))
     return db.execute(query).first()
+
+
+def of_group(db: Connection, owner: str, group: str) -> list[Row[Any]]:
+    """Return the rows of a group's members, with the running ones first."""
+    query = records.matching(SandboxFilter(group=group), placements, placement_metadata)
+    rows = db.execute(query.where(placements.c.owner == owner).order_by(placements.c.id))
+    members = [row for row in rows if sandbox_of(row).membership]
+    return sorted(members, key=lambda row: row.state != State.RUNNING)
 
 
 def with_key(db: Connection, idempotency_key: str) -> Row[Any] | None:

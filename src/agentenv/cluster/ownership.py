@@ -89,6 +89,9 @@ class ClusterOwnership(RepositoryOwnership):
         """Return another node that has room for a sandbox and can restore it, or raise."""
         if sandbox.spec.options.mounts:
             raise Conflict("it has a volume, which is on this node")
+        if sandbox.membership:
+            group = sandbox.membership.group
+            raise Conflict(f"it moves only with its group: pause and resume the group '{group}'")
         platform = (await self._store.manifest(sandbox.binding.head)).platform
         saved = platform.model_dump() if platform else None
         needs = Requirements(sandbox.spec.template_id, None, saved, [self._agent.id])

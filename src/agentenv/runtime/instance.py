@@ -164,8 +164,13 @@ class Instance:
 
     @property
     def idle_seconds(self) -> float:
-        """How long the guest has had no request open."""
-        return 0 if self.open_requests else time.monotonic() - self.idle_since
+        """How long the guest has had nobody that may be waiting for it."""
+        return 0 if self.is_wanted else time.monotonic() - self.idle_since
+
+    @property
+    def is_wanted(self) -> bool:
+        """Whether a request to the guest is open, or others of its group may be talking to it."""
+        return bool(self.open_requests or self._sandbox.membership)
 
     def runs_on(self, vm: Vm) -> bool:
         """Tell whether this VMM is the one that runs the guest now."""

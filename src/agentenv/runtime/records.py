@@ -37,6 +37,8 @@ from agentenv.storage.snapshots.names import TaggedSnapshot
 
 # How long a sandbox has to reach another node, before its retention begins.
 TRANSIT_SECONDS = 300
+# In the index of metadata, this key has the group that a sandbox is in, or was last in.
+GROUP_KEY = "/group"
 
 # Building a statement takes longer than running it, and these are in every operation.
 _BY_ID = sandboxes.c.id == bindparam("key")
@@ -72,6 +74,26 @@ class Mount(_Frozen):
     path: str
 
 
+class Membership(_Frozen):
+    """A sandbox's place in a group, which is all the sandboxes of one key that name it."""
+
+    group: str
+    # Both are unique in the group. The number decides the member's address.
+    name: str
+    number: int
+    aliases: tuple[str, ...] = ()
+    # Two members reach each other only if they have one of these in common.
+    networks: tuple[str, ...] = ("default",)
+    # Whether the group reaches nothing outside itself. Those who join it later are closed too.
+    is_closed: bool = False
+    # Each rewind of the group begins another, and members of different ones are never linked.
+    epoch: str = ""
+
+    def reaches(self, other: "Membership") -> bool:
+        """Tell whether this member shares a network with another of its group."""
+        return not set(self.networks).isdisjoint(other.networks)
+
+
 class SandboxOptions(_Frozen):
     """The settings of a sandbox beyond its template and its size."""
 
@@ -88,6 +110,12 @@ class SandboxOptions(_Frozen):
     retention_seconds: int | None = None
     mounts: tuple[Mount, ...] = ()
     extension: dict[str, Any] = Field(default_factory=dict)
+    membership: Membership | None = None
+
+    def in_group(self, membership: Membership | None) -> "SandboxOptions":
+        """Return these options for a member of a group, or with None, for a sandbox in none."""
+        policy = Policy(internet=False) if membership and membership.is_closed else self.policy
+        return self.model_copy(update={"membership": membership, "policy": policy})
 
 
 @dataclass(frozen=True)
@@ -138,9 +166,13 @@ class SandboxSpec:
     def with_more(
         self, metadata: Mapping[str, str], environment: Mapping[str, str]
     ) -> "SandboxSpec":
-        """Return this spec with more metadata and variables, as a fork gets it."""
-        merged = names.merged_metadata(self.metadata, metadata)
-        return replace(self, metadata=merged, environment={**self.environment, **environment})
+        """Return this spec as a fork gets it: with more metadata and variables, in no group."""
+        return replace(
+            self,
+            metadata=names.merged_metadata(self.metadata, metadata),
+            environment={**self.environment, **environment},
+            options=self.options.in_group(None),
+        )
 
 
 @dataclass(frozen=True)
@@ -181,6 +213,18 @@ class Sandbox:
         """The variables that every command in this sandbox gets."""
         identity = {"E2B_SANDBOX_ID": self.id, "E2B_TEMPLATE_ID": self.spec.template_id}
         return {"E2B_SANDBOX": "true", **identity, **self.spec.environment}
+
+    @property
+    def membership(self) -> Membership | None:
+        """The sandbox's place in its group, if it is in one."""
+        return self.spec.options.membership
+
+    @property
+    def index(self) -> list[dict[str, str]]:
+        """The rows by which a filter finds it: one for each item of metadata, and its group's."""
+        group = {GROUP_KEY: self.membership.group} if self.membership else {}
+        pairs = (self.spec.metadata | group).items()
+        return [{"sandbox_id": self.id, "key": key, "value": value} for key, value in pairs]
 
     @property
     def expires_at(self) -> int | None:
@@ -242,6 +286,8 @@ class SandboxFilter:
     template: str | None = None
     started_after: int | None = None
     id_prefix: str = ""
+    # A group's name, or "" for any group. Sandboxes that have left it may match too.
+    group: str | None = None
 
 
 def deadline(seconds: int) -> int:
@@ -287,14 +333,22 @@ def add(db: Connection, sandbox: Sandbox) -> None:
     values = {"started_at": sandbox.started_at, "idempotency_key": sandbox.idempotency_key}
     db.execute(_ADD, {"id": sandbox.id, **values, **_mutable_columns(sandbox)})
     db.execute(_COUNT_SPAWN, {"key": sandbox.spec.template_id, "time": sandbox.started_at})
-    pairs = sandbox.spec.metadata.items()
-    if rows := [{"sandbox_id": sandbox.id, "key": key, "value": value} for key, value in pairs]:
-        db.execute(insert(sandbox_metadata), rows)
+    if sandbox.index:
+        db.execute(insert(sandbox_metadata), sandbox.index)
 
 
 def save(db: Connection, sandbox: Sandbox) -> None:
     """Overwrite a sandbox's row."""
     db.execute(_SAVE, {"key": sandbox.id, **_mutable_columns(sandbox)})
+    index_group(db, sandbox_metadata, sandbox)
+
+
+def index_group(db: Connection, pairs: Table, sandbox: Sandbox) -> None:
+    """Note a sandbox's group in a node's or a cluster's index, since it may have just joined."""
+    if sandbox.membership:
+        place = {"sandbox_id": sandbox.id, "key": GROUP_KEY}
+        db.execute(delete(pairs).filter_by(**place))
+        db.execute(insert(pairs), place | {"value": sandbox.membership.group})
 
 
 def name_snapshot(
@@ -394,10 +448,15 @@ def matching(wanted: SandboxFilter, table: Table, pairs: Table) -> Select[Any]:
         query = query.where(columns.id.startswith(wanted.id_prefix, autoescape=True))
     if set(wanted.states) != set(State):
         query = query.where(columns.state.in_(wanted.states))
+    pair = pairs.c
     for key, value in wanted.metadata.items():
-        pair = pairs.c
         query = query.where(
             exists().where(pair.sandbox_id == columns.id, pair.key == key, pair.value == value)
+        )
+    if wanted.group is not None:
+        named = [pair.value == wanted.group] if wanted.group else []
+        query = query.where(
+            columns.id.in_(select(pair.sandbox_id).where(pair.key == GROUP_KEY, *named))
         )
     if name := wanted.template:
         query = query.where(or_(columns.template_id == name, columns.alias == name))

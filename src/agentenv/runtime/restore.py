@@ -15,6 +15,7 @@ from agentenv.runtime.capacity.admission import Admission
 from agentenv.runtime.capacity.pools import Pools
 from agentenv.runtime.context import RuntimeContext
 from agentenv.runtime.endings import Ending, Fault, Reason
+from agentenv.runtime.group_links import GroupLinks
 from agentenv.runtime.instance import RUNNING, STARTING, Instance
 from agentenv.runtime.microvm import MicroVm, choose_origin
 from agentenv.runtime.ownership import Ownership
@@ -79,8 +80,14 @@ class Restorer:
     """The one path by which a sandbox gets a running guest."""
 
     def __init__(
-        self, runtime: RuntimeContext, ownership: Ownership, admission: Admission, pools: Pools
+        self,
+        runtime: RuntimeContext,
+        ownership: Ownership,
+        admission: Admission,
+        pools: Pools,
+        links: GroupLinks,
     ) -> None:
+        self._links = links
         self._runtime = runtime
         self._store = runtime.store
         self._ownership = ownership
@@ -98,6 +105,9 @@ class Restorer:
         discard = await self._restore(instance, request)
         if discard and was_warm and not instance.machine.has_served and not request.mounts:
             await self._return_to_own_vmm(instance, request, discard)
+        # Only now, since a guest whose peers have heard from it must not be set back again.
+        if request.purpose is not Purpose.WAKE:
+            await self._links.link(instance)
 
     async def _return_to_own_vmm(
         self, instance: Instance, rewind: RestoreRequest, discard: asyncio.Task[None]
@@ -219,6 +229,7 @@ class Restorer:
             machine = await self._take_readiest(request, head)
             async with undone_on_failure(machine.abandon):
                 await machine.network.apply(sandbox.spec.options)
+            machine.network.hosts = functools.partial(self._links.hosts_for, instance)
             machine.envd.resume_from(sandbox.received)
             return machine
 

@@ -19,9 +19,17 @@ from agentenv.runtime.capacity.reclaim import MemoryReclaimer
 from agentenv.runtime.checkpoint import Then, checkpoint, pause
 from agentenv.runtime.context import RuntimeContext
 from agentenv.runtime.endings import EndedSandbox, Ending
+from agentenv.runtime.group_links import GroupLinks
 from agentenv.runtime.instance import IS_PAUSED, PAUSED, RUNNING, STARTING, Instance, InstanceTable
 from agentenv.runtime.ownership import Ownership
-from agentenv.runtime.records import Sandbox, SandboxSpec, SnapshotOptions, State, VmBinding
+from agentenv.runtime.records import (
+    Membership,
+    Sandbox,
+    SandboxSpec,
+    SnapshotOptions,
+    State,
+    VmBinding,
+)
 from agentenv.runtime.recovery import recover
 from agentenv.runtime.restore import Purpose, Restorer, RestoreRequest
 from agentenv.runtime.supervisor import Supervisor
@@ -34,6 +42,7 @@ from agentenv.storage.catalog.schema import now
 from agentenv.storage.snapshots import names
 from agentenv.storage.snapshots.manifest import MachineSize, Manifest
 from agentenv.storage.snapshots.names import NamedSnapshot, TaggedSnapshot
+from agentenv.storage.snapshots.refs import SnapshotRef
 from agentenv.tasks import ConcurrencyLimiter, gather_all
 
 log = logging.getLogger(__name__)
@@ -77,7 +86,8 @@ class SandboxService:
         self._database = runtime.store.database
         self.instances = instances
         self._operations = instances.operations
-        self._restorer = Restorer(runtime, ownership, admission, self.pools)
+        self.links = GroupLinks(runtime, instances)
+        self._restorer = Restorer(runtime, ownership, admission, self.pools, self.links)
         self._supervisor = Supervisor(runtime, instances, ownership, self._restorer, self.pools)
         self._tasks = Tasks()
 
@@ -88,6 +98,7 @@ class SandboxService:
         self._supervisor.start()
         for instance in self.instances.live():
             self._supervisor.watch(instance)
+            await self.links.link(instance)
         self.reclaimer.start()
         self.ownership.start()
         self._runtime.recorder.start()
@@ -242,17 +253,24 @@ class SandboxService:
 
     @_operation
     async def rewind(
-        self, sandbox_id: str, head: Manifest, named: NamedSnapshot, seconds: int | None
+        self,
+        sandbox_id: str,
+        head: Manifest,
+        named: NamedSnapshot,
+        seconds: int | None,
+        membership: Membership | None = None,
     ) -> Sandbox:
         """Swap a sandbox's guest for a snapshot's. Without `seconds`, it keeps its deadline."""
         instance = await self._acquire(sandbox_id)
         if seconds is None and instance.state is PAUSED:
             seconds = _DEFAULT_SECONDS
+        options = instance.sandbox.spec.options
         spec = replace(
             instance.sandbox.spec,
             vcpus=head.size.vcpus,
             memory_mib=head.size.memory_mib,
             disk_mib=head.root_size >> 20,
+            options=options.in_group(membership) if membership else options,
         )
         binding = VmBinding(head.id, instance.sandbox.binding.origin)
         sandbox = replace(instance.sandbox.awake(), spec=spec, binding=binding, received={})
@@ -368,19 +386,25 @@ class SandboxService:
         sandbox = instance.sandbox if instance else await self.get(sandbox_id)
         with contextlib.ExitStack() as refs:
             ref = refs.enter_context(self._store.refs.take(sandbox.binding.head))
-            inheritance = sandbox.spec.inheritance
             if not memory:
                 ref = refs.enter_context(await self._store.derive(ref.id))
-            elif not is_fresh and (
-                await self._database.run(names.has_tag, ref.id)
-                or (await self._store.manifest(ref.id)).inheritance != inheritance
-            ):
+            elif not is_fresh:
+                ref = refs.enter_context(await self.unnamed_head(sandbox))
+            return await self._database.run(records.name_snapshot, sandbox, ref.id, options)
+
+    async def unnamed_head(self, sandbox: Sandbox) -> SnapshotRef:
+        """Return a locked sandbox's head, or a copy if the head cannot become a new snapshot."""
+        inheritance = sandbox.spec.inheritance
+        with contextlib.ExitStack() as refs:
+            ref = refs.enter_context(self._store.refs.take(sandbox.binding.head))
+            is_named = await self._database.run(names.has_tag, ref.id)
+            if is_named or (await self._store.manifest(ref.id)).inheritance != inheritance:
                 # A snapshot never changes, and has one place in the tree, so this needs a copy.
                 ref = refs.enter_context(await self._store.duplicate(ref.id, inheritance))
-                if instance:
+                if instance := self.find_instance(sandbox.id):
                     binding = replace(sandbox.binding, head=ref.id)
                     await instance.update(replace(sandbox, binding=binding))
-            return await self._database.run(records.name_snapshot, sandbox, ref.id, options)
+            return ref.clone()
 
     # Changing and ending them.
 
@@ -410,6 +434,9 @@ class SandboxService:
         except AenvError as error:
             await self._undo_policy(instance, error)
             raise
+        finally:
+            if "membership" in changes:
+                await self.links.link(instance)
 
     async def _undo_policy(self, instance: Instance, cause: AenvError) -> None:
         try:

@@ -138,7 +138,7 @@ class Supervisor:
                 vm = instance.machine.vm
                 if reason := await _wait_for_stop(instance, vm):
                     await self._operations.run(instance.id, partial(_on_stop, instance, vm, reason))
-            elif instance.state is RESTORING or instance.open_requests:
+            elif instance.state is RESTORING or instance.is_wanted:
                 wake = partial(self._restorer.wake, instance)
                 await self._operations.single_flight(instance.id, wake)
             else:
@@ -201,7 +201,7 @@ class Supervisor:
 def _is_held_up(instance: Instance) -> bool:
     """Tell whether the platform keeps a sandbox from running that has something to do."""
     if instance.is_hibernating:
-        return instance.open_requests > 0
+        return instance.is_wanted
     machine = instance.machine
     return machine.lacks_disk_space or (machine.is_alive and machine.vm.jail.process.is_suspended)
 

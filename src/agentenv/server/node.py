@@ -40,6 +40,7 @@ from agentenv.templates.resolver import TemplateResolver
 from agentenv.templates.tools import Progress
 from agentenv.training.disks import DiskReader
 from agentenv.training.grading import Grading
+from agentenv.training.groups import Groups
 from agentenv.training.run_checkpoints import RunCheckpoints
 
 log = logging.getLogger(__name__)
@@ -60,6 +61,7 @@ class Node:
     sandboxes: SandboxService
     disks: DiskReader
     grading: Grading
+    groups: Groups
     run_checkpoints: RunCheckpoints
     disk: DiskGuard
     # Only a cluster's node has these two.
@@ -115,6 +117,7 @@ def _assemble(
         alone = RepositoryOwnership(transfer, instances.operations)
         sandboxes = SandboxService(runtime, instances, admission, alone)
     disks = DiskReader(runtime, sandboxes, templates)
+    groups = Groups(runtime, sandboxes, agent)
     return Node(
         settings=settings,
         runtime=runtime,
@@ -125,7 +128,8 @@ def _assemble(
         sandboxes=sandboxes,
         disks=disks,
         grading=Grading(runtime, sandboxes, templates, disks),
-        run_checkpoints=RunCheckpoints(runtime, sandboxes, agent),
+        groups=groups,
+        run_checkpoints=RunCheckpoints(runtime, sandboxes, groups, agent),
         disk=DiskGuard(runtime, instances, agent.database if agent else runtime.store.database),
         cluster=agent,
         drainer=drainer,
@@ -162,6 +166,7 @@ async def _shut_down(node: Node, host: Host) -> None:
     """Pause every sandbox and end every process, unless one holds what could not be stored."""
     await gather_all(node.builds.close(), node.templates.close(), node.images.close())
     await node.run_checkpoints.close()
+    await node.groups.close()
     node.disks.close()
     await node.runtime.repository_sync.stop()
     if node.restart.is_set():

@@ -5,6 +5,7 @@ A build prepares each stage's base, runs the steps that are not cached, and ends
 
 import asyncio
 import contextlib
+import json
 import logging
 import re
 import shlex
@@ -84,6 +85,8 @@ class Recipe:
     secrets: tuple[tuple[str, bytes], ...] = field(default=(), repr=False)
     # Whether FROM asks the registry now, and leaves the caller's own templates aside.
     must_pull: bool = False
+    # What LABEL, EXPOSE and the like have said, in JSON.
+    description: str = "{}"
 
 
 @dataclass
@@ -344,9 +347,8 @@ class _Job:
         recipe = self.recipe
         base = await self._runtime.store.base_manifest()
         commands = {"start_command": recipe.start_command, "ready_command": recipe.ready_command}
-        key = build_cache.key_of(
-            "boot", self._disk_id, commands, recipe.size, missing_bytes, base.id, recipe.escape
-        )
+        facts = commands, recipe.size, missing_bytes, base.id, recipe.escape, recipe.description
+        key = build_cache.key_of("boot", self._disk_id, *facts)
         if found := await self._cached(len(recipe.stages[-1].steps) + 1, key):
             self.log.note("The last boot: cached")
             return found
@@ -356,7 +358,9 @@ class _Job:
         async def boot(with_commands: ManifestChange) -> SnapshotRef:
             def change(manifest: Manifest) -> Manifest:
                 grown_mib = (manifest.disk_size + more) >> 20
-                return grown(with_commands(manifest), grown_mib).changed(inheritance=None)
+                defaults = manifest.defaults.described(json.loads(recipe.description))
+                manifest = grown(with_commands(manifest), grown_mib)
+                return manifest.changed(inheritance=None, defaults=defaults)
 
             return await reboot(
                 self._runtime,

@@ -5,13 +5,16 @@ import contextlib
 import logging
 from collections.abc import AsyncIterable, AsyncIterator
 
+from sqlalchemy import Connection
+
 from agentenv.errors import AenvError, ImageError, NotFound, prefix_errors
 from agentenv.runtime.booting import reboot
 from agentenv.runtime.context import RuntimeContext
 from agentenv.storage.catalog import owners
 from agentenv.storage.snapshots import build_cache, names
-from agentenv.storage.snapshots.manifest import Role
+from agentenv.storage.snapshots.manifest import Manifest, Role
 from agentenv.storage.snapshots.refs import SnapshotRef
+from agentenv.storage.snapshots.store import ManifestChange
 from agentenv.tasks import KeyedExecutor
 from agentenv.templates.disks import clean_disk, derive_cached
 from agentenv.templates.oci import spec
@@ -27,6 +30,21 @@ log = logging.getLogger(__name__)
 SCRATCH = "scratch"
 # A create waits this long for an image whose tag has moved, and then takes the older one.
 _RENEWAL_SECONDS = 30
+_LOCAL = {"source": "local"}
+
+
+def is_local(named: names.NamedSnapshot) -> bool:
+    """Tell whether an image's tag was set here, so that no registry's has a say in it."""
+    return named.recipe == names.UPLOAD or named.metadata == _LOCAL
+
+
+def _bind(db: Connection, reference: Reference, snapshot_id: str, recipe: str) -> None:
+    metadata = _LOCAL if recipe == names.UPLOAD else None
+    # A template has one recipe, and its pulled tags must go on being followed.
+    with contextlib.suppress(NotFound):
+        if names.template(db, str(reference)).recipe == names.IMAGE:
+            recipe = names.IMAGE
+    names.bind(db, str(reference), snapshot_id, recipe=recipe, metadata=metadata)
 
 
 class Images:
@@ -47,7 +65,7 @@ class Images:
     async def _uploaded(self, name: str, login: Login | None, must_pull: bool) -> str | None:
         """Return the snapshot of an uploaded image. For another, prepare the pull that follows."""
         known = await self.known(name)
-        if known and known.recipe == names.UPLOAD:
+        if known and is_local(known):
             return known.snapshot_id
         if known and not must_pull:
             # Another node may have followed the tag already.
@@ -93,17 +111,21 @@ class Images:
         return (await self._pulls.disk(name, login, progress))[1]
 
     async def _boot_as_template(
-        self, disk: SnapshotRef, reference: Reference, recipe: str
+        self,
+        disk: SnapshotRef,
+        reference: Reference,
+        recipe: str,
+        change: ManifestChange = lambda manifest: manifest,
     ) -> names.NamedSnapshot:
         with disk, prefix_errors(f"image {reference}"):
             snapshot = await reboot(
                 self._runtime,
                 disk.id,
                 (await self._store.base_manifest()).size,
-                lambda db, snapshot_id: names.bind(db, str(reference), snapshot_id, recipe=recipe),
+                lambda db, snapshot_id: _bind(db, reference, snapshot_id, recipe),
                 is_template=True,
                 # As a number, so that `disk` can tell it from an image that asks for root.
-                change=lambda manifest: manifest.with_user({"": "0"}),
+                change=lambda manifest: change(manifest).with_user({"": "0"}),
             )
         with snapshot:
             return await self._store.database.run(names.resolve, str(reference))
@@ -120,13 +142,56 @@ class Images:
         subject = owners.scoped(str(self.registries.candidates(name)[0]))
         return await self.known(name) or await self._boots.single_flight(subject, pull)
 
+    async def pull(self, name: str, login: Login | None) -> names.NamedSnapshot:
+        """Ask an image's registry now, and make the image's template if it is new or has moved."""
+
+        async def pull() -> names.NamedSnapshot:
+            self._pulls.forget_checks(name, login)
+            reference, disk = await self._pulls.disk(name, login, log.info)
+            with disk:
+                known = await self.known(str(reference))
+                if known and not is_local(known):
+                    had, wanted = map(self._store.manifest, (known.snapshot_id, disk.id))
+                    if (await had).image == (await wanted).image:
+                        return known
+                return await self._boot_as_template(disk.clone(), reference, names.IMAGE)
+
+        subject = owners.scoped(str(self.registries.candidates(name)[0]))
+        return await self._boots.run(subject, pull)
+
+    def _own_name(self, name: str) -> Reference:
+        reference = self.registries.candidates(name)[0]
+        if reference.is_digest:
+            raise ImageError("an uploaded image is named with a tag, and not a digest")
+        return reference
+
+    async def tag(
+        self, source: names.NamedSnapshot, name: str, config: spec.Runtime | None
+    ) -> names.NamedSnapshot:
+        """Give a template an image's name too, or make an image of a snapshot's disk.
+
+        The caller has a reference to the source.
+        """
+        reference, run = self._own_name(name), self._store.database.run
+        if source.recipe and not config:
+            await run(_bind, reference, source.snapshot_id, names.UPLOAD)
+            return await run(names.resolve, str(reference))
+
+        def as_image(manifest: Manifest) -> Manifest:
+            defaults = config.defaults() if config else manifest.defaults
+            plain = manifest.with_boot(start_command=None, ready_command=None)
+            return plain.changed(defaults=defaults, inheritance=None)
+
+        disk = await clean_disk(self._runtime, source.snapshot_id, is_template=bool(source.recipe))
+        return await self._boot_as_template(disk, reference, names.UPLOAD, as_image)
+
     async def renew(self, named: names.NamedSnapshot, image: str | None) -> bool:
         """Follow a pulled template's tag if that has moved. Tell whether the template has changed.
 
         `image` is what the template was made of. If the new one fails, the template stays.
         """
         is_pulled = named.recipe == names.IMAGE and named.owner == owners.current.get()
-        reference = parse(named.reference) if is_pulled else None
+        reference = parse(named.reference) if is_pulled and not is_local(named) else None
         if not reference or self._pulls.is_current(reference, image):
             return False
 
@@ -155,10 +220,7 @@ class Images:
         self, name: str, content: AsyncIterable[bytes], wanted: str | None
     ) -> names.NamedSnapshot:
         """Make a template of the image in an archive. `wanted` chooses among several."""
-        reference = self.registries.candidates(name)[0]
-        limit = self._runtime.settings.max_upload_bytes
-        if reference.is_digest:
-            raise ImageError("an uploaded image is named with a tag, and not a digest")
+        reference, limit = self._own_name(name), self._runtime.settings.max_upload_bytes
         async with self._staging.directory() as directory:
             await receive(content, directory / "upload", limit)
             with prefix_errors(f"image {reference}"):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from sqlalchemy import Connection, insert, select
 
 from agentenv.config import MAX_DISK_MIB
-from agentenv.errors import InvalidRequest, NotFound, prefix_errors
+from agentenv.errors import ImageNotFound, InvalidRequest, NotFound, prefix_errors
 from agentenv.runtime.booting import reboot
 from agentenv.runtime.context import RuntimeContext
 from agentenv.storage.catalog.schema import variants
@@ -16,7 +16,7 @@ from agentenv.storage.snapshots import build_cache, names
 from agentenv.storage.snapshots.manifest import Drive, MachineSize, Manifest, Role
 from agentenv.storage.snapshots.records import manifest_of
 from agentenv.tasks import KeyedExecutor
-from agentenv.templates.images import Images
+from agentenv.templates.images import Images, is_local
 
 # A snapshot's ID, or a tag that only this server gives.
 _OURS = re.compile(rf"[0-9a-f]{{20}}(:.*)?|.*:(default|{names.UUID.pattern})")
@@ -173,6 +173,16 @@ class TemplateResolver:
                 if named.recipe == names.BUILD:
                     return named
         return None
+
+    async def local_image(self, name: str) -> names.NamedSnapshot:
+        """Find the template that `docker run` means by a name, without pulling anything."""
+        known = await self._images.known(name)
+        found = known if known and is_local(known) else await self.built(name) or known
+        if name in (names.BASE, f"{names.BASE}:latest") and not found:
+            return await self._store.database.run(names.resolve, names.BASE)
+        if not found:
+            raise ImageNotFound(f"no template is called {name[:200]!r}; pull or build it first")
+        return found
 
     async def hold(
         self, reference: str, refs: contextlib.ExitStack, *, is_image: bool = False

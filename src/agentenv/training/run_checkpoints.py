@@ -27,15 +27,14 @@ from agentenv.runtime.service import SandboxService
 from agentenv.runtime.telemetry.transcript import Step
 from agentenv.storage.catalog import owners
 from agentenv.storage.catalog.owners import Quota
-from agentenv.storage.catalog.paging import PageRequest
 from agentenv.storage.catalog.schema import now, run_intents, templates
 from agentenv.storage.repository.documents import Document, run_key
 from agentenv.storage.snapshots import names
 from agentenv.tasks import KeyedExecutor, logging_failure, map_bounded
 from agentenv.training.grading import GRADER_OF
+from agentenv.training.groups import EVERYTHING, Groups, find_sandboxes
 
 _AT_ONCE = 8
-_EVERYTHING = PageRequest(1 << 30, ascending=True)
 _RETRY_SECONDS = 10
 _MIN_SECONDS = 300
 _UNDONE = Ending(Reason.START_FAILURE, Fault.PLATFORM, "it did not start: its run was not restored")
@@ -113,6 +112,7 @@ class RunCheckpoints:
         self,
         runtime: RuntimeContext,
         sandboxes: SandboxService,
+        groups: Groups,
         cluster: ClusterAgent | None,
     ) -> None:
         self._runtime = runtime
@@ -120,6 +120,7 @@ class RunCheckpoints:
         self._sync = runtime.repository_sync
         self._repository = runtime.repository_sync.repository
         self._sandboxes = sandboxes
+        self._groups = groups
         self._cluster = cluster
         # An owner's operations run one at a time, and outlast their clients.
         self._operations = KeyedExecutor()
@@ -161,14 +162,7 @@ class RunCheckpoints:
         return sorted(matching, key=lambda each: each.created_at)
 
     async def _matching(self, metadata: Mapping[str, str]) -> list[Sandbox]:
-        wanted = SandboxFilter(metadata=metadata)
-        if self._cluster:
-            await self._cluster.outbox.flush()
-            page = await self._cluster.database.run(assignments.search, wanted, _EVERYTHING)
-        else:
-            page = await self._database.run(records.search, wanted, _EVERYTHING)
-        # The operator sees other keys' sandboxes too.
-        return [each for each in page.items if each.spec.owner == owners.current.get()]
+        return await find_sandboxes(self._runtime, self._cluster, SandboxFilter(metadata=metadata))
 
     async def _holder_of(self, sandbox_id: str) -> nodes.NodeRecord | None:
         """Return the node that has a sandbox, if that is another than this one."""
@@ -269,19 +263,18 @@ class RunCheckpoints:
         own_id, node_ids = names.new_id(), sorted({each.id for each in holders if each})
         node_ids += [self._cluster.id] if self._cluster else []
 
+        # A group is snapshotted at one instant, when the turn of one of its members comes.
+        leaders = {each.membership.group: each for each in found if each.membership}
+
         async def snapshot(place: int) -> Sandbox | None:
-            sandbox, holder = found[place], holders[place]
-            tag = f"{names.RUN_CHECKPOINTS}{own_id}:{sandbox.id}"
+            sandbox, template = found[place], names.RUN_CHECKPOINTS + own_id
             try:
-                if holder and self._cluster:
-                    path = f"/sandboxes/{sandbox.id}/snapshots?wait=published"
-                    body = {"name": tag, "expiresInSeconds": None}
-                    await self._cluster.peers.call(holder, "POST", path, api_key, body)
-                else:
-                    await self._sandboxes.snapshot(sandbox.id, SnapshotOptions(tag), "published")
+                if not sandbox.membership or leaders[sandbox.membership.group] is sandbox:
+                    await self._snapshot(sandbox, holders[place], template, api_key)
             except (NotRunning, NodeError):
                 # One that has ended meanwhile is no part of the run any more.
-                if sandbox.id in {each.id for each in await self._matching(metadata)}:
+                still_there = {each.id for each in await self._matching(metadata)}
+                if sandbox.membership or sandbox.id in still_there:
                     raise
                 return None
             return replace(sandbox, spec=replace(sandbox.spec, environment={}))
@@ -305,10 +298,30 @@ class RunCheckpoints:
             await self._repository.save(run_key(owner, name), checkpoint)
         return checkpoint
 
+    async def _snapshot(
+        self, sandbox: Sandbox, holder: nodes.NodeRecord | None, template: str, api_key: str
+    ) -> None:
+        """Publish a snapshot of a sandbox, or of all its group, as a tag of the template."""
+        group = sandbox.membership and sandbox.membership.group
+        name = template if group else f"{template}:{sandbox.id}"
+        if holder and self._cluster:
+            subject = f"/groups/{group}" if group else f"/sandboxes/{sandbox.id}"
+            body = {
+                "name": name,
+                "expiresInSeconds": None,
+                **({"shareVolumes": True} if group else {}),
+            }
+            path = f"{subject}/snapshots{'' if group else '?wait=published'}"
+            await self._cluster.peers.call(holder, "POST", path, api_key, body)
+        elif group:
+            await self._groups.snapshot(group, SnapshotOptions(name), shares_volumes=True)
+        else:
+            await self._sandboxes.snapshot(sandbox.id, SnapshotOptions(name), "published")
+
     async def _publish_snapshots(self, metadata: dict[str, str]) -> None:
         """Publish the run's own snapshots too, since a restored trainer goes on using them."""
         only = names.SnapshotFilter(metadata=metadata)
-        page = await self._database.run(names.list_user_snapshots, only, _EVERYTHING)
+        page = await self._database.run(names.list_user_snapshots, only, EVERYTHING)
         await map_bounded(
             lambda each: self._sync.wait(each.handle, "published"), page.items, _AT_ONCE
         )
@@ -338,10 +351,12 @@ class RunCheckpoints:
     async def _restore(self, name: str, seconds: int | None) -> dict[str, Sandbox]:
         await self._settle_own()
         stored = await self.get(name)
-        old = await self._matching(stored.metadata)
+        old, epoch = await self._matching(stored.metadata), names.new_id()
         with contextlib.ExitStack() as refs, prefix_errors("nothing was restored"):
             prepared = await map_bounded(
-                lambda member: self._successor(stored, member, refs), stored.members, _AT_ONCE
+                lambda member: self._successor(stored, member, epoch, refs),
+                stored.members,
+                _AT_ONCE,
             )
             new = [sandbox for sandbox, _ in prepared]
             # The old sandboxes are about to go, so only the difference counts.
@@ -377,11 +392,13 @@ class RunCheckpoints:
                 return new[place]
             return await self._resume(new[place], seconds or max(_MIN_SECONDS, left // 10**6))
 
-        resumed = await map_bounded(resume, range(len(new)), _AT_ONCE)
+        places = [member.membership for member in stored.members if member.membership]
+        with self._sandboxes.links.expecting(owners.current.get(), places):
+            resumed = await map_bounded(resume, range(len(new)), _AT_ONCE)
         return {member.id: each for member, each in zip(stored.members, resumed, strict=True)}
 
     async def _successor(
-        self, stored: RunCheckpoint, member: Sandbox, refs: contextlib.ExitStack
+        self, stored: RunCheckpoint, member: Sandbox, epoch: str, refs: contextlib.ExitStack
     ) -> tuple[Sandbox, Step]:
         """Return the paused sandbox that is to take a member's place, or raise if it cannot run."""
         reference = f"{names.RUN_CHECKPOINTS}{stored.id}:{member.id}"
@@ -394,6 +411,10 @@ class RunCheckpoints:
                 await self._runtime.volumes.get(id=mount.volume_id)
         assert head.inheritance
         spec = replace(member.spec, environment=head.inheritance.environment)
+        if member.membership:
+            # Members of its group that are no part of the run stay in their own present.
+            place = member.membership.model_copy(update={"epoch": epoch})
+            spec = replace(spec, options=spec.options.in_group(place))
         sandbox = Sandbox(
             names.new_id(), spec, State.PAUSED, member.started_at, now(), VmBinding(head.id)
         )
@@ -408,7 +429,7 @@ class RunCheckpoints:
         if self._cluster and sandbox.spec.options.mounts:
             return sandbox
         with logging_failure("resuming a restored sandbox"):
-            for node_id in await ownership.nodes_for_forks(sandbox, 1):
+            for node_id in await ownership.nodes_for_forks(sandbox, 0 if sandbox.membership else 1):
                 await ownership.send(sandbox.id, node_id, seconds)
                 return replace(sandbox, state=State.RUNNING, ends_at=records.deadline(seconds))
             return (await self._sandboxes.connect(sandbox.id, seconds, True, {}))[0]

@@ -2,7 +2,7 @@
 
 import shlex
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -10,7 +10,7 @@ import click
 
 from agentenv.cli import lookup, options
 from agentenv.cli.credentials import open_client
-from agentenv.cli.terminal import bar, escaped, print_result, say, tables
+from agentenv.cli.terminal import bar, escaped, print_result, say, tables, unwind_on_signals, warn
 from agentenv.client import Client, Json, route
 from agentenv.errors import AenvError, BuildError, NotFound
 
@@ -93,8 +93,8 @@ class Build(NamedTuple):
         commands = {"startCmd": start_cmd, "readyCmd": ready_cmd}
         self.client.call("POST", f"/v2{self.path}", {**recipe, **commands})
 
-    def follow(self, seconds: float | None = None) -> None:
-        """Copy the build's log to stderr until it ends, and raise if it fails or takes too long."""
+    def follow(self, seconds: float | None = None, show: Callable[[str], None] = say) -> None:
+        """Show the build's log until it ends, and raise if it fails or takes too long."""
         began = time.monotonic()
         seen = 0
         with bar(f"Building {self.name}"):
@@ -102,7 +102,7 @@ class Build(NamedTuple):
                 status = self.client.get(f"{self.path}/status?logsOffset={seen}")
                 for entry in status["logEntries"]:
                     if entry["level"] != "error":
-                        say(escaped(entry["message"]))
+                        show(escaped(entry["message"]))
                 seen += len(status["logEntries"])
                 if status["status"] in ("ready", "error"):
                     if not status["logEntries"]:
@@ -218,6 +218,9 @@ def build(
     client = open_client()
     secrets = dict(map(build_context.read_secret, secret))
     plan = build_context.read(client, dockerfile, build_arg, target, image, pull=pull)
+    for warning in plan.warnings:
+        warn(f"{dockerfile}: {warning}")
+    unwind_on_signals()
     with build_context.packed(plan, dockerfile, context or dockerfile.parent) as archives:
         created = Build.request(client, name, cpu, memory)
         recipe = build_context.upload(

@@ -63,7 +63,8 @@ def bar(
     title: str, total: int | None = None, unit: Literal["bytes", "items"] | None = None
 ) -> Iterator[Advance]:
     """Draw a progress bar, if stderr is a terminal. Lines printed meanwhile appear above it."""
-    if not sys.stderr.isatty():
+    # Only one bar can be drawn at a time.
+    if not sys.stderr.isatty() or threading.current_thread() is not threading.main_thread():
         yield lambda _: None
         return
     from rich import console, progress

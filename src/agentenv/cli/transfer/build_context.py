@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from agentenv.cli.terminal import bar, counted, unwind_on_signals, warn
+from agentenv.cli.terminal import bar, counted
 from agentenv.cli.transfer.uploads import chunks_of
 from agentenv.client import ApiError, Client, route
 from agentenv.errors import InvalidRequest, prefix_errors
@@ -34,7 +34,7 @@ def read(
     *,
     pull: bool,
 ) -> plans.Plan:
-    """Plan a Dockerfile's build, and print its warnings."""
+    """Plan a Dockerfile's build."""
 
     @functools.cache
     def triggers_of(name: str) -> list[str]:
@@ -45,16 +45,12 @@ def read(
 
     text = context.read_text(dockerfile)
     with prefix_errors(str(dockerfile)):
-        plan = plans.plan(text, arguments, target, image, triggers_of)
-    for warning in plan.warnings:
-        warn(f"{dockerfile}: {warning}")
-    return plan
+        return plans.plan(text, arguments, target, image, triggers_of)
 
 
 @contextlib.contextmanager
 def packed(plan: plans.Plan, dockerfile: Path, root: Path) -> Iterator[dict[Files, Archive]]:
     """Pack every COPY and ADD before the build is made, so a mistake leaves nothing behind."""
-    unwind_on_signals()
     byte_bar = functools.partial(bar, unit="bytes")
     sources = context.Context(root, dockerfile)
     archives: dict[Files, Archive] = {}
@@ -123,4 +119,4 @@ def upload(
     *earlier, last = map(described, plan.stages)
     encoded = {name: base64.b64encode(value).decode() for name, value in secrets.items()}
     dockerfile = {"escape": plan.escape, "stages": earlier, "secrets": encoded, "pull": pull}
-    return {**last, "dockerfile": dockerfile}
+    return {**last, "dockerfile": dockerfile | {"description": plan.stages[-1].description}}

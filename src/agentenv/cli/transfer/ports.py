@@ -7,7 +7,7 @@ import os
 import re
 import socket
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from agentenv.cli.guest import Guest
 from agentenv.cli.terminal import print_result, warn
@@ -18,6 +18,8 @@ _ANSWER_SECONDS = 120
 _CHECK_SECONDS = 2
 
 Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
+
+_carrying: set[object] = set()
 
 
 async def _open_tunnel(guest: Guest, port: int, stack: contextlib.ExitStack) -> Streams:
@@ -52,11 +54,19 @@ async def _pump(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> N
         writer.write_eof()
 
 
-async def _carry(
-    guest: Guest, port: int, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+async def carry(
+    guest: Guest,
+    port: int,
+    report: Callable[[str], None],
+    reader: asyncio.StreamReader,
+    writer: asyncio.StreamWriter,
 ) -> None:
+    """Carry one local connection to a guest's port. If that fails, reset it and report why."""
     with contextlib.ExitStack() as stack:
         stack.callback(writer.close)
+        # Once the local side has ended its input, the event loop has only weak references to this.
+        _carrying.add(task := asyncio.current_task())
+        stack.callback(_carrying.discard, task)
         try:
             async with asyncio.timeout(_ANSWER_SECONDS):
                 far_reader, far_writer = await _open_tunnel(guest, port, stack)
@@ -65,7 +75,7 @@ async def _carry(
                 pumps.create_task(_pump(far_reader, writer))
         except (AenvError, OSError, EOFError, ExceptionGroup) as error:
             if not isinstance(error, ExceptionGroup):
-                warn(f"port {port}: {str(error) or 'the server did not answer'}")
+                report(f"port {port}: {str(error) or 'the server did not answer'}")
             # A reset, so that the client cannot take a broken stream for a whole one.
             with contextlib.suppress(OSError):
                 linger = socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0)
@@ -80,8 +90,8 @@ async def _serve(guest: Guest, address: str, ports: Sequence[tuple[int, int]]) -
     listeners = []
     for local, remote in ports:
         try:
-            carry = functools.partial(_carry, guest, remote)
-            listeners.append((await asyncio.start_server(carry, address, local), remote))
+            serve = functools.partial(carry, guest, remote, warn)
+            listeners.append((await asyncio.start_server(serve, address, local), remote))
         except OSError as error:
             cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
             fix = f"choose another, or :{remote} for any free port"

@@ -37,6 +37,8 @@ class CommandSpec:
     label: str = ""
     # The columns and rows of its terminal, if it has one.
     terminal: tuple[int, int] | None = None
+    # If true, a missing program is an error, and not a command that exits with 127.
+    program_must_exist: bool = False
 
 
 @dataclass(frozen=True)
@@ -158,6 +160,7 @@ def start(
         (spec.user, spec.directory, spec.directory_must_exist),
         (list(spec.arguments), variables),
         (spec.terminal is not None, spec.terminal or ()),
+        spec.program_must_exist,
     )
     return _follow(envd, Request.START, fields)
 
@@ -211,6 +214,8 @@ async def close_input(envd: EnvdClient, selector: Selector) -> None:
     await envd.call(Request.CLOSE_INPUT, _selector_fields(selector))
 
 
-async def send_signal(envd: EnvdClient, selector: Selector, number: int) -> None:
-    """Send a signal to the command's whole session."""
-    await envd.call(Request.SEND_SIGNAL, _selector_fields(selector), number)
+async def send_signal(
+    envd: EnvdClient, selector: Selector, number: int, *, leader_only: bool = False
+) -> None:
+    """Send a signal to the command's whole session, or only to its first process."""
+    await envd.call(Request.SEND_SIGNAL, _selector_fields(selector), number, leader_only)

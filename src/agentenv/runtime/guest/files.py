@@ -52,6 +52,8 @@ class Member(NamedTuple):
     modified: int
     # The target of a symbolic link, or of a hard link if the mode is a regular file's.
     target: str = ""
+    # Its uid and gid. Without them it gets the upload's owner, and a directory keeps its own.
+    owner: tuple[int, int] | None = None
 
 
 def _pairs(fields: wire.Fields) -> dict[str, str]:
@@ -170,7 +172,9 @@ async def _upload(
     try:
         async for data in content:
             if isinstance(data, Member):
-                await channel.send(Frame.MEMBER, wire.pack(*data))
+                await channel.send(
+                    Frame.MEMBER, wire.pack(*data[:4], [data.owner] if data.owner else [])
+                )
                 continue
             for start in range(0, len(data), _UPLOAD_CHUNK_BYTES):
                 await channel.send(Frame.DATA, data[start : start + _UPLOAD_CHUNK_BYTES])
@@ -212,6 +216,38 @@ async def unpack(envd: EnvdClient, owner: str, content: AsyncIterable[bytes | Me
     """Write many files, each a `Member` and then its content. Existing directories are kept."""
     async with envd.open(Request.UNPACK, owner) as channel:
         await _upload(envd, channel, content)
+
+
+async def pack(
+    envd: EnvdClient, path: str, *, only_top: bool
+) -> AsyncGenerator[tuple[Member, int] | bytes]:
+    """Yield each file at or under a path with its size, and then the pieces of its content.
+
+    A member's path is what follows `path`. With `only_top`, there is one member and no content.
+    """
+    left = 0
+    async with envd.open(Request.PACK, path, only_top) as channel:
+        while True:
+            kind, payload = await channel.receive()
+            if kind == Frame.DATA and len(payload) <= left:
+                left -= len(payload)
+                yield payload
+            elif kind == Frame.MEMBER and not left:
+                with envd.translating():
+                    member, size = _take_member(wire.Fields(payload))
+                left = 0 if only_top else size
+                yield member, size
+            elif kind == wire.OK and not left:
+                return
+            else:
+                raise GuestBroken("envd sent a file that is not of the size that it said")
+
+
+def _take_member(fields: wire.Fields) -> tuple[Member, int]:
+    path, mode, modified = fields.data(), fields.number() & 0xFFFF, fields.number()
+    target, owner = fields.data(), (fields.number() & 0xFFFFFFFF, fields.number() & 0xFFFFFFFF)
+    names = [name.decode(errors="surrogateescape") for name in (path, target)]
+    return Member(names[0], mode, modified, names[1], owner), max(0, fields.number())
 
 
 @dataclass(frozen=True)

@@ -41,6 +41,8 @@ class Request(IntEnum):
     UNBIND = 44
     RECORD_OPENS = 45
     PRELOAD = 46
+    PACK = 47
+    SET_UP = 48
 
 
 class Frame(IntEnum):

@@ -15,6 +15,7 @@ _NAME, _LINK_INFO, _NAMESPACE_FD, _KIND, _DATA, _PEER = 3, 18, 28, 1, 2, 1
 _LOCAL, _GATEWAY, _HOPS, _MAC = 2, 5, 9, 1
 _NEW_NEIGHBOUR, _REPLACE, _PERMANENT, _DESTINATION, _LINK_ADDRESS = 28, 0x500, 0x80, 1, 2
 _MAIN_TABLE, _STATIC, _UNICAST, _UP = 254, 4, 1, 1
+_ON_LINK, _DEVICE = 253, 4
 
 
 def apply_settings(settings: Mapping[str, str]) -> None:
@@ -79,6 +80,16 @@ def bring_up(name: str, address: str, peer_address: str) -> None:
     _change(_NEW_ADDRESS, _CREATE, header + _attribute(_LOCAL, socket.inet_aton(address)))
     _change(_NEW_LINK, 0, _link(name, _UP) + _attribute(_MAC, mac_of(address)))
     add_neighbour(name, peer_address)
+
+
+def bring_up_towards(name: str, own_address: str, peer_address: str) -> None:
+    """Bring up a device that gets no address, and route one peer's address through it."""
+    _change(_NEW_LINK, 0, _link(name, _UP) + _attribute(_MAC, mac_of(own_address)))
+    add_neighbour(name, peer_address)
+    header = struct.pack("BB2xBBBB4x", socket.AF_INET, 32, _MAIN_TABLE, _STATIC, _ON_LINK, _UNICAST)
+    device = _attribute(_DEVICE, struct.pack("i", socket.if_nametoindex(name)))
+    place = _attribute(_DESTINATION, socket.inet_aton(peer_address))
+    _change(_NEW_ROUTE, _REPLACE, header + place + device)
 
 
 def add_default_route(gateway: str) -> None:

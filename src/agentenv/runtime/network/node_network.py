@@ -124,6 +124,8 @@ class NodeNetwork:
         self.settings = settings
         self.resolver = Resolver(settings.dns_servers)
         self.limits: Limits
+        # It is held while groups' links change, so that none is added to a sandbox that has left.
+        self.linking = asyncio.Lock()
         self._directory = directory
         self._api_port = api_port
         self._host_table = f"aenv_{hashlib.sha256(bytes(directory)).hexdigest()[:12]}"

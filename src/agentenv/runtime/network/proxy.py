@@ -6,12 +6,14 @@ import contextlib
 import re
 from collections import Counter, OrderedDict
 from collections.abc import AsyncIterator, Callable, Iterator
+from ipaddress import IPv4Address
 from urllib.parse import unquote, urlsplit
 
 import dns.exception
 import dns.message
 import dns.rcode
 import dns.resolver
+import dns.rrset
 from dns.rdatatype import RdataType
 
 from agentenv.runtime.network.node_network import NodeNetwork
@@ -33,6 +35,8 @@ _FORBIDDEN = b"HTTP/1.1 403 Refused by the sandbox's network policy\r\nConnectio
 
 # Says whether a policy allows one connection.
 Check = Callable[[Policy], bool]
+# The names in a sandbox's group, each with one of its addresses.
+Hosts = list[tuple[str, str]]
 
 
 def _skip(hello: bytes, at: int, width: int) -> int:
@@ -101,6 +105,16 @@ async def _sniff_http(reader: asyncio.StreamReader) -> tuple[str | None, int, by
     return *_split_authority(hosts[0], 80), "\r\n".join([first, *lines, "", ""]).encode("latin-1")
 
 
+def _records_in(hosts: Hosts, name: str) -> dict[RdataType, list[str]] | None:
+    """Return the DNS records that a group has under a name, or None if it lacks the name."""
+    if addresses := [address for host, address in hosts if host == name]:
+        return {RdataType.A: addresses}
+    for host, address in hosts:
+        if name == IPv4Address(address).reverse_pointer:
+            return {RdataType.PTR: [f"{host}."]}
+    return None
+
+
 def _count(counts: Counter[str], destination: str) -> None:
     destination = re.sub("[^ -~]", "?", destination[:300])
     is_full = len(counts) >= _MAX_REMEMBERED and destination not in counts
@@ -110,8 +124,11 @@ def _count(counts: Counter[str], destination: str) -> None:
 class EgressProxy:
     """The transparent proxy of one sandbox, which applies its policy's domains."""
 
-    def __init__(self, node: NodeNetwork, slot: NetworkSlot, policy: Policy) -> None:
+    def __init__(
+        self, node: NodeNetwork, slot: NetworkSlot, policy: Policy, hosts: Callable[[], Hosts]
+    ) -> None:
         self.policy = policy
+        self._hosts = hosts
         self.refusals: Counter[str] = Counter()
         self.failures: Counter[str] = Counter()
         self._node = node
@@ -155,7 +172,13 @@ class EgressProxy:
             return None
         name = canonical(question.name.to_text())
         try:
-            if not self.policy.may_look_up(name):
+            if (own := _records_in(self._hosts(), name)) is not None:
+                texts = own.get(question.rdtype)
+                if texts:
+                    response.answer = [
+                        dns.rrset.from_text_list(question.name, 0, "IN", question.rdtype, texts)
+                    ]
+            elif not self.policy.may_look_up(name):
                 _count(self.refusals, f"dns {name}")
                 response.set_rcode(dns.rcode.NXDOMAIN)
             elif question.rdtype not in _WITHHELD:

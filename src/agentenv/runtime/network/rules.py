@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from ipaddress import IPv4Network
 from typing import Literal, NamedTuple
 
-from agentenv.runtime.network import nftables
+from agentenv.runtime.network import mesh, nftables
 from agentenv.runtime.network.policy import Limits, Policy
 from agentenv.runtime.network.slot import WORKLOAD
 
@@ -129,6 +129,8 @@ def for_sandbox(policy: Policy, limits: Limits, *, is_new: bool) -> str:
         "outwards": _enforce(limits, "goto refuse", "goto own"),
         "steer": _redirections(policy),
         "forward": (
+            f'iifname "{mesh.DEVICE}*" oifname "{WORKLOAD.tap}" accept',
+            f'{_FROM_GUEST} oifname "{mesh.DEVICE}*" accept',
             # A connection fails if its first packet is reset, bounces, or has to be sent again.
             f'iifname "{UPLINK}" tcp flags & rst != 0 ct status ! assured jump fail',
             f'iifname "{UPLINK}" icmp type destination-unreachable icmp code != 4 jump fail',

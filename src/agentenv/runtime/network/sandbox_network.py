@@ -2,21 +2,23 @@
 
 import asyncio
 import contextlib
+import os
 import secrets
 import socket
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from agentenv import failpoints
 from agentenv.background import Tasks
 from agentenv.config import NetworkRateLimit
-from agentenv.errors import FileError
+from agentenv.errors import FileError, HostError
 from agentenv.host import probes
-from agentenv.runtime.network import links, nftables, rules
+from agentenv.host.linux import NetworkNamespace, os_errors_as
+from agentenv.runtime.network import links, mesh, nftables, rules
 from agentenv.runtime.network.node_network import NodeNetwork, inside
 from agentenv.runtime.network.policy import Policy
-from agentenv.runtime.network.proxy import EgressProxy
+from agentenv.runtime.network.proxy import EgressProxy, Hosts
 from agentenv.runtime.network.relay import Streams, reset
 from agentenv.runtime.network.rules import ConnectionCounts
 from agentenv.runtime.network.slot import WORKLOAD, NetworkSlot
@@ -24,6 +26,7 @@ from agentenv.runtime.records import SandboxOptions
 from agentenv.runtime.vmm.interface import Vm
 from agentenv.runtime.volumes.nfs import Exports
 from agentenv.runtime.volumes.store import Volumes
+from agentenv.tasks import in_thread
 
 # Connections and DNS queries that one guest can keep the server busy with.
 MAX_CONNECTIONS = 512
@@ -43,6 +46,11 @@ class SandboxNetwork:
 
     def __init__(self, slot: NetworkSlot, node: NodeNetwork, volumes: Volumes) -> None:
         self.slot = slot
+        # What its DNS answers by itself.
+        self.hosts: Callable[[], Hosts] = list
+        # Whether the others of its group may link to it.
+        self.is_linked = False
+        self._is_member = False
         self._node = node
         self._volumes = volumes
         self._tasks = Tasks()
@@ -53,7 +61,9 @@ class SandboxNetwork:
     def _begin(self) -> None:
         self._exported: set[str] = set()
         self._exports = Exports(self._volumes, self._exported)
-        self._proxy = EgressProxy(self._node, self.slot, Policy(internet=False))
+        self._proxy = EgressProxy(
+            self._node, self.slot, Policy(internet=False), lambda: self.hosts()
+        )
         self._has_policy = False
         # The count of packets when the rules were new, for as long as it has not changed.
         self._silent_at: tuple[int, int] | None = None
@@ -77,6 +87,35 @@ class SandboxNetwork:
                 text = rules.for_sandbox(options.policy, self._node.limits, is_new=False)
                 await inside(self.slot.namespace, lambda: nftables.run(text))
                 self._proxy.change(options.policy)
+            if not options.membership:
+                await self._leave_group()
+            elif not self._is_member:
+                await inside(self.slot.namespace, mesh.install_rules)
+                self._is_member = True
+
+    async def link(
+        self, number: int, find_peers: Callable[[], Mapping[int, "SandboxNetwork"]]
+    ) -> None:
+        """Link this member to the peers that `find_peers` gives, by number, and to no others."""
+        with failpoints.step("network.link"), contextlib.ExitStack() as copies:
+
+            def copy(network: SandboxNetwork) -> NetworkNamespace:
+                # A sandbox may end meanwhile, and its descriptor become another's.
+                namespace = NetworkNamespace(os.dup(network.slot.namespace.fd))
+                return copies.enter_context(contextlib.closing(namespace))
+
+            async with self._node.linking:
+                own, peers = copy(self), {key: copy(each) for key, each in find_peers().items()}
+                with os_errors_as(HostError, "link a group's members"):
+                    await in_thread(lambda: own.run(lambda: mesh.link(number, peers)))
+                self.is_linked = True
+
+    async def _leave_group(self) -> None:
+        if self._is_member:
+            async with self._node.linking:
+                self.is_linked = False
+                await inside(self.slot.namespace, mesh.leave)
+                self._is_member = False
 
     async def _open(self) -> None:
         """Install the rules, link the slot to the node's network, and start listening."""
@@ -125,6 +164,8 @@ class SandboxNetwork:
             links.forget_connections()
 
         with failpoints.step("network.reset"):
+            self.hosts = list
+            await self._leave_group()
             if self._is_silent():
                 self._exported.clear()
                 return

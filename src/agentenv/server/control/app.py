@@ -13,6 +13,8 @@ from agentenv.errors import AenvError, TooLarge
 from agentenv.server.control import (
     builds,
     commands,
+    groups,
+    images,
     inspection,
     keys,
     lists,
@@ -83,6 +85,8 @@ def control_app(node: Node, credentials: Credentials, api_keys: keys.Keys, domai
     for router in (
         volumes.content_router,
         transcripts.router,
+        groups.router,
+        images.router,
         nodes.router,
         keys.router,
         repository.router,

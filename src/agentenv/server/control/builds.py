@@ -1,42 +1,33 @@
-"""The routes that make templates, by a build or from an image, and that export them as images."""
+"""The routes that build templates."""
 
 import contextlib
 import functools
-from collections.abc import AsyncIterator
 from typing import Annotated, Literal, NotRequired
 from urllib.parse import quote
 
 from fastapi import APIRouter, Query, Request, Response
-from starlette.concurrency import iterate_in_threadpool
-from starlette.responses import StreamingResponse
 from typing_extensions import TypedDict
 
 from agentenv.errors import (
-    Forbidden,
-    ImageError,
     InvalidRequest,
     RepositoryUnreachable,
-    prefix_errors,
 )
 from agentenv.runtime.booting import check_size
 from agentenv.server.clustered import gateway
 from agentenv.server.control import template_requests as bodies
 from agentenv.server.control.dependencies import Access, ThisNode
-from agentenv.server.control.serialization import raw_body, rfc3339
+from agentenv.server.control.serialization import rfc3339
 from agentenv.server.http.connection import origin_of
-from agentenv.server.node import Node
 from agentenv.storage.catalog import owners
 from agentenv.storage.snapshots import names
 from agentenv.storage.snapshots.manifest import MachineSize
 from agentenv.templates import records
-from agentenv.templates.oci import spec
 from agentenv.templates.records import BuildRequest, Status
 
 router = APIRouter()
 
 _MAX_LOG_LINES = 1000
 _LEVELS = "debug", "info", "warn", "error"
-_TAR = "application/x-tar"
 
 
 class NewBuild(TypedDict):
@@ -80,20 +71,6 @@ class BuildStatus(TypedDict):
     logEntries: list[BuildLogEntry]
     logs: list[str]
     reason: NotRequired[dict[str, str]]
-
-
-class UploadedImage(TypedDict):
-    """The template that an uploaded image has become."""
-
-    templateID: str
-    names: list[str]
-
-
-class PushedImage(TypedDict):
-    """An image that has been pushed to a registry."""
-
-    image: str
-    digest: str
 
 
 @router.post("/v3/templates", status_code=202)
@@ -215,53 +192,3 @@ async def build_status(
     if build.reason:
         status["reason"] = build.reason
     return status
-
-
-@router.get("/image-triggers")
-async def image_triggers(node: ThisNode, name: bodies.Name, pull: bool = False) -> list[str]:
-    """List the ONBUILD instructions of what FROM would find. A client turns them into steps."""
-    return list(await node.builds.triggers_of(name, must_pull=pull))
-
-
-@router.put("/images/{name:path}", status_code=201)
-async def upload(
-    node: ThisNode, request: Request, name: str, ref: str | None = None
-) -> UploadedImage:
-    """Make a template of an image's archive. `ref` chooses among several images in it."""
-    named = await node.images.upload(name, request.stream(), ref)
-    return {"templateID": named.template_id, "names": [named.reference]}
-
-
-async def _archive(node: Node, reference: str) -> AsyncIterator[bytes]:
-    """Yield an empty piece once the export is sure to begin, and then the image's archive."""
-    with contextlib.ExitStack() as refs:
-        named, _ = await node.templates.hold(reference, refs)
-        async with node.images.exported(named) as image:
-            yield b""
-            async for piece in iterate_in_threadpool(image.archive()):
-                yield piece
-
-
-@router.post(
-    "/images/export", status_code=201, response_model=PushedImage, responses={200: raw_body(_TAR)}
-)
-async def export(node: ThisNode, body: bodies.ExportRequest) -> PushedImage | Response:
-    """Push a snapshot's disk to a registry as an image, or without a target return an archive."""
-    if not body.target:
-        pieces = _archive(node, body.snapshot_id)
-        # Errors come before the first piece, while there can still be a status.
-        await anext(pieces)
-        return StreamingResponse(pieces, media_type=_TAR)
-    target = node.images.registries.candidates(body.target)[0]
-    if target.is_digest:
-        raise ImageError("the target is named with a tag, and not a digest")
-    if not body.registry and owners.current.get() != owners.OPERATOR:
-        raise Forbidden("only the operator pushes with the server's logins; give `registry`")
-    login = body.registry.login() if body.registry else None
-    repository = node.images.registries.open(target, login)
-    with contextlib.ExitStack() as refs:
-        named, _ = await node.templates.hold(body.snapshot_id, refs)
-        async with node.images.exported(named) as image:
-            with prefix_errors(f"image {target}"):
-                await repository.push(image.blobs, image.manifest)
-    return {"image": str(target), "digest": spec.digest_of(image.manifest)}

@@ -1,31 +1,21 @@
 """The routes that take, list, restore and delete the checkpoints of whole runs."""
 
-import re
 from typing import Annotated
 
 from fastapi import APIRouter, Header
-from pydantic import AfterValidator, Field
+from pydantic import Field
 from typing_extensions import TypedDict
 
 from agentenv.runtime.records import State
 from agentenv.server.control.dependencies import OPERATOR_ONLY, ThisNode
 from agentenv.server.control.lists import parse_metadata
-from agentenv.server.control.sandbox_requests import Seconds
+from agentenv.server.control.sandbox_requests import Name, Seconds
 from agentenv.server.control.sandboxes import ListedSandbox, describe_sandbox
 from agentenv.server.control.serialization import rfc3339
 from agentenv.server.http.bodies import StrictBody, Text
 from agentenv.training.run_checkpoints import RunCheckpoint, replaced_by
 
 router = APIRouter()
-
-
-def _check_name(name: str) -> str:
-    if not re.fullmatch(r"\w[\w.-]{0,127}", name, re.ASCII):
-        raise ValueError("a checkpoint's name is up to 128 letters, digits, '_', '-' and '.'")
-    return name
-
-
-Name = Annotated[str, AfterValidator(_check_name)]
 
 
 class CheckpointRequest(StrictBody):

@@ -1,6 +1,7 @@
 """What the routes for sandboxes accept. A field that would not be honoured is refused by name."""
 
 import posixpath
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any
@@ -12,7 +13,7 @@ from agentenv.errors import InvalidRequest, Unsupported
 from agentenv.runtime.forks import Child
 from agentenv.runtime.guest.protocol import PORT
 from agentenv.runtime.network.policy import Policy
-from agentenv.runtime.records import Ingress, Mount, SandboxOptions
+from agentenv.runtime.records import Ingress, Membership, Mount, SandboxOptions
 from agentenv.server.http.bodies import Environment, StrictBody, Text
 from agentenv.server.http.errors import invalid_input
 from agentenv.storage.snapshots.manifest import Inheritance
@@ -118,6 +119,36 @@ class VolumeMount(StrictBody):
         return Mount(volume_id=volume_id, name=self.name, path=posixpath.normpath(self.path))
 
 
+def _check_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.-]{0,127}", name, re.ASCII):
+        raise ValueError("a name is up to 128 letters, digits, '_', '-' and '.'")
+    return name
+
+
+Name = Annotated[str, AfterValidator(_check_name)]
+
+
+class GroupPlace(StrictBody):
+    """The group that a sandbox is to be in, and what it is called there."""
+
+    name: Name
+    member: Name
+    aliases: Annotated[list[Name], Field(max_length=100)] | None = None
+    networks: Annotated[list[Name], Field(min_length=1, max_length=100)] | None = None
+    closed: bool = False
+
+    def membership(self) -> Membership:
+        """Return the place, without the number that its group will give it."""
+        return Membership(
+            group=self.name,
+            name=self.member,
+            number=0,
+            aliases=tuple(self.aliases or ()),
+            networks=tuple(self.networks or ["default"]),
+            is_closed=self.closed,
+        )
+
+
 class CreateRequest(StrictBody):
     """A request to create a sandbox from a template or a snapshot."""
 
@@ -140,6 +171,8 @@ class CreateRequest(StrictBody):
     network: Network | None = None
     volume_mounts: Annotated[list[VolumeMount], Field(max_length=MAX_DRIVES)] | None = None
     custom_extension_params: dict[str, Any] | None = None
+    # E2B has no such field.
+    group: GroupPlace | None = None
     mcp: dict[str, Any] | None = None
     iam: dict[str, Any] | None = None
 
@@ -161,9 +194,10 @@ class CreateRequest(StrictBody):
             raise InvalidRequest("autoResume needs autoPauseMemory: traffic never boots a sandbox")
         if len({mount.path for mount in mounts}) < len(mounts):
             raise InvalidRequest("two volumeMounts have the same path")
+        is_public = settings.sandbox.allow_public_traffic and not self.group
         return SandboxOptions(
             policy=network.policy(self.allow_internet_access),
-            ingress=network.ingress(Ingress(is_public=settings.sandbox.allow_public_traffic)),
+            ingress=network.ingress(Ingress(is_public=is_public)),
             is_secure=self.secure,
             wake_seconds=max(_MIN_WAKE_SECONDS, self.timeout) if wakes else 0,
             pause_keeps_memory=self.auto_pause_memory,
@@ -184,7 +218,8 @@ class CreateRequest(StrictBody):
         rules = network.allow_out, network.deny_out, network.dns_servers
         has_policy = self.chooses_internet or any(each is not None for each in rules)
         policy = options.policy if has_policy else Policy.model_validate(earlier.policy)
-        ingress = network.ingress(Ingress.model_validate(earlier.ingress))
+        private = {"is_public": False} if self.group else {}
+        ingress = network.ingress(Ingress.model_validate(earlier.ingress | private))
         return options.model_copy(update={"policy": policy, "ingress": ingress})
 
 

@@ -1,5 +1,6 @@
 """The routes that create, describe, change and end a sandbox."""
 
+from dataclasses import replace
 from typing import Annotated, Any, Literal, NotRequired
 
 from fastapi import APIRouter, Header, Response
@@ -7,7 +8,8 @@ from typing_extensions import TypedDict
 
 from agentenv.errors import AenvError, Conflict, Unsupported
 from agentenv.runtime import forks
-from agentenv.runtime.records import Sandbox, SandboxSpec, State
+from agentenv.runtime.network import mesh
+from agentenv.runtime.records import Membership, Sandbox, SandboxSpec, State
 from agentenv.server.control import sandbox_requests as bodies
 from agentenv.server.control.dependencies import Access, ThisNode
 from agentenv.server.control.serialization import ENVD_VERSION, optional_rfc3339, rfc3339
@@ -51,11 +53,22 @@ class MountedVolume(TypedDict):
     path: str
 
 
-class _Owner(TypedDict, total=False):
+class PlaceInGroup(TypedDict):
+    """A sandbox's group, and the names and the address by which the others there reach it."""
+
+    name: str
+    member: str
+    address: str
+    aliases: tuple[str, ...]
+    networks: tuple[str, ...]
+
+
+class _Affiliation(TypedDict, total=False):
     key: str
+    group: PlaceInGroup
 
 
-class ListedSandbox(SandboxIdentity, _Owner):
+class ListedSandbox(SandboxIdentity, _Affiliation):
     """A sandbox in a list. `key` names its owner, unless that is the operator."""
 
     state: State
@@ -138,10 +151,18 @@ def _handle(sandbox: Sandbox, access: Access) -> SandboxHandle:
 def describe_sandbox(sandbox: Sandbox) -> ListedSandbox:
     """Describe a sandbox for a list."""
     spec, options = sandbox.spec, sandbox.spec.options
-    owner: _Owner = {"key": spec.owner} if spec.owner else {}
+    affiliation: _Affiliation = {"key": spec.owner} if spec.owner else {}
+    if place := sandbox.membership:
+        affiliation["group"] = {
+            "name": place.group,
+            "member": place.name,
+            "address": mesh.address_of(place.number),
+            "aliases": place.aliases,
+            "networks": place.networks,
+        }
     return {
         **_identity(sandbox),
-        **owner,
+        **affiliation,
         "state": sandbox.state,
         "startedAt": rfc3339(sandbox.started_at),
         "endAt": rfc3339(sandbox.ends_at),
@@ -215,9 +236,18 @@ async def create(
             options=options,
             owner=owners.current.get(),
         )
-        sandbox = await node.sandboxes.create(
-            named, manifest.id, spec, body.timeout, idempotency_key, is_cold=is_cold
-        )
+
+        async def start(membership: Membership | None) -> Sandbox:
+            placed = replace(spec, options=options.in_group(membership))
+            return await node.sandboxes.create(
+                named, manifest.id, placed, body.timeout, idempotency_key, is_cold=is_cold
+            )
+
+        if body.group:
+            wanted_place = body.group.membership()
+            sandbox = await node.groups.add(body.group.name, wanted_place, idempotency_key, start)
+        else:
+            sandbox = await start(None)
     response.headers["x-agentenv-sandbox-id"] = sandbox.id
     return _handle(sandbox, access)
 
@@ -366,7 +396,22 @@ async def refresh(
 async def set_network(node: ThisNode, sandbox_id: str, body: bodies.NetworkUpdate) -> None:
     """Replace the policy for what a sandbox may reach."""
     policy = body.policy(body.allow_internet_access)
+    place = (await node.sandboxes.get(sandbox_id)).membership
+    if place and place.is_closed:
+        raise Conflict(f"the group '{place.group}' is closed; take the sandbox out of it first")
     await node.sandboxes.reconfigure(sandbox_id, "its network policy changed", policy=policy)
+
+
+@router.put("/sandboxes/{sandbox_id}/group", status_code=204)
+async def join_group(node: ThisNode, sandbox_id: str, body: bodies.GroupPlace) -> None:
+    """Add a sandbox to a group, or change its names and its networks there."""
+    await node.groups.join(body.name, sandbox_id, body.membership())
+
+
+@router.delete("/sandboxes/{sandbox_id}/group", status_code=204)
+async def leave_group(node: ThisNode, sandbox_id: str) -> None:
+    """Take a sandbox out of its group. It keeps its network policy."""
+    await node.sandboxes.reconfigure(sandbox_id, "it left its group", membership=None)
 
 
 @router.put("/sandboxes/{sandbox_id}/paused-retention", status_code=204)

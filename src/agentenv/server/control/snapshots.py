@@ -12,6 +12,7 @@ from agentenv.server.control.dependencies import ThisNode
 from agentenv.server.control.sandbox_requests import ExpiryRequest, SnapshotRequest
 from agentenv.server.control.serialization import optional_rfc3339, rfc3339
 from agentenv.server.http.bodies import Text
+from agentenv.server.node import Node
 from agentenv.storage.catalog.schema import now
 from agentenv.storage.snapshots import names
 from agentenv.storage.snapshots.store import SnapshotStore
@@ -86,6 +87,14 @@ def _from_now(seconds: int | None) -> int | None:
     return None if seconds is None else now() + seconds * 10**6
 
 
+def snapshot_options(node: Node, body: SnapshotRequest) -> SnapshotOptions:
+    """Return how a snapshot is to be taken, with the server's default for its expiry."""
+    # An explicit null means never, whatever the server's default is.
+    is_given = "expires_in_seconds" in body.model_fields_set
+    seconds = body.expires_in_seconds if is_given else node.settings.snapshot.expiry_secs
+    return SnapshotOptions(body.name, body.memory, _from_now(seconds), body.metadata or {})
+
+
 @router.post("/sandboxes/{sandbox_id}/snapshots", status_code=201)
 async def snapshot(
     node: ThisNode, sandbox_id: str, body: SnapshotRequest | None = None, wait: Wait = None
@@ -93,11 +102,7 @@ async def snapshot(
     """Take a snapshot of a sandbox, which goes on running. `wait` says when to answer."""
     body = body or SnapshotRequest()
     spec = (await node.sandboxes.get(sandbox_id)).spec
-    # An explicit null means never, whatever the server's default is.
-    is_given = "expires_in_seconds" in body.model_fields_set
-    seconds = body.expires_in_seconds if is_given else node.settings.snapshot.expiry_secs
-    options = SnapshotOptions(body.name, body.memory, _from_now(seconds), body.metadata or {})
-    taken = await node.sandboxes.snapshot(sandbox_id, options, wait)
+    taken = await node.sandboxes.snapshot(sandbox_id, snapshot_options(node, body), wait)
     return {
         **describe_snapshot(taken),
         "cpuCount": spec.vcpus,

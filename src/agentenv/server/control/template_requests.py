@@ -1,5 +1,6 @@
 """What the routes for templates and images accept."""
 
+import json
 from typing import Annotated, Literal, Self
 
 from pydantic import Base64Bytes, Field, model_validator
@@ -10,6 +11,7 @@ from agentenv.server.http.bodies import StrictBody, Text
 from agentenv.storage.snapshots.manifest import MachineSize
 from agentenv.templates.builds import Recipe, Stage
 from agentenv.templates.oci.logins import Login
+from agentenv.templates.oci.spec import Description, Runtime
 from agentenv.templates.records import Build
 from agentenv.templates.steps import Step
 
@@ -108,6 +110,7 @@ class Dockerfile(StrictBody):
     )
     # Whether FROM asks the registry now, and leaves the caller's own templates aside.
     pull: bool = False
+    description: Description = Description()
 
 
 class StartRequest(StrictBody):
@@ -147,6 +150,7 @@ class StartRequest(StrictBody):
             free_disk_mib=build.wanted.free_disk_mib,
             secrets=tuple(self.dockerfile.secrets.items()) if self.dockerfile else (),
             must_pull=bool(self.dockerfile and self.dockerfile.pull),
+            description=json.dumps(self.dockerfile.description.fields() if self.dockerfile else {}),
         )
 
 
@@ -168,6 +172,21 @@ class RemoveTags(StrictBody):
 
     name: Name
     tags: Tags
+
+
+class PullRequest(StrictBody):
+    """A request to ask an image's registry now, and to pull the image if it is new."""
+
+    image: Name
+    registry: RegistryLogin | None = None
+
+
+class TagRequest(StrictBody):
+    """A request to make an image of another, or of a snapshot's disk with a configuration."""
+
+    source: Name
+    name: Name
+    config: Runtime | None = None
 
 
 class ExportRequest(StrictBody):

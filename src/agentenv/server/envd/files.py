@@ -4,7 +4,7 @@ import contextlib
 import logging
 import posixpath
 import re
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Mapping
 
 from isal import isal_zlib
 from python_multipart.multipart import parse_options_header
@@ -79,6 +79,17 @@ async def download(call: Call) -> ASGIApp:
         headers["content-encoding"] = "gzip"
         encode = _gzipped
     pieces = files.read(call.envd, _user(call), path, *offset_and_length)
+    return await streamed(call, pieces, 206 if asked else 200, headers, encode)
+
+
+async def streamed(
+    call: Call,
+    pieces: AsyncGenerator[bytes],
+    status: int = 200,
+    headers: Mapping[str, str] | None = None,
+    encode: Callable[[AsyncIterator[bytes], bytes], AsyncGenerator[bytes]] = _uncompressed,
+) -> ASGIApp:
+    """Return a response of what a guest sends, which breaks off if the guest fails."""
     # Errors come before the first piece, while there can still be a status.
     first = await anext(pieces, None)
     if first is None:
@@ -86,7 +97,7 @@ async def download(call: Call) -> ASGIApp:
 
     async def respond(scope: Scope, receive: Receive, send: Send) -> None:
         # No length is sent: a file under /proc has none, and any other may grow.
-        start = {"status": 206 if asked else 200, "headers": Headers(headers).raw}
+        start = {"status": status, "headers": Headers(headers or {}).raw}
         async with contextlib.aclosing(pieces), contextlib.aclosing(encode(pieces, first)) as body:
             await send({"type": "http.response.start", **start})
             try:

@@ -64,6 +64,9 @@ class StartRequest(Body):
     pty: Terminal | None = None
     tag: Text | None = None
     stdin: bool = True
+    # These two are not E2B's. The user may be `user:group`, which Basic authentication cannot say.
+    user: Text | None = None
+    require_program: bool = False
 
 
 class Selector(Body):
@@ -121,9 +124,10 @@ class UpdateRequest(SelectRequest):
 
 
 class SignalRequest(SelectRequest):
-    """A request to kill or terminate a command."""
+    """A request to signal a command. E2B has only the two names, and no `leaderOnly`."""
 
-    signal: Literal["SIGNAL_SIGKILL", "SIGNAL_SIGTERM", 9, 15]
+    signal: Literal["SIGNAL_SIGKILL", "SIGNAL_SIGTERM"] | Annotated[int, Field(ge=1, le=64)]
+    leader_only: bool = False
 
 
 async def start(call: Call) -> ASGIApp:
@@ -133,7 +137,7 @@ async def start(call: Call) -> ASGIApp:
     spec = commands.CommandSpec(
         arguments=[config.cmd, *config.args],
         environment=call.environment | config.envs,
-        user=call.user,
+        user=request.user or call.user,
         directory=config.cwd or call.defaults.workdir,
         directory_must_exist=bool(config.cwd) or call.defaults.requires_workdir(call.user),
         with_input=request.stdin,
@@ -141,6 +145,7 @@ async def start(call: Call) -> ASGIApp:
         tag=request.tag or "",
         label=Label(config=config, tag=request.tag).model_dump_json(exclude_none=True),
         terminal=request.pty.columns_and_rows if request.pty else None,
+        program_must_exist=request.require_program,
     )
     return ProcessStream(call, commands.start(call.envd, spec), spec, config.envs)
 
@@ -217,10 +222,10 @@ async def close_stdin(call: Call) -> ASGIApp:
 
 
 async def send_signal(call: Call) -> ASGIApp:
-    """Send a command SIGKILL or SIGTERM."""
+    """Send a command a signal."""
     request = await call.message(SignalRequest)
     number = _SIGNALS[request.signal] if isinstance(request.signal, str) else request.signal
-    await commands.send_signal(call.envd, request.selector, number)
+    await commands.send_signal(call.envd, request.selector, number, leader_only=request.leader_only)
     return call.reply({})
 
 

@@ -8,11 +8,13 @@ from starlette.responses import Response
 
 from agentenv.errors import InvalidRequest, Unsupported
 from agentenv.runtime.guest.protocol import PORT
-from agentenv.server.envd import files, filesystem, ports, process, unpacking
+from agentenv.server.envd import files, filesystem, ports, process, setup, trees
 from agentenv.server.envd.call import Route
 from agentenv.server.http.errors import sandbox_error_response
 
-ROUTES = process.ROUTES | filesystem.ROUTES | files.ROUTES | ports.ROUTES | unpacking.ROUTES
+ROUTES = process.ROUTES | filesystem.ROUTES | files.ROUTES
+# These are not E2B's.
+ROUTES |= ports.ROUTES | trees.ROUTES | setup.ROUTES
 
 _HOST = re.compile(r"(\d{1,5})-([0-9a-f]{20})\.")
 _ID_AND_PORT_HEADERS = (

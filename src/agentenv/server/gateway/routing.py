@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import zlib
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,20 +15,24 @@ from agentenv.cluster import assignments, catalog, nodes, scheduler
 from agentenv.cluster.nodes import NodeRecord, NodeState
 from agentenv.cluster.scheduler import Requirements
 from agentenv.errors import InvalidRequest, NoNode, NotFound
-from agentenv.runtime import endings, records
+from agentenv.runtime import endings
 from agentenv.runtime.endings import EndedSandbox
+from agentenv.runtime.records import State
 from agentenv.storage.catalog import owners
 from agentenv.storage.catalog.schema import endings as endings_table
 from agentenv.storage.catalog.schema import nodes as nodes_table
 from agentenv.storage.snapshots import names
 
 _SANDBOX = re.compile(r"(?:/v2)?/sandboxes/([^/]+)(/.*)?")
-_CREATES = ("/sandboxes", "/v2/sandboxes", "/sandboxes-cold")
+_CREATES = ("/sandboxes", "/v2/sandboxes", "/sandboxes-cold", "/images/pull")
 _READS_OF_DISKS = ("/snapshot-diff", "/snapshot-patch", "/snapshot-files")
 _TEMPLATE = re.compile(
     r"(?:/v2)?/templates/(?:aliases/)?(.+?)(/tags|/builds|/builds/[^/]+(?:/status|/logs)?|/files/[^/]+)?"
 )
 _SNAPSHOT = re.compile(r"/snapshots/(.+?)(?:/expiry|/metadata)?")
+_GROUP = re.compile(r"/groups/([\w.-]+)(/.*)?", re.ASCII)
+# Groups that begin at once must agree on a node. They share this many records of such a choice.
+_GROUP_HOMES = 4096
 _VOLUME = re.compile(r"/(?:volumes|volumecontent)/([^/]+).*")
 
 
@@ -89,11 +94,47 @@ def _volume_home(db: Connection, subject: str) -> NodeRecord | None:
     raise NoNode(f"the volumes are on node {node_id[:12]}, which is away; start it again")
 
 
+def _running_at(db: Connection, owner: str, group: str) -> NodeRecord | None:
+    """Return the node on which a group runs, if any of its members does."""
+    rows = assignments.of_group(db, owner, group)
+    return nodes.find(db, rows[0].node_id) if rows and rows[0].state == State.RUNNING else None
+
+
+def _group_home(db: Connection, group: str, needs: Requirements) -> NodeRecord:
+    """Return the node for a new member: its group's, or the one that all first members get."""
+    owner = owners.current.get()
+    if node := _running_at(db, owner, group):
+        return node
+    subject = f"groups {zlib.crc32(owners.scoped(group).encode()) % _GROUP_HOMES}"
+    home_id = nodes.home_of(db, subject)
+    home = nodes.find(db, home_id)
+    if home and home.state is NodeState.READY and home.room > 0 and home.id not in needs.but:
+        return home
+    chosen = scheduler.choose(db, needs)
+    return nodes.find(db, nodes.set_home(db, subject, chosen.id, instead_of=home_id)) or chosen
+
+
+def _for_group(db: Connection, request: RoutedRequest, group: str, action: str) -> Destination:
+    rows = assignments.of_group(db, owners.current.get(), group)
+    resumes = action in ("/resume", "/rewind")
+    destination = for_sandbox(db, rows[0].id, request, resumes=resumes) if rows else None
+    if not isinstance(destination, Destination):
+        return _anywhere(db, request)
+    for row in rows[1:]:
+        is_elsewhere = row.node_id != destination.node.id and row.state == State.PAUSED
+        holder = nodes.find(db, row.node_id) if is_elsewhere and not row.is_published else None
+        if holder:
+            destination.must_publish.append((holder, f"/sandboxes/{row.id}"))
+    return destination
+
+
 def _for_resume(
     db: Connection, row: Row[Any], holder: NodeRecord | None, request: RoutedRequest
 ) -> Destination:
     has_volumes = assignments.sandbox_of(row).spec.options.mounts
     home = _volume_home(db, f"volumes {row.owner}") if has_volumes else None
+    place = assignments.sandbox_of(row).membership
+    home = home or (_running_at(db, row.owner, place.group) if place else None)
     if home:
         return Destination(home)
     is_booted = request.field("memory") is False or request.path.endswith("/rewind")
@@ -128,7 +169,7 @@ def for_sandbox(
         node = None if last in request.avoided else nodes.find(db, last)
         return Destination(node) if node else ended
     holder = nodes.find(db, row.node_id)
-    if holder and (row.state == records.State.RUNNING or row.is_moving):
+    if holder and (row.state == State.RUNNING or row.is_moving):
         return Destination(holder)
     if resumes:
         return _for_resume(db, row, holder, request)
@@ -142,7 +183,7 @@ def for_traffic(
 ) -> Destination | EndedSandbox:
     """Route a request to a sandbox's guest, which may resume the sandbox."""
     row = assignments.find(db, sandbox_id)
-    holder = nodes.find(db, row.node_id) if row and row.state == records.State.RUNNING else None
+    holder = nodes.find(db, row.node_id) if row and row.state == State.RUNNING else None
     if holder:
         return Destination(holder)
     wakes = bool(row and assignments.sandbox_of(row).spec.options.wake_seconds)
@@ -172,7 +213,12 @@ def _for_create(db: Connection, request: RoutedRequest) -> Destination:
         needs = Requirements(
             None if is_base else owners.scoped(reference[:600]), but=request.avoided
         )
-    return _awaiting_publication(db, Destination(scheduler.choose(db, needs)), entry)
+    match request.field("group"):
+        case {"name": str(group)} if group.isascii() and group.isprintable():
+            node = _group_home(db, group, needs)
+        case _:
+            node = scheduler.choose(db, needs)
+    return _awaiting_publication(db, Destination(node), entry)
 
 
 def _builds_key(reference: str) -> str:
@@ -239,8 +285,18 @@ def for_control(db: Connection, request: RoutedRequest) -> Destination | EndedSa
             reference = request.text("snapshotID" if found[2] == "/rewind" else "start")
             _awaiting_publication(db, destination, catalog.find(db, reference))
         return destination
+    if found := _GROUP.fullmatch(path):
+        return _for_group(db, request, found[1], found[2] or "")
+    if method == "POST" and path == "/groups":
+        entry = catalog.find(db, request.text("snapshotID"), any_tag=True)
+        needs = Requirements(
+            entry and entry.snapshot_id, None, entry and entry.platform, request.avoided
+        )
+        return Destination(_group_home(db, request.text("name"), needs))
     if path == "/v3/templates":
         return _for_build(db, request)
+    if method == "POST" and path == "/images/tag":
+        return _for_name(db, request, request.text("source"))
     if path in ("/templates/tags", "/images/export"):
         reference = request.text("target" if "tags" in path else "snapshotID")
         return _for_name(db, request, reference or request.text("name"))

@@ -8,6 +8,7 @@ import contextlib
 import fcntl
 import gc
 import json
+import logging
 import resource
 import socket
 import sys
@@ -85,6 +86,11 @@ class _HttpProtocol(HttpToolsProtocol):
         """Keep quiet, since the application may `take_over` the connection."""
 
 
+def _is_no_cancellation(record: logging.LogRecord) -> bool:
+    """Tell a failure from a stream that was still open when the server had to stop."""
+    return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))
+
+
 class HttpServer(uvicorn.Server):
     """The uvicorn server of a node or a gateway."""
 
@@ -107,6 +113,7 @@ class HttpServer(uvicorn.Server):
             timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
         )
         config.load()
+        logging.getLogger("uvicorn.error").addFilter(_is_no_cancellation)
         return cls(config)
 
     @contextlib.asynccontextmanager

@@ -112,6 +112,15 @@ class GuestDefaults(_Frozen):
     command: tuple[str, ...] = ()
     shell: tuple[str, ...] = ()
     triggers: tuple[str, ...] = ()
+    # Its Labels, ExposedPorts, Volumes, StopSignal and Healthcheck, which only containers use.
+    description: dict[str, Any] = {}
+
+    def described(self, more: Mapping[str, Any]) -> Self:
+        """Return a copy with more of a description. Labels, ports and volumes add up."""
+        merged = self.description | dict(more)
+        for key in more.keys() & self.description.keys() & {"Labels", "ExposedPorts", "Volumes"}:
+            merged[key] = self.description[key] | more[key]
+        return self.model_copy(update={"description": merged})
 
     def requires_workdir(self, user: str) -> bool:
         """Tell whether a command must fail if the default directory is missing.

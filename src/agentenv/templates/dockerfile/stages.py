@@ -15,6 +15,11 @@ from e2b_dockerfile_utils import (
     parse_heredoc,
 )
 
+from agentenv.templates.dockerfile.descriptions import describe, health_check
+
+HEALTH_CHECK_WARNING = (
+    "HEALTHCHECK is ignored, except by containers; --ready-cmd and --probe say when it is ready"
+)
 # Only the server knows the values of these.
 PLATFORM_ARGUMENTS = frozenset(
     side + part for side in ("TARGET", "BUILD") for part in ("PLATFORM", "OS", "ARCH", "VARIANT")
@@ -140,6 +145,8 @@ class Stage:
     triggers: list[str] = field(default_factory=list)
     # Unless the stage has a CMD of its own, an ENTRYPOINT cancels the one that it inherits.
     has_own_command: bool = False
+    # What LABEL, EXPOSE and the like have said, as an image's configuration has it.
+    description: dict[str, Any] = field(default_factory=dict)
 
 
 def flags_of(instruction: DockerfileInstruction) -> list[tuple[str, str]]:
@@ -195,9 +202,20 @@ class Translator:
         elif name in ("WORKDIR", "USER"):
             self._add(name, self.stage.variables.passed_on(self.instruction.args[0]))
         elif name == "HEALTHCHECK":
-            self.warn("HEALTHCHECK is ignored; --ready-cmd and --probe say when it is ready")
-        elif name not in _DESCRIPTIVE:
+            self.warn(HEALTH_CHECK_WARNING)
+            self.stage.description["Healthcheck"] = health_check(self.instruction, flags)
+        elif name in _DESCRIPTIVE:
+            describe(self.stage.description, self.instruction, self._described)
+        else:
             self._configure()
+
+    def _described(self, word: str) -> str:
+        """Expand a word of LABEL, EXPOSE or the like, as far as the client can."""
+        found = self.stage.variables.evaluate(word)
+        if isinstance(found, Unknown):
+            self.warn(f"{word} stays as it is written, since only the base image has its value")
+            return word
+        return found
 
     def _add(self, kind: str, *arguments: str, files: Files | None = None, shown: str = "") -> None:
         shown = shown or " ".join(self.instruction.original.split())

@@ -208,15 +208,7 @@ class Export:
         cls, disk: Path, defaults: GuestDefaults, architecture: str, directory: Path
     ) -> Self:
         """Pack a disk into a layer in `directory`, and describe it."""
-        runtime = {
-            "User": defaults.user,
-            "Env": [f"{name}={value}" for name, value in defaults.environment.items()],
-            "WorkingDir": "" if defaults.workdir == "~" else defaults.workdir,
-            "Entrypoint": defaults.entrypoint or None,
-            "Cmd": defaults.command or None,
-            "Shell": defaults.shell or None,
-            "OnBuild": defaults.triggers or None,
-        }
+        runtime = spec.runtime_of(defaults)
         rootfs = {"type": "layers", "diff_ids": [await workers.pack(disk, directory / "layer")]}
         config = _json(
             {"os": "linux", "architecture": architecture, "config": runtime, "rootfs": rootfs}

@@ -68,7 +68,22 @@ class Manifest(BaseModel):
     layers: Annotated[list[Descriptor], Field(max_length=_MAX_LAYERS)] | None = None
 
 
-class Runtime(BaseModel):
+class Description(BaseModel):
+    """The part of an image's configuration that only its containers use."""
+
+    labels: dict[str, str | None] | None = Field(default=None, alias="Labels")
+    ports: dict[str, Any] | None = Field(default=None, alias="ExposedPorts")
+    volumes: dict[str, Any] | None = Field(default=None, alias="Volumes")
+    stop_signal: str | None = Field(default=None, alias="StopSignal")
+    health_check: dict[str, Any] | None = Field(default=None, alias="Healthcheck")
+
+    def fields(self) -> dict[str, Any]:
+        """Return those that are set, under Docker's names."""
+        everything = self.model_dump(by_alias=True, include=set(Description.model_fields))
+        return {name: value for name, value in everything.items() if value}
+
+
+class Runtime(Description):
     """The part of an image's configuration that applies to its commands."""
 
     user: str | None = Field(default=None, alias="User")
@@ -78,6 +93,34 @@ class Runtime(BaseModel):
     command: list[str] | None = Field(default=None, alias="Cmd")
     shell: list[str] | None = Field(default=None, alias="Shell")
     triggers: list[str] | None = Field(default=None, alias="OnBuild")
+
+    def defaults(self) -> GuestDefaults:
+        """Return what commands start with. The user is empty if the image names none."""
+        pairs = [entry.partition("=") for entry in self.environment or ()]
+        return GuestDefaults(
+            user=self.user or "",
+            workdir=f"/{self.workdir.lstrip('/')}" if self.workdir else "~",
+            environment={"PATH": DEFAULT_PATH} | {name: value for name, _, value in pairs if name},
+            entrypoint=tuple(self.entrypoint or ()),
+            command=tuple(self.command or ()),
+            shell=tuple(self.shell or ()),
+            triggers=tuple(self.triggers or ()),
+            description=self.fields(),
+        )
+
+
+def runtime_of(defaults: GuestDefaults) -> dict[str, Any]:
+    """Return what `Runtime` is read from, for a disk that has these defaults."""
+    return {
+        "User": defaults.user,
+        "Env": [f"{name}={value}" for name, value in defaults.environment.items()],
+        "WorkingDir": "" if defaults.workdir == "~" else defaults.workdir,
+        "Entrypoint": defaults.entrypoint or None,
+        "Cmd": defaults.command or None,
+        "Shell": defaults.shell or None,
+        "OnBuild": defaults.triggers or None,
+        **defaults.description,
+    }
 
 
 class RootFs(BaseModel):
@@ -94,17 +137,7 @@ class Config(Platform):
 
     def defaults(self) -> GuestDefaults:
         """Return what commands start with. The user is empty if the image names none."""
-        runtime = self.config or Runtime()
-        pairs = [entry.partition("=") for entry in runtime.environment or ()]
-        return GuestDefaults(
-            user=runtime.user or "",
-            workdir=f"/{runtime.workdir.lstrip('/')}" if runtime.workdir else "~",
-            environment={"PATH": DEFAULT_PATH} | {name: value for name, _, value in pairs if name},
-            entrypoint=tuple(runtime.entrypoint or ()),
-            command=tuple(runtime.command or ()),
-            shell=tuple(runtime.shell or ()),
-            triggers=tuple(runtime.triggers or ()),
-        )
+        return (self.config or Runtime()).defaults()
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,10 @@
-"""Writes a tree of files into a guest, which E2B's protocol cannot."""
+"""Writes a tree of files into a guest and reads one from it, which E2B's protocol cannot."""
 
 import contextlib
 import json
 import posixpath
 import stat
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 
 from starlette.responses import Response
 from starlette.types import ASGIApp
@@ -13,15 +13,26 @@ from agentenv.errors import InvalidRequest
 from agentenv.runtime.guest import files
 from agentenv.runtime.guest.files import Member
 from agentenv.server.envd.call import Call, Route
+from agentenv.server.envd.files import streamed
 
 _MAX_HEADER_BYTES = 64 * 1024
 _MAX_TIMESTAMP = 1 << 33
+_KINDS = stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK, stat.S_IFIFO
+
+
+def _owner_in(header: dict[str, object]) -> tuple[int, int] | None:
+    match header.get("owner"):
+        case None:
+            return None
+        case [int(uid), int(gid)] if min(uid, gid) >= 0 and max(uid, gid) < 2**32 - 1:
+            return uid, gid
+    raise InvalidRequest("a file's owner is a list of its uid and its gid")
 
 
 def _parse_header(line: bytes) -> tuple[Member, int]:
     """Parse the line that begins a file, and return the file with its content's size."""
     with contextlib.suppress(ValueError, RecursionError):
-        match json.loads(line):
+        match header := json.loads(line):
             case {
                 "path": str(path),
                 "mode": int(mode),
@@ -30,12 +41,11 @@ def _parse_header(line: bytes) -> tuple[Member, int]:
                 "size": int(size),
             } if 0 <= mode < 1 << 16 and size >= 0:
                 has_content = stat.S_ISREG(mode) and not target
-                is_bare = (
-                    stat.S_IFMT(mode) in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK) and not size
-                )
+                is_bare = stat.S_IFMT(mode) in _KINDS and not size
                 is_text = b"\0" not in (path + target).encode(errors="surrogateescape")
                 if path and is_text and (has_content or is_bare):
-                    return Member(path, mode, max(0, min(modified, _MAX_TIMESTAMP)), target), size
+                    seconds = max(0, min(modified, _MAX_TIMESTAMP))
+                    return Member(path, mode, seconds, target, _owner_in(header)), size
     raise InvalidRequest("each file begins with a line of JSON: path, mode, modified, target, size")
 
 
@@ -92,4 +102,22 @@ async def write_tree(call: Call) -> ASGIApp:
     return Response(status_code=204)
 
 
-ROUTES = {("POST", "/tree"): Route(write_tree)}
+async def read_tree(call: Call) -> ASGIApp:
+    """Stream the files at and under an absolute path, in the form that `write_tree` takes."""
+    query = call.request.query_params
+    if not query.get("path", "").startswith("/"):
+        raise InvalidRequest("path must be absolute, as in /home/user")
+    tree = files.pack(call.envd, query["path"], only_top=query.get("onlyTop") == "true")
+
+    async def pieces() -> AsyncGenerator[bytes]:
+        async with contextlib.aclosing(tree):
+            async for piece in tree:
+                if isinstance(piece, bytes):
+                    yield piece
+                else:
+                    yield json.dumps({**piece[0]._asdict(), "size": piece[1]}).encode() + b"\n"
+
+    return await streamed(call, pieces())
+
+
+ROUTES = {("POST", "/tree"): Route(write_tree), ("GET", "/tree"): Route(read_tree)}
