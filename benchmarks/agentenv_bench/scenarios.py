@@ -155,8 +155,10 @@ async def lifecycle(subject: Subject, samples: Samples) -> None:
                 await guest.snapshot()
             await guest.make_durable()
         await guest.run(COMMAND)
-    copy = await create_and_command(guest.create_from_snapshot, samples, names.FROM_SNAPSHOT)
-    await copy.kill()
+    # The second finds the snapshot in use, as every later rollout of its task would.
+    for name in (f"first {names.FROM_SNAPSHOT}", names.FROM_SNAPSHOT):
+        await (await create_and_command(guest.create_from_snapshot, samples, name)).kill()
+        await subject.settle()
     await guest.kill()
 
 

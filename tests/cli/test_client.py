@@ -157,7 +157,7 @@ for each in pkgutil.walk_packages(agentenv.cli.__path__, "agentenv.cli."):
         __import__(each.name)
 print(*sys.modules)
 """
-    loaded = run("click e2b_dockerfile_utils", everything)
+    loaded = run("click e2b_dockerfile_utils h11", everything)
     assert (loaded.stderr, "agentenv.templates.dockerfile.plans" in loaded.stdout) == ("", True)
 
 
@@ -177,7 +177,8 @@ def test_bash_completes_commands_flags_and_ids(mocked):
 
 
 def test_the_manual_has_every_command_and_flag():
-    manual = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in ("cli", "images"))
+    pages = "cli", "docker", "images"
+    manual = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in pages)
     elsewhere = {"bench", "gc", "build-interpreter"}
     context, missing = click.Context(main.aenv), []
     pending = [

@@ -27,6 +27,16 @@ WHEELS = CACHE / "wheels"
 # What an installation takes, for the slow tests that make one with no network.
 INSTALL_WHEELS = CACHE / "install-wheels"
 MINIO = CACHE / "minio" / "bin" / "minio"
+# Docker's own clients, and the harnesses that use them. Some need a newer Python than Debian 12's.
+DOCKER_CLIENTS = CACHE / "docker-clients" / "bin"
+_HARNESSES = (
+    *("docker==7.2.0", "harbor==0.26.0", "inspect-ai==0.3.298", "mini-swe-agent==2.4.6"),
+    *("swe-rex==1.4.0", "swebench==5.0.2"),
+)
+# conda-forge's Compose 5 calls its version "dev", which Inspect refuses.
+COMPOSE_2 = CACHE / "compose-2" / "bin" / "docker-compose"
+# SWE-ReX's server, for a guest.
+SWE_REX = CACHE / "swe-rex"
 _MIRROR = DebianSettings(mirror=os.environ.get("AENV_DEBIAN_MIRROR"))
 _SOURCE = tools.Source.of(platform.machine(), _MIRROR)
 
@@ -64,12 +74,24 @@ def fetch_programs():
             shutil.copy(Path(root, path), target)
 
 
-def fetch_minio():
-    if micromamba := os.environ.get("MICROMAMBA") or shutil.which("micromamba"):
-        channel = "--override-channels", "--channel=conda-forge"
-        options = "--quiet", "--yes", f"--prefix={MINIO.parents[1]}", *channel
-        shutil.rmtree(MINIO.parents[1], ignore_errors=True)
-        subprocess.run([micromamba, "create", *options, "minio-server"], check=True)
+def conda_install(prefix, *packages):
+    """Tell whether there is a micromamba to do it. An environment cannot be moved into place."""
+    micromamba = os.environ.get("MICROMAMBA") or shutil.which("micromamba")
+    if micromamba:
+        options = "--quiet", "--yes", f"--prefix={prefix}", "--override-channels"
+        shutil.rmtree(prefix, ignore_errors=True)
+        command = [micromamba, "create", *options, "--channel=conda-forge", *packages]
+        subprocess.run(command, check=True)
+    return bool(micromamba)
+
+
+def fetch_docker_clients():
+    programs = "docker-cli=29", "docker-compose=5", "python=3.12", "pip"
+    if conda_install(DOCKER_CLIENTS.parent, *programs):
+        install = "-m", "pip", "install", "--quiet", "--no-compile", "pytest", *_HARNESSES
+        subprocess.run([DOCKER_CLIENTS / "python", *install], check=True)
+        conda_install(COMPOSE_2.parents[1], "docker-compose=2")
+        (DOCKER_CLIENTS / "ready").touch()
 
 
 def pip(*arguments):
@@ -105,5 +127,8 @@ if __name__ == "__main__":
     if not PROGRAMS.exists():
         fetch_programs()
     if not MINIO.exists():
-        fetch_minio()
+        conda_install(MINIO.parents[1], "minio-server")
+    if not (DOCKER_CLIENTS / "ready").exists():
+        fetch_docker_clients()
+    fetch_wheels(SWE_REX, "swe-rex==1.4.0")
     fetch_wheels(WHEELS, "ipykernel")

@@ -21,6 +21,7 @@ from harness.fetch import (
     CACHE,
     ROOT,
     bootstrap_tar,
+    conda_install,
     dependencies,
     extract,
     fetch_install_wheels,
@@ -151,11 +152,8 @@ def fetch_mirror(mirror):
 
 
 def fetch_harbor():
-    """It needs a newer Python than Debian 12's. A conda environment cannot be moved into place."""
-    if micromamba := os.environ.get("MICROMAMBA") or shutil.which("micromamba"):
-        shutil.rmtree(prefix := HARBOR.parents[1], ignore_errors=True)
-        create = "create", "-qy", "-p", prefix, "--override-channels", "-c", "conda-forge"
-        subprocess.run([micromamba, *create, "python=3.12", "pip"], check=True)
+    """It needs a newer Python than Debian 12's."""
+    if conda_install(HARBOR.parents[1], "python=3.12", "pip"):
         install = "-m", "pip", "install", "--quiet", "harbor[e2b]==0.26.0"
         subprocess.run([HARBOR.with_name("python"), *install], check=True)
 

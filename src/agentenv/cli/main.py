@@ -22,6 +22,8 @@ _MODULES = {
     "reports": ("inspect", "logs", "top", "df"),
     "snapshots": ("snapshot", "tree", "diff", "expire"),
     "rollouts": ("grade", "transcript", "checkpoint", "clean"),
+    "groups": ("group",),
+    "docker": ("docker",),
     "templates": ("template", "build", "build-interpreter"),
     "images": ("pull", "import", "export"),
     "admin": ("auth", "key", "completion", "node"),
