@@ -14,8 +14,8 @@ from agentenv import sdk
 from agentenv.errors import HostError, RepositoryUnreachable, StorageError, StorageFull, VmmError
 
 
-def full_catalog(**arguments):
-    return failing("catalog.commit", StorageFull("the disk is full"), **{"times": None} | arguments)
+def full_catalog():
+    return failing("catalog.commit", StorageFull("the disk is full"), times=None)
 
 
 def post(server, sandbox, action, **body):
@@ -32,13 +32,12 @@ def extension():
 def test_a_sandbox_that_ends_on_a_full_disk_never_comes_back(fake, fake_sandbox, reason):
     fake_sandbox.files.write("f", "work")
     vm = fake.vm_of(fake_sandbox)
-    # The new timeout is the last commit that finds room.
-    with full_catalog(after=reason == "expired"):
-        if reason == "expired":
-            fake_sandbox.set_timeout(0)
-        elif reason == "killed":
+    if reason == "expired":
+        fake_sandbox.set_timeout(1)
+    with full_catalog():
+        if reason == "killed":
             assert fake.request("DELETE", f"/sandboxes/{fake_sandbox.sandbox_id}").is_success
-        else:
+        elif reason != "expired":
             vm.crash()
         assert eventually(lambda: sdk.ending(fake_sandbox), 20).reason == reason
         refusal = post(fake, fake_sandbox, "connect", timeout=60)

@@ -74,7 +74,7 @@ def test_off_linux_it_needs_only_pure_python(source):
         each.name
         for each in map(Requirement, wanted)
         if not each.marker or each.marker.evaluate({"sys_platform": "darwin"})
-    ] == ["hatchling", "click", "e2b-dockerfile-utils", "rich"]
+    ] == ["hatchling", "click", "e2b-dockerfile-utils", "h11", "rich"]
     build = "import sys, hatchling.build as b; sys.platform = 'darwin'; print(b.build_wheel('.'))"
     name = run(sys.executable, "-c", build, cwd=source).strip()
     assert name.endswith("-py3-none-any.whl")
