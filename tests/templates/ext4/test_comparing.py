@@ -9,7 +9,10 @@ import pytest
 
 from agentenv.errors import ImageError
 from agentenv.templates import tools
-from agentenv.templates.ext4 import patches
+from agentenv.templates.ext4 import index, patches
+from agentenv.templates.ext4.comparing import Comparison
+from agentenv.templates.ext4.journal import Replayed
+from agentenv.templates.ext4.reading import BLOCK, Reader
 from agentenv.templates.oci.workers import run_worker
 
 MIB = 1 << 20
@@ -51,6 +54,40 @@ async def test_whatever_is_written_to_a_disk_gives_included_changes_or_the_rollo
         paths = [*carried["removed"], *(entry[0] for entry in carried["entries"])]
         assert all(f"{path}/".startswith("/src/") and "/../" not in path for path in paths)
     assert outcomes == {"read", "refused"}
+
+
+class Disk(bytes):
+    def read(self, offset, length):
+        return self[offset : offset + length]
+
+
+@pytest.mark.root
+def test_a_change_in_the_journal_shows_and_a_shared_journal_is_not_compared(tmp_path):
+    (tmp_path / "tree").mkdir()
+    (tmp_path / "tree/f").write_bytes(b"a" * BLOCK)
+    tools.make_file_system(tmp_path / "clean", 64, ["-j", "-d", str(tmp_path / "tree")])
+    clean = Disk((tmp_path / "clean").read_bytes())
+    block = Reader(clean).physical_block(Reader(clean).find(b"/f"), 0)
+
+    def journaled(letter):
+        (tmp_path / "disk").write_bytes(clean)
+        (tmp_path / "block").write_bytes(letter * BLOCK)
+        orders = f"journal_open\njournal_write -b {block} block\njournal_close\n"
+        command = "debugfs", "-w", "-f", "-", "disk"
+        subprocess.run(command, input=orders, text=True, cwd=tmp_path, check=True)
+        return Disk((tmp_path / "disk").read_bytes())
+
+    def changed(old, new):
+        places = range(0, len(old), BLOCK)
+        unlike = [(at, BLOCK) for at in places if old.read(at, BLOCK) != new.read(at, BLOCK)]
+        known = index.Index(memoryview(index.build(Reader(Replayed(old)))))
+        return [each.path for each in Comparison(old, new, unlike, known).changes(b"/")]
+
+    first, second = journaled(b"b"), journaled(b"c")
+    for old, new in ((clean, first), (first, clean), (first, second)):
+        assert changed(old, new) == [b"/f"]
+    assert changed(clean, journaled(b"a")) == []
+    assert Replayed(first).ranges_unlike(Replayed(first), index.Ranges([])) == []
 
 
 @pytest.mark.parametrize("seconds", [1e6, 0])

@@ -82,7 +82,8 @@ class Comparison:
         """Take two devices that are equal outside the ranges `unlike`, and the old one's index."""
         before, after = Replayed(old), Replayed(new)
         self.old, self.new = Reader(before), Reader(after)
-        self._unlike = Ranges([*unlike, *before.replaced_ranges, *after.replaced_ranges])
+        ranges = list(unlike)
+        self._unlike = Ranges(ranges + before.ranges_unlike(after, Ranges(ranges)))
         self._touched = index.touched(self.old, self.new, self._unlike) if index else None
 
     def _has_same_content(self, old: File, new: File) -> bool:

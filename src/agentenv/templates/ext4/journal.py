@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from agentenv.errors import ImageError
+from agentenv.templates.ext4.index import Ranges
 from agentenv.templates.ext4.reading import BLOCK, Device, Reader
 
 _MAGIC = 0xC03B3998
@@ -95,10 +96,18 @@ class Replayed:
         self._device = device
         self._copies = _committed_copies(device)
 
-    @property
-    def replaced_ranges(self) -> list[tuple[int, int]]:
-        """The offset and the length of each block that comes from the journal."""
-        return [(block * BLOCK, BLOCK) for block in self._copies]
+    def ranges_unlike(self, other: "Replayed", unlike: Ranges) -> list[tuple[int, int]]:
+        """Return the offset and the length of each block that the two journals may leave unequal.
+
+        The two disks are equal outside `unlike`. A journal that they share can be long.
+        """
+        replaced_alike = {
+            number
+            for number, copy in self._copies.items() & other._copies.items()
+            if not any(unlike.blocks_within(copy.block, 1))
+        }
+        replaced = self._copies.keys() | other._copies.keys()
+        return [(number * BLOCK, BLOCK) for number in replaced - replaced_alike]
 
     def read(self, offset: int, length: int) -> bytes:
         """Read a range of bytes."""
