@@ -146,13 +146,19 @@ class Cleanup:
         return len(self._unfinished)
 
     async def insist(self, step: Callable[[], Awaitable[object]], name: str) -> None:
-        """Take a repeatable step now. If it fails, log that, and retry it until it succeeds."""
+        """Take a repeatable step now. If it fails or is cancelled, retry it until it succeeds."""
         try:
             await step()
+        except asyncio.CancelledError:
+            self._postpone(step, name, "")
+            raise
         except Exception as error:
             log_failure(name, error)
-            self._unfinished.append((step, name))
-            self._tasks.start(self._retry(step, name, repr(error)), name, Context())
+            self._postpone(step, name, repr(error))
+
+    def _postpone(self, step: Callable[[], Awaitable[object]], name: str, failure: str) -> None:
+        self._unfinished.append((step, name))
+        self._tasks.start(self._retry(step, name, failure), name, Context())
 
     async def _retry(self, step: Callable[[], Awaitable[object]], name: str, previous: str) -> None:
         seconds = _FIRST_CLEANUP_RETRY_SECONDS

@@ -1,5 +1,6 @@
 """An operation that fails halfway happens whole or not at all, and its client is told which."""
 
+import asyncio
 import errno
 import signal
 
@@ -11,6 +12,7 @@ from harness.guest import fork
 from harness.waiting import eventually
 
 from agentenv import sdk
+from agentenv.background import Cleanup
 from agentenv.errors import HostError, RepositoryUnreachable, StorageError, StorageFull, VmmError
 
 
@@ -275,3 +277,19 @@ def test_a_bug_in_one_fork_does_not_hide_its_siblings(own_fake):
     assert sorted(kind for result in results for kind in result) == ["error", "sandbox", "sandbox"]
     assert "Traceback" in server.log.read_text()
     server.log.write_text("")
+
+
+async def test_a_clean_up_that_is_cancelled_halfway_is_finished_later():
+    cleanup, attempts, finished = Cleanup(), [], asyncio.Event()
+
+    async def step():
+        attempts.append(asyncio.current_task())
+        if len(attempts) == 1:
+            attempts[0].cancel()
+        await asyncio.sleep(0)
+        finished.set()
+
+    with pytest.raises(asyncio.CancelledError):
+        await asyncio.create_task(cleanup.insist(step, "a step"))
+    await finished.wait()
+    assert (len(attempts), len(cleanup)) == (2, 0)

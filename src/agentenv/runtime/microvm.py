@@ -334,10 +334,12 @@ class MicroVm:
         if self._loan and self.is_lent:
             self._loan.is_borrowed, vm = False, None
         # The disk goes first, since a VMM cannot die while blockd holds its I/O back.
-        await cleanup.insist(files.detach_disk, "removing a guest's disk")
-        if vm:
-            await cleanup.insist(vm.kill, "killing a VMM")
-        await cleanup.insist(files.release, "deleting a guest's writes")
+        async with contextlib.AsyncExitStack() as later:
+            # These are taken, last first, even if the caller is cancelled meanwhile.
+            later.push_async_callback(cleanup.insist, files.release, "deleting a guest's writes")
+            if vm:
+                later.push_async_callback(cleanup.insist, vm.kill, "killing a VMM")
+            await cleanup.insist(files.detach_disk, "removing a guest's disk")
 
     async def hibernate(self, old_vm: Vm) -> None:
         """Give up the VMM alone. Connections stay open, and wait until `envd` is released."""
@@ -353,8 +355,10 @@ class MicroVm:
         if self._has_successor:
             return
         try:
-            await self.envd.abort(error)
-            await self.drop_vm()
+            try:
+                await self.envd.abort(error)
+            finally:
+                await self.drop_vm()
         finally:
             await self._runtime.cleanup.insist(self.network.close, "closing a guest's network")
 
