@@ -53,7 +53,7 @@ def test_doctor_says_what_will_be_used_or_how_to_fix_it(tmp_path):
 def test_an_old_host_kernel_gets_only_a_warning(tmp_path):
     result = aenv(tmp_path, "doctor", command=["setarch", "--uname-2.6", *AENV])
     assert result.returncode == 0
-    assert re.search(r"^warning +host kernel +2\.6\.\S+ is older than 6\.8", result.stdout, re.M)
+    assert re.search(r"^warning +host kernel +2\.6\.\S+ is older than 6\.9", result.stdout, re.M)
 
 
 def test_a_repository_that_cannot_be_used_gets_one_line_and_starts_nothing(tmp_path, faults):

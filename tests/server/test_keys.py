@@ -51,8 +51,15 @@ def test_a_key_sees_only_its_own_and_names_do_not_collide(server, keys):
 
     def check_is_hidden():
         for method, path in routes(server):
-            if "{sandbox_id}" in path:
-                answer = bob.request(method, path.format(sandbox_id=hers.sandbox_id), json={})
+            if "{sandbox_id}" not in path:
+                continue
+            answer = bob.request(method, path.format(sandbox_id=hers.sandbox_id, name="a"), json={})
+            # These two are for gateways and other nodes.
+            if path.endswith("/steps"):
+                assert answer.json() == []
+            elif "/replaced/" in path:
+                assert answer.status_code == 403
+            else:
                 assert (answer.status_code, path) == (404, path)
                 assert "knows no such sandbox" in answer.text
         assert bob.request("GET", f"/snapshot-tree?of={hers.sandbox_id}").status_code == 404
@@ -60,7 +67,9 @@ def test_a_key_sees_only_its_own_and_names_do_not_collide(server, keys):
     for step in (lambda: None, hers.pause, hers.kill):
         step()
         check_is_hidden()
-    assert (bob.listed("/endings", "reason"), ann.listed("/endings", "reason")) == ([], ["killed"])
+    # Other tests have had keys of these names, and endings outlast a key.
+    endings = f"/endings?idPrefix={hers.sandbox_id}"
+    assert (bob.listed(endings, "reason"), ann.listed(endings, "reason")) == ([], ["killed"])
 
     secret = ann.request("GET", "/templates/aliases/work").json()["templateID"]
     (volume,) = ann.listed("/volumes", "volumeID")

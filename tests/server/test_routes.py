@@ -159,6 +159,9 @@ def call_run_routes(api):
     assert api("GET /run-checkpoints") == [taken]
     (restored,) = api("POST /run-checkpoints/{name}/restore", 201)
     assert restored["replaces"] == taken["sandboxes"][0]["sandboxID"]
+    api.values["sandbox_id"] = api("POST /v2/sandboxes", 201, json={})["sandboxID"]
+    assert api("GET /sandboxes/{sandbox_id}/steps")[0]["kind"] == "created"
+    api("DELETE /run-checkpoints/{name}/replaced/{sandbox_id}", 204)
     api("DELETE /run-checkpoints/{name}", 204)
 
 

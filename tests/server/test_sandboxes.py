@@ -15,7 +15,8 @@ BOOT_ID = "cat /proc/sys/kernel/random/boot_id"
 def test_the_first_routes_still_work(server):
     made = server.request("POST", "/sandboxes", json={"templateID": "base", "timeout": 100}).json()
     path, routing = f"/sandboxes/{made['sandboxID']}", {"E2b-Sandbox-Id": made["sandboxID"]}
-    assert "envdAccessToken" not in made
+    assert server.request("GET", "/files?path=/etc/hostname", routing).status_code == 401
+    routing["X-Access-Token"] = made["envdAccessToken"]
     assert server.request("GET", "/files?path=/etc/hostname", routing).text == "sandbox\n"
     assert server.listed("/sandboxes", "sandboxID") == [made["sandboxID"]]
     ends = []
@@ -51,7 +52,7 @@ def test_logs_have_the_lifecycle_and_the_console_and_outlast_the_sandbox(server,
         sandbox.connect().commands.run("echo c >/proc/sysrq-trigger", user="root")
     path = f"/sandboxes/{sandbox.sandbox_id}/logs"
     eventually(lambda: not server.sandbox_ids())
-    lines = [each["line"] for each in server.request("GET", path).json()["logs"]]
+    lines = [each["message"] for each in server.request("GET", path).json()["logEntries"]]
     assert (lines[0], set(lines[1:3]), lines[3]) == ("created", {"first", "paused"}, "resumed")
     assert any("Kernel panic" in line for line in lines)
     assert "sysrq triggered crash" in server.log.read_text()

@@ -96,10 +96,7 @@ async def delete(node: ThisNode, name: Name) -> None:
 
 
 @router.delete(
-    "/run-checkpoints/{name}/replaced/{sandbox_id}",
-    status_code=204,
-    dependencies=OPERATOR_ONLY,
-    include_in_schema=False,
+    "/run-checkpoints/{name}/replaced/{sandbox_id}", status_code=204, dependencies=OPERATOR_ONLY
 )
 async def end_replaced(node: ThisNode, name: Name, sandbox_id: str) -> None:
     """End a sandbox for the node that has restored its run."""

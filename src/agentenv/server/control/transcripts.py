@@ -99,7 +99,7 @@ async def read_transcript(
     )
 
 
-@router.get("/sandboxes/{sandbox_id}/steps", include_in_schema=False)
+@router.get("/sandboxes/{sandbox_id}/steps")
 async def read_own_steps(node: ThisNode, sandbox_id: str) -> list[StoredStep]:
     """Give a gateway the part of a sandbox's transcript that this node has, if any."""
     steps = await _read_steps(node, sandbox_id)
