@@ -129,10 +129,9 @@ class Api(abc.ABC):
 
     def pause(self, sandbox_id: str, expires_in: int | None = None) -> None:
         """Pause a sandbox. With `expires_in`, it is deleted once it is paused for so long."""
-        path = route("/sandboxes/{}", sandbox_id)
         if expires_in is not None:
-            self.call("PUT", f"{path}/paused-retention", {"pausedRetentionSeconds": expires_in})
-        self.call("POST", f"{path}/pause", {}, seconds=_SLOW_SECONDS)
+            self.expire(sandbox_id, expires_in, is_sandbox=True)
+        self.call("POST", route("/sandboxes/{}/pause", sandbox_id), {}, seconds=_SLOW_SECONDS)
 
     def fork(self, sandbox_id: str, forks: Sequence[Json], timeout: int) -> Json:
         """Fork a sandbox, once for each item of `forks`, which may have "envVars" and "metadata".

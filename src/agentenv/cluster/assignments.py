@@ -60,8 +60,8 @@ def _add(db: Connection, node_id: str, status: SandboxStatus) -> bool:
     change = upsert(db, placements).values(values | values_of(node_id, status))
     if not db.scalar(change.on_conflict_do_nothing().returning(placements.c.id)):
         return False
-    if sandbox.index:
-        db.execute(insert(placement_metadata), sandbox.index)
+    if rows := sandbox.index:
+        db.execute(insert(placement_metadata), rows)
     return True
 
 

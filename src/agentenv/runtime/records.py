@@ -333,8 +333,8 @@ def add(db: Connection, sandbox: Sandbox) -> None:
     values = {"started_at": sandbox.started_at, "idempotency_key": sandbox.idempotency_key}
     db.execute(_ADD, {"id": sandbox.id, **values, **_mutable_columns(sandbox)})
     db.execute(_COUNT_SPAWN, {"key": sandbox.spec.template_id, "time": sandbox.started_at})
-    if sandbox.index:
-        db.execute(insert(sandbox_metadata), sandbox.index)
+    if rows := sandbox.index:
+        db.execute(insert(sandbox_metadata), rows)
 
 
 def save(db: Connection, sandbox: Sandbox) -> None:

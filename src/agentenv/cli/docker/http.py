@@ -90,6 +90,11 @@ def parse_json(text: str | bytes, what: str) -> Json:
     return document or {}
 
 
+def stream_type(*, is_terminal: bool) -> str:
+    """Return the media type of the output that `frame` makes."""
+    return f"application/vnd.docker.{'raw' if is_terminal else 'multiplexed'}-stream"
+
+
 def frame(stream: int, data: bytes, *, is_terminal: bool) -> bytes:
     """Return output as Docker sends it: a terminal's as it is, and other output with a header."""
     return data if is_terminal else struct.pack(">B3xI", stream, len(data)) + data
@@ -232,7 +237,7 @@ class Request:
         """Turn the connection into a raw stream, for `write` and `input`."""
         self._begin()
         self.is_terminal = is_terminal
-        kind = f"application/vnd.docker.{'raw' if is_terminal else 'multiplexed'}-stream"
+        kind = stream_type(is_terminal=is_terminal)
         status = "200 OK"
         if "upgrade" in self.headers:
             status = "101 UPGRADED\r\nConnection: Upgrade\r\nUpgrade: tcp"

@@ -6,13 +6,13 @@ import secrets
 
 from agentenv.cli.docker.engine import Engine, Filters, handles, is_running, matches_any, says
 from agentenv.cli.docker.http import DockerError, Request, field, refused
+from agentenv.cli.docker.options import OWN_ADDRESS
 from agentenv.cli.docker.state import NameTaken, timestamp
 from agentenv.client import Json
 
 _PROJECT = "com.docker.compose.project"
 _DRIVERS = {"bridge": "bridge", "host": "host", "none": "null"}
 _SUBNET = "10.254.2.0/24"
-_OWN_ADDRESS = "10.254.1.2"
 _NO_ADDRESSES = "addresses are given out by the server, so reach containers by name"
 
 
@@ -100,14 +100,14 @@ def place_of(container: Json) -> Json:
 
 def address_of(engine: Engine, container: Json) -> str:
     """Ask for the address by which the others on its networks reach a container."""
-    return engine.call(container, "GET")["group"]["address"] if container["Group"] else _OWN_ADDRESS
+    return engine.call(container, "GET")["group"]["address"] if container["Group"] else OWN_ADDRESS
 
 
 def describe_endpoints(container: Json) -> Json:
     """Describe a container's place on each of its networks."""
     described = {}
     for name, end in container["Networks"].items():
-        address = container["Address"] if end["Group"] else _OWN_ADDRESS
+        address = container["Address"] if end["Group"] else OWN_ADDRESS
         is_up = is_running(container) and name != "none"
         described[name] = {
             "NetworkID": end["NetworkID"],
@@ -186,11 +186,8 @@ def create(engine: Engine, request: Request) -> Json:
     try:
         with engine.store.transaction():
             for other in engine.store.all("network"):
-                group = (
-                    other["Group"]
-                    if project and other["Labels"].get(_PROJECT) == project
-                    else group
-                )
+                if project and other["Labels"].get(_PROJECT) == project:
+                    group = other["Group"]
             engine.store.put(
                 "network", _record(name, network_id, Labels=labels, Group=group, **flags)
             )

@@ -80,6 +80,8 @@ _MOUNT_FLAGS = {
 _MIN_MEMORY_MIB = 128
 _MAX_OPEN_FILES = 1 << 20
 _GATEWAY = "10.254.1.1"
+# Every guest has this address.
+OWN_ADDRESS = "10.254.1.2"
 
 
 def signal_number(name: str) -> int:
@@ -328,7 +330,7 @@ def _name_files(config: Json, host: Json) -> dict[str, str]:
             hosts.append(f"{ipaddress.ip_address(address.strip('[]'))}\t{other}")
         except ValueError:
             raise DockerError(400, f'invalid IP address in add-host: "{address}"') from None
-    hosts.append(f"10.254.1.2\t{f'{name}.{domain} ' if domain else ''}{name}")
+    hosts.append(f"{OWN_ADDRESS}\t{f'{name}.{domain} ' if domain else ''}{name}")
     files = {"/proc/sys/kernel/hostname": name, "/etc/hostname": f"{name}\n"}
     files["/etc/hosts"] = "\n".join([*hosts, ""])
     if domain:
@@ -387,13 +389,10 @@ def _mount_calls(container: Json) -> Iterator[Json]:
             flags, options = _NO_SUID | _NO_DEV | _NO_EXEC, mount["Mode"].split(",")
             for flag, pair in _MOUNT_FLAGS.items():
                 sets, clears = pair.split()
-                flags = (
-                    flags | flag
-                    if sets in options
-                    else flags & ~flag
-                    if clears in options
-                    else flags
-                )
+                if sets in options:
+                    flags |= flag
+                elif clears in options:
+                    flags &= ~flag
                 options = [option for option in options if option not in ("", sets, clears)]
             kind = {"source": "tmpfs", "type": "tmpfs", "options": ",".join(options)}
             yield {**kind, "target": target, "flags": flags}

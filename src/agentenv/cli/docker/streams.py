@@ -11,7 +11,16 @@ from collections.abc import Iterator
 
 from agentenv.cli.docker import lifecycle, options, processes
 from agentenv.cli.docker.engine import Engine, handles, in_background, is_running
-from agentenv.cli.docker.http import STDERR, STDOUT, ClientGone, DockerError, Request, field, frame
+from agentenv.cli.docker.http import (
+    STDERR,
+    STDOUT,
+    ClientGone,
+    DockerError,
+    Request,
+    field,
+    frame,
+    stream_type,
+)
 from agentenv.cli.docker.processes import MAIN, NotStarted, Process
 from agentenv.cli.docker.state import Entry, LogReader, timestamp
 from agentenv.cli.guest import CommandSpec
@@ -138,8 +147,7 @@ def logs(engine: Engine, request: Request, name: str) -> None:
         if request.flag("follow") and is_running(container):
             entries = _until_its_end(engine, container, after, reader, request)
         mid_line: set[int] = set()
-        kind = f"application/vnd.docker.{'raw' if is_terminal else 'multiplexed'}-stream"
-        with request.streaming(kind) as write:
+        with request.streaming(stream_type(is_terminal=is_terminal)) as write:
             for entry in itertools.takewhile(lambda each: each.nanoseconds <= until, entries):
                 stamp = f"{timestamp(entry.nanoseconds)} ".encode() if is_stamped else b""
                 frames = []

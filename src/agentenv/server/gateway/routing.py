@@ -131,9 +131,9 @@ def _for_group(db: Connection, request: RoutedRequest, group: str, action: str) 
 def _for_resume(
     db: Connection, row: Row[Any], holder: NodeRecord | None, request: RoutedRequest
 ) -> Destination:
-    has_volumes = assignments.sandbox_of(row).spec.options.mounts
+    sandbox = assignments.sandbox_of(row)
+    has_volumes, place = sandbox.spec.options.mounts, sandbox.membership
     home = _volume_home(db, f"volumes {row.owner}") if has_volumes else None
-    place = assignments.sandbox_of(row).membership
     home = home or (_running_at(db, row.owner, place.group) if place else None)
     if home:
         return Destination(home)
