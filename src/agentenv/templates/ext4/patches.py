@@ -4,11 +4,10 @@ import base64
 import difflib
 import hashlib
 import io
-import signal
 import time
 import zlib
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from agentenv.templates.ext4.comparing import Change, Comparison, File
 
@@ -65,23 +64,21 @@ def _lines_of(content: bytes) -> list[str] | None:
         return None
 
 
-def _unified(before: list[str], after: list[str]) -> list[str]:
-    """Return difflib's hunks, or raise TimeoutError once the process's time for that is used up."""
+class _TimedLines(list[str]):
+    """Lines that raise TimeoutError when they are read after the time for comparing is used up.
 
-    def give_up(*_: object) -> None:
-        raise TimeoutError
+    difflib has no timeout, but it reads a line at each step of its search.
+    """
 
-    signal.signal(signal.SIGPROF, give_up)
-    signal.setitimer(signal.ITIMER_PROF, max(0.001, _COMPARING_CPU_SECONDS - time.process_time()))
-    try:
-        return list(difflib.unified_diff(before, after))[2:]
-    finally:
-        signal.setitimer(signal.ITIMER_PROF, 0)
+    def __getitem__(self, index: Any) -> Any:
+        if time.process_time() > _COMPARING_CPU_SECONDS:
+            raise TimeoutError
+        return super().__getitem__(index)
 
 
 def _hunks(before: list[str], after: list[str]) -> Iterator[str]:
     try:
-        lines = _unified(before, after)
+        lines = list(difflib.unified_diff(_TimedLines(before), after))[2:]
     except TimeoutError:
         head = f"@@ -{min(1, len(before))},{len(before)} +{min(1, len(after))},{len(after)} @@\n"
         lines = [head, *(f"-{line}" for line in before), *(f"+{line}" for line in after)]
