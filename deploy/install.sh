@@ -65,8 +65,8 @@ find_wheel() {
     if [ -d "$source" ]; then
         # A build leaves files, which would be root's in someone's checkout.
         mkdir "$work/source"
-        cp -r "$source"/{LICENSE,README.md,benchmarks,hatch_build.py,native,pyproject.toml,src} "$work/source"
-        rm -rf "$work/source/src/agentenv/bin"
+        cp -r "$source"/{LICENSE,README.md,benchmarks,console,hatch_build.py,native,pyproject.toml,src} "$work/source"
+        rm -rf "$work/source"/{console/node_modules,src/agentenv/bin}
         pins=(--constraint "$source/requirements.lock")
         source=$work/source
     fi

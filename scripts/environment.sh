@@ -1,6 +1,7 @@
 # Sourced by the other scripts, which run from anywhere. Nothing here writes to stdout, and a step
 # that has been done costs no network.
 
+shopt -s extglob
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/.venv
 PATH=$PATH:/usr/sbin:/sbin
@@ -116,7 +117,7 @@ install_libraries() {
 }
 
 install_agentenv() {
-    echo "Compiling envd and blockd (the first time takes about a minute)"
+    echo "Compiling envd, blockd and the console (the first time takes about a minute)"
     pip_install --no-build-isolation --no-index --editable "$root"
 }
 
@@ -159,8 +160,8 @@ prepare_python() {
         done
         AENV_BUILD_ARCHITECTURES=$(<"$venv/architectures")
         export AENV_BUILD_ARCHITECTURES
-        cat pyproject.toml hatch_build.py native/*/* "$venv/architectures" |
-            once agentenv install_agentenv
+        cat pyproject.toml hatch_build.py native/*/* console/*.json "$venv/architectures" \
+            console/src/{*/*,*.css,*.tsx,!(*.d).ts} | once agentenv install_agentenv
         # As pip does for what it copies. Root writes no byte code here, and would compile it all
         # at every start.
         "$venv/bin/python" -m compileall -qq src >&2 || true

@@ -37,7 +37,7 @@ settings.load_profile("seeded")
 # Those that need root, or programs that `scripts/test --quick` does not install.
 _ROOT_FIXTURES = {
     *("prepared_home", "shared_server", "own_server", "world"),
-    *("postgres", "minio", "registry", "odd_layers"),
+    *("postgres", "minio", "registry", "odd_layers", "browser"),
 }
 # For what all workers of a run share.
 _RUN_DIRECTORY = pytest.StashKey()

@@ -275,7 +275,8 @@ async def soak(settings: Settings, config: Path | None, plan: Plan, progress: Pr
         async with Server.start(variables, root / "log") as server:
             progress("Warming up")
             await mix("warm-up", round(plan.operations * _WARM_UP))
-            await hostile.run(server, min(plan.rollouts, hostile.AT_ONCE), failures, progress)
+            first_rollouts = max(hostile.AT_ONCE, round(plan.rollouts * _WARM_UP))
+            await hostile.run(server, min(plan.rollouts, first_rollouts), failures, progress)
             before = await _at_rest(server, root)
             began = time.monotonic()
             progress("Soaking")

@@ -8,27 +8,11 @@ import httpx
 from agentenv_bench.report import Target, print_table, print_targets
 from agentenv_bench.samples import Samples, scratch_directory
 from fakes import FakeServer
+from harness.crowds import LIFETIME, add_sandboxes
 
-from agentenv.runtime.records import SandboxOptions, SandboxSpec
 from agentenv.server.envd.call import envelope
-from agentenv.storage.snapshots import names
-from agentenv.tasks import map_bounded
 
 FEW, MANY, ROUNDS = 10, int(sys.argv[1]) if sys.argv[1:] else 10_000, 60
-LIFETIME = {"timeout": 24 * 3600}
-
-
-async def add_sandboxes(node, count):
-    """Start idle sandboxes, without the cost of HTTP."""
-    base = await node.store.base_manifest()
-    named = await node.store.database.run(names.resolve, names.BASE)
-    size = base.size.vcpus, base.size.memory_mib, base.root_size >> 20
-    spec = SandboxSpec("base", None, {}, {}, "kill", *size, SandboxOptions())
-
-    def create(_):
-        return node.sandboxes.create(named, base.id, spec, LIFETIME["timeout"])
-
-    await map_bounded(create, range(count), 4)
 
 
 def time_operations(client, samples):

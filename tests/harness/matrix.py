@@ -25,6 +25,7 @@ from harness.fetch import (
     dependencies,
     extract,
     fetch_install_wheels,
+    fetch_npm_cache,
     fetch_wheels,
     pip,
 )
@@ -185,6 +186,7 @@ if __name__ == "__main__":
         once(BARE, fetch_bare)
         once(MIRROR, fetch_mirror)
         fetch_install_wheels()
+        fetch_npm_cache()
         fetch_for_deploying()
         if not HARBOR.exists():
             fetch_harbor()

@@ -1,10 +1,10 @@
 import os
 import time
 
-_SECONDS = float(os.environ.get("AENV_TEST_WAIT_SECONDS", 180))
+WAIT_SECONDS = float(os.environ.get("AENV_TEST_WAIT_SECONDS", 180))
 
 
-def eventually(condition, seconds=_SECONDS):
+def eventually(condition, seconds=WAIT_SECONDS):
     """The first true result. `condition` may also say "not yet" by failing an assertion."""
     deadline = time.monotonic() + seconds
     delay = 0.002

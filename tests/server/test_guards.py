@@ -109,6 +109,7 @@ def test_a_volumes_token_dies_with_its_key(own_fake):
 def test_a_key_from_the_settings_is_never_printed(own_server):
     server = own_server(AENV_API_KEY=f"e2b_{secrets.token_hex(20)}")
     assert "export E2B_API_URL" in server.printed
+    assert f"The console is at {server.url}/console" in server.log.read_text()
     assert server.key not in server.printed + server.log.read_text()
 
 

@@ -149,6 +149,8 @@ def call_inspection_routes(api):
     api(f"DELETE {at}", 204)
     assert api(f"GET {at}/ending") in api("GET /endings")
     assert api(f"GET {at}/transcript")[-1]["kind"] == "ended"
+    assert api("GET /sandbox-origins", params={"sandbox_ids": sandbox.sandbox_id})
+    assert api("GET /summary")["endings"]
 
 
 def call_run_routes(api):
@@ -226,6 +228,7 @@ def call_template_routes(api):
     logs = "GET /templates/{template}/builds/{build_id}/logs"
     (last,) = api(logs, params={"direction": "backward", "level": "error"})["logs"]
     assert "The build failed" in last["message"]
+    assert len(api("GET /builds")) == 2
     assert api("GET /default-templates")[0]["names"] == ["base"]
     for version in ("", "/v2"):
         update = f"PATCH {version}/templates/{{reference}}"
@@ -333,6 +336,8 @@ def test_a_gateways_own_routes_answer_as_a_nodes_are_declared(cluster):
     assert api("POST /snapshot-tree/prune", json={"snapshotID": snapshot_id})["deleted"]
     api("DELETE /sandboxes/{sandbox_id}", 204)
     assert api("GET /endings")
+    assert api("GET /summary")["endings"]
+    assert api("GET /sandbox-origins", params={"sandbox_ids": sandbox_id})
     assert api("GET /sandboxes/{sandbox_id}/transcript")[-1]["kind"] == "ended"
     api("GET /metrics")
     api("DELETE /cache", 204)

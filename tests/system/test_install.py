@@ -9,7 +9,7 @@ import tomllib
 import zipfile
 
 import pytest
-from harness.fetch import INSTALL_WHEELS, ROOT
+from harness.fetch import INSTALL_WHEELS, NPM_CACHE, ROOT
 from harness.server import Server, clean_environment
 from packaging.requirements import Requirement
 
@@ -18,6 +18,7 @@ OFFLINE = "--quiet", "--no-index", f"--find-links={INSTALL_WHEELS}"
 
 def run(*command, cwd, **variables):
     environment = clean_environment(**variables)
+    environment |= {"npm_config_cache": NPM_CACHE, "npm_config_userconfig": NPM_CACHE / "npmrc"}
     environment.pop("PYTHONPATH", None)
     return subprocess.check_output(list(map(str, command)), cwd=cwd, env=environment, text=True)
 
@@ -25,7 +26,7 @@ def run(*command, cwd, **variables):
 @pytest.fixture
 def source(tmp_path):
     """Without what an earlier build has left in the checkout."""
-    left = shutil.ignore_patterns(".*", "bin", "dist", "__pycache__")
+    left = shutil.ignore_patterns(".*", "bin", "dist", "node_modules", "__pycache__")
     copy = shutil.copytree(ROOT, tmp_path / "source", ignore=left)
     shutil.copy(ROOT / ".gitignore", copy)
     return copy
@@ -60,6 +61,7 @@ def test_an_installation_serves_and_runs_the_main_job(source, tmp_path, monkeypa
     ran = run(programs / "aenv", "run", "base", "echo", "hi", cwd=tmp_path, **server.exports)
     assert ran == "hi\n"
     assert server.process.args[0] == programs / "aenv"
+    assert "Stay signed in" in server.request("GET", "/console", {}).text
     # Only now, so that the SDK's dependencies cannot stand in for any that the server lacks.
     run(programs / "pip", "install", *OFFLINE, "e2b", cwd=tmp_path)
     printed = run(programs / "python", job, cwd=tmp_path, **server.exports)

@@ -16,7 +16,7 @@ from agentenv.cli.doctor import require_usable_host, require_vmm, settings_with_
 from agentenv.cli.terminal import progress, say
 from agentenv.config import CPUS, Settings
 from agentenv.config.loading import config_path, load_settings
-from agentenv.server import serving
+from agentenv.server import console, serving
 from agentenv.server.gateway import server as gateway_server
 from agentenv.server.node import claimed, open_node
 from agentenv.tasks import cancel_on
@@ -45,7 +45,8 @@ def stop_on_signals() -> asyncio.Event:
 
 
 def _announce(environment: dict[str, str]) -> None:
-    say("Ready. Point the E2B SDKs here with:")
+    say(f"Ready. The console is at {environment['E2B_API_URL']}{console.PATH}")
+    say("Point the E2B SDKs here with:")
     lines = [f"export {name}={shlex.quote(value)}" for name, value in environment.items()]
     if "E2B_API_KEY" not in environment:
         lines.append("# Set E2B_API_KEY to the api_key of the server's settings.")

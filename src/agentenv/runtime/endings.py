@@ -1,11 +1,11 @@
 """Why sandboxes end, and whose fault it is."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from enum import StrEnum, auto
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-from sqlalchemy import Connection, Row, insert, select
+from sqlalchemy import Connection, Row, func, insert, literal_column, or_, select
 
 from agentenv.errors import AenvError, NotRunning, StorageError
 from agentenv.storage.catalog import owners
@@ -94,6 +94,25 @@ class EndedSandbox:
     metadata: dict[str, str]
 
 
+@dataclass(frozen=True)
+class EndingFilter:
+    """Which ended sandboxes a list is to have. Among `faults`, None is an undecided one."""
+
+    id_prefix: str = ""
+    metadata: Mapping[str, str] = field(default_factory=dict)
+    reason: Reason | None = None
+    faults: Collection[Fault | None] = ()
+
+
+class EndingCount(NamedTuple):
+    """How many sandboxes ended in one way, in the interval that begins at a Unix time."""
+
+    time: int
+    reason: Reason
+    fault: Fault | None
+    sandboxes: int
+
+
 def unknown(sandbox_id: str) -> NotRunning:
     """Return the error for a sandbox that never was, or that is another owner's."""
     return NotRunning(sandbox_id, "this server knows no such sandbox")
@@ -125,12 +144,26 @@ def find(db: Connection, sandbox_id: str) -> EndedSandbox | None:
     return _ended(row) if row else None
 
 
-def search(
-    db: Connection, prefix: str, metadata: Mapping[str, str], request: PageRequest
-) -> Page[EndedSandbox]:
-    """Return one page of the ended sandboxes that have this metadata, and `prefix` in their IDs."""
+def search(db: Connection, wanted: EndingFilter, request: PageRequest) -> Page[EndedSandbox]:
+    """Return one page of the ended sandboxes that match a filter."""
     query = select(endings).where(owners.visible(endings.c.owner))
-    query = query.where(*has_metadata(db, endings.c.metadata, metadata))
-    if prefix:
-        query = query.where(endings.c.sandbox_id.startswith(prefix, autoescape=True))
+    query = query.where(*has_metadata(db, endings.c.metadata, wanted.metadata))
+    if wanted.id_prefix:
+        query = query.where(endings.c.sandbox_id.startswith(wanted.id_prefix, autoescape=True))
+    if wanted.reason:
+        query = query.where(endings.c.kind == wanted.reason)
+    if wanted.faults:
+        query = query.where(or_(*(endings.c.fault == fault for fault in wanted.faults)))
     return fetch_page(db, query, (endings.c.ended_at, endings.c.sandbox_id), request, _ended)
+
+
+def count_by_interval(db: Connection, since: int, seconds: int) -> list[EndingCount]:
+    """Count the endings that the caller may see, from a Unix time on, in intervals of `seconds`."""
+    interval = (endings.c.ended_at // (seconds * 10**6)).label("number")
+    query = select(interval, endings.c.kind, endings.c.fault, func.count())
+    query = query.where(endings.c.ended_at >= since * 10**6, owners.visible(endings.c.owner))
+    rows = db.execute(query.group_by(literal_column("number"), endings.c.kind, endings.c.fault))
+    return [
+        EndingCount(number * seconds, Reason(reason), Fault(fault) if fault else None, count)
+        for number, reason, fault, count in rows
+    ]

@@ -34,6 +34,7 @@ from agentenv.runtime.recovery import recover
 from agentenv.runtime.restore import Purpose, Restorer, RestoreRequest
 from agentenv.runtime.supervisor import Supervisor
 from agentenv.runtime.telemetry.stalls import StallMeter
+from agentenv.runtime.telemetry.starts import StartLog
 from agentenv.runtime.telemetry.transcript import Step
 from agentenv.runtime.vmm.interface import Vm
 from agentenv.storage.catalog import owners
@@ -81,6 +82,7 @@ class SandboxService:
         self.pools = Pools(runtime, admission)
         self.reclaimer = MemoryReclaimer(runtime, instances, admission, self.pools)
         self.stalls = StallMeter(instances, runtime.load)
+        self.starts = StartLog()
         self._runtime = runtime
         self._store = runtime.store
         self._database = runtime.store.database
@@ -165,7 +167,8 @@ class SandboxService:
 
     async def _restore(self, instance: Instance, request: RestoreRequest) -> None:
         was_live = instance.is_live
-        await self._restorer.restore(instance, request)
+        with self.starts.counting(request.sandbox.spec.owner):
+            await self._restorer.restore(instance, request)
         if not was_live:
             self._supervisor.watch(instance)
 

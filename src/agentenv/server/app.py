@@ -17,13 +17,13 @@ from agentenv.cluster.auth import HELLO
 from agentenv.errors import AenvError, TooManyRequests
 from agentenv.runtime.guest.protocol import PORT
 from agentenv.runtime.guest.stall_clock import Stopwatch
-from agentenv.server import clustered
+from agentenv.server import clustered, console
 from agentenv.server.auth import METRICS_PATH, PUBLIC_PATHS, Authenticator
 from agentenv.server.control.app import control_app, is_upload, with_json_body
 from agentenv.server.credentials import Signature
 from agentenv.server.envd import process, traffic
 from agentenv.server.envd.call import Call
-from agentenv.server.envd.ports import PortForward
+from agentenv.server.envd.ports import PortForward, in_no_origin
 from agentenv.server.envd.traffic import Target
 from agentenv.server.http.errors import error_response
 from agentenv.server.http.monitoring import RequestLog, health_response
@@ -66,6 +66,8 @@ class App:
         path, agent = request.scope["path"], self._node.cluster
         if path == "/health":
             return health_response()
+        if console.is_asked_for(request):
+            return console.page()
         if agent and path == HELLO:
             return clustered.hello_response(request, agent)
         await self._authenticator.identify(request)
@@ -101,9 +103,10 @@ class App:
             await machine.envd.wait_for_handshake()
             if not route:
                 secrets = await self._authenticator.secrets_in(request, sandbox_id)
-                return PortForward(
+                forward = PortForward(
                     instance.sandbox, machine.envd, target.port, target.path, secrets
                 )
+                return forward if target.has_own_host else in_no_origin(forward)
             environment = instance.sandbox.environment
             if route == process.START:
                 environment = await machine.environment() | environment

@@ -172,6 +172,14 @@ def builds_of(db: Connection, template_id: str, statuses: Collection[Status]) ->
     return list(map(_build, db.execute(query.order_by(builds.c.created_at.desc()))))
 
 
+def latest_builds(db: Connection, limit: int) -> list[tuple[str | None, Build]]:
+    """List the current owner's newest builds, each with its template's name."""
+    query = _WITHOUT_LOG.add_columns(templates.c.name).join_from(builds, templates)
+    query = query.where(templates.c.owner == owners.current.get())
+    rows = db.execute(query.order_by(builds.c.created_at.desc()).limit(limit))
+    return [(row.name, _build(row)) for row in rows]
+
+
 def page_of_builds(
     db: Connection,
     template_id: str,

@@ -1,6 +1,7 @@
 """The control plane's FastAPI application: its routers, its errors and its request bodies."""
 
 from importlib.metadata import version
+from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -24,6 +25,7 @@ from agentenv.server.control import (
     sandboxes,
     snapshots,
     storage,
+    summary,
     templates,
     transcripts,
     tree,
@@ -75,8 +77,7 @@ def new_app(*routers: APIRouter) -> FastAPI:
     return app
 
 
-def control_app(node: Node, credentials: Credentials, api_keys: keys.Keys, domain: str) -> FastAPI:
-    """Make the control plane of a node."""
+def _app_with_all_routes() -> FastAPI:
     app = new_app(lists.router)
     # The first route that matches counts. `inspection` has /sandboxes/metrics, which `sandboxes`
     # would take for an ID, and `templates` takes all that `builds` leaves under /templates.
@@ -92,8 +93,20 @@ def control_app(node: Node, credentials: Credentials, api_keys: keys.Keys, domai
         repository.router,
         run_checkpoints.router,
         storage.router,
+        summary.router,
     ):
         app.include_router(router)
+    return app
+
+
+def openapi() -> dict[str, Any]:
+    """Return the control plane's OpenAPI document, which needs no running node."""
+    return _app_with_all_routes().openapi()
+
+
+def control_app(node: Node, credentials: Credentials, api_keys: keys.Keys, domain: str) -> FastAPI:
+    """Make the control plane of a node."""
+    app = _app_with_all_routes()
     app.state.node = node
     app.state.access = ClientAccess(credentials, domain)
     app.state.keys = api_keys

@@ -16,7 +16,7 @@ from agentenv.runtime.booting import check_size
 from agentenv.server.clustered import gateway
 from agentenv.server.control import template_requests as bodies
 from agentenv.server.control.dependencies import Access, ThisNode
-from agentenv.server.control.serialization import rfc3339
+from agentenv.server.control.serialization import Limit, rfc3339
 from agentenv.server.http.connection import origin_of
 from agentenv.storage.catalog import owners
 from agentenv.storage.snapshots import names
@@ -71,6 +71,35 @@ class BuildStatus(TypedDict):
     logEntries: list[BuildLogEntry]
     logs: list[str]
     reason: NotRequired[dict[str, str]]
+
+
+class RecentBuild(TypedDict):
+    """A build of any template, in any state."""
+
+    templateID: str
+    buildID: str
+    name: str | None
+    tags: list[str]
+    status: Status
+    createdAt: str
+    updatedAt: str
+
+
+@router.get("/builds")
+async def list_recent_builds(node: ThisNode, limit: Limit = 100) -> list[RecentBuild]:
+    """List the caller's newest builds, also those of templates that have no ready build."""
+    return [
+        {
+            "templateID": build.template_id,
+            "buildID": build.id,
+            "name": name,
+            "tags": list(build.wanted.tags),
+            "status": build.status,
+            "createdAt": rfc3339(build.created_at),
+            "updatedAt": rfc3339(build.updated_at),
+        }
+        for name, build in await node.store.database.run(records.latest_builds, limit)
+    ]
 
 
 @router.post("/v3/templates", status_code=202)

@@ -8,7 +8,7 @@ from pydantic import AwareDatetime
 
 from agentenv.errors import InvalidRequest
 from agentenv.runtime import endings, records
-from agentenv.runtime.endings import EndedSandbox
+from agentenv.runtime.endings import EndedSandbox, EndingFilter, Fault, Reason
 from agentenv.runtime.records import Sandbox, SandboxFilter, State
 from agentenv.server.control.inspection import EndingInfo, describe_ending
 from agentenv.server.control.sandboxes import ListedSandbox, describe_sandbox
@@ -45,11 +45,9 @@ class Lists:
         """Read a page of the sandboxes that pass a filter."""
         return await self._database.run(records.search, wanted, request)
 
-    async def endings(
-        self, prefix: str, metadata: dict[str, str], request: PageRequest
-    ) -> Page[EndedSandbox]:
-        """Read a page of the ended sandboxes that have some metadata, and a prefix of their IDs."""
-        return await self._database.run(endings.search, prefix, metadata, request)
+    async def endings(self, wanted: EndingFilter, request: PageRequest) -> Page[EndedSandbox]:
+        """Read a page of the ended sandboxes that pass a filter."""
+        return await self._database.run(endings.search, wanted, request)
 
     async def snapshots(self, only: SnapshotFilter, request: PageRequest) -> Page[TaggedSnapshot]:
         """Read a page of the snapshots that pass a filter."""
@@ -121,11 +119,15 @@ async def list_endings(
     response: Response,
     prefix: Prefix = "",
     metadata: str = "",
+    reason: Reason | None = None,
+    fault: Literal["workload", "platform", "unknown"] | None = None,
     limit: Limit = 100,
     cursor: Cursor = None,
 ) -> list[EndingInfo]:
     """List a page of the sandboxes that have ended, with the reasons."""
-    page = await lists.endings(prefix, parse_metadata(metadata), PageRequest(limit, cursor))
+    faults = [None if fault == "unknown" else Fault(fault)] if fault else []
+    wanted = EndingFilter(prefix, parse_metadata(metadata), reason, faults)
+    page = await lists.endings(wanted, PageRequest(limit, cursor))
     set_next_token(response, page.cursor)
     return list(map(describe_ending, page.items))
 

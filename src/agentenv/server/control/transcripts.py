@@ -1,4 +1,4 @@
-"""The routes that give a sandbox's transcript."""
+"""The routes that give a sandbox's transcript, and what that says of its origin."""
 
 from collections.abc import Awaitable, Callable
 from typing import Annotated, Any, Literal, cast
@@ -7,14 +7,23 @@ from fastapi import APIRouter, Query
 from pydantic import AwareDatetime
 from typing_extensions import TypedDict
 
+from agentenv.errors import InvalidRequest
 from agentenv.runtime.endings import Fault, Reason
-from agentenv.runtime.telemetry import transcript
+from agentenv.runtime.telemetry import origins, transcript
 from agentenv.runtime.telemetry.transcript import Kind, Step
 from agentenv.server.control.dependencies import ThisNode
-from agentenv.server.control.serialization import microseconds_of, optional_rfc3339, rfc3339
+from agentenv.server.control.serialization import (
+    Repeated,
+    microseconds_of,
+    optional_rfc3339,
+    rfc3339,
+    split_commas,
+)
 from agentenv.server.node import Node
 
 router = APIRouter()
+
+_MAX_ORIGINS = 200
 
 Until = Annotated[AwareDatetime | None, Query()]
 
@@ -62,6 +71,28 @@ class StoredStep(TypedDict):
     facts: dict[str, Any]
 
 
+class OriginInfo(TypedDict):
+    """Where a sandbox's state comes from, and the exit code of its last grade.
+
+    `snapshotID` is the latest that it, or the sandbox that it was forked from, had taken or come
+    from. `parentID` is that sandbox, unless this one has been rewound or snapshotted since.
+    """
+
+    sandboxID: str
+    snapshotID: str | None
+    parentID: str | None
+    gradeExitCode: int | None
+    updatedAt: str
+
+
+def ids_for_origins(values: list[str] | None) -> list[str]:
+    """Parse the IDs that `/sandbox-origins` is asked about."""
+    ids = split_commas(values)
+    if len(ids) > _MAX_ORIGINS:
+        raise InvalidRequest(f"sandbox_ids has {len(ids)} IDs; ask for {_MAX_ORIGINS} at a time")
+    return ids
+
+
 async def describe_transcript(
     read_steps: Callable[[str], Awaitable[list[Step]]], sandbox_id: str, branch: bool, until: Until
 ) -> list[StepInfo]:
@@ -104,3 +135,20 @@ async def read_own_steps(node: ThisNode, sandbox_id: str) -> list[StoredStep]:
     """Give a gateway the part of a sandbox's transcript that this node has, if any."""
     steps = await _read_steps(node, sandbox_id)
     return [{"kind": step.kind, "time": step.time, "facts": step.facts} for step in steps]
+
+
+@router.get("/sandbox-origins")
+async def list_origins(node: ThisNode, sandbox_ids: Repeated = None) -> list[OriginInfo]:
+    """Place the caller's own sandboxes, live or ended, in the tree of snapshots and forks."""
+    await node.runtime.recorder.flush()
+    found = await node.store.database.run(origins.find, ids_for_origins(sandbox_ids))
+    return [
+        {
+            "sandboxID": sandbox_id,
+            "snapshotID": origin.snapshot_id,
+            "parentID": origin.parent_id,
+            "gradeExitCode": origin.grade_exit_code,
+            "updatedAt": rfc3339(origin.time),
+        }
+        for sandbox_id, origin in found.items()
+    ]

@@ -64,6 +64,8 @@ async def download(call: Call) -> ASGIApp:
     """Stream a file, or a range of it, out of the guest."""
     path = call.request.query_params.get("path") or call.defaults.workdir
     headers = {"content-type": _OCTET_STREAM, "accept-ranges": "bytes"}
+    # A signed URL is in the console's origin, where a guest's file must never run.
+    headers["x-content-type-options"] = "nosniff"
     offset_and_length = []
     encode = _uncompressed
     if asked := await _range(call, path):

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import h11
 from starlette.requests import Request
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from agentenv.errors import AenvError, GuestUnreachable, InvalidRequest
 from agentenv.runtime.guest.client import EnvdClient
@@ -26,6 +26,10 @@ INTERPRETER_PORT = 49999
 _READ_BYTES = 256 * 1024
 _ROUTING_HEADERS = (b"e2b-sandbox-", b"e2b-traffic-", b"x-agentenv-", b"x-forwarded-")
 _TUNNEL_OPEN = b"HTTP/1.1 101 Switching Protocols\r\nconnection: upgrade\r\nupgrade: tcp\r\n\r\n"
+_NO_ORIGIN = [
+    (b"content-security-policy", b"sandbox allow-scripts allow-forms allow-popups allow-downloads"),
+    (b"vary", b"e2b-sandbox-id, e2b-sandbox-port, x-agentenv-sandbox-id, x-agentenv-target-port"),
+]
 
 
 def _unverified_tls() -> ssl.SSLContext:
@@ -121,6 +125,24 @@ class PortForward:
             return h11.Request(method=scope["method"], target=target, headers=headers)
         except h11.LocalProtocolError as error:
             raise InvalidRequest(f"the request cannot be passed on: {error}") from None
+
+
+def in_no_origin(response: ASGIApp) -> ASGIApp:
+    """Keep a guest's page out of the console's origin, when it is served under the same host.
+
+    A browser sends no routing headers when it opens a page, but a proxy or a cache in front of the
+    server can bring it such a response. The page then gets an origin that equals no other.
+    """
+
+    async def respond(scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_with_policy(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message = {**message, "headers": [*message["headers"], *_NO_ORIGIN]}
+            await send(message)
+
+        await response(scope, receive, send_with_policy)
+
+    return respond
 
 
 async def tunnel(call: Call) -> ASGIApp:

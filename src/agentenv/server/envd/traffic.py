@@ -1,7 +1,7 @@
 """Recognises the requests that are meant for a sandbox, and finds the route of each."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -36,6 +36,8 @@ class Target:
     port: int
     # Still percent-encoded, and without the prefix /proxy.
     path: bytes
+    # Whether the request came to the port's own host name, and not to the server's.
+    has_own_host: bool = False
 
     @property
     def needs_access_token(self) -> bool:
@@ -59,7 +61,7 @@ def named_target(request: Request) -> Target | None:
     """Return the target that a request's host or headers name, if they name one."""
     path: bytes = request.scope["raw_path"]
     if host := _HOST.match(request.headers.get("host", "").lower()):
-        return _checked_target(host[2], host[1], path)
+        return replace(_checked_target(host[2], host[1], path), has_own_host=True)
     # Some SDKs send a sandbox's headers with the control plane's requests too.
     names_envd = request.headers.get("e2b-sandbox-port") == str(PORT)
     if names_envd and "x-api-key" in request.headers and _CONTROL_PATH.match(path):

@@ -22,6 +22,7 @@ from agentenv.errors import (
     OnAnotherNode,
 )
 from agentenv.runtime.endings import EndedSandbox
+from agentenv.server import console
 from agentenv.server.auth import Authenticator
 from agentenv.server.clustered import Gateway
 from agentenv.server.control import keys, lists
@@ -36,7 +37,7 @@ from agentenv.server.control.inspection import describe_ending
 from agentenv.server.envd import process, traffic
 from agentenv.server.envd.call import MAX_MESSAGE_BYTES
 from agentenv.server.envd.traffic import Target
-from agentenv.server.gateway import overview, routing
+from agentenv.server.gateway import overview, routing, summaries
 from agentenv.server.gateway.forwarding import Forwarder
 from agentenv.server.gateway.overview import Cluster
 from agentenv.server.gateway.routing import Destination, RoutedRequest
@@ -71,7 +72,7 @@ class App:
         self._peers = cluster.peers
         self._authenticator = authenticator
         self._front = front
-        routers = lists.router, overview.router, keys.router
+        routers = lists.router, overview.router, summaries.router, keys.router
         self._own_routes = [route for router in routers for route in router.routes]
         self._own_app = new_app(*routers)
         self._own_app.state.lists = cluster
@@ -96,6 +97,8 @@ class App:
                 logs.sandbox_id.set(target.sandbox_id)
             elif request.scope["path"] == "/health":
                 return health_response()
+            elif console.is_asked_for(request):
+                return console.page()
             else:
                 await self._authenticator.identify(request)
                 if any(route.matches(request.scope)[0] is Match.FULL for route in self._own_routes):

@@ -35,7 +35,7 @@ from agentenv.templates.records import SUMMARY
 
 router = APIRouter()
 
-_CONCURRENCY = 16
+CONCURRENCY = 16
 
 
 class Cluster(Lists):
@@ -139,7 +139,7 @@ async def latest_metrics(
             found["sandboxes"] |= (await cluster.peers.call(node, "GET", path, key))["sandboxes"]
 
     groups = await cluster.database.run(_group_by_node, split_commas(sandbox_ids))
-    await map_bounded(ask, groups, _CONCURRENCY)
+    await map_bounded(ask, groups, CONCURRENCY)
     return found
 
 
@@ -153,7 +153,7 @@ async def transcript(
     async def read_steps(subject: str) -> list[Step]:
         path = f"/sandboxes/{quote(subject, safe='')}/steps"
         parts = await map_bounded(
-            lambda node: cluster.peers.call(node, "GET", path, key), present, _CONCURRENCY
+            lambda node: cluster.peers.call(node, "GET", path, key), present, CONCURRENCY
         )
         return [Step(**stored) for part in parts for stored in part]
 
@@ -170,7 +170,7 @@ async def storage(cluster: ThisCluster, key: ApiKey) -> list[NodeStorage]:
     """List what takes the disk of every node."""
     present = await cluster.database.run(nodes.present)
     reports = await map_bounded(
-        lambda node: cluster.peers.call(node, "GET", "/storage", key), present, _CONCURRENCY
+        lambda node: cluster.peers.call(node, "GET", "/storage", key), present, CONCURRENCY
     )
     return [report for (report,) in reports]
 
@@ -181,7 +181,7 @@ async def prune(cluster: ThisCluster, request: Request, key: ApiKey) -> None:
     path = f"/cache?{request.query_params}"
     present = await cluster.database.run(nodes.present)
     await map_bounded(
-        lambda node: cluster.peers.call(node, "DELETE", path, key), present, _CONCURRENCY
+        lambda node: cluster.peers.call(node, "DELETE", path, key), present, CONCURRENCY
     )
 
 
@@ -206,5 +206,5 @@ async def prune_tree(cluster: ThisCluster, body: PruneRequest, key: ApiKey) -> P
 
     prunable = await cluster.database.run(_locate_prunable, body)
     if not body.dry_run:
-        await map_bounded(delete, prunable, _CONCURRENCY)
+        await map_bounded(delete, prunable, CONCURRENCY)
     return {"deleted": tree.handles_among([named for named, _ in prunable])}
