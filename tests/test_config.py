@@ -1,9 +1,15 @@
+import os
+import platform
+import re
+import runpy
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
 from harness.fetch import ROOT
 
-from agentenv.config import setting_names
+from agentenv import config
+from agentenv.config import DEFAULT_HOME, setting_names
 from agentenv.config.loading import load_settings, variable_for
 from agentenv.errors import ConfigError
 
@@ -77,7 +83,45 @@ def test_a_mistake_is_named(load, content, environ, cause):
         load(content, **environ)
 
 
-def test_the_manual_has_every_setting():
-    manual = (ROOT / "docs" / "configuration.md").read_text()
-    assert [name for name in setting_names() if f"`{name}`" not in manual] == []
-    assert variable_for("machine.vcpu_count") in manual
+MANUAL = (ROOT / "docs" / "configuration.md").read_text()
+# The first two cells of each row of its tables: a setting, and its default.
+ROWS = re.findall(r"^\| (?!Setting \|)`?(.*?)`? \| (.*?) \|", MANUAL, re.MULTILINE)
+# The defaults that depend on the host: the manual's words, and their value for a count of CPUs.
+HOST_DEFAULTS = {
+    "machine.architecture": ("the host's", lambda cpus: platform.machine()),
+    "pool.high_watermark": ("8 for each CPU, up to 10,000", lambda cpus: min(8 * cpus, 10_000)),
+    "template.max_builds": ("half the CPUs, and at least 2", lambda cpus: max(cpus // 2, 2)),
+    "network.uplink_processes": (
+        "one for each 8 CPUs, and at least 1",
+        lambda cpus: max(cpus // 8, 1),
+    ),
+}
+
+
+def as_in_the_manual(value):
+    if value in (None, "", ()):
+        return "unset"
+    if isinstance(value, bool):
+        return f"`{str(value).lower()}`"
+    text = ",".join(value) if isinstance(value, tuple) else str(value)
+    return f"`{text.replace(os.path.realpath(DEFAULT_HOME), '$AENV_HOME')}`"
+
+
+def test_the_manual_has_one_row_for_each_setting_and_no_other():
+    assert sorted(name for name, _ in ROWS) == sorted(setting_names())
+    assert variable_for("machine.vcpu_count") in MANUAL
+
+
+def test_the_manual_gives_each_default(load):
+    settings = load("", AENV_HOME_PATH=DEFAULT_HOME)
+    defaults = {name: as_in_the_manual(attrgetter(name)(settings)) for name in setting_names()}
+    defaults |= {name: words for name, (words, _) in HOST_DEFAULTS.items()}
+    assert dict(ROWS) == defaults | {"home_path": f"`{DEFAULT_HOME}`"}
+
+
+@pytest.mark.parametrize("cpus", [1, 7, 64, 2000])
+def test_the_defaults_that_depend_on_the_host_are_as_the_manual_says(monkeypatch, cpus):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(cpus), raising=False)
+    settings = runpy.run_path(config.__file__)["Settings"].model_construct()
+    for name, (_, value_for) in HOST_DEFAULTS.items():
+        assert attrgetter(name)(settings) == value_for(cpus), name
