@@ -4,6 +4,9 @@ import contextlib
 import errno
 from collections.abc import Iterator
 
+# What a client is told of an error that was not raised on purpose.
+INTERNAL_ERROR = "internal error; see the server's log"
+
 
 class AenvError(Exception):
     """An expected failure, whose text names the cause and, where there is one, the fix."""

@@ -69,7 +69,7 @@ def _pairs(*flags: str, may_inherit: bool, help: str) -> Callable[[F], F]:
             if not name or not (equals or may_inherit):
                 raise click.BadParameter(f"write NAME=VALUE, not {name + equals + value!r}.")
             if not may_inherit and pairs.get(name, value) != value:
-                raise click.BadParameter(f"{name!r} has two values.")
+                raise click.BadParameter(f"{name!r} has two values; give it only once.")
             if equals or name in os.environ:
                 pairs[name] = value if equals else os.environ[name]
         return pairs
@@ -79,12 +79,14 @@ def _pairs(*flags: str, may_inherit: bool, help: str) -> Callable[[F], F]:
 
 def metadata(help: str) -> Callable[[F], F]:
     """Add --metadata, as a dict."""
-    return _pairs("--metadata", "-m", may_inherit=False, help=f"{help} May be repeated.")
+    return _pairs("--metadata", "-m", may_inherit=False, help=f"{help} You can repeat this option.")
 
 
 def variables(*flags: str, help: str) -> Callable[[F], F]:
     """Add a repeatable flag for environment variables, as a dict."""
-    return _pairs(*flags, may_inherit=True, help=f"{help} A bare NAME takes its value from here.")
+    return _pairs(
+        *flags, may_inherit=True, help=f"{help} A bare NAME takes its value from your environment."
+    )
 
 
 def together(*decorators: Callable[[Any], Any]) -> Callable[[F], F]:
@@ -102,16 +104,16 @@ output = click.option(
     "--output",
     "-o",
     type=click.Choice(["table", "json"]),
-    help="Default: a table on a terminal, and JSON in a pipe.",
+    help="Choose the format. Default: a table on a terminal, and JSON in a pipe.",
 )
 lifetime = click.option(
     "--timeout",
     type=click.IntRange(0),
     default=LIFETIME_SECONDS,
     metavar="SECS",
-    help=f"How long it may run from now. Default: {LIFETIME_SECONDS}.",
+    help=f"Let each sandbox run for this many seconds from now. Default: {LIFETIME_SECONDS}.",
 )
-selection = metadata("Only those that have this label.")
+selection = metadata("Select only those that have this label.")
 
 
 class Duration(click.ParamType):  # type: ignore[type-arg]
@@ -128,21 +130,34 @@ class Duration(click.ParamType):  # type: ignore[type-arg]
 
 
 expiry = click.option(
-    "--expires-in", type=Duration(), metavar="TIME", help="Delete it then, as in 30m, 12h or 7d."
+    "--expires-in",
+    type=Duration(),
+    metavar="TIME",
+    help="Delete it after this time, such as 30m, 12h or 7d.",
 )
 _CPU = "--cpu", "--cpu-count"
 _MEMORY = "--memory", "--memory-mb", "--mem"
 _DISK = "--disk-size-mb", "--disk-mb"
 size = together(
-    click.option(*_CPU, "cpu", type=POSITIVE, metavar="COUNT", help="How many vCPUs."),
-    click.option(*_MEMORY, "memory", type=POSITIVE, metavar="MIB", help="How much memory."),
+    click.option(
+        *_CPU, "cpu", type=POSITIVE, metavar="COUNT", help="Give the sandbox this many vCPUs."
+    ),
+    click.option(
+        *_MEMORY, "memory", type=POSITIVE, metavar="MIB", help="Give the sandbox this much memory."
+    ),
 )
 creation = together(
     size,
-    click.option(*_DISK, "disk", type=click.IntRange(1024), metavar="MIB", help="Its disk."),
-    metadata("A label to find it by."),
-    variables("--env", "-e", help="A variable for its commands."),
-    click.option("--no-internet", is_flag=True, help="Cut it off from the network."),
+    click.option(
+        *_DISK,
+        "disk",
+        type=click.IntRange(1024),
+        metavar="MIB",
+        help="Give the sandbox a disk of this size.",
+    ),
+    metadata("Put a label on the sandbox, to find it by later."),
+    variables("--env", "-e", help="Set a variable for the sandbox's commands."),
+    click.option("--no-internet", is_flag=True, help="Cut the sandbox off from the internet."),
 )
 
 

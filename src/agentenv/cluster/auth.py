@@ -40,6 +40,12 @@ class ClusterAuth:
             given.encode(), self.pass_for(node_id, method, moment).encode()
         )
         if not is_right or not moment.isdecimal():
-            raise Unauthorized("this is no gateway of this node's cluster: their API keys differ")
+            raise Unauthorized(
+                "this is no gateway of this node's cluster: their API keys differ;"
+                " give both the same AENV_API_KEY"
+            )
         if abs(int(moment) - time.time()) > _MAX_SKEW_SECONDS:
-            raise Unauthorized(f"the gateway's clock is over {_MAX_SKEW_SECONDS} s from the node's")
+            raise Unauthorized(
+                f"the gateway's clock is over {_MAX_SKEW_SECONDS} s from the node's;"
+                " synchronize their clocks"
+            )

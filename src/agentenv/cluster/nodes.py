@@ -118,7 +118,9 @@ def require_lease(db: Connection, node_id: str) -> None:
     """Raise if the node has been given up. Nobody can give it up until this transaction ends."""
     query = select(nodes.c.state).filter_by(id=node_id).with_for_update(read=True, key_share=True)
     if db.scalar(query) in (None, NodeState.GONE):
-        raise ClusterUnreachable("this node has lost its lease, and is joining again")
+        raise ClusterUnreachable(
+            "this node has lost its lease, and is joining again; try again shortly"
+        )
 
 
 def lapsed(db: Connection, node_id: str | None = None) -> list[str]:

@@ -59,7 +59,7 @@ def any_node(db: Connection, but: Collection[str] = ()) -> NodeRecord:
     for members in _ring(db, random.getrandbits(56)):
         if usable := [each for each in members if each.id not in but]:
             return usable[0]
-    raise NoNode("the cluster has no node that is ready")
+    raise NoNode("the cluster has no node that is ready; start one, or see `aenv node ls`")
 
 
 def _best(db: Connection, need: Requirements) -> NodeRecord:
@@ -85,7 +85,7 @@ def _best(db: Connection, need: Requirements) -> NodeRecord:
                 "no node has the VMM and the CPU that the snapshot was taken on."
                 " Its disk can still be booted: ask for memory: false"
             )
-        raise NoNode("the cluster has no node that is ready")
+        raise NoNode("the cluster has no node that is ready; start one, or see `aenv node ls`")
 
     def cost(member: NodeRecord) -> tuple[bool, float]:
         return member.room <= 0, member.load - (_WORTH_OF_DATA if member in favoured else 0)
@@ -99,7 +99,7 @@ def choose(db: Connection, need: Requirements, *, must_have_room: bool = False) 
     while True:
         chosen = _best(db, need)
         if must_have_room and chosen.room <= 0:
-            raise NoNode("no other node has room")
+            raise NoNode("no other node has room; add a node, or delete some sandboxes")
         # Another gateway may have just taken its last place.
         still_fits = [nodes.c.room > 0] if chosen.room > 0 else []
         if db.execute(take.where(nodes.c.id == chosen.id, *still_fits)).rowcount:

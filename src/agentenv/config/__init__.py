@@ -4,7 +4,7 @@ import logging
 import os
 import platform
 import re
-from ipaddress import IPv4Network, ip_address
+from ipaddress import IPv4Network
 from pathlib import Path
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
@@ -16,8 +16,9 @@ from pydantic import (
     model_validator,
 )
 
-from agentenv.config.section import Section, Words, check_each
+from agentenv.config.section import Section, Words, check_each, check_ip_address
 from agentenv.config.storage import BackendSettings, PeerSettings, SnapshotSettings
+from agentenv.config.validation import explained
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +69,9 @@ class MachineSettings(Section):
     vcpu_count: Annotated[int, Field(ge=1, le=MOST_VCPUS)] = 2
     mem_size_mib: Annotated[int, Field(ge=MIN_MEMORY_MIB)] = 1024
     disk_size_mib: Annotated[int, Field(ge=1024, le=MAX_DISK_MIB)] = 16384
-    architecture: Annotated[str, Field(pattern="^(x86_64|aarch64)$")] = platform.machine()
+    architecture: Annotated[
+        str, Field(pattern="^(x86_64|aarch64)$"), explained("must be x86_64 or aarch64")
+    ] = platform.machine()
     disk_rate_limit: DiskRateLimit = DiskRateLimit()
     network_rate_limit: NetworkRateLimit = NetworkRateLimit()
 
@@ -94,7 +97,7 @@ class FirecrackerSettings(Section):
     @model_validator(mode="after")
     def _check_templates(self) -> Self:
         if self.cpu_template and self.cpu_template_path:
-            raise ValueError("set either cpu_template or cpu_template_path")
+            raise ValueError("set either cpu_template or cpu_template_path, not both")
         return self
 
 
@@ -137,11 +140,18 @@ class TemplateSettings(Section):
     cache_days: Annotated[float, Field(ge=0, le=36500)] = 7
 
 
+def _parse_range(text: str) -> IPv4Network:
+    try:
+        return IPv4Network(text, strict=False)
+    except ValueError:
+        raise ValueError(f"{text!r} is not an IPv4 address or range, such as 10.0.0.0/8") from None
+
+
 def _parse_range_and_port(text: str) -> tuple[IPv4Network, int]:
     place, _, port = text.partition(":")
     if port and not (port.isdecimal() and 0 < int(port) < 65536):
-        raise ValueError(f"{text!r} has no valid port")
-    return IPv4Network(place, strict=False), int(port or 0)
+        raise ValueError(f"{text!r} has no valid port; write it as in 10.0.0.5:443")
+    return _parse_range(place), int(port or 0)
 
 
 def _check_domain(text: str) -> None:
@@ -152,7 +162,7 @@ def _check_domain(text: str) -> None:
 class EgressSettings(Section):
     """The operator's exceptions to what guests may reach."""
 
-    always_denied_cidrs: Annotated[Words, check_each(lambda word: IPv4Network(word, False))] = ()
+    always_denied_cidrs: Annotated[Words, check_each(_parse_range)] = ()
     allowed_private: Annotated[Words, check_each(_parse_range_and_port)] = ()
 
     @property
@@ -166,9 +176,11 @@ class NetworkSettings(Section):
 
     uplink: Literal["slirp4netns", "veth", "none"] = "slirp4netns"
     uplink_processes: Annotated[int, Field(ge=1, le=256)] = max(1, CPUS // 8)
-    dns_servers: Annotated[Words, check_each(ip_address)] = ()
+    dns_servers: Annotated[Words, check_each(check_ip_address)] = ()
     proxy_url: Annotated[
-        str | None, Field(pattern=r"^http://(\S+@)?[\w.-]+(:\d{1,5})?/?$", repr=False)
+        str | None,
+        Field(pattern=r"^http://(\S+@)?[\w.-]+(:\d{1,5})?/?$", repr=False),
+        explained("must be http://[USER:PASSWORD@]HOST[:PORT], such as http://proxy:3128"),
     ] = None
     no_proxy: Words = ()
     ca_certificates_path: Path | None = None
@@ -203,7 +215,11 @@ class TlsSettings(Section):
 class ExtensionSettings(Section):
     """The operator's service that is told when sandboxes start and stop."""
 
-    url: Annotated[str | None, Field(pattern=r"^https?://\S+$")] = None
+    url: Annotated[
+        str | None,
+        Field(pattern=r"^https?://\S+$"),
+        explained("must be a URL, such as http://hooks.example:9000"),
+    ] = None
     timeout_ms: Annotated[int, Field(ge=1)] = 5000
 
 
@@ -330,7 +346,11 @@ class Settings(Section):
     runtime_path: Path
     deps_path: Path
     api_addr: str = "127.0.0.1:8000"
-    api_key: Annotated[str | None, Field(pattern=r"^[!-~]+$", repr=False)] = None
+    api_key: Annotated[
+        str | None,
+        Field(pattern=r"^[!-~]+$", repr=False),
+        explained("must be printable ASCII with no space, such as e2b_0123abcd"),
+    ] = None
     public_url: Url | None = None
     database_url: Annotated[
         Annotated[str, AfterValidator(_check_database)] | None, Field(repr=False)

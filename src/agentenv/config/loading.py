@@ -12,6 +12,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from agentenv.config import DEFAULT_HOME, Settings, setting_names
+from agentenv.config.validation import reason_for
 from agentenv.errors import ConfigError
 
 log = logging.getLogger(__name__)
@@ -81,8 +82,11 @@ def load_settings(path: Path | None = None, environ: Mapping[str, str] = os.envi
         return Settings.model_validate(nested)
     except ValidationError as error:
         problem = error.errors()[0]
-        name = ".".join(map(str, problem["loc"]))
-        reason = problem["msg"].removeprefix("Value error, ")
+        # A number is the place of an item in a list.
+        name = ".".join(part for part in problem["loc"] if isinstance(part, str))
+        reason = reason_for(problem)
+        if isinstance(problem["loc"][-1] if name else None, int):
+            reason = f"each item {reason}"
         raise ConfigError(f"{origins.get(name, name)}: {reason}" if name else reason) from None
 
 

@@ -1,6 +1,7 @@
 """What all sections of the settings have in common."""
 
 from collections.abc import Callable
+from ipaddress import ip_address
 from typing import Annotated
 
 from pydantic import (
@@ -35,6 +36,14 @@ class Section(BaseModel):
         if isinstance(value, bool) and wanted in (int, float, int | None):
             raise ValueError("must be a number")
         return value
+
+
+def check_ip_address(text: str) -> None:
+    """Raise ValueError unless the text is an IPv4 or an IPv6 address."""
+    try:
+        ip_address(text)
+    except ValueError:
+        raise ValueError(f"{text!r} is not an IP address, such as 10.0.0.5") from None
 
 
 def check_each(check: Callable[[str], object]) -> AfterValidator:

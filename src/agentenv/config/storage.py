@@ -1,12 +1,12 @@
 """The settings of snapshots, the repository and peers."""
 
-from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from agentenv.config.section import Section, Words, check_each
+from agentenv.config.section import Section, Words, check_each, check_ip_address
+from agentenv.config.validation import explained
 
 Durability = Literal["usable", "durable", "published"]
 Gibibytes = Annotated[float, Field(ge=0.125, le=10**7)]
@@ -22,8 +22,16 @@ class PosixSettings(Section):
 class OssSettings(Section):
     """A repository in an S3 bucket."""
 
-    endpoint: Annotated[str | None, Field(pattern=r"^https?://[\w.:\[\]-]+/?$")] = None
-    bucket: Annotated[str, Field(pattern=r"^[\w.-]*$")] = ""
+    endpoint: Annotated[
+        str | None,
+        Field(pattern=r"^https?://[\w.:\[\]-]+/?$"),
+        explained("must be a URL with no path, such as https://s3.example.com:9000"),
+    ] = None
+    bucket: Annotated[
+        str,
+        Field(pattern=r"^[\w.-]*$"),
+        explained("must be only the bucket's name, such as my-snapshots"),
+    ] = ""
     region: str | None = None
     prefix: str = ""
     addressing_style: Literal["auto", "path", "virtual"] = "auto"
@@ -50,7 +58,7 @@ def _check_socket(text: str) -> str:
     host, _, port = text.rpartition(":")
     if not port.isdecimal() or int(port) > 65535:
         raise ValueError("must be ADDRESS:PORT, such as 10.0.0.5:7842")
-    ip_address(host.strip("[]"))
+    check_ip_address(host.strip("[]"))
     return text
 
 

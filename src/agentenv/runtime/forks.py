@@ -6,7 +6,7 @@ import logging
 from collections.abc import Awaitable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from agentenv.errors import AenvError, Conflict
+from agentenv.errors import INTERNAL_ERROR, AenvError, Conflict
 from agentenv.runtime.context import RuntimeContext
 from agentenv.runtime.endings import Ending, Fault, Reason
 from agentenv.runtime.records import Sandbox, SandboxSpec, State, VmBinding
@@ -92,7 +92,7 @@ async def _or_error(start: Awaitable[Sandbox]) -> Sandbox | AenvError:
         return await start
     except AenvError as error:
         return error
-    except Exception as error:
+    except Exception:
         # Its siblings run, and their client must learn of them.
         log.exception("a fork failed")
-        return AenvError(f"internal error ({type(error).__name__}); see the server's log")
+        return AenvError(INTERNAL_ERROR)

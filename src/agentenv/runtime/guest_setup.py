@@ -37,7 +37,10 @@ def certificates(path: Path) -> bytes:
     except (OSError, ValueError, TypeError) as error:
         raise ConfigError(f"{path} is not a readable file of PEM certificates: {error}") from None
     if "PRIVATE KEY" in own:
-        raise ConfigError(f"{path} holds a private key, which guests must not be given")
+        raise ConfigError(
+            f"{path} holds a private key, which guests must not be given;"
+            " keep only certificates in that file"
+        )
     with contextlib.suppress(OSError):
         own = Path("/etc/ssl/certs/ca-certificates.crt").read_text() + own
     return own.encode()

@@ -202,7 +202,10 @@ class SandboxService:
         earlier = await self._database.run(records.with_key, key) if key else None
         if earlier:
             if earlier.spec != instance.sandbox.spec:
-                raise Conflict("this Idempotency-Key was used for a different sandbox")
+                raise Conflict(
+                    "this Idempotency-Key was used for a different sandbox;"
+                    " send a new key with each new request"
+                )
             logs.sandbox_id.set(earlier.id)
             return await self.get(earlier.id)
         async with self._operations.lock(instance.id):
@@ -228,7 +231,10 @@ class SandboxService:
                 has_memory = bool((await self._store.manifest(sandbox.binding.head)).platform)
                 must_boot = not (memory and has_memory)
             if spec != sandbox.spec and not must_boot:
-                raise InvalidRequest("a sandbox changes its size only as it boots again")
+                raise InvalidRequest(
+                    "a sandbox changes its size only as it boots again; pause it,"
+                    " and resume it with memory: false"
+                )
             if instance.is_live:
                 ends_at = max(sandbox.ends_at, records.deadline(seconds))
                 await instance.update(replace(sandbox, ends_at=ends_at))

@@ -35,7 +35,9 @@ def _for_each(given: PerFork, count: int, name: str) -> Sequence[Mapping[str, st
     if given is None or isinstance(given, Mapping):
         return [given or {}] * count
     if len(given) != count:
-        raise e2b.InvalidArgumentException(f"{name} has {len(given)} items, for {count} forks")
+        raise e2b.InvalidArgumentException(
+            f"{name} has {len(given)} items, for {count} forks; give one for each fork"
+        )
     return given
 
 

@@ -155,7 +155,8 @@ class App:
         if self._open_requests[share] >= MAX_OPEN_REQUESTS:
             kind = "commands and files" if target.needs_access_token else "ports"
             raise TooManyRequests(
-                f"a sandbox can have {MAX_OPEN_REQUESTS} requests open at once for its {kind}"
+                f"a sandbox can have {MAX_OPEN_REQUESTS} requests open at once for its {kind};"
+                " wait for some to end"
             )
         self._open_requests[share] += 1
         try:

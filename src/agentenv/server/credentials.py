@@ -134,7 +134,7 @@ class Credentials:
         for sandbox_id in sandbox_ids:
             if signature.is_made_with(self.access_token(sandbox_id)):
                 if signature.expiry and int(signature.expiry) < time.time():
-                    raise Unauthorized("signature is already expired")
+                    raise Unauthorized("signature is already expired; sign the URL again")
                 return sandbox_id
         raise Unauthorized("the signature is wrong, or its sandbox has ended")
 
@@ -159,7 +159,7 @@ class Credentials:
         if not hmac.compare_digest(given.encode(), self.upload_token(key, expiry).encode()):
             raise Unauthorized("the upload's token is wrong")
         if expiry < time.time():
-            raise Unauthorized("the upload's URL has expired")
+            raise Unauthorized("the upload's URL has expired; ask for a new one")
 
     def check_api_key(self, given: str | None) -> None:
         """Raise Unauthorized unless this is the operator's key."""

@@ -17,7 +17,7 @@ from sqlalchemy import Connection
 
 from agentenv import metrics
 from agentenv.background import Tasks
-from agentenv.errors import AenvError, BuildError, NotAService, prefix_errors
+from agentenv.errors import INTERNAL_ERROR, AenvError, BuildError, NotAService, prefix_errors
 from agentenv.host import probes
 from agentenv.host.probes import ARCHITECTURES
 from agentenv.runtime.booting import reboot, while_vm_runs
@@ -453,7 +453,7 @@ class Builds:
             message = str(error)
             if not isinstance(error, AenvError):
                 log.exception("a build failed")
-                message = f"internal error ({type(error).__name__}); see the server's log"
+                message = INTERNAL_ERROR
             job.log.note(f"The build failed: {message.splitlines()[0]}", "error")
             reason = {"message": message, "step": job.log.step}
             await self._end(

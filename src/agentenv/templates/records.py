@@ -130,7 +130,7 @@ def begin(db: Connection, template: str, build_id: str) -> Build:
     """Mark a waiting build as running, or raise Conflict."""
     build = get(db, template, build_id)
     if build.status is not Status.WAITING:
-        raise Conflict(f"build {build_id} has already been started")
+        raise Conflict(f"build {build_id} has already been started; request a new build")
     _set(db, build_id, status=Status.BUILDING)
     return build
 
@@ -199,7 +199,10 @@ def summarize(db: Connection, reference: str) -> Summary:
     row = names.template(db, reference)
     found = names.tags_of(db, row.id)
     if not found:
-        raise NotFound(f"template '{reference}' not found: none of its builds is ready")
+        raise NotFound(
+            f"template '{reference}' not found: none of its builds is ready;"
+            " `aenv template watch` follows its newest build"
+        )
     named = next((tag for tag in found if tag.tag == names.DEFAULT_TAG), found[0])
     count = db.scalar(select(func.count()).select_from(builds).filter_by(template_id=row.id))
     template = Template(row.id, row.name, row.created_at, row.spawn_count, row.spawned_at)

@@ -170,7 +170,10 @@ class Groups:
         members = await self.find(wanted.group)
         others = [place_of(each) for each in members if not is_same(each)]
         if wanted.name.lower() in (other.name.lower() for other in others):
-            raise Conflict(f"the group '{wanted.group}' has a member '{wanted.name}' already")
+            raise Conflict(
+                f"the group '{wanted.group}' has a member '{wanted.name}' already;"
+                " choose another name"
+            )
         if wanted.is_closed and not all(other.is_closed for other in others):
             raise Conflict(f"the group '{wanted.group}' is open; close it before this one joins")
         earlier = [place_of(each) for each in members if is_same(each)]
@@ -410,7 +413,9 @@ class Groups:
         # Each has two tags on the node that took it, and one on others.
         found = list({each.snapshot_id: each for each in tags if _MEMBER in each.metadata}.values())
         if not found:
-            raise InvalidRequest(f"'{name}' is no snapshot of a group")
+            raise InvalidRequest(
+                f"'{name}' is no snapshot of a group; take one with `aenv group snapshot`"
+            )
         if {named.metadata.get(_SIZE) for named in found} != {str(len(found))}:
             raise Conflict(f"some of the members' snapshots in '{name}' have been deleted")
         saved = []

@@ -24,6 +24,15 @@ _QUOTAS = (
     ("templates", "--templates", "TEMPLATES"),
     ("storageMB", "--storage-mb", "STORAGE (MiB)"),
 )
+_QUOTA_WORDS = {
+    "runningSandboxes": "running sandboxes",
+    "sandboxes": "sandboxes, both running and paused",
+    "vcpus": "vCPUs",
+    "memoryMB": "memory, in MiB",
+    "snapshots": "snapshots",
+    "templates": "templates",
+    "storageMB": "storage on each node, in MiB",
+}
 _NO_LIMIT = "none"
 
 
@@ -38,9 +47,16 @@ def _ask(prompt: str, *, is_secret: bool = False) -> str:
 
 
 @click.command()
-@click.option("--url", help="The server's. Then only the key is asked for.")
+@click.option("--url", help="Use this URL for the server, and ask only for the key.")
 def auth(url: str | None) -> None:
-    """Save a server's URL and an API key. They may also be piped in, one a line."""
+    """Save a server's URL and an API key for the other commands.
+
+    It asks for both. You can also pipe them in, one on each line.
+
+    \b
+    Example:
+      aenv auth --url http://localhost:8000
+    """
     url = url or _ask(f"Server URL [{_DEFAULT_URL}]: ") or _DEFAULT_URL
     access = credentials.checked(url, _ask("API key: ", is_secret=True), "what you typed")
     credentials.save(access)
@@ -64,7 +80,13 @@ def _parse_limit(_context: object, _option: object, given: str | None) -> int | 
 
 _quotas = options.together(
     *(
-        click.option(flag, name, callback=_parse_limit, metavar="N|none", help="The most at once.")
+        click.option(
+            flag,
+            name,
+            callback=_parse_limit,
+            metavar="N|none",
+            help=f"Limit the key's {_QUOTA_WORDS[name]}. With none, there is no limit.",
+        )
         for name, flag, _ in _QUOTAS
     )
 )
@@ -85,15 +107,22 @@ def _usage_column(name: str) -> Callable[[Json], str]:
 
 @click.group(cls=options.LazyGroup)
 def key() -> None:
-    """Give others API keys of their own, with quotas. It needs the server's own key."""
+    """Give others their own API keys, with quotas. This needs the operator's key."""
 
 
 @key.command()
 @click.argument("name")
-@click.option("--metrics", is_flag=True, help="It can only read /metrics, as for Prometheus.")
+@click.option(
+    "--metrics", is_flag=True, help="Make a key that can only read /metrics, as Prometheus needs."
+)
 @_quotas
 def create(name: str, metrics: bool, **quotas: int | str | None) -> None:
-    """Make a key, and print it."""
+    """Make an API key, and print it.
+
+    \b
+    Example:
+      aenv key create team-a --running-sandboxes 100
+    """
     scope = "metrics" if metrics else "sandboxes"
     body = {"name": name, "scope": scope, "quotas": _merge_quotas({}, quotas)}
     made = open_client().call("POST", "/api-keys", body)
@@ -117,7 +146,7 @@ def list_keys(output: str | None) -> None:
 def update(name: str, **quotas: int | str | None) -> None:
     """Change some of a key's quotas. The others stay."""
     if all(value is None for value in quotas.values()):
-        raise click.UsageError("Give a quota to change.")
+        raise click.UsageError("Give a quota to change, as in --sandboxes 100.")
     client = open_client()
     found = [item for item in client.get("/api-keys") if item["name"] == name]
     if not found:
@@ -161,7 +190,7 @@ _NODE_COLUMNS: tables.Columns = {
 
 @click.group(cls=options.LazyGroup)
 def node() -> None:
-    """List a cluster's nodes, or drain one. Needs the operator's key."""
+    """List a cluster's nodes, or drain one. This needs the operator's key."""
 
 
 @node.command("list")
@@ -178,7 +207,7 @@ def list_nodes(output: str | None) -> None:
     type=click.FloatRange(0, 3600),
     default=10,
     metavar="SECS",
-    help="How long each sandbox's open requests may take to end. Default: 10.",
+    help="Give each sandbox's open requests this many seconds to end. Default: 10.",
 )
 def drain(name: str, grace: float) -> int:
     """Move a node's sandboxes to the others, and send it no more until it is started again.

@@ -35,14 +35,24 @@ def _run(command: tuple[str, ...], variables: dict[str, str]) -> int:
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.argument("command", nargs=-1, type=click.UNPROCESSED)
-@click.option("--socket", "path", type=click.Path(path_type=Path), help="Where to listen.")
-@click.option("--cpu", type=options.POSITIVE, metavar="COUNT", help="vCPUs, without --cpus.")
+@click.option(
+    "--socket",
+    "path",
+    type=click.Path(path_type=Path),
+    help="Listen on the Unix socket at this path.",
+)
+@click.option(
+    "--cpu",
+    type=options.POSITIVE,
+    metavar="COUNT",
+    help="Give this many vCPUs to a container that has no --cpus.",
+)
 @click.option(
     "--memory",
     type=options.POSITIVE,
     default=_MEMORY_MIB,
     metavar="MIB",
-    help=f"A container's memory, without its own flag. Default: {_MEMORY_MIB}.",
+    help=f"Give this much memory to a container that has no --memory. Default: {_MEMORY_MIB}.",
 )
 @click.option(
     "--lifetime",
@@ -64,6 +74,10 @@ def docker(
 
     It prints the variables to export, and serves until it is stopped. With `-- COMMAND` it serves
     that command, and ends with it. Containers go on running either way.
+
+    \b
+    Example:
+      aenv docker -- docker run --rm python:3.12 python -c 'print(1)'
     """
     from agentenv.cli.docker import serving
     from agentenv.cli.docker.engine import Engine

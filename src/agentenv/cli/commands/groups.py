@@ -44,9 +44,9 @@ def group() -> None:
 @group.command()
 @_name
 @click.argument("members", metavar="MEMBER=TEMPLATE...", nargs=-1, required=True)
-@click.option("--closed", is_flag=True, help="They reach nothing but each other.")
+@click.option("--closed", is_flag=True, help="Let the members reach nothing but each other.")
 @options.lifetime
-@options.metadata("A label for each member.")
+@options.metadata("Put a label on each member.")
 @options.output
 def create(
     name: str,
@@ -56,7 +56,12 @@ def create(
     metadata: dict[str, str],
     output: str | None,
 ) -> None:
-    """Start a member from each template, snapshot or image, as in db=postgres:16."""
+    """Start a group, with a member from each template, snapshot or image.
+
+    \b
+    Example:
+      aenv group create shop db=postgres:16 app=my-template
+    """
     templates = dict(member.partition("=")[::2] for member in members)
     if not all(templates.values()) or len(templates) < len(members):
         raise click.UsageError("Write each member as NAME=TEMPLATE, with a name of its own.")
@@ -102,13 +107,17 @@ def pause(name: str) -> None:
 @_name
 @options.lifetime
 def resume(name: str, timeout: int) -> None:
-    """Resume the paused members, and give every member at least so much time."""
+    """Resume the paused members, and let every member run for at least --timeout seconds."""
     print_result(f"Resumed {_act(name, 'resume', timeout=timeout)[0]}")
 
 
 @group.command()
 @_name
-@click.option("--name", "snapshot_name", help="The snapshot's. Default: the group's, and a suffix.")
+@click.option(
+    "--name",
+    "snapshot_name",
+    help="Give the snapshot this name. Default: the group's name with a suffix.",
+)
 @_share_volumes
 def snapshot(name: str, snapshot_name: str | None, share_volumes: bool) -> None:
     """Snapshot all members at one instant, and print the snapshot's name."""
@@ -128,12 +137,23 @@ def start(name: str, snapshot: str, timeout: int, output: str | None) -> None:
 
 @group.command()
 @_name
-@click.option("--count", "-n", type=options.POSITIVE, default=1, help="How many copies.")
+@click.option(
+    "--count",
+    "-n",
+    type=options.POSITIVE,
+    default=1,
+    help="Start this many copies of the group. Default: 1.",
+)
 @options.lifetime
 @_share_volumes
 @options.output
 def fork(name: str, count: int, timeout: int, share_volumes: bool, output: str | None) -> None:
-    """Start copies of a group as it is at one instant: all of them or none."""
+    """Start copies of a group as it is at one instant: all of them or none.
+
+    \b
+    Example:
+      aenv group fork shop --count 8
+    """
     client, name = _find(name)
     with bar(f"Forking {name}"):
         copies = client.fork_group(name, count, timeout, share_volumes)
@@ -151,7 +171,7 @@ def rewind(name: str, snapshot: str) -> None:
 @group.command()
 @click.argument("names", metavar="GROUP...", nargs=-1, required=True)
 def delete(names: tuple[str, ...]) -> None:
-    """End every member of groups."""
+    """Delete groups, with all of their members."""
     for client, name in list(map(_find, names)):
         client.kill_group(name)
         print_result(f"Deleted group {name}")

@@ -15,7 +15,7 @@ from agentenv.errors import ConfigError, HostError, InvalidRequest
 _config = click.option(
     "--config",
     type=click.Path(path_type=Path, readable=False),
-    help="A TOML file of settings. Default: $AENV_CONFIG_PATH.",
+    help="Read the settings from this TOML file. Default: $AENV_CONFIG_PATH.",
 )
 
 
@@ -32,8 +32,27 @@ def _prepare() -> None:
 
 @click.command()
 @_config
+def demo(config: Path | None) -> None:
+    """Start the server, score a group of forked rollouts on it, and stop it again.
+
+    It needs no other shell and no key. What it sets up is kept for `aenv serve`.
+    """
+    _prepare()
+    from agentenv.cli import serving
+
+    serving.demonstrate(config)
+
+
+@click.command()
+@_config
 def serve(config: Path | None) -> None:
-    """Run the server, setting it up first if need be."""
+    """Run the server, setting it up first if need be.
+
+    \b
+    Examples:
+      aenv serve
+      API_ADDR=0.0.0.0:8000 aenv serve --config /etc/aenv.toml
+    """
     _prepare()
     from agentenv.cli import serving
 
@@ -43,7 +62,7 @@ def serve(config: Path | None) -> None:
 @click.command()
 @_config
 def gateway(config: Path | None) -> None:
-    """Offer a cluster's nodes as one server."""
+    """Run a gateway, which offers a cluster's nodes to clients as one server."""
     _prepare()
     from agentenv.cli import serving
 
@@ -62,7 +81,7 @@ def setup(config: Path | None) -> None:
 
 @click.command(hidden=True)
 @_config
-@click.option("--setup-only", is_flag=True, help="As `aenv setup`.")
+@click.option("--setup-only", is_flag=True, help="Do only what `aenv setup` does.")
 @click.option("--setup-host", is_flag=True, hidden=True)
 @click.option("--runtime-user", hidden=True)
 @click.option("--runtime-group", hidden=True)
@@ -89,26 +108,41 @@ def doctor(config: Path | None) -> int:
 @click.command()
 @click.argument("kind", type=click.Choice(["soak"]), required=False)
 @_config
-@click.option("--operations", type=POSITIVE, default=10_000, help="How many a soak has.")
+@click.option(
+    "--operations",
+    type=POSITIVE,
+    default=10_000,
+    help="Run this many operations in a soak. Default: 10000.",
+)
 @click.option(
     "--rollouts",
     type=click.IntRange(0),
     default=2000,
-    help="How many rollouts of a hostile policy a soak has.",
+    help="Run this many rollouts of a hostile policy in a soak. Default: 2000.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, not a table.")
-@click.option("--rounds", type=POSITIVE, default=20, help="Samples of each quick operation.")
-@click.option("--heavy-rounds", type=POSITIVE, default=3, help="Samples of each slow one.")
 @click.option(
-    "--scale", type=click.FloatRange(0.01, 1), default=1, help="Shrinks the work, for a quick try."
+    "--rounds", type=POSITIVE, default=20, help="Time each quick operation this often. Default: 20."
+)
+@click.option(
+    "--heavy-rounds",
+    type=POSITIVE,
+    default=3,
+    help="Time each slow operation this often. Default: 3.",
+)
+@click.option(
+    "--scale",
+    type=click.FloatRange(0.01, 1),
+    default=1,
+    help="Do only this fraction of the work, for a quick try.",
 )
 @click.option(
     "--only",
     type=click.Choice([part.value for part in Part]),
     multiple=True,
-    help="A part to run. Default: all.",
+    help="Run only this part. You can repeat this option. Default: all parts.",
 )
-@click.option("--plot", type=click.Path(path_type=Path), help="An SVG file to draw the times in.")
+@click.option("--plot", type=click.Path(path_type=Path), help="Draw the times in this SVG file.")
 def bench(
     kind: str | None,
     config: Path | None,
@@ -126,7 +160,7 @@ def bench(
             raise InvalidRequest(f"--{flag} is {'not' if kind else 'only'} for `aenv bench soak`")
     _prepare()
     if plot and (plot.is_dir() or not os.access(plot if plot.exists() else plot.parent, os.W_OK)):
-        raise ConfigError(f"--plot: cannot write {plot}")
+        raise ConfigError(f"--plot: cannot write {plot}; name a file in a directory that exists")
     from agentenv_bench import report, run, soak
 
     from agentenv.cli.serving import run_benchmark
@@ -146,10 +180,12 @@ def bench(
 
 @click.command()
 @_config
-@click.option("--dry-run", is_flag=True, help="Only list what would go.")
-@click.option("--forget-node", multiple=True, help="The ID of a node that will never come back.")
+@click.option("--dry-run", is_flag=True, help="List what would be deleted, and delete nothing.")
+@click.option(
+    "--forget-node", multiple=True, help="Forget the node with this ID, which must never come back."
+)
 def gc(config: Path | None, dry_run: bool, forget_node: tuple[str, ...]) -> None:
-    """Delete from the repository what nothing needs. Nodes may go on using it."""
+    """Delete unused data from the snapshot repository. Nodes can keep running meanwhile."""
     _prepare()
     from agentenv.cli import repository
 

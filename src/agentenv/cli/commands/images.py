@@ -83,12 +83,25 @@ def _pull_all(
 
 @click.command()
 @click.argument("wanted", nargs=-1, metavar="IMAGE...")
-@click.option("--file", "-f", type=click.File("rb"), help="A list of images, one a line, or -.")
-@click.option("--jobs", "-j", type=click.IntRange(1, 64), default=4, help="At once. Default: 4.")
-@click.option("--name", help="The template's. Default: the last part of the image's.")
+@click.option(
+    "--file",
+    "-f",
+    type=click.File("rb"),
+    help="Read the images from this file, one on each line. Use - for stdin.",
+)
+@click.option(
+    "--jobs",
+    "-j",
+    type=click.IntRange(1, 64),
+    default=4,
+    help="Pull this many images at once. Default: 4.",
+)
+@click.option(
+    "--name", help="Give the template this name. Default: the last part of the image's name."
+)
 @options.size
 @templates.start_options
-@click.option("--detach", "-d", is_flag=True, help="Do not wait for it.")
+@click.option("--detach", "-d", is_flag=True, help="Start the pull, and do not wait for it.")
 @templates.wait_timeout
 def pull(
     wanted: tuple[str, ...],
@@ -107,6 +120,11 @@ def pull(
 
     One IMAGE gets a short name: python:3.12 becomes python. With several, or --file, each keeps its
     own name; failures are reported, and a second run does only what is left.
+
+    \b
+    Examples:
+      aenv pull python:3.12
+      aenv pull --file images.txt --jobs 8
     """
     options.exclusive(ready_cmd=ready_cmd, probe=probe)
     options.exclusive(detach=detach, timeout=timeout is not None)
@@ -132,14 +150,22 @@ def pull(
 @click.command("import")
 @click.argument("source", type=_PATH)
 @click.argument("name")
-@click.option("--ref", help="Which image, if it holds several.")
+@click.option("--ref", help="Import the image with this name, if SOURCE holds several.")
 def import_image(source: Path, name: str, ref: str | None) -> None:
-    """Upload an OCI layout or a `docker save` archive, and make it a template."""
+    """Upload an OCI layout or a `docker save` archive, and make it a template.
+
+    \b
+    Example:
+      aenv import app.tar my-template
+    """
     client = open_client()
     with contextlib.ExitStack() as stack:
         if source.is_dir():
             if not (source / "index.json").exists():
-                raise AenvError(f"{source} is no OCI layout: it has no index.json")
+                raise AenvError(
+                    f"{source} is no OCI layout: it has no index.json; give an OCI layout,"
+                    " or an archive from `docker save`"
+                )
             file: IO[bytes] = stack.enter_context(tempfile.TemporaryFile())
             with tarfile.open(fileobj=file, mode="w", dereference=True) as archive:
                 archive.add(source, ".")
@@ -156,10 +182,15 @@ def import_image(source: Path, name: str, ref: str | None) -> None:
 
 @click.command()
 @options.reference("snapshot")
-@click.option("--to", metavar="IMAGE", help="An image's name in a registry.")
-@click.option("--output", type=_PATH, help="An archive to write.")
+@click.option("--to", metavar="IMAGE", help="Push the image to a registry, under this name.")
+@click.option("--output", type=_PATH, help="Write the image to this archive.")
 def export(snapshot: str, to: str | None, output: Path | None) -> None:
-    """Turn a snapshot's or a template's disk into an ordinary OCI image."""
+    """Turn a snapshot's or a template's disk into an ordinary OCI image.
+
+    \b
+    Example:
+      aenv export my-template --output app.tar
+    """
     if bool(to) == bool(output):
         raise click.UsageError("Give either --to IMAGE or --output FILE.")
     client = open_client()
@@ -172,8 +203,12 @@ def export(snapshot: str, to: str | None, output: Path | None) -> None:
 
 @click.command()
 @click.argument("snapshot")
-@click.option("--target-repository", required=True, help="Such as registry.example.com/team/app.")
-@click.option("--tag", default="latest", help="Default: latest.")
+@click.option(
+    "--target-repository",
+    required=True,
+    help="Push to this repository, such as registry.example.com/team/app.",
+)
+@click.option("--tag", default="latest", help="Give the image this tag. Default: latest.")
 @click.option("--config", hidden=True)
 def snapshot_image(snapshot: str, target_repository: str, tag: str, config: str | None) -> None:
     """AgentENV's name for `aenv export --to`. It prints the image's name."""

@@ -92,7 +92,12 @@ def _examine(client: Client, sandbox_id: str) -> Json:
 @options.sandbox()
 @options.output
 def inspect(sandbox: str, output: str | None) -> None:
-    """Show a sandbox's processes and recent commands, or why it ended."""
+    """Show a sandbox's processes and recent commands, or why it ended.
+
+    \b
+    Example:
+      aenv inspect 3f2a
+    """
     client = open_client()
     found = _examine(client, lookup.sandbox_id(client, sandbox, or_ended=True))
     if tables.wants_json(output):
@@ -133,13 +138,25 @@ def _entries(client: Client, sandbox_id: str, *, follow: bool) -> Iterator[list[
 
 @click.command()
 @options.sandbox()
-@click.option("--follow", "-f", is_flag=True, help="Go on until the sandbox ends.")
-@click.option("--tail", "-n", type=click.IntRange(0), help="Begin with only this many lines.")
 @click.option(
-    "--output", "-o", type=click.Choice(["table", "json"]), help="json: an object a line."
+    "--follow", "-f", is_flag=True, help="Keep printing new lines until the sandbox ends."
+)
+@click.option(
+    "--tail", "-n", type=click.IntRange(0), help="Begin with only this many of the latest lines."
+)
+@click.option(
+    "--output",
+    "-o",
+    type=click.Choice(["table", "json"]),
+    help="Choose the format. With json, each line is one object.",
 )
 def logs(sandbox: str, follow: bool, tail: int | None, output: str | None) -> None:
-    """Print a sandbox's events and its console, also after its end."""
+    """Print a sandbox's events and its console, even after it has ended.
+
+    \b
+    Example:
+      aenv logs 3f2a --follow
+    """
     client = open_client()
     stamp = tables.when("timestamp")
     for batch in _entries(client, lookup.sandbox_id(client, sandbox, or_ended=True), follow=follow):
@@ -175,8 +192,14 @@ def _node_summary(client: Client) -> str:
 @click.command()
 @options.sandbox("running", required=False)
 @options.selection
-@click.option("--interval", type=click.FloatRange(0.1, 3600), default=2, metavar="SECS")
-@click.option("--once", is_flag=True, help="Print it once, as in a pipe.")
+@click.option(
+    "--interval",
+    type=click.FloatRange(0.1, 3600),
+    default=2,
+    metavar="SECS",
+    help="Wait this many seconds between updates. Default: 2.",
+)
+@click.option("--once", is_flag=True, help="Print the table once and exit, as happens in a pipe.")
 @options.output
 def top(
     sandbox: str | None, metadata: dict[str, str], interval: float, once: bool, output: str | None

@@ -67,14 +67,19 @@ def _read_files(given: tuple[str, ...]) -> dict[str, bytes]:
 @click.command(cls=options.PassthroughCommand)
 @options.sandbox()
 @click.argument("command", nargs=-1, required=True)
-@click.option("--start", required=True, help="The snapshot or template that the rollout began as.")
+@click.option(
+    "--start",
+    required=True,
+    help="Grade in a copy of this snapshot or template, which the rollout started from.",
+)
 @click.option(
     "--include",
     "-i",
     multiple=True,
     required=True,
     metavar="PATTERN",
-    help="Which changes count, as in src or '!**/conftest.py'. May be repeated.",
+    help="Carry over the changes that match, as in src or '!**/conftest.py'."
+    " You can repeat this option.",
 )
 @click.option(
     "--file",
@@ -82,14 +87,22 @@ def _read_files(given: tuple[str, ...]) -> dict[str, bytes]:
     "files",
     multiple=True,
     metavar="LOCAL:REMOTE",
-    help="A file or a directory to add, such as hidden tests.",
+    help="Add a local file or directory, such as hidden tests. You can repeat this option.",
 )
-@click.option("--timeout", type=options.POSITIVE, default=60, metavar="SECS", help="Default: 60.")
-@click.option("--user", "-u", help="Who runs the command.")
-@click.option("--cwd", "-w", help="Where it runs, and what relative paths are in.")
-@options.variables("--env", "-e", help="A variable for it.")
 @click.option(
-    "--output", "-o", type=click.Choice(["json"]), help="json: the result, with its patch."
+    "--timeout",
+    type=options.POSITIVE,
+    default=60,
+    metavar="SECS",
+    help="Kill the command after this many seconds. Default: 60.",
+)
+@click.option("--user", "-u", help="Run the command as this user.")
+@click.option(
+    "--cwd", "-w", help="Run the command in this directory. Relative paths and patterns start here."
+)
+@options.variables("--env", "-e", help="Set a variable for the command.")
+@click.option(
+    "--output", "-o", type=click.Choice(["json"]), help="Print the result as JSON, with its patch."
 )
 def grade(
     sandbox: str,
@@ -106,6 +119,10 @@ def grade(
     """Run a command in a clean sandbox that has only some of a rollout's changes.
 
     It exits with the command's status: 124 if that timed out, and 125 if it could not be run.
+
+    \b
+    Example:
+      aenv grade 3f2a --start my-template --cwd /work -i src -f ./tests:tests -- pytest -q
     """
     with own_exit_statuses():
         client = open_client()
@@ -160,10 +177,15 @@ def _lines_of(step: Json) -> Iterator[str]:
     "--output",
     "-o",
     type=click.Choice(["table", "json"]),
-    help="json, the default in a pipe: an object a line.",
+    help="Choose the format. With json, the default in a pipe, each line is one object.",
 )
 def transcript(sandbox: str, branch: bool, output: str | None) -> None:
-    """Print what a sandbox has done, also after its end, or the steps that led to a snapshot."""
+    """Print what a sandbox has done, even after it has ended, or the steps behind a snapshot.
+
+    \b
+    Example:
+      aenv transcript 3f2a
+    """
     client = open_client()
     subject, is_sandbox = lookup.subject(client, sandbox, or_ended=True)
     if is_sandbox:
@@ -190,9 +212,14 @@ def checkpoint() -> None:
 
 @checkpoint.command()
 @click.argument("name")
-@options.metadata("A label that the run's sandboxes have.")
+@options.metadata("Save the sandboxes that have this label.")
 def create(name: str, metadata: dict[str, str]) -> None:
-    """Snapshot every sandbox that has some labels, durably, or leave nothing."""
+    """Take a durable snapshot of every sandbox with the given labels: all of them or none.
+
+    \b
+    Example:
+      aenv checkpoint create step-100 -m run=42
+    """
     if not metadata:
         raise click.UsageError("Say which sandboxes with --metadata.")
     with bar("Checkpointing"):
@@ -211,7 +238,10 @@ def list_checkpoints(metadata: dict[str, str], output: str | None) -> None:
 @checkpoint.command()
 @click.argument("name")
 @click.option(
-    "--timeout", type=options.POSITIVE, metavar="SECS", help="How long each may then run."
+    "--timeout",
+    type=options.POSITIVE,
+    metavar="SECS",
+    help="Let each restored sandbox run for this many seconds.",
 )
 @options.output
 def restore(name: str, timeout: int | None, output: str | None) -> None:
@@ -232,11 +262,20 @@ def delete(names: tuple[str, ...]) -> None:
 
 
 @click.command()
-@options.metadata("A label that the run's things have.")
-@click.option("--keep-checkpoints", is_flag=True, help="Leave what the run can be restored from.")
-@click.option("--dry-run", is_flag=True, help="Only say what would go.")
+@options.metadata("Delete what has this label.")
+@click.option(
+    "--keep-checkpoints",
+    is_flag=True,
+    help="Keep the run's checkpoints, so that you can restore it later.",
+)
+@click.option("--dry-run", is_flag=True, help="List what would be deleted, and delete nothing.")
 def clean(metadata: dict[str, str], keep_checkpoints: bool, dry_run: bool) -> None:
-    """Delete all that a run has left: its sandboxes, snapshots and checkpoints."""
+    """Delete all that a run has left: its sandboxes, snapshots and checkpoints.
+
+    \b
+    Example:
+      aenv clean -m run=42 --dry-run
+    """
     if not metadata:
         raise click.UsageError("Say which run with --metadata.")
     kind = None

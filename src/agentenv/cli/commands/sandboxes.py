@@ -30,7 +30,11 @@ _ENDED_COLUMNS: tables.Columns = {
     "METADATA": lambda item: tables.pairs(item["metadata"]),
 }
 
-_state = click.option("--state", type=click.Choice(["running", "paused"]), help="Only these.")
+_state = click.option(
+    "--state",
+    type=click.Choice(["running", "paused"]),
+    help="Select only the sandboxes in this state.",
+)
 
 
 def _post(typed: str, action: str, body: dict[str, object]) -> str:
@@ -42,21 +46,30 @@ def _post(typed: str, action: str, body: dict[str, object]) -> str:
 
 @click.command()
 @options.reference("target")
-@click.option("--cold", is_flag=True, help="TARGET is an image, even if a template has its name.")
+@click.option(
+    "--cold", is_flag=True, help="Treat TARGET as an image, even if a template has the same name."
+)
 @click.option(
     "--secure/--no-secure",
     default=True,
-    help="Whether its commands and files need its token, as they do by default.",
+    help="Require the sandbox's access token for its commands and files. This is the default.",
 )
 @options.lifetime
 @options.creation
-@click.option("--detach", "-d", is_flag=True, help="Print its ID, and open no shell.")
+@click.option(
+    "--detach", "-d", is_flag=True, help="Print the sandbox's ID instead of opening a shell."
+)
 def start(
     target: str, cold: bool, secure: bool, timeout: int, detach: bool, **creation: Any
 ) -> int:
     """Start a sandbox from a template, a snapshot or an image, and open a shell in it.
 
-    When its time is up, it is paused.
+    When its timeout has passed, the sandbox is paused. `aenv resume` continues it.
+
+    \b
+    Examples:
+      aenv start python:3.12
+      aenv start my-template --detach -m run=42
     """
     client = open_client()
     source = {"image": target} if cold else {"templateID": lookup.reference(client, target)}
@@ -77,13 +90,19 @@ def start(
 @click.command("list")
 @options.selection
 @_state
-@click.option("--ended", is_flag=True, help="Those that have ended, and why.")
-@click.option("--quiet", "-q", is_flag=True, help="Only their IDs.")
+@click.option("--ended", is_flag=True, help="List the sandboxes that have ended, and why.")
+@click.option("--quiet", "-q", is_flag=True, help="Print only the sandboxes' IDs.")
 @options.output
 def list_sandboxes(
     metadata: dict[str, str], state: str | None, ended: bool, quiet: bool, output: str | None
 ) -> None:
-    """List sandboxes, newest first."""
+    """List sandboxes, newest first.
+
+    \b
+    Examples:
+      aenv ls -m run=42
+      aenv ls --ended
+    """
     options.exclusive(ended=ended, state=state)
     options.exclusive(quiet=quiet, output=output)
     client = open_client()
@@ -99,7 +118,12 @@ def list_sandboxes(
 @options.sandbox("running")
 @options.expiry
 def pause(sandbox: str, expires_in: int | None) -> None:
-    """Pause a sandbox, with its memory."""
+    """Pause a sandbox, keeping its memory and its processes.
+
+    \b
+    Example:
+      aenv pause 3f2a --expires-in 2d
+    """
     client = open_client()
     sandbox_id = lookup.sandbox_id(client, sandbox)
     client.pause(sandbox_id, expires_in)
@@ -110,7 +134,12 @@ def pause(sandbox: str, expires_in: int | None) -> None:
 @options.sandbox("paused")
 @options.lifetime
 def resume(sandbox: str, timeout: int) -> None:
-    """Resume a paused sandbox."""
+    """Resume a paused sandbox.
+
+    \b
+    Example:
+      aenv resume 3f2a --timeout 3600
+    """
     print_result(f"Resumed {_post(sandbox, 'connect', {'timeout': timeout})}")
 
 
@@ -118,7 +147,12 @@ def resume(sandbox: str, timeout: int) -> None:
 @options.sandbox("running")
 @click.argument("seconds", type=click.IntRange(0))
 def set_timeout(sandbox: str, seconds: int) -> None:
-    """Set how long a sandbox may run from now."""
+    """Set how long a sandbox may run from now.
+
+    \b
+    Example:
+      aenv timeout 3f2a 3600
+    """
     print_result(f"Timeout for {_post(sandbox, 'timeout', {'timeout': seconds})} set to {seconds}s")
 
 
@@ -126,8 +160,10 @@ def set_timeout(sandbox: str, seconds: int) -> None:
 @options.sandbox(nargs=-1)
 @options.selection
 @_state
-@click.option("--all", "everything", is_flag=True, help="Every sandbox that the key can see.")
-@click.option("--dry-run", is_flag=True, help="Only say which would go.")
+@click.option(
+    "--all", "everything", is_flag=True, help="Delete every sandbox that your API key can see."
+)
+@click.option("--dry-run", is_flag=True, help="List what would be deleted, and delete nothing.")
 def delete(
     sandbox: tuple[str, ...],
     metadata: dict[str, str],
@@ -135,7 +171,13 @@ def delete(
     everything: bool,
     dry_run: bool,
 ) -> int:
-    """Kill sandboxes, by their IDs or their metadata."""
+    """Delete sandboxes, chosen by their IDs or by their labels.
+
+    \b
+    Examples:
+      aenv rm 3f2a 9c41
+      aenv rm -m run=42 --dry-run
+    """
     if [bool(sandbox), bool(metadata or state), everything].count(True) != 1:
         raise click.UsageError("Give either IDs, or --metadata and --state, or --all.")
     client = open_client()
@@ -164,17 +206,25 @@ def delete(
 @click.command()
 @options.sandbox()
 @click.option(
-    "--count", "-n", type=click.IntRange(1, _MAX_FORKS), default=1, help="How many. Default: 1."
+    "--count",
+    "-n",
+    type=click.IntRange(1, _MAX_FORKS),
+    default=1,
+    help="Start this many copies. Default: 1.",
 )
 @options.lifetime
-@options.metadata("A label for each copy.")
-@options.variables("--env", "-e", help="A variable for each copy's commands.")
+@options.metadata("Put a label on each copy.")
+@options.variables("--env", "-e", help="Set a variable for each copy's commands.")
 def fork(
     sandbox: str, count: int, timeout: int, metadata: dict[str, str], env: dict[str, str]
 ) -> int:
     """Copy a running or a paused sandbox, with its processes, and print the copies' IDs.
 
     In a label or a variable, {n} is the copy's number, from 0, as in -e SEED={n}.
+
+    \b
+    Example:
+      aenv fork 3f2a -n 16 -m run=42 -e SEED={n}
     """
 
     def numbered(pairs: dict[str, str], number: int) -> dict[str, str]:
@@ -196,9 +246,19 @@ def fork(
 @click.command()
 @options.sandbox()
 @options.reference("snapshot")
-@click.option("--timeout", type=click.IntRange(0), metavar="SECS", help="How long it may then run.")
+@click.option(
+    "--timeout",
+    type=click.IntRange(0),
+    metavar="SECS",
+    help="Let the sandbox run for this many seconds after the rewind.",
+)
 def rewind(sandbox: str, snapshot: str, timeout: int | None) -> None:
-    """Take a sandbox back to a snapshot. It keeps its ID."""
+    """Take a sandbox back to a snapshot. The sandbox keeps its ID.
+
+    \b
+    Example:
+      aenv rewind 3f2a before-tests
+    """
     client = open_client()
     snapshot = lookup.reference(client, snapshot)
     sandbox_id = lookup.sandbox_id(client, sandbox)

@@ -18,18 +18,23 @@ from agentenv.errors import AenvError, InvalidRequest
 # The exit statuses that timeout(1) and `docker run` use.
 _TIMED_OUT, _NOT_THE_COMMAND = 124, 125
 
-_user = click.option("--user", "-u", help="Who runs it. Default: the template's user.")
+_user = click.option("--user", "-u", help="Run as this user. Default: the template's user.")
 _command_options = options.together(
     click.argument("command", nargs=-1, required=True),
     _user,
-    click.option("--cwd", "--workdir", "-w", "cwd", help="The directory to run it in."),
-    click.option("--timeout", type=options.POSITIVE, metavar="SECS", help="Kill it after this."),
-    click.option("--tty", "-t", is_flag=True, help="Give it a terminal."),
+    click.option("--cwd", "--workdir", "-w", "cwd", help="Run the command in this directory."),
+    click.option(
+        "--timeout",
+        type=options.POSITIVE,
+        metavar="SECS",
+        help="Kill the command after this many seconds.",
+    ),
+    click.option("--tty", "-t", is_flag=True, help="Give the command a terminal."),
     click.option(
         "--stdin/--no-stdin",
         "-i/-n",
         default=None,
-        help="Pass stdin on. Default: unless it is a terminal.",
+        help="Send your stdin to the command. By default it is sent unless it is a terminal.",
     ),
 )
 
@@ -85,13 +90,13 @@ def report_result(result: Json, seconds: int) -> int:
 @click.command("exec", cls=options.PassthroughCommand)
 @options.sandbox("running")
 @_command_options
-@options.variables("--env", "-e", help="A variable for it.")
+@options.variables("--env", "-e", help="Set a variable for the command.")
 @click.option(
     "--fair-timeout",
     type=options.POSITIVE,
     metavar="SECS",
-    help="Like --timeout, but time that the host withholds does not count. It gets no stdin,"
-    " and its output comes at its end.",
+    help="Work like --timeout, but do not count time that the sandbox waits for a busy host."
+    " The command gets no stdin, and its output is printed when it ends.",
 )
 def execute(
     sandbox: str,
@@ -107,6 +112,10 @@ def execute(
     """Run a command in a sandbox, and exit with its status.
 
     The status is 124 if it timed out, and 125 if it could not be run or followed to its end.
+
+    \b
+    Example:
+      aenv exec 3f2a --cwd /work -- python -m pytest -q
     """
     if fair_timeout:
         for name, value in {"timeout": timeout, "tty": tty, "stdin": stdin}.items():
@@ -123,7 +132,11 @@ def execute(
 @options.reference("image")
 @_command_options
 @options.creation
-@click.option("--keep", is_flag=True, help="Leave the sandbox, which is paused when it expires.")
+@click.option(
+    "--keep",
+    is_flag=True,
+    help="Keep the sandbox afterwards. It is paused when its timeout has passed.",
+)
 def run(
     image: str,
     command: tuple[str, ...],
@@ -135,9 +148,13 @@ def run(
     keep: bool,
     **creation: Any,
 ) -> int:
-    """Run a command in a new sandbox, and then delete that.
+    """Run a command in a new sandbox, and then delete the sandbox.
 
-    IMAGE may also be a template or a snapshot. The status is as for `aenv exec`.
+    IMAGE may also be a template or a snapshot. The exit status is as for `aenv exec`.
+
+    \b
+    Example:
+      aenv run python:3.12 -- python -c 'print(1)'
     """
     with own_exit_statuses():
         spec = CommandSpec(command, cwd, {}, timeout, _wants_input(stdin, tty=tty))
@@ -164,12 +181,19 @@ def run(
 @click.command()
 @options.sandbox()
 @_user
-@click.option("--attach", "-a", is_flag=True, help="Come back to the newest terminal.")
-@click.option("--pid", type=options.POSITIVE, help="Come back to this one.")
+@click.option("--attach", "-a", is_flag=True, help="Return to the sandbox's newest terminal.")
+@click.option(
+    "--pid", type=options.POSITIVE, help="Return to the terminal whose process has this ID."
+)
 def connect(sandbox: str, user: str | None, attach: bool, pid: int | None) -> int:
     """Open a shell in a sandbox, resuming it if need be.
 
     Ctrl-] detaches, and leaves the shell running.
+
+    \b
+    Examples:
+      aenv connect 3f2a
+      aenv connect 3f2a --attach
     """
     if attach or pid:
         options.exclusive(attach=True, user=user)

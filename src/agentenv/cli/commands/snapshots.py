@@ -28,13 +28,18 @@ def snapshot() -> None:
 
 @snapshot.command()
 @options.sandbox()
-@click.option("--name", help="What to call it. Default: only an ID.")
-@options.metadata("A label on top of the sandbox's own.")
+@click.option("--name", help="Give the snapshot this name. By default it has only an ID.")
+@options.metadata("Add a label to those that the snapshot takes from the sandbox.")
 @options.expiry
 def create(
     sandbox: str, name: str | None, metadata: dict[str, str], expires_in: int | None
 ) -> None:
-    """Save a sandbox as it is now. It runs on."""
+    """Save a sandbox as it is now. The sandbox keeps running.
+
+    \b
+    Example:
+      aenv snapshot create 3f2a --name before-tests --expires-in 12h
+    """
     client = open_client()
     sandbox_id = lookup.sandbox_id(client, sandbox)
     taken = client.snapshot(sandbox_id, name=name, metadata=metadata, expiresInSeconds=expires_in)
@@ -42,7 +47,7 @@ def create(
 
 
 @snapshot.command("list")
-@click.option("--sandbox-id", help="Only those taken from this sandbox.")
+@click.option("--sandbox-id", help="List only the snapshots of this sandbox.")
 @options.selection
 @options.output
 def list_snapshots(sandbox_id: str | None, metadata: dict[str, str], output: str | None) -> None:
@@ -55,9 +60,14 @@ def list_snapshots(sandbox_id: str | None, metadata: dict[str, str], output: str
 
 @snapshot.command()
 @options.reference("snapshot")
-@options.metadata("A label to add or to change.")
+@options.metadata("Add this label, or change its value.")
 def label(snapshot: str, metadata: dict[str, str]) -> None:
-    """Add labels to a snapshot, such as its score."""
+    """Add labels to a snapshot, such as its score.
+
+    \b
+    Example:
+      aenv snapshot label before-tests -m score=0.8
+    """
     if not metadata:
         raise click.UsageError("Give a label with --metadata.")
     client = open_client()
@@ -69,9 +79,9 @@ def label(snapshot: str, metadata: dict[str, str]) -> None:
 @snapshot.command()
 @options.reference("snapshots", nargs=-1)
 @options.selection
-@click.option("--dry-run", is_flag=True, help="Only say which would go.")
+@click.option("--dry-run", is_flag=True, help="List what would be deleted, and delete nothing.")
 def delete(snapshots: tuple[str, ...], metadata: dict[str, str], dry_run: bool) -> None:
-    """Delete snapshots, by name or by metadata. Whatever came from them stays."""
+    """Delete snapshots, by name or by label. Sandboxes and snapshots made from them stay."""
     if bool(snapshots) == bool(metadata):
         raise click.UsageError("Give either names or --metadata.")
     client = open_client()
@@ -88,8 +98,12 @@ def delete(snapshots: tuple[str, ...], metadata: dict[str, str], dry_run: bool) 
 
 @snapshot.command()
 @options.reference("root")
-@click.option("--keep", multiple=True, help="A snapshot to spare, with its ancestors.")
-@click.option("--dry-run", is_flag=True, help="Only say which would go.")
+@click.option(
+    "--keep",
+    multiple=True,
+    help="Keep this snapshot and its ancestors. You can repeat this option.",
+)
+@click.option("--dry-run", is_flag=True, help="List what would be deleted, and delete nothing.")
 def prune(root: str, keep: tuple[str, ...], dry_run: bool) -> None:
     """Delete a snapshot and its descendants."""
     client = open_client()
@@ -145,6 +159,10 @@ def diff(before: str, after: str, path: str, output: str | None, patch: bool) ->
     """List the files that differ between two snapshots or sandboxes.
 
     A patch's paths are relative to the git repository around PATH, or else to PATH.
+
+    \b
+    Example:
+      aenv diff before-tests 3f2a /work --patch
     """
     options.exclusive(patch=patch, output=output)
     client = open_client()
@@ -163,7 +181,11 @@ def diff(before: str, after: str, path: str, output: str | None, patch: bool) ->
 def expire(subject: str, time: str) -> None:
     """Have a snapshot deleted after TIME, or a sandbox once it is paused for that long.
 
-    TIME is as in 90s, 30m, 12h or 7d.
+    Write TIME as in 90s, 30m, 12h or 7d.
+
+    \b
+    Example:
+      aenv expire before-tests 7d
     """
     seconds = None if time == "never" else options.Duration().convert(time, None, None)
     client = open_client()

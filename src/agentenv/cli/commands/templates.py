@@ -29,12 +29,25 @@ _COLUMNS: tables.Columns = {
 }
 
 start_options = options.together(
-    click.option("--start-cmd", help="What to have running in the template."),
-    click.option("--ready-cmd", help="What succeeds once that is ready. Default: wait 20 s."),
-    click.option("--probe", type=options.PORT, metavar="PORT", help="Ready once this listens."),
+    click.option(
+        "--start-cmd", help="Start this command, so that it already runs in every new sandbox."
+    ),
+    click.option(
+        "--ready-cmd",
+        help="Count the start command as ready once this command succeeds. Default: wait 20 s.",
+    ),
+    click.option(
+        "--probe",
+        type=options.PORT,
+        metavar="PORT",
+        help="Count the start command as ready once this port listens.",
+    ),
 )
 wait_timeout = click.option(
-    "--timeout", type=click.IntRange(0), metavar="SECS", help="Stop waiting after this."
+    "--timeout",
+    type=click.IntRange(0),
+    metavar="SECS",
+    help="Stop waiting after this many seconds. The build goes on.",
 )
 
 
@@ -167,22 +180,28 @@ def delete(names: tuple[str, ...]) -> None:
 
 @click.command()
 @click.argument("dockerfile", type=click.Path(exists=True, path_type=Path))
-@click.option("--name", required=True, help="The template's, as NAME or NAME:TAG.")
+@click.option("--name", required=True, help="Give the template this name, as NAME or NAME:TAG.")
 @click.option(
     "--context",
     type=click.Path(exists=True, file_okay=False, path_type=Path),
-    help="What COPY and ADD read. Default: the Dockerfile's directory.",
+    help="Let COPY and ADD read from this directory. Default: the Dockerfile's directory.",
 )
-@options.variables("--build-arg", help="A value for an ARG.")
+@options.variables("--build-arg", help="Set the value of an ARG.")
 @click.option(
     "--secret",
     multiple=True,
     metavar="id=ID,src=FILE|env=VARIABLE",
-    help="A value for RUN --mount=type=secret.",
+    help="Provide a secret for RUN --mount=type=secret, from a file or a variable.",
 )
-@click.option("--target", metavar="STAGE", help="The stage to build. Default: the last.")
-@click.option("--image", "--user-image", "image", help="Build on this, in place of FROM's.")
-@click.option("--pull", is_flag=True, help="Ask FROM's registry now, and use no own template.")
+@click.option("--target", metavar="STAGE", help="Build this stage. Default: the last stage.")
+@click.option(
+    "--image", "--user-image", "image", help="Build on this image instead of the one in FROM."
+)
+@click.option(
+    "--pull",
+    is_flag=True,
+    help="Ask the registry for FROM's image now, even if one of your templates has its name.",
+)
 @click.option("--no-cache", is_flag=True, help="Run every step again.")
 @options.size
 @start_options
@@ -210,6 +229,10 @@ def build(
 
     ENTRYPOINT and CMD are its start command, unless --start-cmd gives another or ''. If they end
     before the template is ready, as a test suite does, the template is booted without them.
+
+    \b
+    Example:
+      aenv build ./task --name my-template --wait
     """
     from agentenv.cli.transfer import build_context
 
@@ -232,10 +255,17 @@ def build(
 
 @click.command("build-interpreter")
 @click.option(
-    "--package", multiple=True, help="What to install beside ipykernel. Default: a set for data."
+    "--package",
+    multiple=True,
+    help="Install this package beside ipykernel. Default: common packages for data analysis.",
 )
-@click.option("--index-url", help="A package index for pip.")
-@click.option("--memory-mb", type=options.POSITIVE, default=1024, help="The template's memory.")
+@click.option("--index-url", help="Have pip install from this package index.")
+@click.option(
+    "--memory-mb",
+    type=options.POSITIVE,
+    default=1024,
+    help="Give the template this much memory, in MiB. Default: 1024.",
+)
 def build_interpreter(package: tuple[str, ...], index_url: str | None, memory_mb: int) -> None:
     """Build the template for E2B's code interpreter."""
     from importlib.resources import files

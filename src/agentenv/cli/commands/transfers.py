@@ -21,11 +21,18 @@ def _require_paths(*paths: str) -> None:
 @options.sandbox("running")
 @click.argument("local", type=click.Path(readable=False))
 @click.argument("remote")
-@click.option("--user", "-u", help="Who will own it, and whose home a relative path is in.")
+@click.option(
+    "--user", "-u", help="Give the files to this user. A relative REMOTE is in this user's home."
+)
 def upload(sandbox: str, local: str, remote: str, user: str | None) -> None:
     """Copy a file or a directory into a sandbox, with modes, times and links.
 
-    As with cp, it goes into a directory that exists or ends in /, and DIR/. means the content.
+    As with cp, the copy goes inside the destination if that is a directory or ends in /. Write
+    DIR/. to copy only a directory's content.
+
+    \b
+    Example:
+      aenv upload 3f2a ./task /work
     """
     _require_paths(local, remote)
     guest = lookup.guest(sandbox, user)
@@ -38,12 +45,17 @@ def upload(sandbox: str, local: str, remote: str, user: str | None) -> None:
 @options.sandbox(metavar="SANDBOX|SNAPSHOT")
 @click.argument("remote")
 @click.argument("local", type=click.Path(readable=False), default=".")
-@click.option("--user", "-u", help="Whose home a relative path is in.")
+@click.option("--user", "-u", help="Look for a relative REMOTE in this user's home.")
 @click.option("--force", "-f", is_flag=True, help="Replace files that are in the way.")
 def download(sandbox: str, remote: str, local: str, user: str | None, force: bool) -> None:
     """Copy a file or a directory out of a sandbox or a snapshot, with modes, times and links.
 
-    As with cp, it goes into a directory that exists or ends in /, and DIR/. means the content.
+    As with cp, the copy goes inside the destination if that is a directory or ends in /. Write
+    DIR/. to copy only a directory's content.
+
+    \b
+    Example:
+      aenv download 3f2a /work/report.xml .
     """
     _require_paths(local, remote)
     unwind_on_signals()
@@ -77,11 +89,17 @@ def _parse_ports(
 @click.argument(
     "ports", nargs=-1, required=True, metavar="[LOCAL:]REMOTE...", callback=_parse_ports
 )
-@click.option("--address", default="127.0.0.1", help="Where to listen. Default: 127.0.0.1.")
+@click.option(
+    "--address", default="127.0.0.1", help="Listen on this local address. Default: 127.0.0.1."
+)
 def port_forward(sandbox: str, ports: list[tuple[int, int]], address: str) -> None:
-    """Carry TCP from ports here to a sandbox's, until interrupted.
+    """Forward local TCP ports to a sandbox's ports, until you interrupt it.
 
-    With :REMOTE, a free port is chosen.
+    With :REMOTE, a free local port is chosen.
+
+    \b
+    Example:
+      aenv port-forward 3f2a 8080:80
     """
     from agentenv.cli.transfer.ports import forward
 

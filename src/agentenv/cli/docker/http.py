@@ -292,9 +292,9 @@ def _answer(request: Request, handle: Callable[[Request], None]) -> None:
         raise
     except AenvError as error:
         status, message = status_of(error), str(error)
-    except Exception as error:
+    except Exception:
         log.exception("%s %r failed", request.method, request.path)
-        status, message = 500, f"internal error ({type(error).__name__}); see aenv docker's output"
+        status, message = 500, "internal error; see aenv docker's output"
     if request.has_answered:
         log.warning("the answer to %s %r broke off: %r", request.method, request.path, message)
         raise ClientGone

@@ -91,7 +91,7 @@ class Volumes:
 
         def add(db: Connection) -> None:
             if db.execute(select(volumes).filter_by(**own)).first():
-                raise Conflict(f"a volume named {name!r} exists")
+                raise Conflict(f"a volume named {name!r} exists; choose another name")
             count = select(func.count()).select_from(volumes).filter_by(owner=own["owner"])
             if db.execute(count).scalar_one() >= _MOST_VOLUMES:
                 raise TooManyRequests(f"a key can have {_MOST_VOLUMES} volumes; delete some")

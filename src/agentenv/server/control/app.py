@@ -47,7 +47,7 @@ async def _on_error(request: Request, error: Exception) -> Response:
         case ClientDisconnect():
             return plain_response(400, "the request's body is cut short")
         case RequestValidationError():
-            return error_response(invalid_input(error.errors()))
+            return error_response(invalid_input(error.errors(), has_part=True))
         case HTTPException(status_code=404 | 405) if request.url.path.startswith("/secrets"):
             return plain_response(501, "secrets are not supported by this server; use envVars")
         case HTTPException(status_code=404 | 405):

@@ -107,7 +107,7 @@ async def request_build(node: ThisNode, body: bodies.BuildRequest) -> NewBuild:
     """Record a build of a template, which begins once its steps are sent."""
     reference = body.name or body.alias
     if not reference:
-        raise InvalidRequest("name is missing")
+        raise InvalidRequest("name is missing; give the template a name, such as my-template")
     name, tag = names.split(reference)
     tags = list(dict.fromkeys(filter(None, [tag, *(body.tags or ())]))) or [names.DEFAULT_TAG]
     names.check_tags(tags)

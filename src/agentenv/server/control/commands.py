@@ -10,6 +10,7 @@ from pydantic import Base64Bytes, Field, field_validator
 from starlette.requests import ClientDisconnect
 from typing_extensions import TypedDict
 
+from agentenv.config.validation import explained
 from agentenv.runtime import fair_commands
 from agentenv.runtime.fair_commands import FairCommand, RunResult
 from agentenv.server.control.dependencies import ThisNode
@@ -30,7 +31,10 @@ _MAX_OUTPUT_BYTES = 64 << 20
 class RunRequest(StrictBody):
     """A request to run a script in a shell that reads no profile, or a program and arguments."""
 
-    command: Text | Annotated[list[Text], Field(min_length=1)]
+    command: Annotated[
+        Text | Annotated[list[Text], Field(min_length=1)],
+        explained('must be a script, as in "ls -l", or a list of strings, as in ["ls", "-l"]'),
+    ]
     timeout: Annotated[float, Field(gt=0, le=MAX_TIMEOUT_SECONDS)] = 60
     user: Text | None = None
     cwd: Text | None = None
@@ -80,19 +84,27 @@ class EncodedFile(StrictBody):
     base64: Annotated[Base64Bytes, Field(strict=False)]
 
 
+FileContent = Annotated[
+    str | EncodedFile,
+    explained('must be text, or valid base64 in an object, as in {"base64": "aGk="}'),
+]
+
+
 class GradeBody(RunRequest):
     """A request to run a command in a sandbox of `start` that has some of a rollout's changes."""
 
     start: Text
     include: Annotated[list[GuestPath], Field(min_length=1, max_length=1000)]
-    files: Annotated[dict[GuestPath, str | EncodedFile], Field(max_length=10_000)] | None = None
+    files: Annotated[dict[GuestPath, FileContent], Field(max_length=10_000)] | None = None
 
     @field_validator("include")
     @classmethod
     def _check_patterns(cls, patterns: list[str]) -> list[str]:
         PatternMatcher(patterns)
         if all(pattern.startswith("!") for pattern in patterns):
-            raise ValueError("every pattern begins with '!', so nothing is included")
+            raise ValueError(
+                "every pattern begins with '!', so nothing is included; add one such as src"
+            )
         return patterns
 
     def as_request(self) -> GradeRequest:

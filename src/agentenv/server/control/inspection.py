@@ -146,7 +146,7 @@ async def ending(node: ThisNode, sandbox_id: str) -> EndingInfo:
     """Tell why a sandbox ended."""
     if ended := await node.sandboxes.ending_of(sandbox_id):
         return describe_ending(ended)
-    raise Conflict(f"sandbox {sandbox_id} has not ended")
+    raise Conflict(f"sandbox {sandbox_id} has not ended; ask again once it has")
 
 
 def _describe_command(command: Step, is_alive: bool) -> CommandInfo:

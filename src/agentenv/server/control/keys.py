@@ -11,6 +11,7 @@ from sqlalchemy import Connection, Delete, Row, Update, bindparam, delete, inser
 from typing_extensions import TypedDict
 
 from agentenv.cluster import assignments, catalog
+from agentenv.config.validation import explained
 from agentenv.errors import Conflict, NotFound
 from agentenv.server.control.dependencies import OPERATOR_ONLY
 from agentenv.server.control.serialization import rfc3339
@@ -47,7 +48,14 @@ class Quotas(StrictBody):
 class NewKey(StrictBody):
     """A request for a new API key."""
 
-    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.@-]{0,63}$")]
+    name: Annotated[
+        str,
+        Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.@-]{0,63}$"),
+        explained(
+            "must be 1 to 64 letters, digits and any of _.@- that begin with a letter or a digit,"
+            " as in team-a"
+        ),
+    ]
     scope: Scope = "sandboxes"
     quotas: Quotas = Quotas()
 
@@ -158,7 +166,7 @@ class Keys:
 
     async def _change(self, name: str, statement: Update | Delete) -> None:
         if not await self._database.run(lambda db: db.execute(statement).rowcount):
-            raise NotFound(f"there is no key named {name[:100]!r}")
+            raise NotFound(f"there is no key named {name[:100]!r}; `aenv key ls` lists them")
         await self._database.sync()
 
 

@@ -6,6 +6,7 @@ from urllib.parse import parse_qsl, unquote
 from fastapi import APIRouter, Depends, Query, Request, Response
 from pydantic import AwareDatetime
 
+from agentenv.config.validation import explained
 from agentenv.errors import InvalidRequest
 from agentenv.runtime import endings, records
 from agentenv.runtime.endings import EndedSandbox, EndingFilter, Fault, Reason
@@ -32,7 +33,9 @@ from agentenv.templates.records import page_of_templates
 
 router = APIRouter()
 
-Prefix = Annotated[str, Query(alias="idPrefix", pattern="^[^\0]*$")]
+Prefix = Annotated[
+    str, Query(alias="idPrefix", pattern="^[^\0]*$"), explained("cannot hold a NUL character")
+]
 
 
 class Lists:

@@ -112,7 +112,7 @@ def _node_id(node: Node) -> str:
 
 def _require_this_node(node: Node, node_id: str) -> None:
     if node_id != _node_id(node) and not (node.cluster and node.cluster.id.startswith(node_id)):
-        raise NotFound(f"node {node_id[:100]!r} not found")
+        raise NotFound(f"node {node_id[:100]!r} not found; `aenv node ls` lists them")
 
 
 async def describe_node(node: Node) -> NodeInfo:

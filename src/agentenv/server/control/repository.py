@@ -52,7 +52,9 @@ async def _read_page(
 ) -> list[Commit]:
     """Load a page of the commits under a prefix, and tell the client where the next begins."""
     if cursor and not documents.is_key(cursor, prefix):
-        raise InvalidRequest("nextToken is not one that this list gave")
+        raise InvalidRequest(
+            "nextToken is not one that this list gave; leave it out to start from the first page"
+        )
     repository = node.runtime.repository_sync.repository
     keys: list[str] = []
     async with contextlib.aclosing(repository.objects.list(prefix, cursor or "")) as entries:

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, Field, ValidationError
 
 from agentenv.config import MAX_DISK_MIB, Settings
+from agentenv.config.validation import explained
 from agentenv.errors import InvalidRequest, Unsupported
 from agentenv.runtime.forks import Child
 from agentenv.runtime.guest.protocol import PORT
@@ -31,7 +32,11 @@ Seconds = Annotated[int, Field(ge=0, le=MAX_TIMEOUT_SECONDS)]
 IdleSeconds = Annotated[float, Field(ge=0, le=MAX_TIMEOUT_SECONDS)] | None
 DiskSize = Annotated[int | None, Field(alias="diskSizeMB", ge=1024, le=MAX_DISK_MIB)]
 MemorySize = Annotated[int | None, Field(alias="memoryMB")]
-MountPath = Annotated[Text, Field(pattern="^/.*[^/]", max_length=1000)]
+MountPath = Annotated[
+    Text,
+    Field(pattern="^/.*[^/]", max_length=1000),
+    explained("must be an absolute path other than /, as in /mnt/data"),
+]
 Rules = Annotated[list[Text], Field(max_length=MAX_RULES)] | None
 Internet = Annotated[bool | None, Field(alias="allow_internet_access")]
 
@@ -39,7 +44,9 @@ Internet = Annotated[bool | None, Field(alias="allow_internet_access")]
 def _check_sizes(variables: dict[str, str] | None) -> dict[str, str] | None:
     for name, value in (variables or {}).items():
         if len(name.encode()) + len(value.encode()) > _MAX_VARIABLE_BYTES:
-            raise ValueError(f"{name[:100]} is over Linux's limit of 128 KiB")
+            raise ValueError(
+                f"{name[:100]} is over Linux's limit of 128 KiB; write so large a value to a file"
+            )
     return variables
 
 
@@ -91,7 +98,11 @@ class Network(Egress):
 
     allow_public_traffic: bool | None = None
     expose_localhost_ports: bool | None = None
-    mask_request_host: Annotated[str | None, Field(pattern=r"^[!-~]{1,255}$")] = None
+    mask_request_host: Annotated[
+        str | None,
+        Field(pattern=r"^[!-~]{1,255}$"),
+        explained("must be 1 to 255 ASCII characters with no space, as in localhost:${PORT}"),
+    ] = None
     https_ports: list[Annotated[int, Field(ge=1, le=65535)]] | None = None
 
     def ingress(self, defaults: Ingress) -> Ingress:
@@ -193,7 +204,7 @@ class CreateRequest(StrictBody):
         if wakes and not self.auto_pause_memory:
             raise InvalidRequest("autoResume needs autoPauseMemory: traffic never boots a sandbox")
         if len({mount.path for mount in mounts}) < len(mounts):
-            raise InvalidRequest("two volumeMounts have the same path")
+            raise InvalidRequest("two volumeMounts have the same path; give each its own")
         is_public = settings.sandbox.allow_public_traffic and not self.group
         return SandboxOptions(
             policy=network.policy(self.allow_internet_access),
@@ -243,7 +254,11 @@ class DriveSource(StrictBody):
 class AttachedDrive(StrictBody):
     """An image that a sandbox is to have as a further drive."""
 
-    drive_id: Annotated[str, Field(alias="driveID", pattern=r"^[\w-]{1,64}$")]
+    drive_id: Annotated[
+        str,
+        Field(alias="driveID", pattern=r"^[\w-]{1,64}$"),
+        explained("must be 1 to 64 letters, digits, '_' and '-', as in data-1"),
+    ]
     source: DriveSource
     read_only: bool = True
     mount_path: MountPath | None = None
@@ -254,7 +269,9 @@ class AttachedDrive(StrictBody):
         """Check the drive's paths, and return it as templates have it."""
         mount_path = self.mount_path or f"/mnt/{self.drive_id}"
         if ".." in f"{mount_path}/{self.sub_path}".split("/"):
-            raise InvalidRequest(f"a path of drive {self.drive_id} has '..' in it")
+            raise InvalidRequest(
+                f"a path of drive {self.drive_id} has '..' in it; write the path without it"
+            )
         image = self.source.image
         return Attachment(image, self.read_only, self.sub_path, mount_path, self.disk_size_mb)
 
@@ -265,7 +282,11 @@ class ColdCreateRequest(CreateRequestV1):
     image: Text
     auto_pause: bool = True
     allow_internet_access: bool | None = None
-    extra_boot_args: Annotated[str, Field(pattern=r"^[ !#-~]*$", max_length=1000)] = ""
+    extra_boot_args: Annotated[
+        str,
+        Field(pattern=r"^[ !#-~]*$", max_length=1000),
+        explained("must be printable ASCII with no double quote, as in loglevel=7"),
+    ] = ""
     attached_drives: Annotated[list[AttachedDrive], Field(max_length=MAX_DRIVES)] | None = None
 
     @property
@@ -278,10 +299,13 @@ class ColdCreateRequest(CreateRequestV1):
         for word in self.extra_boot_args.split():
             if not word.startswith(settings.firecracker.allowed_extra_boot_args_prefixes):
                 setting = "firecracker.allowed_extra_boot_args_prefixes"
-                raise InvalidRequest(f"extraBootArgs: {word!r} is not allowed by {setting}")
+                raise InvalidRequest(
+                    f"extraBootArgs: {word!r} is not allowed by {setting};"
+                    " ask the operator to add it there"
+                )
         attachments = [drive.attachment() for drive in self.attached_drives or ()]
         if len({attached.mount_path for attached in attachments}) < len(attachments):
-            raise InvalidRequest("two attachedDrives have the same mountPath")
+            raise InvalidRequest("two attachedDrives have the same mountPath; give each its own")
         shape = super().shape(settings)
         return replace(shape, kernel_arguments=self.extra_boot_args, attachments=attachments)
 
@@ -351,7 +375,10 @@ class ForkRequest(ForkAdditions):
         """Return what each fork is to have."""
         forks = self.forks or [ForkAdditions()] * self.count
         if "count" in self.model_fields_set and self.count != len(forks):
-            raise InvalidRequest(f"count is {self.count}, but forks has {len(forks)} items")
+            raise InvalidRequest(
+                f"count is {self.count}, but forks has {len(forks)} items; make them agree,"
+                " or leave out count"
+            )
         metadata, variables = self.metadata or {}, self.env_vars or {}
         return [
             Child(metadata | (each.metadata or {}), variables | (each.env_vars or {}))

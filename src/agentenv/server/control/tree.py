@@ -100,7 +100,10 @@ async def _tree_around(node: Node, subject: str) -> list[Branch]:
         named = await node.runtime.repository_sync.names.resolve(subject)
         return await run(tree.around, named.snapshot_id)
     except NotFound:
-        raise NotFound(f"there is no sandbox or snapshot {subject[:200]!r}") from None
+        raise NotFound(
+            f"there is no sandbox or snapshot {subject[:200]!r};"
+            " `aenv ls` and `aenv snapshot ls` list them"
+        ) from None
 
 
 @router.get("/snapshot-tree")

@@ -155,7 +155,9 @@ def _listing(tree: Tree, path: bytes, depth: int) -> list[tuple[bytes, Node]]:
 def _remove(tree: Tree, path: bytes) -> None:
     parent, name = posixpath.split(path)
     if not name:
-        raise InvalidRequest("a volume's root cannot be removed")
+        raise InvalidRequest(
+            "a volume's root cannot be removed; remove what is in it, or delete the volume"
+        )
     pending = [(tree.walk(parent), name)]
     while pending:
         inode = tree.child(*pending[-1])

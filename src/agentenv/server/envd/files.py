@@ -131,7 +131,9 @@ async def upload(call: Call) -> ASGIApp:
 
     async def write(path: str | None, content: AsyncIterable[bytes]) -> None:
         if not path:
-            raise InvalidRequest("the file has no path")
+            raise InvalidRequest(
+                "the file has no path; give one, as in /files?path=/home/user/a.txt"
+            )
         entry = await files.write(call.envd, _user(call), path, content, metadata.items())
         call.observer.note("write", path=entry.path[:4096], size=entry.size)
         written.append({"name": posixpath.basename(entry.path), "path": entry.path, "type": "file"})

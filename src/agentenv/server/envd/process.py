@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 from pydantic import Field, ValidationError
 from starlette.types import ASGIApp, Scope
 
+from agentenv.config.validation import explained
 from agentenv.errors import GuestUnreachable, InvalidRequest
 from agentenv.runtime.guest import commands
 from agentenv.server.envd import messages
@@ -126,7 +127,10 @@ class UpdateRequest(SelectRequest):
 class SignalRequest(SelectRequest):
     """A request to signal a command. E2B has only the two names, and no `leaderOnly`."""
 
-    signal: Literal["SIGNAL_SIGKILL", "SIGNAL_SIGTERM"] | Annotated[int, Field(ge=1, le=64)]
+    signal: Annotated[
+        Literal["SIGNAL_SIGKILL", "SIGNAL_SIGTERM"] | Annotated[int, Field(ge=1, le=64)],
+        explained("must be SIGNAL_SIGKILL, SIGNAL_SIGTERM, or a number from 1 to 64"),
+    ]
     leader_only: bool = False
 
 

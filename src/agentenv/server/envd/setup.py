@@ -9,13 +9,18 @@ from pydantic import Field
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
+from agentenv.config.validation import explained
 from agentenv.runtime.guest.protocol import Request
 from agentenv.server.envd.call import Call, Route
 from agentenv.server.http.bodies import StrictBody, Text
 
 _MAX_REQUEST_BYTES = 1 << 20
 
-Path = Annotated[Text, Field(pattern="^/", max_length=4000)]
+Path = Annotated[
+    Text,
+    Field(pattern="^/", max_length=4000),
+    explained("must be absolute, as in /home/user/a.txt"),
+]
 Number = Annotated[int, Field(ge=-1, lt=2**63)]
 
 

@@ -81,7 +81,10 @@ ApiKey = Annotated[str, Header(alias="x-api-key")]
 def _find_snapshot(db: Connection, reference: str) -> NamedSnapshot:
     if entry := catalog.find(db, reference):
         return catalog.tagged_of(entry)
-    raise NotFound(f"there is no sandbox or snapshot {reference[:200]!r}")
+    raise NotFound(
+        f"there is no sandbox or snapshot {reference[:200]!r};"
+        " `aenv ls` and `aenv snapshot ls` list them"
+    )
 
 
 def _tree_around(db: Connection, subject: str) -> list[Branch]:

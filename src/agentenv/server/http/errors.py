@@ -2,13 +2,13 @@
 
 import errno
 import logging
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from starlette.responses import JSONResponse
 from typing_extensions import TypedDict
 
 from agentenv import errors
+from agentenv.config.validation import Problem, describe
 from agentenv.runtime.guest.protocol import NO_SUCH_USER
 
 log = logging.getLogger(__name__)
@@ -80,7 +80,7 @@ def _classify(error: Exception) -> tuple[int, str, str]:
         log.error("a request failed: %s", error)
         return 500, "internal", str(error)
     log.error("a request failed", exc_info=error)
-    return 500, "internal", f"internal error ({type(error).__name__}); see the server's log"
+    return 500, "internal", errors.INTERNAL_ERROR
 
 
 def error_body(error: Exception) -> ErrorBody:
@@ -139,17 +139,17 @@ def sandbox_error_response(
     return plain_response(status, message)
 
 
-def invalid_input(problems: Sequence[Mapping[str, Any]]) -> errors.InvalidRequest:
-    """Turn pydantic's list of problems into one error that names the fields."""
+def invalid_input(problems: Sequence[Problem], *, has_part: bool = False) -> errors.InvalidRequest:
+    """Turn pydantic's list of problems into one error that names the fields.
 
-    def describe(problem: Mapping[str, Any]) -> str:
+    With `has_part`, each place begins with a part of the request, such as "query", as in FastAPI.
+    """
+
+    def in_words(problem: Problem) -> str:
+        place = problem["loc"][1:] if has_part else problem["loc"]
         if problem["type"] == "json_invalid":
-            return f"the body is not valid JSON: {problem['ctx']['error']}"
-        place = ".".join(
-            str(part)[:100] for part in problem["loc"] if part not in ("body", "query")
-        )
-        if problem["type"] == "extra_forbidden":
-            return f"{place} is not supported by this server"
-        return f"{place or 'the body'}: {problem['msg'].removeprefix('Value error, ')}"
+            # Its place is only an offset.
+            place = ()
+        return describe({**problem, "loc": place}, "the body")
 
-    return errors.InvalidRequest("; ".join(map(describe, problems[:5])))
+    return errors.InvalidRequest("; ".join(map(in_words, problems[:5])))

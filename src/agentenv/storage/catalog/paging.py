@@ -39,7 +39,9 @@ def _decode(cursor: str, order: Sequence[ColumnElement[Any]]) -> list[Any]:
             return list(values)
     except (ValueError, TypeError):
         pass
-    raise InvalidRequest("nextToken is not one that this list gave out")
+    raise InvalidRequest(
+        "nextToken is not one that this list gave out; leave it out to start from the first page"
+    )
 
 
 def fetch_page(

@@ -294,7 +294,8 @@ class Blockd:
                         wire.frame(request, wire.pack(_PROTOCOL, *fields))
                     )
             except (OSError, EOFError) as error:
-                raise StorageError(f"blockd does not answer: {error!r}") from error
+                cause = str(error) or "it is silent, or has closed its connection"
+                raise StorageError(f"blockd does not answer: {cause}") from error
             if kind == wire.ERROR:
                 refusal = wire.Fields(payload)
                 raise StorageError.from_errno(refusal.number(), refusal.text())

@@ -9,6 +9,7 @@ import zstandard
 from blake3 import blake3
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
+from agentenv.config.validation import explained, first_problem
 from agentenv.errors import ChecksumMismatch, FormatError
 
 VERSION = 1
@@ -51,13 +52,16 @@ class Document(_Frozen):
                 )
             return cls.model_validate_json(text)
         except (ValidationError, ValueError, KeyError, TypeError, zstandard.ZstdError) as error:
-            raise FormatError(f"the repository's {key} is malformed: {error}") from error
+            problem = first_problem(error)
+            raise FormatError(f"the repository's {key} is malformed: {problem}") from error
 
 
 class Packed(_Frozen):
     """A reference to a layer's object in the repository."""
 
-    digest: Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+    digest: Annotated[
+        str, Field(pattern="^[0-9a-f]{64}$"), explained("must be 64 hexadecimal digits")
+    ]
     # The size of the layer's file.
     size: Annotated[int, Field(gt=0, le=1 << 43)]
     chunks: Annotated[int, Field(gt=0, le=1 << 27)]
@@ -86,7 +90,7 @@ class StoredLayer(_Frozen):
 class Commit(Document):
     """A published snapshot. Its `subject` is the tag or the paused sandbox that it belongs to."""
 
-    snapshot_id: Annotated[str, Field(pattern="^[0-9a-f-]{36}$")]
+    snapshot_id: Annotated[str, Field(pattern="^[0-9a-f-]{36}$"), explained("must be a UUID")]
     manifest: str
     device_state: bytes
     # By the names that the manifest uses.

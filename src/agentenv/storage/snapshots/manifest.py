@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
+from agentenv.config.validation import first_problem
 from agentenv.errors import FormatError
 
 VERSION = 2
@@ -271,4 +272,6 @@ class Manifest(_Frozen):
                 )
             return cls.model_validate_json(text)
         except (ValidationError, ValueError, KeyError, TypeError) as error:
-            raise FormatError(f"a snapshot's manifest is damaged: {error}") from error
+            raise FormatError(
+                f"a snapshot's manifest is damaged: {first_problem(error)}"
+            ) from error

@@ -127,7 +127,8 @@ def merged_metadata(metadata: Mapping[str, str], more: Mapping[str, str]) -> dic
     merged = {**metadata, **more}
     if sum(map(len, (*merged, *merged.values()))) > _MAX_METADATA_CHARACTERS:
         raise TooLarge(
-            f"with what it inherits, the metadata is over {_MAX_METADATA_CHARACTERS} characters"
+            f"with what it inherits, the metadata is over {_MAX_METADATA_CHARACTERS} characters;"
+            " use fewer or shorter labels"
         )
     return merged
 

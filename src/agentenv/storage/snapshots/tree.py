@@ -145,7 +145,9 @@ def around(db: Connection, snapshot_id: str | None, sandbox_id: str | None = Non
                 break
             seen.add(named.snapshot_id)
     if len(seen) > MAX_LISTED:
-        raise TooLarge(f"the tree has over {MAX_LISTED} snapshots")
+        raise TooLarge(
+            f"the tree has over {MAX_LISTED} snapshots; begin at a snapshot further down"
+        )
     return _build_tree(db, seen)
 
 

@@ -100,7 +100,7 @@ class _Planner:
                 elif default is not None:
                     self._outer.arguments[name] = self._outer.evaluate(default)
         else:
-            raise ValueError(f"{instruction.name} comes before any FROM")
+            raise ValueError(f"{instruction.name} comes before any FROM; move it below FROM")
 
     def find(self, name: str) -> int | None:
         names = [block.name for block in self.blocks]

@@ -162,7 +162,7 @@ def declarations(instruction: DockerfileInstruction) -> list[tuple[str, str | No
     """Return an ARG's names, each with its default."""
     parts = [word.partition("=") for word in instruction.args]
     if not parts or not all(name for name, _, _ in parts):
-        raise ValueError("ARG needs a name")
+        raise ValueError("ARG needs a name, as in ARG VERSION=1")
     return [(name, word if equals else None) for name, equals, word in parts]
 
 
@@ -267,7 +267,7 @@ class Translator:
         variables, given = self.stage.variables, self.instruction.args
         pairs = dict(zip(map(variables.value, given[::3]), given[1::3], strict=True))
         if any(not name or "=" in name for name in pairs):
-            raise ValueError("ENV needs a name before each value")
+            raise ValueError("ENV needs a name before each value, as in ENV MODE=test")
         variables.environment |= {name: variables.evaluate(word) for name, word in pairs.items()}
         # Values can be secrets.
         words = (word for pair in pairs.items() for word in pair)
@@ -329,7 +329,7 @@ class Translator:
         target, variable = options.get("target", ""), options.get("env", "")
         secret_id = options.get("id") or options.get("source") or posixpath.basename(target)
         if not secret_id:
-            raise ValueError("RUN --mount=type=secret needs an id")
+            raise ValueError("RUN --mount=type=secret needs an id, as in id=token")
         if not target and not variable:
             target = f"/run/secrets/{posixpath.basename(secret_id)}"
         owner = f"{options.get('uid', '0')}:{options.get('gid', '0')}"
@@ -348,7 +348,7 @@ class Translator:
             at = next(at for at, word in enumerate(words) if word in ("<<", "<<-"))
             words = [*words[:at], words[at] + words[at + 1], *words[at + 2 :]]
         if len(words) < 2 or (self.instruction.heredocs and parse_heredoc(words[-1])):
-            raise ValueError(f"{name} needs a source and a destination")
+            raise ValueError(f"{name} needs a source and a destination, as in {name} src /app")
         mode = variables.value(flags.get("chmod", ""))
         if not re.fullmatch("[0-7]{0,4}", mode):
             raise ValueError(f"{name} --chmod={mode} is not supported; write it in octal, as 0755")

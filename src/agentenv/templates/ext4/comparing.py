@@ -112,7 +112,10 @@ class Comparison:
         readers = self.old, self.new
         numbers = [files.find(top) for files in readers]
         if not any(numbers):
-            raise ImageError(f"neither side has {top.decode()!r}; give a path with no link in it")
+            raise ImageError(
+                f"neither side has {top.decode()!r}; check its spelling,"
+                " and give a path with no link in it"
+            )
         left = [(b"".join(b"/" + name for name in top.split(b"/") if name), numbers)]
         seen: set[tuple[int, int]] = set()
         while left:

@@ -126,7 +126,9 @@ def _choose(comparison: Comparison, selection: Selection) -> tuple[list[Change],
                 del ignored[needed]
             carried[path] = change
             if len(carried) > MAX_CARRIED_FILES:
-                raise ImageError(f"over {MAX_CARRIED_FILES} included files have changed")
+                raise ImageError(
+                    f"over {MAX_CARRIED_FILES} included files have changed; include fewer paths"
+                )
             continue
         ignored[path] = None
         if _is_directory(new) and not old:
@@ -178,7 +180,9 @@ def carry(comparison: Comparison, selection: Selection, spool: BinaryIO) -> Carr
         )
         room -= entry.size
         if room < 0:
-            raise ImageError(f"the included changes are over {MAX_CARRIED_BYTES >> 20} MiB")
+            raise ImageError(
+                f"the included changes are over {MAX_CARRIED_BYTES >> 20} MiB; include fewer paths"
+            )
         if entry.size and sum(map(spool.write, new.content())) != entry.size:
             raise ImageError(f"the file system is damaged: {entry.path!r} is cut short")
 

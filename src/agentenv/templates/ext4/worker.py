@@ -173,7 +173,7 @@ def main() -> None:
         if job["kind"] == "unpack":
             raise
         # Root in a guest can write anything to its disk, and must not gain a second try by that.
-        answer = {"error": f"the file system is damaged: {error!r}"}
+        answer = {"error": f"the file system is damaged: {error}"}
     except MemoryError:
         answer = {"error": f"it needs more than {_MAX_MEMORY_BYTES >> 30} GiB of memory"}
     except OSError as error:

@@ -211,7 +211,10 @@ class Registries:
         resolver, registry = self.settings.resolver, reference.registry
         allowed = resolver.allowed_registries
         if allowed is not None and registry not in map(canonical_host, allowed):
-            raise ImageError(f"the registry {registry} is not in image.resolver.allowed_registries")
+            raise ImageError(
+                f"the registry {registry} is not in image.resolver.allowed_registries;"
+                " ask the operator to add it"
+            )
 
         def logins_for(host: str) -> DockerConfig | None:
             is_shared = host in map(canonical_host, resolver.shared_registries)

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Protocol, TypeVar
 
 from pydantic import BaseModel, Field, ValidationError
 
+from agentenv.config.validation import explained, reason_for
 from agentenv.errors import ImageError
 from agentenv.storage.snapshots.manifest import DEFAULT_PATH, GuestDefaults
 
@@ -29,7 +30,11 @@ _MAX_INDEX_DEPTH = 4
 _MAX_LAYERS = 255
 
 M = TypeVar("M", bound=BaseModel)
-Digest = Annotated[str, Field(pattern=r"^(sha256:[0-9a-f]{64}|sha512:[0-9a-f]{128})$")]
+Digest = Annotated[
+    str,
+    Field(pattern=r"^(sha256:[0-9a-f]{64}|sha512:[0-9a-f]{128})$"),
+    explained("must be sha256: and 64 hexadecimal digits, or sha512: and 128"),
+]
 
 
 class Platform(BaseModel):
@@ -205,9 +210,10 @@ def parse(model: type[M], document: bytes, what: str) -> M:
     try:
         return model.model_validate_json(document)
     except ValidationError as error:
-        problem: Any = error.errors()[0]
+        problem = error.errors()[0]
         place = ".".join(map(str, problem["loc"]))[:100]
-        raise ImageError(f"its {what} is malformed: {place!r}: {problem['msg']}") from None
+        subject = repr(place) if place else "it"
+        raise ImageError(f"its {what} is malformed: {subject} {reason_for(problem)}") from None
 
 
 def checked(config: Config, layers: Sequence[Descriptor], architecture: str) -> Image:
