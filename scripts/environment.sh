@@ -32,7 +32,7 @@ elif [ "$(id -u)" != 0 ]; then
     [ ! -f "$HOME/.aws/config" ] || export AWS_CONFIG_FILE=${AWS_CONFIG_FILE:-$HOME/.aws/config}
     [ ! -f "$HOME/.aws/credentials" ] ||
         export AWS_SHARED_CREDENTIALS_FILE=${AWS_SHARED_CREDENTIALS_FILE:-$HOME/.aws/credentials}
-    wanted='^(AENV_.*|AWS_.*|DOCKER_CONFIG|API_ADDR|CI|(https?|no)_proxy)$'
+    wanted='^(AENV_.*|AWS_.*|DOCKER_CONFIG|API_ADDR|CI|npm_config_.*|(https?|no)_proxy)$'
     kept=$(compgen -e | grep -iE "$wanted" | paste -sd, || true)
     as_root=(sudo ${kept:+"--preserve-env=$kept"})
 fi

@@ -163,15 +163,13 @@ def _containers(
     return contextlib.nullcontext()
 
 
-async def measure(
-    settings: Settings, config: Path | None, plan: Plan, progress: Progress
-) -> Results:
+async def measure(settings: Settings, plan: Plan, progress: Progress) -> Results:
     """Run the benchmark. The caller has fetched the dependencies."""
     size = MachineSize(vcpus=settings.machine.vcpu_count, memory_mib=scenarios.GUEST_MIB)
     sides = report.Sides(Samples(), Samples(), Samples(), Samples())
     # It is in the home, since that file system is part of what is measured.
     with scratch_directory(settings.home_path) as root:
-        variables = own_variables(settings, config, root) | {
+        variables = own_variables(settings, root) | {
             "AENV_MACHINE_MEM_SIZE_MIB": str(size.memory_mib),
             # On a slow host the floor itself takes longer over a burst than the SDKs would wait.
             "AENV_ADMISSION_QUEUE_SECS": "3600",

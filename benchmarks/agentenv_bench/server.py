@@ -10,13 +10,14 @@ import secrets
 import shlex
 import socket
 import sys
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
 import aiohttp
 
-from agentenv.config import Settings
+from agentenv.config import Settings, setting_names
+from agentenv.config.loading import variable_for
 from agentenv.errors import HostError
 from agentenv.runtime.capacity.rehearsal import IN_DEMAND_AFTER_CREATES
 from agentenv.server.envd.call import envelope
@@ -25,14 +26,36 @@ from agentenv_bench.scenarios import QUIET_SECONDS
 
 _LIFETIME = {"timeout": 24 * 3600}
 _ANSWER_SECONDS = 3600
+_GUEST_SECTIONS = (
+    *("machine", "vmm", "firecracker", "qemu", "blockd", "kernel", "debian", "envd", "network"),
+    *("pool", "admission", "sandbox", "transcript", "snapshot", "template"),
+)
 
 
-def own_variables(settings: Settings, config: Path | None, root: Path) -> dict[str, str]:
-    """Return the environment of a server that keeps all that it has under `root`."""
+def _toml_lines(name: str, value: object) -> Iterator[str]:
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield from _toml_lines(f"{name}.{key}", inner)
+    else:
+        yield f"{name} = {json.dumps(value, ensure_ascii=False)}\n"
+
+
+def own_variables(settings: Settings, root: Path) -> dict[str, str]:
+    """Return the environment of a server that runs guests as `settings` say, and shares nothing.
+
+    It keeps all that it has under `root`, and knows of no bucket, cluster, peer or extension.
+    """
+    given = settings.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+    given.get("snapshot", {}).pop("repository_backend", None)
+    lines = [line for name in _GUEST_SECTIONS for line in _toml_lines(name, given.get(name, {}))]
+    config = root / "config.toml"
+    config.write_text("".join(lines), encoding="utf-8")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     return {
-        "AENV_CONFIG_PATH": str(config or ""),
+        # An empty variable is an unset one.
+        **dict.fromkeys([*map(variable_for, setting_names()), "AENV_SNAPSHOT_STORE"], ""),
+        "AENV_CONFIG_PATH": str(config),
         "AENV_HOME_PATH": str(root / "home"),
         "AENV_RUNTIME_PATH": str(root / "run"),
         "AENV_DEPS_PATH": str(settings.deps_path),

@@ -258,7 +258,7 @@ async def _at_rest(server: Server, root: Path, like: Resources | None = None) ->
             last = now
 
 
-async def soak(settings: Settings, config: Path | None, plan: Plan, progress: Progress) -> Results:
+async def soak(settings: Settings, plan: Plan, progress: Progress) -> Results:
     """Run random operations and hostile rollouts, and look for leaks. It fetches nothing."""
     failures: list[str] = []
 
@@ -269,7 +269,7 @@ async def soak(settings: Settings, config: Path | None, plan: Plan, progress: Pr
         return done
 
     with scratch_directory(settings.home_path) as root:
-        variables = own_variables(settings, config, root)
+        variables = own_variables(settings, root)
         variables["AENV_SNAPSHOT_GC_INTERVAL_SECS"] = str(_GC_SECONDS)
         progress("Starting a server")
         async with Server.start(variables, root / "log") as server:

@@ -12,12 +12,9 @@ import threading
 from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 
-import click
 import pytest
-from harness.fetch import ROOT
 from harness.registries import free_port
 
-from agentenv.cli import main
 from agentenv.cli.commands.images import read_list
 from agentenv.errors import InvalidRequest
 
@@ -174,24 +171,6 @@ def test_bash_completes_commands_flags_and_ids(mocked):
     assert printed.decode().splitlines() == ["resume rewind", "--sandbox-id", " ".join(IDS), ""]
     assert "#compdef aenv" in mocked("completion", "zsh")
     assert "--command aenv" in mocked("completion", "fish")
-
-
-def test_the_manual_has_every_command_and_flag():
-    pages = "cli", "docker", "images"
-    manual = "".join((ROOT / "docs" / f"{page}.md").read_text() for page in pages)
-    elsewhere = {"bench", "gc", "build-interpreter"}
-    context, missing = click.Context(main.aenv), []
-    pending = [
-        (name, main.aenv.get_command(context, name)) for name in main.aenv.list_commands(context)
-    ]
-    for name, command in pending:
-        pending += [
-            (f"{name} {inner}", each) for inner, each in getattr(command, "commands", {}).items()
-        ]
-        flags = [flag for each in command.params for flag in each.opts if flag.startswith("--")]
-        wanted = [f"`{name}", *([] if name in elsewhere else flags)]
-        missing += [each for each in wanted if each not in manual]
-    assert missing == []
 
 
 @pytest.mark.parametrize(

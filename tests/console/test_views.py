@@ -181,7 +181,8 @@ def test_a_long_transcript_opens_at_its_end_and_can_be_searched(fake, fake_sandb
     console.shows("Ended because it was killed")
 
 
-def test_the_tree_shows_where_branches_parted_and_starts_rewinds_and_prunes(fake, console_of):
+def test_the_tree_shows_where_branches_parted_and_starts_rewinds_and_prunes(own_fake, console_of):
+    fake = own_fake()
     parent = fake.create(metadata={"run": "7"})
     parent.files.write("state", "first")
     start = sdk.snapshot(parent, name="start")

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import functools
 import io
 import os
 import shutil
@@ -96,9 +97,17 @@ class PrivatePages:
 
     def __init__(self, path, start=0):
         self.path, self._start = path, start
-        self.file = io.FileIO(path, "r+")
         self.offsets = set()
         self.writes = 0
+
+    @functools.cached_property
+    def file(self):
+        """It is opened at its first use, so that 10,000 idle guests fit in 20,000 descriptors."""
+        return io.FileIO(self.path, "r+")
+
+    def close(self):
+        if "file" in vars(self):
+            self.file.close()
 
     def read(self, below, offset, length):
         pages = [
@@ -225,7 +234,7 @@ class FakeBlockd(FakeProcess):
             raise OSError(errno.ESTALE, f"{name} was written while it was being sealed")
         upper = PrivatePages(path, _HEADER_SIZE)
         if disk:
-            disk.upper.file.close()
+            disk.upper.close()
         self.devices[name] = Disk(base, upper)
 
     def _changes(self, fields):
@@ -240,7 +249,7 @@ class FakeBlockd(FakeProcess):
         (self.directory / "devices" / name).unlink(missing_ok=True)
         device = self.devices.pop(name, None)
         if isinstance(device, Disk):
-            device.upper.file.close()
+            device.upper.close()
 
     def _copy(self, fields):
         path, baseline_name, position = fields.text(), fields.text(), fields.number()

@@ -128,8 +128,9 @@ class FakeVm:
             self._halt(StopReason.VMM_EXITED)
             self._host.remove_vm(self)
             # So that a view of its memory fails from now on.
-            self.pages.file.truncate(0)
-            self.pages.file.close()
+            if self.pages.offsets:
+                self.pages.file.truncate(0)
+            self.pages.close()
         self._schedule()
 
     @property

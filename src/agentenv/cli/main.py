@@ -27,7 +27,7 @@ _MODULES = {
     "templates": ("template", "build", "build-interpreter"),
     "images": ("pull", "import", "export"),
     "admin": ("auth", "key", "completion", "node"),
-    "host": ("serve", "gateway", "setup", "doctor", "gc", "verify", "bench", "server"),
+    "host": ("demo", "serve", "gateway", "setup", "doctor", "gc", "verify", "bench", "server"),
 }
 # The package `agentenv-client` has all but the server.
 _HAS_SERVER = os.path.isdir(os.path.join(os.path.dirname(os.path.dirname(__file__)), "server"))

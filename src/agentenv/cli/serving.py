@@ -1,7 +1,8 @@
-"""Runs the server's side: `aenv setup`, `serve`, `gateway` and `bench`."""
+"""Runs the server's side: `aenv setup`, `demo`, `serve`, `gateway` and `bench`."""
 
 import asyncio
 import gc
+import os
 import resource
 import shlex
 import signal
@@ -12,10 +13,12 @@ from typing import Any, TypeVar
 
 import uvloop
 
+from agentenv.cli import demo
 from agentenv.cli.doctor import require_usable_host, require_vmm, settings_with_privileges
 from agentenv.cli.terminal import progress, say
+from agentenv.client import Client, Credentials
 from agentenv.config import CPUS, Settings
-from agentenv.config.loading import config_path, load_settings
+from agentenv.config.loading import load_settings
 from agentenv.server import console, serving
 from agentenv.server.gateway import server as gateway_server
 from agentenv.server.node import claimed, open_node
@@ -24,6 +27,8 @@ from agentenv.templates.base import SelfTestResults
 from agentenv.templates.dependencies import Dependencies
 
 T = TypeVar("T")
+# What is run in a thread against a server that is ready, with the SDKs' variables.
+_Job = Callable[[dict[str, str]], None]
 
 # They mostly wait for the kernel. Python's own default never exceeds 32.
 _THREADS = 4 + 4 * CPUS
@@ -53,7 +58,10 @@ def _announce(environment: dict[str, str]) -> None:
     print("\n".join(lines), flush=True)
 
 
-async def _run(settings: Settings, endpoint: serving.Endpoint | None) -> None:
+async def _run(
+    settings: Settings, endpoint: serving.Endpoint | None, job: _Job | None = None
+) -> None:
+    """Open a node, and serve it at `endpoint` until a signal comes, or until `job` is done."""
     stop = stop_on_signals()
     asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
     # Each full collection would otherwise visit all the code that has been imported.
@@ -69,7 +77,17 @@ async def _run(settings: Settings, endpoint: serving.Endpoint | None) -> None:
                 stop.set()
 
             asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, restart)
-            await serving.serve(node, endpoint, stop, _announce)
+            jobs: list[asyncio.Task[None]] = []
+
+            def begin(environment: dict[str, str]) -> None:
+                if job:
+                    jobs.append(asyncio.create_task(asyncio.to_thread(job, environment)))
+                    jobs[0].add_done_callback(lambda _: stop.set())
+                else:
+                    _announce(environment)
+
+            await serving.serve(node, endpoint, stop, begin)
+            await asyncio.gather(*jobs)
 
 
 def _warn_of_plain_http(settings: Settings) -> None:
@@ -95,7 +113,24 @@ def setup(config: Path | None) -> None:
 
 def serve(config: Path | None) -> None:
     """Run a node until it is told to stop."""
+    _serve(settings_with_privileges(config), None)
+
+
+def demonstrate(config: Path | None) -> None:
+    """Run a node for as long as the demonstration takes."""
+
+    def job(environment: dict[str, str]) -> None:
+        # Among them is the certificate of the server's own authority, if it has one.
+        os.environ.update(environment)
+        key = settings.api_key or environment["E2B_API_KEY"]
+        demo.run(Client(Credentials(environment["E2B_API_URL"], key, "the server's settings")))
+
     settings = settings_with_privileges(config)
+    _serve(settings, job)
+    say("The server has stopped. `aenv serve` starts it for your own work; see docs/tutorial.md.")
+
+
+def _serve(settings: Settings, job: _Job | None) -> None:
     if settings.database_url:
         settings = settings.listening_by_default_on("0.0.0.0:8000")
     require_usable_host(settings)
@@ -105,7 +140,7 @@ def serve(config: Path | None) -> None:
         Dependencies(settings).fetch(progress)
         SelfTestResults(settings).forget_failures(unless_repeated=True)
         require_vmm(settings)
-        uvloop.run(_run(settings, endpoint))
+        uvloop.run(_run(settings, endpoint, job))
 
 
 def gateway(config: Path | None) -> None:
@@ -127,7 +162,7 @@ def run_benchmark(
     """Check the host, fetch what guests need, and run a benchmark until it ends or is stopped."""
 
     async def run() -> T:
-        measuring = benchmark(settings, config_path(config), plan, progress)
+        measuring = benchmark(settings, plan, progress)
         return await cancel_on(stop_on_signals(), measuring)
 
     settings = settings_with_privileges(config)

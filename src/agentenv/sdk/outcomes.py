@@ -36,7 +36,7 @@ _FAULT_TAG = re.compile(r"fault: (workload|platform|unknown)\]")
 
 @dataclass(frozen=True)
 class Ending:
-    """Why a sandbox ended. `fault` is None only if the reason is unknown."""
+    """Why a sandbox ended. `fault` is None if nobody can tell whose it was."""
 
     reason: Reason
     fault: Fault | None

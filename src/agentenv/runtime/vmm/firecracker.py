@@ -165,7 +165,7 @@ class FirecrackerVm:
                 return (await response.content.read(_MAX_RESPONSE_BYTES)).decode(errors="replace")
         except (aiohttp.ClientError, OSError) as error:
             ended = await self.jail.process.ends_soon()
-            cause = self.exit_summary() if ended else repr(error)
+            cause = self.exit_summary() if ended else str(error) or "it did not answer"
             raise VmmError(f"Firecracker failed at {request.path}: {cause}") from error
 
     async def send(self, *batch: Request) -> None:

@@ -135,7 +135,8 @@ class QemuVm:
             async with asyncio.timeout(ANSWER_SECONDS):
                 yield
         except (QMPError, OSError) as error:
-            cause = self.exit_summary() if await self.jail.process.ends_soon() else repr(error)
+            ended = await self.jail.process.ends_soon()
+            cause = self.exit_summary() if ended else str(error) or "it did not answer"
             raise VmmError(f"QEMU failed at {action}: {cause}") from error
 
     async def execute(self, command: str, **arguments: object) -> Any:

@@ -22,7 +22,7 @@ from agentenv.training.groups import place_of
 router = APIRouter(prefix="/groups")
 
 
-class StartRequest(StrictBody):
+class GroupStartRequest(StrictBody):
     """A request to start a new group from a group's snapshot."""
 
     name: Name
@@ -30,19 +30,19 @@ class StartRequest(StrictBody):
     timeout: Seconds = 300
 
 
-class ResumeRequest(StrictBody):
+class GroupResumeRequest(StrictBody):
     """The seconds that each member is to have left at least."""
 
     timeout: Seconds = 300
 
 
-class SnapshotRequest(bodies.SnapshotRequest):
+class GroupSnapshotRequest(bodies.SnapshotRequest):
     """A request to snapshot a group. Without `shareVolumes`, one that has a volume is refused."""
 
     share_volumes: bool = False
 
 
-class ForkRequest(bodies.ForkRequest):
+class GroupForkRequest(bodies.ForkRequest):
     """A request to start copies of a group. Without `shareVolumes`, a volume is refused."""
 
     timeout: Seconds = 300
@@ -98,7 +98,7 @@ async def describe_group(node: ThisNode, name: Name) -> GroupInfo:
 
 
 @router.post("", status_code=201)
-async def start_group(node: ThisNode, body: StartRequest) -> GroupInfo:
+async def start_group(node: ThisNode, body: GroupStartRequest) -> GroupInfo:
     """Start a new group from a group's snapshot, whole or not at all."""
     await node.groups.start(body.name, body.snapshot_id, body.timeout)
     return await describe_group(node, body.name)
@@ -123,18 +123,20 @@ async def pause_group(node: ThisNode, name: Name) -> None:
 
 
 @router.post("/{name}/resume")
-async def resume_group(node: ThisNode, name: Name, body: ResumeRequest | None = None) -> GroupInfo:
+async def resume_group(
+    node: ThisNode, name: Name, body: GroupResumeRequest | None = None
+) -> GroupInfo:
     """Resume the paused members, and lengthen the timeouts of the others."""
-    await node.groups.resume(name, (body or ResumeRequest()).timeout)
+    await node.groups.resume(name, (body or GroupResumeRequest()).timeout)
     return await describe_group(node, name)
 
 
 @router.post("/{name}/snapshots", status_code=201)
 async def snapshot_group(
-    node: ThisNode, name: Name, body: SnapshotRequest | None = None
+    node: ThisNode, name: Name, body: GroupSnapshotRequest | None = None
 ) -> GroupSnapshot:
     """Snapshot all members at one instant. Each member's own is `snapshotID:member`."""
-    body = body or SnapshotRequest()
+    body = body or GroupSnapshotRequest()
     if not body.memory:
         raise Unsupported("a group's snapshot without memory")
     if ":" in (body.name or ""):
@@ -149,10 +151,10 @@ async def snapshot_group(
 
 @router.post("/{name}/fork", status_code=201)
 async def fork_group(
-    node: ThisNode, name: Name, body: ForkRequest | None = None
+    node: ThisNode, name: Name, body: GroupForkRequest | None = None
 ) -> list[ForkedGroup]:
     """Start copies of a group as it is at one instant. Each starts whole, or fails by itself."""
-    body = body or ForkRequest()
+    body = body or GroupForkRequest()
     copies = await node.groups.fork(
         name, body.children(), body.timeout, shares_volumes=body.share_volumes
     )
