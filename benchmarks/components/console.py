@@ -64,7 +64,7 @@ resource.setrlimit(resource.RLIMIT_NOFILE, (max_files, max_files))
 with scratch_directory() as directory, contextlib.ExitStack() as stack:
     server = FakeServer(directory / "home").start()
     # Ending 10,000 sandboxes one by one would take longer than the measurement.
-    stack.callback(server.host.crash)
+    stack.callback(server.freeze)
     talker_id = add_history(server)
     server.run(add_sandboxes(server.open_node, SANDBOXES))
     console = Console(stack.enter_context(chromium()), server).open().sign_in()

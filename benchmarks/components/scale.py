@@ -56,7 +56,7 @@ with scratch_directory() as directory:
     server = FakeServer(directory / "home").start()
     # Ending 10,000 sandboxes one by one would take longer than the measurement.
     with contextlib.ExitStack() as stack:
-        stack.callback(server.host.crash)
+        stack.callback(server.freeze)
         server.run(add_sandboxes(server.open_node, FEW))
         few = measure(server)
         server.run(add_sandboxes(server.open_node, MANY - FEW))

@@ -25,8 +25,8 @@ class FakeServer(BaseServer):
         # The `Node` that is being served.
         self.open_node = None
         self._loop = uvloop.new_event_loop()
-        threads = concurrent.futures.ThreadPoolExecutor(initializer=self.host.claim_thread)
-        self._loop.set_default_executor(threads)
+        self._threads = concurrent.futures.ThreadPoolExecutor(initializer=self.host.claim_thread)
+        self._loop.set_default_executor(self._threads)
         self._thread = threading.Thread(
             target=self._loop.run_forever, name=_THREAD_NAME, daemon=True
         )
@@ -87,6 +87,13 @@ class FakeServer(BaseServer):
         """Die now, as after SIGKILL, which also ends the open requests. Any thread may call it."""
         self.host.crash()
         self._loop.call_soon_threadsafe(self._stop.set)
+
+    def freeze(self):
+        """Stop for good and clear nothing up, which is quick however many sandboxes there are."""
+        self.host.crash()
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._threads.shutdown(cancel_futures=True)
 
     def vanish(self):
         """End as a machine does that is switched off and thrown away."""
