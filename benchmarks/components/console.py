@@ -3,7 +3,6 @@
 import contextlib
 import random
 import resource
-import time
 
 import httpx
 from agentenv_bench.report import print_table
@@ -12,6 +11,7 @@ from fakes import FakeServer
 from harness.browser import Console, chromium
 from harness.crowds import LIFETIME, add_sandboxes
 
+from agentenv import metrics
 from agentenv.server.envd.call import envelope
 
 SANDBOXES, SNAPSHOTS, STEPS, ROUNDS, WATCHED_SECONDS = 10_000, 2000, 5000, 3, 30
@@ -39,24 +39,28 @@ def add_history(server):
         return sandbox_id
 
 
-def share_of_a_cpu(page):
-    """Return the CPU time of this process, which is the server's, for each second that passes."""
-    began = time.process_time()
+def seconds_in_requests():
+    (family,) = metrics.OPERATIONS.collect()
+    return sum(sample.value for sample in family.samples if sample.name.endswith("_sum"))
+
+
+def share_of_the_server(page):
+    """Return the percentage of the time in which the server is answering the open page."""
+    began = seconds_in_requests()
     page.wait_for_timeout(1000 * WATCHED_SECONDS)
-    return 100 * (time.process_time() - began) / WATCHED_SECONDS
+    return 100 * (seconds_in_requests() - began) / WATCHED_SECONDS
 
 
 def measure(console, views):
-    """Return each view's time to load, and the server's CPU while that view stays open."""
+    """Return each view's time to load, and what it costs the server while that view stays open."""
     samples, rows = Samples(), []
     for name, (address, selector) in views.items():
         for _ in range(ROUNDS):
             with samples.timing(name):
                 console.open(address).page.locator(selector).first.wait_for()
-        rows.append((name, samples.medians()[name], share_of_a_cpu(console.page)))
+        rows.append((name, samples.medians()[name], share_of_the_server(console.page)))
         console.photograph(f"large-{name.split()[0]}")
-    console.page.goto("about:blank")
-    return [*rows, ("none", 0, share_of_a_cpu(console.page))]
+    return rows
 
 
 _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -75,4 +79,4 @@ with scratch_directory() as directory, contextlib.ExitStack() as stack:
         f"tree of {SNAPSHOTS} snapshots": ("/tree", ".item"),
         f"transcript of {STEPS} steps": (f"/sandboxes/{talker_id}", ".steps li"),
     }
-    print_table(["view", "ms to load", "server, % of a CPU"], measure(console, views))
+    print_table(["view", "ms to load", "% of the server's time"], measure(console, views))

@@ -139,8 +139,12 @@ export function usePolled<T>(key: string | null, load: () => Promise<T>, seconds
   return { data, error };
 }
 
-/** Poll a route of the control plane. With a null URL, nothing is loaded. */
+/** Poll a route of the control plane. It is read once more when the polling stops. */
 export function useApi<T>(url: string | null, seconds = 0) {
-  const { data, error } = usePolled(url, () => read<T>(url ?? ""), seconds);
+  const { data, error } = usePolled(
+    url && `${url} every ${seconds}`,
+    () => read<T>(url ?? ""),
+    seconds,
+  );
   return { data: data?.body, nextToken: data?.nextToken, error };
 }

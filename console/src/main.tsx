@@ -88,7 +88,7 @@ function Views({ isOperator }: { isOperator: boolean }) {
 
 function Frame() {
   const [location] = useLocation();
-  const holder = useApi<Api["RunSummary"]>(IDENTITY).data?.key;
+  const holder = useApi<Api["RunSummary"]>(IDENTITY, 60).data?.key;
   const isOperator = holder === null;
   const section = location.split("/")[1] ?? "";
   const sections = ["Overview", "Sandboxes", "Tree", "Templates", ...(isOperator ? ["Keys"] : [])];

@@ -165,8 +165,9 @@ def test_a_long_transcript_opens_at_its_end_and_can_be_searched(fake, fake_sandb
         fake_sandbox.files.write(f"file-{number}", "x")
     console = console_of(fake, f"/sandboxes/{fake_sandbox.sandbox_id}").sign_in()
     console.shows("Page 2 of 2, 113 steps")
-    fake_sandbox.commands.run("echo latest")
-    console.shows("echo latest")
+    body = {"command": ["echo", "the latest"]}
+    fake.request("POST", f"/sandboxes/{fake_sandbox.sandbox_id}/run", json=body).raise_for_status()
+    console.shows("echo 'the latest'")
     steps = console.page.locator(".steps li")
     console.page.get_by_label("Only failures").check()
     expect(steps).to_have_text([re.compile("exit 3needle")])

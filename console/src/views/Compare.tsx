@@ -74,7 +74,8 @@ function Changes({ changes }: { changes: Api["ChangedPath"][] }) {
   const address = useAddress();
   const files = changes.filter((each) => each.type !== "directory");
   if (!files.length) return <Empty title="No file differs">Try another path, or pair.</Empty>;
-  const file = address.get("file") || files[0]?.path;
+  const first = files.find((each) => !/\.pyc$|\/\.git\//.test(each.path)) ?? files[0];
+  const file = address.get("file") || first?.path;
   const sides = { from: address.get("from"), to: address.get("to") };
   return (
     <div class="comparison">

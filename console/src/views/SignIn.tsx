@@ -37,7 +37,7 @@ export function SignIn() {
       <form class="card" method="post" onSubmit={submit}>
         <h1 class="brand">AgentENV</h1>
         <p class="muted">
-          Sign in with the <code>E2B_API_KEY</code> that <code>aenv serve</code> printed, or with a
+          Sign in with the <code>E2B_API_KEY</code> that the server printed as it started, or with a
           key that the server's operator gave you.
         </p>
         <label class="field">

@@ -16,7 +16,9 @@ const STEPS_PER_PAGE = 100;
 function commandOf(step: Step): string {
   const words = step.command ?? [];
   const isWrapped = /(^|\/)(ba)?sh$/.test(words[0] ?? "") && words.at(-2) === "-c";
-  return isWrapped ? (words.at(-1) ?? "") : words.join(" ");
+  const quoted = (word: string) =>
+    /^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", `'"'"'`)}'`;
+  return isWrapped ? (words.at(-1) ?? "") : words.map(quoted).join(" ");
 }
 
 function hasFailed(step: Step): boolean {
@@ -172,9 +174,8 @@ function Steps({ steps }: { steps: Step[] }) {
 /** The transcript, with its filters. That of a live sandbox is kept up to date. */
 export function Transcript({ id, isLive }: { id: string; isLive: boolean }) {
   const address = useAddress();
-  // The server ignores `ended`. It makes a new query, which reads the last steps of the sandbox.
-  const parameters = { branch: Boolean(address.get("branch")), ended: !isLive };
-  const url = withQuery(path`/sandboxes/${id}/transcript`, parameters);
+  const branch = Boolean(address.get("branch"));
+  const url = withQuery(path`/sandboxes/${id}/transcript`, { branch });
   const option = (name: string, label: string) => (
     <label class="check">
       <input

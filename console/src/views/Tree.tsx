@@ -137,7 +137,7 @@ function Details({ node }: { node: Placed }) {
           State: live?.state,
           "Why it ended": ending && visible(ending.message),
           Group: group && visible(`${group.member} in ${group.name}`),
-          Labels: labelsOf(metadata).length > 0 && <Labels metadata={metadata} />,
+          Metadata: labelsOf(metadata).length > 0 && <Labels metadata={metadata} />,
         }}
       />
       <Comparing node={node} />
@@ -184,7 +184,7 @@ function Explorer({ layout, zoom }: { layout: Layout; zoom: number }) {
 /** The tree of the key's own snapshots and sandboxes. */
 export function Tree() {
   const address = useAddress();
-  const [zoom, setZoom] = useState(ZOOM.most);
+  const zoom = Math.min(ZOOM.most, Math.max(ZOOM.least, Number(address.get("zoom")) || ZOOM.most));
   // A link can select a sandbox that is not among the newest.
   const [linked] = useState(address.get("selected").match(/^[0-9a-f]{20}$/)?.[0] ?? "");
   const [labels, text] = [JSON.stringify(address.labels), address.get("find")];
@@ -202,7 +202,7 @@ export function Tree() {
     <button
       type="button"
       disabled={to < ZOOM.least - 0.01 || to > ZOOM.most + 0.01}
-      onClick={() => setZoom(to)}
+      onClick={() => address.go({ zoom: to.toFixed(2) }, true)}
     >
       {name}
     </button>

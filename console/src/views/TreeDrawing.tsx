@@ -23,7 +23,8 @@ function captionOf({ data, parent }: Placed): string {
   const inherited = labelsOf(parent?.data.metadata ?? {});
   const isOwn = (label: string) => !inherited.includes(label) && !/^(score|reward)=/.test(label);
   const group = data.group ? [`${data.group.member} in ${data.group.name}`] : [];
-  return [stateOf(data), ...group, ...labelsOf(data.metadata).filter(isOwn)].join(" · ");
+  const what = data.kind === "origin" ? "deleted, or not listed" : stateOf(data);
+  return [what, ...group, ...labelsOf(data.metadata).filter(isOwn)].join(" · ");
 }
 
 function neighbourOf(node: Placed, key: string, nodes: Placed[]): Placed | undefined {

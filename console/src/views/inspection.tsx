@@ -99,7 +99,7 @@ export function LogLines(props: {
 export function Logs({ id, isLive }: { id: string; isLive: boolean }) {
   const address = useAddress();
   const search = address.get("find");
-  const parameters = { direction: "backward", limit: MAX_LOG_LINES, search, ended: !isLive };
+  const parameters = { direction: "backward", limit: MAX_LOG_LINES, search };
   const url = withQuery(path`/v2/sandboxes/${id}/logs`, parameters);
   return (
     <>

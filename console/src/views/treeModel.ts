@@ -4,11 +4,11 @@ import { type HierarchyPointNode, stratify, tree } from "d3-hierarchy";
 import { type Api, splitLabel } from "../api";
 import type { Tone } from "../components/parts";
 
-/** A box in the drawing. An origin is a template, or a snapshot that is no longer in the tree. */
+/** A box in the drawing. An origin is a template or a snapshot that is no longer there. */
 export interface Item {
   id: string;
   parentId: string;
-  kind: "origin" | "snapshot" | "sandbox";
+  kind: "template" | "origin" | "snapshot" | "sandbox";
   title: string;
   metadata: Record<string, string>;
   /** The group that it was saved with or belongs to, and its name there. */
@@ -30,7 +30,7 @@ export interface Sources {
   origins: Api["OriginInfo"][];
 }
 
-export const BOX = { width: 208, height: 48, column: 252, row: 58, margin: 24 };
+export const BOX = { width: 200, height: 48, column: 232, row: 58, margin: 24 };
 
 // It holds the origins together, and is not drawn. No reference has a space in it.
 const ROOT = "the root";
@@ -64,10 +64,14 @@ function snapshotItem(branch: Api["BranchInfo"], parentId: string): Item {
 function joined({ branches, templates, live, ended, origins }: Sources): Map<string, Item> {
   const items = new Map<string, Item>();
   function origin(reference: string): string {
-    const template = templates.find((each) => each.templateID === reference);
-    const title = (template?.names[0] ?? reference).replace(/:default$/, "");
+    const [name = "", tag = "default"] = reference.split(/:(?=[^:/]*$)/);
+    const template = templates.find(
+      (each) => each.templateID === name || each.names.includes(name),
+    );
+    const title = `${template?.names[0] ?? name}:${tag}`.replace(/:default$/, "");
     const id = title === UNKNOWN || title.includes(":") ? title : `${title}:default`;
-    if (!items.has(id)) items.set(id, { id, parentId: ROOT, kind: "origin", title, metadata: {} });
+    const kind = template ? "template" : "origin";
+    if (!items.has(id)) items.set(id, { id, parentId: ROOT, kind, title, metadata: {} });
     return id;
   }
 

@@ -127,7 +127,7 @@ def demonstrate(config: Path | None) -> None:
 
     settings = settings_with_privileges(config)
     _serve(settings, job)
-    say("The server has stopped. `aenv serve` starts it for your own work; see docs/tutorial.md.")
+    say("The server has stopped. docs/tutorial.md shows how to start it for your own work.")
 
 
 def _serve(settings: Settings, job: _Job | None) -> None:

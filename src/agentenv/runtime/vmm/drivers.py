@@ -91,7 +91,10 @@ def _probe_vmms(settings: Settings) -> Survey:
     """Try each way to run a guest, with the usual CPU and the current virtual hardware."""
     found = Survey()
     no_kvm = why_not_kvm(settings)
-    if no_kvm:
+    wants_only_emulation = (
+        settings.qemu.accelerator == "tcg" and settings.vmm.driver != "firecracker"
+    )
+    if no_kvm and not wants_only_emulation:
         found.problems.append(no_kvm)
     has_kvm = not no_kvm
     wants_firecracker = settings.vmm.driver != "qemu"

@@ -1,5 +1,7 @@
 """The gateway's routes that add up what all nodes know, and go on without a node that is silent."""
 
+import asyncio
+import contextlib
 from collections import defaultdict
 from typing import Any
 from urllib.parse import urlencode
@@ -19,14 +21,18 @@ from agentenv.tasks import logging_failure, map_bounded
 
 router = APIRouter()
 
+_ANSWER_SECONDS = 20
+
 
 async def _ask_every_node(cluster: Cluster, path: str, key: str) -> tuple[list[Any], list[str]]:
     """Return the nodes' answers to a GET, and the IDs of the nodes that gave none."""
     answers: dict[str, Any] = {}
+    route = path.partition("?")[0]
 
     async def ask(node: NodeRecord) -> None:
-        with logging_failure(f"asking {node} for {path.partition('?')[0]}"):
-            answers[node.id] = await cluster.peers.call(node, "GET", path, key)
+        with logging_failure(f"asking {node} for {route}"), contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                answers[node.id] = await cluster.peers.call(node, "GET", path, key)
 
     present = await cluster.database.run(nodes.present)
     await map_bounded(ask, present, CONCURRENCY)

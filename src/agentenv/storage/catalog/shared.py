@@ -175,7 +175,7 @@ class SharedDatabase:
                 self.engine.dispose()
                 raise ClusterUnreachable(f"the database {self} is read-only: {cause}") from None
             if isinstance(error, OperationalError | InterfaceError) or error.connection_invalidated:
-                raise ClusterUnreachable(f"the database {self} does not answer: {cause}") from None
+                raise ClusterUnreachable(f"the database {self} cannot be used: {cause}") from None
             raise StorageError(f"the database {self} failed: {cause}") from error
 
     async def run(
