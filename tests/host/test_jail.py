@@ -62,3 +62,12 @@ async def test_a_jail_tells_whether_its_program_was_killed_for_memory(tmp_path, 
         verdict = jail.was_killed_for_memory()
         await jail.destroy()
     assert (jail.process.status, verdict) == (-9 if is_killed else 0, is_killed)
+
+
+def test_two_homes_that_are_seen_at_one_path_have_cgroups_of_their_own(tmp_path):
+    (home := tmp_path / "home").mkdir()
+    with contextlib.closing(Cgroups.open(home / "cgroups")) as first:
+        home.rename(tmp_path / "another container's")
+        home.mkdir()
+        Cgroups.open(home / "cgroups").close()
+        assert first.memory_group.is_dir()

@@ -150,7 +150,10 @@ class Cgroups:
             version, paths = json.loads(record.read_text())
             if can_reach and paths and all(map(os.path.isdir, paths.values())):
                 return cls(version, {name: Path(path) for name, path in paths.items()}, record)
-        name = f"aenv-{hashlib.sha256(bytes(record)).hexdigest()[:12]}"
+        # Two containers that share the host's cgroups can have their homes at the same path.
+        directory = record.parent.stat()
+        identity = b"%s %d %d" % (bytes(record), directory.st_dev, directory.st_ino)
+        name = f"aenv-{hashlib.sha256(identity).hexdigest()[:12]}"
         try:
             parents = {each: _parent_in(each) for each in set(hierarchies.values())}
         except HostError as error:
