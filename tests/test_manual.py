@@ -1,5 +1,8 @@
 """The manual's generated pages are up to date, and its links and commands lead somewhere."""
 
+import ast
+import errno
+import os
 import re
 import runpy
 import shlex
@@ -9,6 +12,7 @@ import pytest
 from harness.fetch import ROOT
 
 from agentenv.cli.main import aenv
+from agentenv.runtime.endings import Fault, Reason
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 GENERATED = runpy.run_path(ROOT / "scripts" / "generate_reference.py")["PAGES"]
@@ -66,3 +70,19 @@ def test_every_command_that_a_page_shows_exists():
     ]
     assert len(shown) > 100
     assert [(name, line) for name, line in shown if unknown_word(shlex.split(line))] == []
+
+
+def test_each_error_that_troubleshooting_quotes_is_in_the_code():
+    texts = [path.read_text() for path in ROOT.glob("scripts/*.sh")]
+    for path in (ROOT / "hatch_build.py", *ROOT.glob("src/**/*.py")):
+        nodes = ast.walk(ast.parse(path.read_text()))
+        texts += [str(node.value) for node in nodes if isinstance(node, ast.Constant)]
+    texts += [path.read_text() for path in ROOT.glob("native/envd/*.c")]
+    page = (ROOT / "docs" / "troubleshooting.md").read_text()
+    symptoms = re.findall(r"^\| (?!`aenv |`journalctl |``)(.*?) \|", page, re.M)
+    quoted = [each for cell in symptoms for each in re.findall("`(.*?)`", cell) if " " in each]
+    assert len(quoted) > 30
+    texts += [f"reason: {reason}, fault: {fault}" for reason in Reason for fault in Fault]
+    code = "\n".join([*texts, os.strerror(errno.ENOSPC)])
+    missing = [each for each in quoted if each not in code]
+    assert not missing, str(missing)

@@ -195,14 +195,21 @@ class _Run:
         )
 
 
+async def result_after_end(
+    sandboxes: SandboxService, sandbox_id: str, error: NotRunning
+) -> RunResult:
+    """Return the result for a sandbox that its own workload has ended, or else raise `error`."""
+    ended = await sandboxes.ending_of(sandbox_id)
+    if not ended or not is_workloads_doing(ended.ending):
+        raise error
+    return RunResult(NOT_RUN, error=f"the sandbox ended: {ended.ending.message}")
+
+
 async def run(sandboxes: SandboxService, sandbox_id: str, command: FairCommand) -> RunResult:
     """Run a command in a sandbox, and return how it ended."""
     try:
         instance = await sandboxes.instance(sandbox_id, auto_resume=True)
-    except NotRunning:
-        ended = await sandboxes.ending_of(sandbox_id)
-        if not ended or not is_workloads_doing(ended.ending):
-            raise
-        return RunResult(NOT_RUN, error=f"the sandbox ended: {ended.ending.message}")
+    except NotRunning as error:
+        return await result_after_end(sandboxes, sandbox_id, error)
     with instance.serving_request(), instance.machine.envd.stalls.owing_cpu():
         return await _Run(sandboxes, instance, command).run()

@@ -118,11 +118,8 @@ class Grading:
             grade = await self._grade(rollout, request)
         except _Unreadable as error:
             grade = Grade(RunResult(NOT_RUN, error=f"its changes cannot be graded: {error}"))
-        except NotRunning:
-            ended = await self._sandboxes.ending_of(sandbox_id)
-            if not ended or not fair_commands.is_workloads_doing(ended.ending):
-                raise
-            return Grade(RunResult(NOT_RUN, error=f"the sandbox ended: {ended.ending.message}"))
+        except NotRunning as error:
+            return Grade(await fair_commands.result_after_end(self._sandboxes, sandbox_id, error))
         facts: dict[str, Any] = {"exitCode": grade.result.exit_code}
         facts |= {"graderID": grade.grader_id} if grade.grader_id else {}
         facts |= {"message": grade.result.error} if grade.result.error else {}
