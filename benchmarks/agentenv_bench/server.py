@@ -10,6 +10,7 @@ import secrets
 import shlex
 import socket
 import sys
+import time
 from collections.abc import AsyncIterator, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -26,6 +27,7 @@ from agentenv_bench.scenarios import QUIET_SECONDS
 
 _LIFETIME = {"timeout": 24 * 3600}
 _ANSWER_SECONDS = 3600
+_REST_PER_POLL = 5
 _GUEST_SECTIONS = (
     *("machine", "vmm", "firecracker", "qemu", "blockd", "kernel", "debian", "envd", "network"),
     *("pool", "admission", "sandbox", "transcript", "snapshot", "template"),
@@ -148,8 +150,13 @@ class Server:
 
     async def settle(self) -> None:
         """Wait until the pools are full."""
-        while (await self.call("GET", "/nodes"))[0]["pools"]["missing"]:
-            await asyncio.sleep(QUIET_SECONDS)
+        while True:
+            began = time.monotonic()
+            (node,) = await self.call("GET", "/nodes")
+            if not node["pools"]["missing"]:
+                break
+            # On a very slow host, asking often would take the CPU that fills the pools.
+            await asyncio.sleep(max(QUIET_SECONDS, _REST_PER_POLL * (time.monotonic() - began)))
         await asyncio.sleep(QUIET_SECONDS)
 
     async def empty_pools(self) -> None:

@@ -14,7 +14,7 @@ from harness.crowds import LIFETIME, add_sandboxes
 from agentenv import metrics
 from agentenv.server.envd.call import envelope
 
-SANDBOXES, SNAPSHOTS, STEPS, ROUNDS, WATCHED_SECONDS = 10_000, 2000, 5000, 3, 30
+SANDBOXES, SNAPSHOTS, STEPS, ROUNDS, WATCHED_SECONDS = 10_000, 2000, 5000, 3, 120
 
 
 def add_history(server):
