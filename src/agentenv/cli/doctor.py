@@ -36,7 +36,7 @@ _NO_RECOVERY = (
     " On Ubuntu 24.04, linux-generic-hwe-24.04 has a later one"
 )
 _MIN_FREE_GIB = 5
-# What the first start needs, with a margin over its peaks. docs/performance.md has those.
+# What the first start needs. Its peaks are about 400 MiB of memory and 600 MiB of disk.
 _SETUP_MEMORY_MIB, _SETUP_DISK_MIB = 1024, 2048
 _NO_APT = (
     "the guest kernel and the base image are made with Debian's apt; use the container image, or"
