@@ -57,6 +57,16 @@ def test_a_paused_sandbox_does_not_depend_on_its_kept_vmm(own_fake, loss):
     eventually(lambda: vm.id not in server.host.vms)
 
 
+def test_a_vmm_that_is_only_a_layer_takes_no_cpu(fake, fake_sandbox):
+    output(fake_sandbox, "echo work >/dev/shm/f")
+    vm = fake.vm_of(fake_sandbox)
+    with failing("layer.pack", VmmError("injected"), times=None):
+        fake.hibernate(fake_sandbox)
+        assert output(fake_sandbox, "cat /dev/shm/f") == "work"
+        assert (vm.id in fake.host.vms, vm.jail.process.is_suspended) == (True, True)
+    eventually(lambda: vm.id not in fake.host.vms)
+
+
 def test_a_used_vmm_serves_only_its_own_key_and_has_nothing_of_its_last_sandbox(fake):
     first = fake.create(allow_internet_access=False)
     output(first, "echo secret >f; sync; echo secret >/dev/shm/f")

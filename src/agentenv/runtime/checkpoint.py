@@ -103,6 +103,9 @@ async def checkpoint(
             else:
                 machine.origin_to_keep = origin if then is Then.RENEW else None
                 await machine.hibernate(vm)
+            if capture.mode is MemoryMode.HAND_OVER and not kept:
+                # QEMU would spin on its old taps, and take a whole CPU until it is written out.
+                vm.jail.process.set_suspended("handed over", True)
             await _delete_layer(runtime, unused_upper)
     return kept
 
