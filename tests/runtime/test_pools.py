@@ -94,7 +94,10 @@ def test_a_template_is_preloaded_for_the_key_whose_commands_showed_how(fake):
 def test_a_command_finds_its_files_in_the_cache_of_a_template_that_is_in_demand(server):
     def sectors_read():
         sandbox = server.create()
-        counts = output(sandbox, f"{STAT}; python3 -c 'import decimal'; {STAT}").splitlines()
+        # It is as slow to get to its files as any command is on a crowded host.
+        delay = "for file in issue debian_version; do : </etc/$file; sleep 3; done"
+        command = f"{delay}; {STAT}; python3 -c 'import decimal'; {STAT}"
+        counts = output(sandbox, command).splitlines()
         sandbox.kill()
         return int(counts[1].split()[2]) - int(counts[0].split()[2])
 

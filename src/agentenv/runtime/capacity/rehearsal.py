@@ -33,6 +33,8 @@ IN_DEMAND_AFTER_CREATES = 3
 # The newest sandboxes may have run nothing yet, so more are remembered than are rehearsed.
 _REMEMBERED_SANDBOXES, _REHEARSED_SANDBOXES = 16, 2
 _COMMAND_SECONDS, _REHEARSAL_SECONDS = 5, 10
+# On a crowded host, a command that goes on opening new files may need this long.
+_LESSON_SECONDS = 40
 _WORK_SECONDS = 120
 _MAX_PATH_BYTES = 1 << 20
 # Preloaded files take at most this share of a guest's memory, in at most this many layers.
@@ -123,14 +125,32 @@ async def rehearse(machine: MicroVm, specs: Sequence[CommandSpec]) -> None:
         milliseconds = round(1000 * min(_COMMAND_SECONDS, deadline - time.monotonic()))
         if milliseconds <= 0:
             return
-        with contextlib.suppress(GuestError, TooLarge):
-            brief = replace(spec, timeout_ms=milliseconds, with_input=False, tag="")
-            await commands.run(machine.envd, brief)
+        await _run(machine, spec, milliseconds)
+
+
+async def _run(machine: MicroVm, spec: CommandSpec, milliseconds: int) -> None:
+    with contextlib.suppress(GuestError, TooLarge):
+        brief = replace(spec, timeout_ms=milliseconds, with_input=False, tag="")
+        await commands.run(machine.envd, brief)
 
 
 async def _files_opened(machine: MicroVm, specs: Sequence[CommandSpec]) -> list[str]:
+    """Run each command until it ends or stops opening new files, and list what was opened."""
+    deadline = time.monotonic() + _LESSON_SECONDS
     async with _recording_opens(machine.envd) as paths:
-        await rehearse(machine, specs)
+        for spec in specs:
+            milliseconds = round(1000 * (deadline - time.monotonic()))
+            if milliseconds <= 0:
+                break
+            running, count = asyncio.create_task(_run(machine, spec, milliseconds)), -1
+            try:
+                while not running.done() and len(paths) > count:
+                    count = len(paths)
+                    await asyncio.wait([running], timeout=_COMMAND_SECONDS)
+                if running.done():
+                    running.result()
+            finally:
+                await cancel(running)
     return list(paths)
 
 
