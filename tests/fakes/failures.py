@@ -3,7 +3,13 @@
 import contextlib
 import threading
 
-from agentenv import failpoints
+from agentenv import failpoints, logs
+
+
+def _is_for_a_pool(name):
+    """Tell whether this step prepares or discards a VMM on behalf of no request and no sandbox."""
+    is_for_somebody = logs.request_id.get() or logs.sandbox_id.get()
+    return name.startswith(("vmm.", "network.apply")) and not is_for_somebody
 
 
 @contextlib.contextmanager
@@ -12,7 +18,8 @@ def failing(where, error, *, times=1, after=0):
 
     `where` is a failpoint's name, or a predicate on the names of steps (it never sees a ".done").
     The first `after` matches pass, and the next `times` fail: all of them if that is None.
-    Failpoints belong to the process, so this affects every fake server in it.
+    The pools, which fill at any time, use up neither. Failpoints belong to the process, so this
+    affects every fake server in it.
     """
     failed, lock = [], threading.Lock()
     matches = 0
@@ -24,7 +31,8 @@ def failing(where, error, *, times=1, after=0):
 
     def handle(name):
         nonlocal matches
-        if not is_match(name):
+        is_counted = after or times is not None
+        if not is_match(name) or (is_counted and _is_for_a_pool(name)):
             return
         with lock:
             matches += 1

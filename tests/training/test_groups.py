@@ -154,7 +154,6 @@ def test_a_fork_that_fails_leaves_no_copy_and_its_parent_running(fake, count):
         failing(
             lambda name: name.endswith(("save_state", "network.apply")),
             HostError("injected"),
-            # The pools take these steps too, and would use up a single failure.
             times=None,
             after=count,
         ),
