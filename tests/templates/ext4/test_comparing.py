@@ -89,6 +89,13 @@ def test_a_change_in_the_journal_shows_and_a_shared_journal_is_not_compared(tmp_
     assert changed(clean, journaled(b"a")) == []
     assert Replayed(first).ranges_unlike(Replayed(first), index.Ranges([])) == []
 
+    # A block that is equal, wherever it is kept, gives no reason to read its file or directory.
+    known, moved = index.Index(memoryview(index.build(Reader(clean)))), [(block * BLOCK, BLOCK)]
+    for new, count in ((journaled(b"a"), 1), (first, 2)):
+        assert (
+            len(known.touched(Reader(clean), Reader(Replayed(new)), index.Ranges(moved))) == count
+        )
+
 
 @pytest.mark.parametrize("seconds", [1e6, 0])
 def test_a_patch_applies_also_once_there_is_no_time_to_compare_lines(

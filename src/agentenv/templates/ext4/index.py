@@ -107,7 +107,11 @@ class Index:
         for blocks in unlike.blocks_within():
             place = bisect.bisect(self._ends, blocks.start)
             while place < len(self._ends) and self._firsts[place] < blocks.stop:
-                found.add(self._owners[place])
+                owner, first, end = self._owners[place], self._firsts[place], self._ends[place]
+                # A block that has only moved from the journal to its place is still the same.
+                own_blocks = range(max(first, blocks.start), min(end, blocks.stop))
+                if owner not in found and any(_differs(old, new, each) for each in own_blocks):
+                    found.add(owner)
                 place += 1
         left = list(found)
         while left:
@@ -117,6 +121,10 @@ class Index:
             found |= parents
             left += parents
         return found
+
+
+def _differs(old: Reader, new: Reader, block: int) -> bool:
+    return old.device.read(block * BLOCK, BLOCK) != new.device.read(block * BLOCK, BLOCK)
 
 
 def _changed_inodes(old: Reader, new: Reader, tables: list[int], unlike: Ranges) -> Iterator[int]:
