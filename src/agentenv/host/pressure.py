@@ -1,10 +1,11 @@
 """How much memory, CPU and disk this host has left."""
 
 import contextlib
+import functools
+import itertools
 import os
 import re
 import shutil
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -13,9 +14,10 @@ from agentenv.host import probes
 
 # By cgroup version: the limit, the usage, and in memory.stat the cache that can be dropped.
 _FILES = (
-    ("memory.max", "memory.current", ""),
-    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+    ("memory.max", "memory.current", b""),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", b"total_"),
 )
+_MAX_STAT_BYTES = 16384
 
 
 @dataclass(frozen=True)
@@ -33,40 +35,51 @@ class DiskSpace(NamedTuple):
     free_bytes: int
 
 
-def _budget_of(cgroup: Path, host_bytes: int) -> Iterator[MemoryBudget]:
-    for limit_file, usage_file, prefix in _FILES:
-        # The word "max" is no limit.
-        with contextlib.suppress(OSError, ValueError):
-            limit = int((cgroup / limit_file).read_text())
-            if limit < host_bytes:
-                stat = (cgroup / "memory.stat").read_text()
-                cached = re.findall(rf"^{prefix}(?:in)?active_file (\d+)", stat, re.MULTILINE)
-                used = int((cgroup / usage_file).read_text()) - sum(map(int, cached))
-                yield MemoryBudget(limit, limit - used)
+def _read(path: str, limit: int = 256) -> bytes:
+    with open(path, "rb", 0) as file:
+        return file.read(limit)
+
+
+@functools.cache
+def _limit_files(cgroup: Path) -> list[tuple[str, str, str, bytes]]:
+    """List the paths of `_FILES` in each cgroup from this one up. Only one version's exist."""
+    groups = itertools.takewhile(
+        lambda group: (group / "cgroup.procs").exists(), (cgroup, *cgroup.parents)
+    )
+    return [
+        (f"{group}/{limit}", f"{group}/{usage}", f"{group}/memory.stat", prefix)
+        for group in groups
+        for limit, usage, prefix in _FILES
+    ]
 
 
 def memory_budgets(cgroup: Path | None) -> list[MemoryBudget]:
     """Return the host's budget, and that of each limit from this cgroup up, as in a container."""
     budgets = [MemoryBudget(probes.memory_mib() << 20, probes.available_bytes())]
-    for group in (cgroup, *cgroup.parents) if cgroup else ():
-        if not (group / "cgroup.procs").exists():
-            break
-        budgets += _budget_of(group, budgets[0].total_bytes)
+    for limit_file, usage_file, stat_file, prefix in _limit_files(cgroup) if cgroup else ():
+        # The word "max" is no limit.
+        with contextlib.suppress(OSError, ValueError):
+            limit = int(_read(limit_file))
+            if limit < budgets[0].total_bytes:
+                stat = _read(stat_file, _MAX_STAT_BYTES)
+                cached = re.findall(rb"(?m)^%b(?:in)?active_file (\d+)" % prefix, stat)
+                used = int(_read(usage_file)) - sum(map(int, cached))
+                budgets.append(MemoryBudget(limit, limit - used))
     return budgets
 
 
 def memory_stall_percent() -> float:
     """Return the share of the last ten seconds in which all work waited for memory, or 0."""
     with contextlib.suppress(OSError):
-        if found := re.search(r"full avg10=([\d.]+)", Path("/proc/pressure/memory").read_text()):
+        if found := re.search(rb"full avg10=([\d.]+)", _read("/proc/pressure/memory")):
             return float(found[1])
     return 0
 
 
 def runnable_per_cpu() -> float:
     """Return how many other threads run or wait to run at this instant, for each CPU."""
-    with open("/proc/loadavg", "rb", 0) as file:
-        return (int(file.read().split()[3].partition(b"/")[0]) - 1) / (os.cpu_count() or 1)
+    runnable = int(_read("/proc/loadavg").split()[3].partition(b"/")[0])
+    return (runnable - 1) / (os.cpu_count() or 1)
 
 
 # Where a thread sleeps while FUSE, or the page cache behind a mapping, has not answered.
@@ -90,11 +103,6 @@ class ThreadStats(NamedTuple):
     turns: int
     is_in_io: bool
     is_stopped: bool
-
-
-def _read(path: str) -> bytes:
-    with open(path, "rb", 0) as file:
-        return file.read(256)
 
 
 def threads_of(pid: int) -> dict[int, ThreadStats]:

@@ -130,7 +130,8 @@ def memory_mib() -> int:
 
 def available_bytes() -> int:
     """Return how much memory the host can give without swapping."""
-    return int(_field("/proc/meminfo", "MemAvailable").split()[0]) << 10
+    with open("/proc/meminfo", "rb", 0) as file:
+        return int(file.read(256).partition(b"MemAvailable:")[2].split()[0]) << 10
 
 
 def kernel_version() -> tuple[int, ...]:

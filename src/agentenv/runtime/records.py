@@ -45,6 +45,7 @@ _BY_ID = sandboxes.c.id == bindparam("key")
 _GET = select(sandboxes).where(_BY_ID)
 _SAVE = update(sandboxes).where(_BY_ID)
 _ADD = insert(sandboxes)
+_EXPIRED = select(sandboxes.c.id).where(sandboxes.c.expires_at <= bindparam("now"))
 _DELETE = delete(sandboxes).where(_BY_ID).returning(sandboxes.c.owner, sandboxes.c.metadata)
 _COUNT_SPAWN = (
     update(templates)
@@ -423,7 +424,7 @@ def running(db: Connection) -> list[Sandbox]:
 
 def expired(db: Connection) -> list[str]:
     """List the IDs of the paused sandboxes whose retention has run out."""
-    return list(db.scalars(select(sandboxes.c.id).where(sandboxes.c.expires_at <= now())))
+    return list(db.scalars(_EXPIRED, {"now": now()}))
 
 
 def ids(db: Connection) -> list[str]:

@@ -62,6 +62,21 @@ _IS_KNOWN = select(
     exists().where(sandboxes.c.id == bindparam("key"))
     | exists().where(endings.c.sandbox_id == bindparam("key"))
 )
+_IS_OFFERED = exists().where(offers.c.sandbox_id == sandboxes.c.id, offers.c.state == Offer.OPEN)
+_UNOFFERED = (
+    select(sandboxes.c.id)
+    .where(sandboxes.c.state == State.PAUSED, ~_IS_OFFERED, ~is_lost(sandboxes.c.head))
+    .limit(_BATCH)
+)
+_LONG_UNOFFERED = _UNOFFERED.where(
+    ~sandboxes.c.ends_at.between(bindparam("since"), bindparam("now"))
+)
+_HAS_ENDED = ~exists().where(sandboxes.c.id == offers.c.sandbox_id)
+_UNCLEARED = (
+    select(offers.c.sandbox_id)
+    .where(or_(offers.c.state == Offer.TAKEN, (offers.c.state == Offer.HELD) & _HAS_ENDED))
+    .limit(_BATCH)
+)
 
 
 def _offer(db: Connection, sandbox_id: str) -> Row[Any] | None:
@@ -172,16 +187,11 @@ class RepositoryOwnership:
             await map_bounded(self.publish, due, _AT_ONCE)
 
     async def _due(self, *, is_urgent: bool = False) -> list[str]:
-        is_offered = exists().where(
-            offers.c.sandbox_id == sandboxes.c.id, offers.c.state == Offer.OPEN
-        )
-        query = select(sandboxes.c.id).filter_by(state=State.PAUSED).limit(_BATCH)
-        query = query.where(~is_offered, ~is_lost(sandboxes.c.head))
-        if not is_urgent:
-            # Most pauses are short. A sandbox in transit has a time of pause in the future.
-            delay = self._store.settings.publish_delay_secs * 10**6
-            query = query.where(~sandboxes.c.ends_at.between(now() - delay, now()))
-        return await self._database.run(lambda db: list(db.scalars(query)))
+        # Most pauses are short. A sandbox in transit has a time of pause in the future.
+        delay = self._store.settings.publish_delay_secs * 10**6
+        query = _UNOFFERED if is_urgent else _LONG_UNOFFERED
+        recently = {"since": now() - delay, "now": now()}
+        return await self._database.run(lambda db: list(db.scalars(query, recently)))
 
     async def _publish(self, sandbox_id: str) -> None:
         while not await self.is_published(sandbox_id):
@@ -223,10 +233,7 @@ class RepositoryOwnership:
     # Deleting the records that no longer count.
 
     async def _uncleared(self) -> list[str]:
-        has_ended = ~exists().where(sandboxes.c.id == offers.c.sandbox_id)
-        wanted = or_(offers.c.state == Offer.TAKEN, (offers.c.state == Offer.HELD) & has_ended)
-        query = select(offers.c.sandbox_id).where(wanted).limit(_BATCH)
-        return await self._database.run(lambda db: list(db.scalars(query)))
+        return await self._database.run(lambda db: list(db.scalars(_UNCLEARED)))
 
     async def _clear_up(self, sandbox_id: str) -> None:
         """Delete the records before this node's own, and that one too once the sandbox ends."""

@@ -22,10 +22,11 @@ _TICK_SECONDS = 1
 _SYNC_SECONDS = 5
 # A block number that stands for the file itself, which is dropped after all its blocks.
 _WHOLE_FILE = 1 << 62
+_UNPUBLISHED_BYTES = select(func.sum(layers.c.stored_bytes)).where(UNPUBLISHED)
 
 
 def _unpublished_bytes(db: Connection) -> int:
-    return int(db.scalar(select(func.sum(layers.c.stored_bytes)).where(UNPUBLISHED)) or 0)
+    return int(db.scalar(_UNPUBLISHED_BYTES) or 0)
 
 
 def _candidates(

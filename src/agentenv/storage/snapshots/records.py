@@ -59,6 +59,12 @@ _REPARENT = (
 _UNREFERENCED = select(snapshots.c.id).where(
     *(~exists().where(column == snapshots.c.id) for column in snapshot_references)
 )
+_UNREFERENCED_AMONG = _UNREFERENCED.where(snapshots.c.id.in_(bindparam("keys", expanding=True)))
+_DELETE_UNUSED_LAYERS = (
+    delete(layers)
+    .where(~exists().where(snapshot_layers.c.layer_id == layers.c.id))
+    .returning(layers.c.id)
+)
 
 
 def add_layer(db: Connection, layer: Layer, state: LayerState, vm_id: str | None = None) -> None:
@@ -193,7 +199,7 @@ def replace_run(db: Connection, role: Role, run: tuple[str, ...], merged: Layer)
 
 def unreferenced_among(db: Connection, snapshot_ids: Collection[str]) -> set[str]:
     """Return those of the snapshots that nothing in the catalog refers to."""
-    return set(db.scalars(_UNREFERENCED.where(snapshots.c.id.in_(snapshot_ids))))
+    return set(db.scalars(_UNREFERENCED_AMONG, {"keys": list(snapshot_ids)}))
 
 
 def delete_unreferenced(db: Connection, held: Container[str]) -> tuple[set[str], set[str]]:
@@ -205,5 +211,4 @@ def delete_unreferenced(db: Connection, held: Container[str]) -> tuple[set[str],
             parent = db.scalar(_DELETE, {"key": snapshot_id})
             db.execute(_REPARENT, {"key": snapshot_id, "parent": parent})
         gone.update(unused_ids)
-    unused = ~exists().where(snapshot_layers.c.layer_id == layers.c.id)
-    return gone, set(db.scalars(delete(layers).where(unused).returning(layers.c.id)))
+    return gone, set(db.scalars(_DELETE_UNUSED_LAYERS))

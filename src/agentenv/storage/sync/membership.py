@@ -26,6 +26,7 @@ from agentenv.tasks import gather_all, map_bounded, shield
 log = logging.getLogger(__name__)
 
 _AT_ONCE = 16
+_PINS_WITHOUT_LAYERS = select(pins).where(~exists().where(layers.c.id == pins.c.layer_id))
 
 
 def _stored_key(path: Path) -> bytes:
@@ -190,7 +191,7 @@ class Membership:
         """Return the keys of the pins whose layers have left the catalog."""
 
         def find(db: Connection) -> list[str]:
-            rows = db.execute(select(pins).where(~exists().where(layers.c.id == pins.c.layer_id)))
+            rows = db.execute(_PINS_WITHOUT_LAYERS)
             return [row.key for row in rows if row.layer_id not in self._pinning]
 
         return await self._database.run(find)

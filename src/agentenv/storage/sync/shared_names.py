@@ -34,6 +34,14 @@ _BATCH = 1000
 _TAG = select(tags).filter_by(template_id=bindparam("id"), tag=bindparam("tag"))
 _ANY_CHANGE = select(name_changes.c.id).filter_by(template_id=bindparam("id")).limit(1)
 _TAG_CHANGE = _ANY_CHANGE.where(name_changes.c.tag.in_([bindparam("tag"), names.EVERY_TAG]))
+_CHANGED = (
+    select(name_changes.c.template_id)
+    .where(name_changes.c.time <= bindparam("until"))
+    .group_by(name_changes.c.template_id)
+    .order_by(func.min(name_changes.c.id))
+    .limit(_BATCH)
+)
+_EXPIRED = select(tags).where(tags.c.expires_at <= bindparam("now"))
 
 # Whether the caller could do without a name that the catalog lacks.
 Fallback = Callable[[], Awaitable[bool]]
@@ -107,11 +115,9 @@ class SharedNames:
         await map_bounded(self.backlog.finish, emptied, _AT_ONCE)
 
     async def _due(self, *, is_urgent: bool = False) -> list[str]:
-        changes = name_changes.c
         delay = 0 if is_urgent else self._store.settings.publish_delay_secs * 10**6
-        query = select(changes.template_id).where(changes.time <= now() - delay)
-        query = query.group_by(changes.template_id).order_by(func.min(changes.id)).limit(_BATCH)
-        return await self._database.run(lambda db: list(db.scalars(query)))
+        until = {"until": now() - delay}
+        return await self._database.run(lambda db: list(db.scalars(_CHANGED, until)))
 
     async def is_published(self, named: NamedSnapshot) -> bool:
         """Return whether the repository has a tag as the catalog has it."""
@@ -272,7 +278,7 @@ class SharedNames:
         """Drop the tags that have expired."""
 
         def drop_expired(db: Connection) -> bool:
-            rows = db.execute(select(tags).where(tags.c.expires_at <= now())).all()
+            rows = db.execute(_EXPIRED, {"now": now()}).all()
             for row in rows:
                 _drop(db, row.template_id, row.tag)
             return bool(rows)
