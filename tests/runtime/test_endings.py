@@ -96,7 +96,7 @@ def time_out(sandbox, command):
     return sdk.fault(sandbox, raised.value), float(stalled[1])
 
 
-def test_a_timeout_is_undecided_if_cpus_were_short_and_the_platforms_if_it_was_frozen(
+def test_a_timeouts_fault_is_unknown_if_cpus_were_short_and_the_platforms_if_it_was_frozen(
     server, sandbox
 ):
     spinner = output(sandbox, "(while :; do :; done) & echo $!")

@@ -110,7 +110,7 @@ def test_a_client_that_hangs_up_has_its_command_killed(fake, fake_sandbox):
     eventually(lambda: not vm.guest.running)
 
 
-def test_a_plain_timeout_on_a_crowded_node_is_undecided_and_a_late_result_arrives(
+def test_a_plain_timeout_on_a_crowded_node_blames_nobody_and_a_late_result_arrives(
     fake, fake_sandbox
 ):
     with crowded(fake, 1.5), ThreadPoolExecutor() as threads:

@@ -20,7 +20,7 @@ def get(server, path, key=None, **parameters):
 
 def totals(server, key=None):
     summary = get(server, "/summary", key, seconds=600)
-    counted = ("starts", "failedStarts", "workloadEndings", "platformEndings", "undecidedEndings")
+    counted = ("starts", "failedStarts", "workloadEndings", "platformEndings", "unknownEndings")
     sums = {name: sum(each[name] for each in summary["intervals"]) for name in counted}
     return {name: count for name, count in (summary | sums).items() if type(count) is int and count}
 
@@ -117,10 +117,10 @@ def test_starts_are_kept_for_a_day(monkeypatch):
     assert counts == {0: 2, starts.KEPT_SECONDS: 1}
 
 
-def test_an_undecided_ending_is_found_and_counted(own_fake):
+def test_an_ending_of_unknown_fault_is_found_and_counted(own_fake):
     server = own_fake()
     for _ in range(2):
         server.create().kill()
     server.query("update endings set fault = null where rowid = 1")
     assert [each["fault"] for each in get(server, "/endings", fault="unknown")] == [None]
-    assert totals(server) == {"starts": 2, "workloadEndings": 1, "undecidedEndings": 1}
+    assert totals(server) == {"starts": 2, "workloadEndings": 1, "unknownEndings": 1}

@@ -45,7 +45,7 @@ export function Badge(props: WithChildren & { tone: Tone }) {
 /** Whose fault an ending or a timeout was. */
 export function FaultBadge({ fault }: { fault: Api["Fault"] | null | undefined }) {
   const tone = fault === "platform" ? "bad" : fault ? "plain" : "warn";
-  return <Badge tone={tone}>{fault ?? "undecided"}</Badge>;
+  return <Badge tone={tone}>{fault ?? "unknown"}</Badge>;
 }
 
 /** The state of a sandbox that has not ended. */

@@ -36,10 +36,10 @@ function endedWith(filter: { fault?: string; reason?: string }): string {
 
 function Verdict({ summary }: { summary: Summary }) {
   const lost = sum(summary.intervals, (each) => each.platformEndings);
-  const undecided = sum(summary.intervals, (each) => each.undecidedEndings);
+  const unknown = sum(summary.intervals, (each) => each.unknownEndings);
   const failed = sum(summary.intervals, (each) => each.failedStarts);
   const silent = summary.silentNodes;
-  if (!lost && !undecided && !failed && !silent.length) {
+  if (!lost && !unknown && !failed && !silent.length) {
     return <Notice tone="good">No start failed in this time, and no sandbox was lost.</Notice>;
   }
   const some = (count: number) => counted(count, "sandbox", "sandboxes");
@@ -50,9 +50,9 @@ function Verdict({ summary }: { summary: Summary }) {
           {some(lost)} ended through the platform's fault.
         </Link>
       )}
-      {undecided > 0 && (
+      {unknown > 0 && (
         <Link href={endedWith({ fault: "unknown" })}>
-          {some(undecided)} ended with the fault undecided.
+          {some(unknown)} ended, and the fault is unknown.
         </Link>
       )}
       {failed > 0 && <span>{counted(failed, "start")} failed, or found no room or quota.</span>}
@@ -125,7 +125,7 @@ function History({ summary }: { summary: Summary }) {
           times={times}
           series={[
             { label: "Workload", colour: "grey", values: column((it) => it.workloadEndings) },
-            { label: "Undecided", colour: "amber", values: column((it) => it.undecidedEndings) },
+            { label: "Unknown", colour: "amber", values: column((it) => it.unknownEndings) },
             { label: "Platform", colour: "red", values: column((it) => it.platformEndings) },
           ]}
         />

@@ -21,7 +21,7 @@ import { bytes, visible, words } from "../format";
 
 const POLL_SECONDS = 2;
 const STATES = { Live: "", Running: "running", Paused: "paused", Ended: "ended" };
-const FAULTS = { platform: "platform", workload: "workload", unknown: "undecided" };
+const FAULTS = ["platform", "workload", "unknown"];
 // As a record, so that the compiler notices a reason that the API has gained.
 const REASONS: Record<Api["Reason"], true> = {
   killed: true,
@@ -36,7 +36,7 @@ const REASONS: Record<Api["Reason"], true> = {
   unknown: true,
 };
 
-function Choice(props: { name: string; options: [string, string][] }) {
+function Choice(props: { name: string; options: string[] }) {
   const address = useAddress();
   return (
     <select
@@ -45,8 +45,8 @@ function Choice(props: { name: string; options: [string, string][] }) {
       onChange={(event) => address.go({ [props.name]: event.currentTarget.value, page: null })}
     >
       <option value="">Any {props.name}</option>
-      {props.options.map(([value, text]) => (
-        <option value={value}>{text}</option>
+      {props.options.map((value) => (
+        <option value={value}>{words(value)}</option>
       ))}
     </select>
   );
@@ -199,8 +199,8 @@ function Ended() {
       <div class="toolbar">
         <LabelFilter parameter="id" placeholder="key=value, or the start of an ID" />
         <div class="controls">
-          <Choice name="fault" options={Object.entries(FAULTS)} />
-          <Choice name="reason" options={Object.keys(REASONS).map((it) => [it, words(it)])} />
+          <Choice name="fault" options={FAULTS} />
+          <Choice name="reason" options={Object.keys(REASONS)} />
         </div>
       </div>
       <Loaded from={list}>

@@ -96,7 +96,7 @@ class EndedSandbox:
 
 @dataclass(frozen=True)
 class EndingFilter:
-    """Which ended sandboxes a list is to have. Among `faults`, None is an undecided one."""
+    """Which ended sandboxes a list is to have. Among `faults`, None is an unknown one."""
 
     id_prefix: str = ""
     metadata: Mapping[str, str] = field(default_factory=dict)

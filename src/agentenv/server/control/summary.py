@@ -35,7 +35,7 @@ class Interval(TypedDict):
     longestWaitSeconds: float
     workloadEndings: int
     platformEndings: int
-    undecidedEndings: int
+    unknownEndings: int
 
 
 class EndingTotal(TypedDict):
@@ -103,7 +103,7 @@ def summarize(
             "longestWaitSeconds": round(count.longest_wait_seconds, 4),
             "workloadEndings": by_time[start, Fault.WORKLOAD],
             "platformEndings": by_time[start, Fault.PLATFORM],
-            "undecidedEndings": by_time[start, None],
+            "unknownEndings": by_time[start, None],
         }
 
     return {

@@ -33,7 +33,7 @@ from agentenv.server.http.errors import DeadlineExceeded
 T = TypeVar("T")
 
 # Load may have caused a timeout if the host stalled the sandbox for this share of it, or kept it
-# frozen for this smaller share. Nobody can know, so its fault is left undecided.
+# frozen for this smaller share. Nobody can know, so its fault is unknown.
 _STARVED_SHARE = 0.1
 _BRIEFLY_FROZEN_SHARE = 0.02
 # The platform is to blame if it kept the sandbox frozen for this share. Sharing CPUs never counts,
