@@ -7,11 +7,9 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/ioctl.h>
-#include <sys/mman.h>
 #include <sys/mount.h>
 #include <sys/stat.h>
 #include <sys/statfs.h>
-#include <sys/sysinfo.h>
 
 #include "files.h"
 #include "kernel.h"
@@ -26,17 +24,6 @@
 enum { SYNC, KILL_AND_FREEZE, THAW, SYNC_AND_SCRUB };
 enum { MOST_SCRUBBED = 96 * 1024 * 1024 };
 
-/* The pages that were freed last are handed out first, zeroed, and a snapshot stores no zeros. */
-static void scrub_free_memory(void) {
-    struct sysinfo system;
-    sysinfo(&system);
-    size_t size = LESSER(system.freeram * system.mem_unit / 2, MOST_SCRUBBED);
-    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE;
-    void *pages = mmap(NULL, size, PROT_READ | PROT_WRITE, flags, -1, 0);
-    if (pages != MAP_FAILED)
-        munmap(pages, size);
-}
-
 int on_flush(int fd, struct message *request) {
     uint64_t mode = take_number(request);
     scoped_fd int root = open("/", O_RDONLY | O_CLOEXEC);
@@ -45,7 +32,7 @@ int on_flush(int fd, struct message *request) {
     if (mode != THAW)
         sync();
     if (mode == SYNC_AND_SCRUB)
-        scrub_free_memory();
+        scrub_free_memory(MOST_SCRUBBED);
     else if (mode != SYNC && ioctl(root, mode == THAW ? FITHAW : FIFREEZE, 0) < 0)
         return send_error(fd, errno, "cannot freeze or thaw the disk: %s", strerror(errno));
     return send_ok(fd);

@@ -3,7 +3,9 @@
 #include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/reboot.h>
+#include <sys/sysinfo.h>
 #include <termios.h>
 
 #include "wire.h"
@@ -21,6 +23,17 @@ long read_counter(int directory, const char *path, const char *key) {
     int length = snprintf(pattern, sizeof pattern, "\n%s ", key);
     const char *line = strstr(text, pattern);
     return line ? atol(line + length) : -1;
+}
+
+/* The pages that were freed last are handed out first, and zeroed. */
+void scrub_free_memory(size_t most) {
+    struct sysinfo system;
+    sysinfo(&system);
+    size_t size = LESSER(system.freeram * system.mem_unit / 2, most);
+    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE;
+    void *pages = size ? mmap(NULL, size, PROT_READ | PROT_WRITE, flags, -1, 0) : MAP_FAILED;
+    if (pages != MAP_FAILED)
+        munmap(pages, size);
 }
 
 void die(const char *action) {

@@ -35,10 +35,12 @@ int on_measure(int fd) {
 int on_reclaim(int fd, struct message *request) {
     char amount[24];
     long kept = take_number(request);
+    size_t scrubbed = take_number(request);
     long cached = 1024 * (read_counter(AT_FDCWD, "/proc/meminfo", "Active(file):") +
                           read_counter(AT_FDCWD, "/proc/meminfo", "Inactive(file):"));
     snprintf(amount, sizeof amount, "%ld", cached - kept);
     if (cached > kept)
         write_setting(AT_FDCWD, "/sys/fs/cgroup/memory.reclaim", amount);
+    scrub_free_memory(scrubbed);
     return send_ok(fd);
 }

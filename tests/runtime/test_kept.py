@@ -1,5 +1,6 @@
 """VMMs that are kept after a pause, and used again after a sandbox's end."""
 
+import os
 import signal
 
 import pytest
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 from agentenv import sdk
 from agentenv.errors import VmmError
 from agentenv.runtime.vmm import qemu_driver
+from agentenv.runtime.vmm.pagemap import changed_pages
 from agentenv.storage.layers.extents import make_extents, subtract, union
 
 RELOAD_STEPS = (
@@ -196,6 +198,35 @@ def test_an_idle_emulator_gives_its_translated_code_back_and_its_guest_runs_on(o
     assert memory_of(server.vmm_of(sandbox)) < before / 2
     assert output(sandbox, "pgrep -c sleep; cat /dev/shm/f").split() == ["1", "kept"]
     assert server.info(sandbox)["hibernatedSeconds"] == 0
+
+
+def test_an_idle_guest_takes_no_scattered_free_pages_to_its_fresh_emulator(own_server):
+    scatter = """
+        import mmap, os, time
+        memory = mmap.mmap(-1, 4000 * 4096, flags=mmap.MAP_PRIVATE)
+        for page in range(4000):
+            memory.write(b"%-4096s" % (b"odd page" if page % 2 else b"even page"))
+        for page in range(0, 4000, 2):
+            memory.madvise(mmap.MADV_DONTNEED, page * 4096, 4096)
+        if os.fork():
+            os._exit(0)
+        time.sleep(1000)
+    """
+    server = own_server(AENV_SANDBOX_RECLAIM_AFTER_SECS=2)
+    sandbox = server.create()
+    output(sandbox, f"{script(scatter)} >/dev/null 2>&1")
+    pid = server.vmm_of(sandbox)
+    eventually(lambda: server.vmm_of(sandbox) != pid)
+    # While this request is open, the guest does not move again.
+    busy = sandbox.commands.run("sleep 100", background=True)
+    pid = server.vmm_of(sandbox)
+    with open(f"/proc/{pid}/mem", "rb", 0) as memory:
+        extents = changed_pages(pid, "memory").extents.tolist()
+        private = b"".join(os.pread(memory.fileno(), size, at) for _, size, _, at in extents)
+    busy.kill()
+    assert private.count(b"%-4096s" % b"odd page") >= 2000
+    # Of the 2000, each CPU keeps a few hundred to itself, where another cannot reach them.
+    assert private.count(b"%-4096s" % b"even page") < 600
 
 
 def covered(extents):

@@ -27,6 +27,8 @@ _RETRY_SECONDS = 5
 _KEPT_CACHE_BYTES = 48 << 20
 # A fresh emulator translates about half of this for a guest that does nothing.
 _KEPT_CODE_BYTES = 12 << 20
+# Freed pages that are too scattered for the balloon would move to the fresh VMM, unless zeroed.
+_ZEROED_BYTES = 24 << 20
 # A guest that has taken this much more since the last look is growing.
 _GROWTH_BYTES = 4 << 20
 
@@ -118,13 +120,16 @@ class MemoryReclaimer:
             if is_idle and is_same and not machine.is_stopped and not machine.disk_limit_cause:
                 await checkpoint(self._runtime, instance, Then.RENEW)
 
-        await _drop_file_cache(instance)
-        async with self._renewing:
+        def may_renew() -> bool:
             # Under pressure it might get no new VMM, and hibernation is the better way.
-            if not self._admission.has_spare_memory or not machine.can_change_vmm:
-                return
-            if await asyncio.to_thread(_translated_bytes, machine) > _KEPT_CODE_BYTES:
-                await self._instances.operations.run(instance.id, renew_unless_used)
+            return self._admission.has_spare_memory and machine.can_change_vmm
+
+        has_much_code = await asyncio.to_thread(_translated_bytes, machine) > _KEPT_CODE_BYTES
+        await _drop_file_cache(machine, _ZEROED_BYTES if has_much_code and may_renew() else 0)
+        if has_much_code:
+            async with self._renewing:
+                if may_renew():
+                    await self._instances.operations.run(instance.id, renew_unless_used)
 
     async def _make_room(self) -> None:
         """Hibernate sandboxes, the idlest first, until enough memory is on its way back."""
@@ -181,8 +186,8 @@ def _translated_bytes(machine: MicroVm) -> int:
     return machine.vm.jail.process.generated_code_bytes() if is_emulated and machine.is_alive else 0
 
 
-async def _drop_file_cache(instance: Instance) -> None:
+async def _drop_file_cache(machine: MicroVm, zeroed_bytes: int) -> None:
     # An old snapshot's envd cannot do it, a guest need not answer, and a sandbox may end.
     with contextlib.suppress(GuestError, GuestUnreachable, NotRunning, Rewound):
-        if instance.machine.private_bytes > _KEPT_CACHE_BYTES:
-            await usage.reclaim(instance.machine.envd, _KEPT_CACHE_BYTES)
+        if zeroed_bytes or machine.private_bytes > _KEPT_CACHE_BYTES:
+            await usage.reclaim(machine.envd, _KEPT_CACHE_BYTES, zeroed_bytes)

@@ -43,9 +43,9 @@ async def measure(envd: EnvdClient) -> Usage:
         return Usage(*(answer.number() for _ in fields(Usage)))
 
 
-async def reclaim(envd: EnvdClient, kept_bytes: int) -> None:
-    """Make a guest drop the least used of its file cache, down to `kept_bytes`."""
-    await envd.call(Request.RECLAIM, kept_bytes)
+async def reclaim(envd: EnvdClient, kept_bytes: int, zeroed_bytes: int) -> None:
+    """Make a guest drop the least used of its file cache, and zero some free memory."""
+    await envd.call(Request.RECLAIM, kept_bytes, zeroed_bytes)
 
 
 async def limit_disk(envd: EnvdClient, room: int | None) -> None:
