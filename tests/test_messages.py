@@ -186,5 +186,7 @@ def test_the_main_commands_have_examples_that_parse(tmp_path, monkeypatch):
     for name, command in commands():
         for example in re.findall(r"^ +aenv (.*)", command.help.partition("\b")[2], re.M):
             with_examples.add(name)
-            command.make_context(name, shlex.split(example)[len(name.split()) :]).close()
+            words = shlex.split(example)[len(name.split()) :]
+            # A command keeps the first names of --help that it is given, for later tests too.
+            command.make_context(name, words, help_option_names=["-h", "--help"]).close()
     assert with_examples >= MAIN_COMMANDS

@@ -26,5 +26,5 @@ def test_its_server_runs_guests_as_the_real_one_does_and_shares_nothing_with_it(
     own = load_settings(environ=real | own_variables(settings, tmp_path))
     assert (own.machine, own.vmm, own.network) == (settings.machine, settings.vmm, settings.network)
     assert (own.database_url, own.custom_extension.url, own.tls.is_on) == (None, None, False)
-    assert (own.snapshot.repository_backend, own.backend.oss.bucket) == ("posix_fs", None)
+    assert (own.snapshot.repository_backend, own.backend.oss.bucket) == ("posix_fs", "")
     assert own.snapshot_store.is_relative_to(tmp_path)
