@@ -10,7 +10,7 @@ import asyncio
 import collections
 import contextlib
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Sequence, Sized
 from dataclasses import replace
 
 from agentenv import wire
@@ -142,16 +142,24 @@ async def _files_opened(machine: MicroVm, specs: Sequence[CommandSpec]) -> list[
             milliseconds = round(1000 * (deadline - time.monotonic()))
             if milliseconds <= 0:
                 break
-            running, count = asyncio.create_task(_run(machine, spec, milliseconds)), -1
+            running = asyncio.create_task(_run(machine, spec, milliseconds))
             try:
-                while not running.done() and len(paths) > count:
-                    count = len(paths)
-                    await asyncio.wait([running], timeout=_COMMAND_SECONDS)
-                if running.done():
-                    running.result()
+                await _wait_while_growing(running, paths)
             finally:
                 await cancel(running)
     return list(paths)
+
+
+async def _wait_while_growing(running: asyncio.Task[None], paths: Sized) -> None:
+    """Wait for a command to end, but only for as long as it adds to `paths`."""
+    while True:
+        count = len(paths)
+        await asyncio.wait([running], timeout=_COMMAND_SECONDS)
+        if running.done():
+            running.result()
+            return
+        if len(paths) == count:
+            return
 
 
 @contextlib.asynccontextmanager
