@@ -122,7 +122,7 @@ def grade(
 
     \b
     Example:
-      aenv grade 3f2a --start my-template --cwd /work -i src -f ./tests:tests -- pytest -q
+      aenv grade 3f2a --start my-template --cwd /app -i src -f ./tests:tests -- pytest -q
     """
     with own_exit_statuses():
         client = open_client()

@@ -115,7 +115,7 @@ def execute(
 
     \b
     Example:
-      aenv exec 3f2a --cwd /work -- python -m pytest -q
+      aenv exec 3f2a --cwd /app -- python -m pytest -q
     """
     if fair_timeout:
         for name, value in {"timeout": timeout, "tty": tty, "stdin": stdin}.items():

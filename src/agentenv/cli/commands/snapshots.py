@@ -162,7 +162,7 @@ def diff(before: str, after: str, path: str, output: str | None, patch: bool) ->
 
     \b
     Example:
-      aenv diff before-tests 3f2a /work --patch
+      aenv diff before-tests 3f2a /app --patch
     """
     options.exclusive(patch=patch, output=output)
     client = open_client()

@@ -32,7 +32,7 @@ def upload(sandbox: str, local: str, remote: str, user: str | None) -> None:
 
     \b
     Example:
-      aenv upload 3f2a ./task /work
+      aenv upload 3f2a ./task /app
     """
     _require_paths(local, remote)
     guest = lookup.guest(sandbox, user)
@@ -55,7 +55,7 @@ def download(sandbox: str, remote: str, local: str, user: str | None, force: boo
 
     \b
     Example:
-      aenv download 3f2a /work/report.xml .
+      aenv download 3f2a /app/report.xml .
     """
     _require_paths(local, remote)
     unwind_on_signals()
